@@ -1,0 +1,41 @@
+"""Input checks. Each error names the op, the argument, what was expected and what came."""
+
+from collections.abc import Sequence
+
+import torch
+
+FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+INTEGERS = (torch.int32, torch.int64)
+
+
+def check_dtype(op: str, name: str, tensor: torch.Tensor, allowed: Sequence[torch.dtype] = FLOATS) -> None:
+    if tensor.dtype not in allowed:
+        expected = " or ".join(str(dtype) for dtype in allowed)
+        raise TypeError(f"{op}: {name} must have dtype {expected}, not {tensor.dtype}")
+
+
+def check_shape(op: str, name: str, tensor: torch.Tensor, expected: Sequence[int | str]) -> None:
+    """A string in `expected` names a dimension that may have any size."""
+    matches = tensor.dim() == len(expected)
+    for size, wanted in zip(tensor.shape, expected, strict=False):
+        matches = matches and (isinstance(wanted, str) or size == wanted)
+    if not matches:
+        shown = ", ".join(str(size) for size in expected)
+        raise ValueError(f"{op}: {name} must have shape [{shown}], not {list(tensor.shape)}")
+
+
+def check_rows(op: str, name: str, tensor: torch.Tensor) -> None:
+    """For ops that work along the last dimension and take any leading ones."""
+    if tensor.dim() == 0 or tensor.shape[-1] == 0:
+        raise ValueError(f"{op}: {name} needs a last dimension that is not empty, not {list(tensor.shape)}")
+
+
+def check_same_device(op: str, **tensors: torch.Tensor | None) -> None:
+    first_name, device = "", None
+    for name, tensor in tensors.items():
+        if tensor is None:
+            continue
+        if device is None:
+            first_name, device = name, tensor.device
+        elif tensor.device != device:
+            raise ValueError(f"{op}: {name} is on {tensor.device}, but {first_name} is on {device}")
