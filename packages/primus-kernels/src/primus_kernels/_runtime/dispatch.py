@@ -12,7 +12,7 @@ import triton
 
 Impl = Literal["auto", "triton", "reference"]
 
-# Triton decides between compiling and interpreting when a kernel is defined, so only the value at import counts.
+# Triton chooses to compile or interpret when a kernel is defined, so only the value at import counts.
 INTERPRETED: bool = triton.knobs.runtime.interpret
 
 
@@ -33,7 +33,7 @@ def choices() -> list[Choice]:
     return list(dict.fromkeys(_picks.values()))
 
 
-@torch.compiler.assume_constant_result  # type: ignore[no-untyped-call,untyped-decorator]
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _is_triton(op: str, impl: str, device_type: str) -> bool:
     key = (op, impl, device_type)
     if key not in _picks:

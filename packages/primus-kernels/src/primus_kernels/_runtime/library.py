@@ -1,5 +1,6 @@
 """Registers kernel launchers as `torch.library` ops, which compile and capture as opaque calls."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
@@ -10,7 +11,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 _LIBRARY = torch.library.Library("primus_kernels", "FRAGMENT")  # type: ignore[no-untyped-call]
 
 
-def define_op(
+def define_op(  # noqa: UP047 (this package also runs on Python 3.10)
     name: str,
     launcher: F,
     fake: Callable[..., Any],
@@ -25,12 +26,17 @@ def define_op(
     several more Python frames on every call. Outputs must be new tensors.
     """
 
-    def launch(first: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    written = [list(inspect.signature(launcher).parameters).index(argument) for argument in mutates]
+
+    def launch(*args: Any, **kwargs: Any) -> Any:
+        if written:  # so that autograd notices when a tensor it saved is overwritten
+            torch.autograd.graph.increment_version(args[i] for i in written if args[i] is not None)
+        first = args[0]
         # Triton launches on the current device, wherever the tensors are.
         if first.is_cuda and first.get_device() != torch.cuda.current_device():
             with torch.cuda.device(first.device):
-                return launcher(first, *args, **kwargs)
-        return launcher(first, *args, **kwargs)
+                return launcher(*args, **kwargs)
+        return launcher(*args, **kwargs)
 
     schema = torch.library.infer_schema(launcher, mutates_args=mutates, op_name=name)
     _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))  # type: ignore[no-untyped-call]

@@ -1,0 +1,1 @@
+"""The AdamW update in one pass over memory."""

@@ -1,0 +1,94 @@
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from primus_kernels._adamw import kernel, reference
+from primus_kernels._runtime.checks import check_dtype, check_same_device, check_shape
+from primus_kernels._runtime.chips import cdiv, chip_of
+from primus_kernels._runtime.dispatch import Impl, use_triton
+from primus_kernels._runtime.library import define_op
+
+
+class _Settings(NamedTuple):
+    tile: int
+    per_thread: int
+
+
+_SETTINGS = {"default": _Settings(1024, 4)}
+
+
+def adamw_step(
+    param: Tensor,
+    grad: Tensor,
+    exp_avg: Tensor,
+    exp_avg_sq: Tensor,
+    *,
+    step: int,
+    lr: float,
+    betas: tuple[float, float],
+    eps: float,
+    weight_decay: float,
+    grad_scale: Tensor | None = None,
+    model_param: Tensor | None = None,
+    impl: Impl = "auto",
+) -> None:
+    """Update `param` and its two moments in place as `torch.optim.AdamW` does, in one pass over memory.
+
+    Args:
+        param, grad, exp_avg, exp_avg_sq: contiguous fp32 tensors of one shape. `grad` is left as it is.
+        step: the number of this update, from 1.
+        grad_scale: an fp32 scalar on the same device that multiplies the gradient, so that clipping needs
+            neither a pass of its own nor a wait for the host.
+        model_param: a contiguous bf16 or fp16 tensor that receives the new value, rounded.
+    """
+    op = "adamw_step"
+    tensors = {"param": param, "grad": grad, "exp_avg": exp_avg, "exp_avg_sq": exp_avg_sq}
+    if model_param is not None:
+        tensors["model_param"] = model_param
+    for name, tensor in tensors.items():
+        check_dtype(
+            op, name, tensor, (torch.bfloat16, torch.float16) if name == "model_param" else (torch.float32,)
+        )
+        check_shape(op, name, tensor, param.shape)
+        if not tensor.is_contiguous():
+            raise ValueError(f"{op}: {name} must be contiguous, but has strides {tensor.stride()}")
+    if grad_scale is not None:
+        check_dtype(op, "grad_scale", grad_scale, (torch.float32,))
+        check_shape(op, "grad_scale", grad_scale, [])
+    check_same_device(op, **tensors, grad_scale=grad_scale)
+    beta1, beta2 = betas
+    if step < 1:
+        raise ValueError(f"{op}: step counts from 1, not {step}")
+    if not (0 <= beta1 < 1 and 0 <= beta2 < 1):
+        raise ValueError(f"{op}: betas must be at least 0 and below 1, not {betas}")
+
+    step_size, correction = lr / (1 - beta1**step), math.sqrt(1 - beta2**step)
+    coefficients = [1.0 - lr * weight_decay, 1.0 - beta1, beta2, 1.0 - beta2, step_size, correction, eps]
+    update = _adamw_step if use_triton(op, impl, param) else reference.adamw_step
+    with torch.no_grad():
+        update(param, grad, exp_avg, exp_avg_sq, grad_scale, model_param, coefficients)
+
+
+def _launch(
+    param: Tensor,
+    grad: Tensor,
+    exp_avg: Tensor,
+    exp_avg_sq: Tensor,
+    grad_scale: Tensor | None,
+    model_param: Tensor | None,
+    coefficients: Sequence[float],
+) -> None:
+    chip = chip_of(param)
+    tile, per_thread = chip.select(_SETTINGS)
+    kernel.adamw_step[(cdiv(param.numel(), tile),)](
+        param, grad, exp_avg, exp_avg_sq, grad_scale, model_param, tuple(coefficients), param.numel(), tile,
+        num_warps=chip.warps(tile, per_thread),
+    )  # fmt: skip
+
+
+_adamw_step = define_op(
+    "adamw_step", _launch, lambda *_: None, mutates=["param", "exp_avg", "exp_avg_sq", "model_param"]
+)

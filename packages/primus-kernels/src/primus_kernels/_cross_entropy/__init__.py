@@ -1,0 +1,1 @@
+"""The output projection and its cross-entropy loss, without ever holding all the logits."""

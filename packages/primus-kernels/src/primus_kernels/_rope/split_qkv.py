@@ -1,0 +1,173 @@
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from primus_kernels._rope import kernel, reference
+from primus_kernels._rope.frequencies import check_frequencies, expand_positions
+from primus_kernels._rope.launch import rotary_arguments
+from primus_kernels._runtime.checks import check_dtype, check_same_device, check_shape
+from primus_kernels._runtime.dispatch import Impl, use_triton
+from primus_kernels._runtime.layout import as_rows
+from primus_kernels._runtime.library import define_op
+
+_OP = "split_qkv_rope"
+
+
+def split_qkv_rope(
+    qkv: Tensor,
+    positions: Tensor,
+    inv_freq: Tensor,
+    *,
+    num_heads: int,
+    num_kv_heads: int,
+    q_norm_weight: Tensor | None = None,
+    k_norm_weight: Tensor | None = None,
+    eps: float = 1e-6,
+    sections: Sequence[int] | None = None,
+    interleaved: bool = False,
+    impl: Impl = "auto",
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Split a fused projection into contiguous q, k and v and rotate q and k, in one launch each way.
+
+    Args:
+        qkv: [sequence, batch, (num_heads + 2 * num_kv_heads) * head_dim] in Megatron's order: for each
+            key-value head, its query heads, then its key, then its value.
+        positions, inv_freq, sections, interleaved: as for `rope`.
+        q_norm_weight, k_norm_weight: [head_dim], both or neither. Each head of q and k is then RMS-normalised
+            with `eps` before the rotation, as in Qwen3.
+
+    Returns:
+        q [sequence, batch, num_heads, head_dim], and k and v [sequence, batch, num_kv_heads, head_dim].
+    """
+    check_dtype(_OP, "qkv", qkv)
+    check_shape(_OP, "qkv", qkv, ["sequence", "batch", "heads * head_dim"])
+    if num_heads < 1 or num_kv_heads < 1 or num_heads % num_kv_heads:
+        raise ValueError(
+            f"{_OP}: num_heads ({num_heads}) must be a multiple of num_kv_heads ({num_kv_heads})"
+        )
+    length, batch, width = qkv.shape
+    if width % (num_heads + 2 * num_kv_heads):
+        raise ValueError(
+            f"{_OP}: a width of {width} does not hold {num_heads} + 2 * {num_kv_heads} equal heads"
+        )
+    head_dim = width // (num_heads + 2 * num_kv_heads)
+    if (q_norm_weight is None) != (k_norm_weight is None):
+        raise ValueError(f"{_OP}: give both q_norm_weight and k_norm_weight, or neither")
+    weights = {"q_norm_weight": q_norm_weight, "k_norm_weight": k_norm_weight}
+    for name, weight in weights.items():
+        if weight is not None:
+            check_dtype(_OP, name, weight)
+            check_shape(_OP, name, weight, [head_dim])
+    check_same_device(_OP, qkv=qkv, positions=positions, inv_freq=inv_freq, **weights)
+    counts = check_frequencies(_OP, inv_freq, head_dim, sections, interleaved)
+    positions = expand_positions(_OP, positions, (batch, length), sections is not None).transpose(1, 2)
+
+    if use_triton(_OP, impl, qkv):
+        return _split(
+            qkv,
+            q_norm_weight,
+            k_norm_weight,
+            positions,
+            inv_freq,
+            counts,
+            interleaved,
+            eps,
+            num_heads,
+            num_kv_heads,
+        )
+    q, k, v = reference.split_qkv(qkv, num_heads, num_kv_heads)
+    angle = reference.angles(positions, inv_freq, counts, interleaved)
+    return reference.rotate(q, angle, q_norm_weight, eps), reference.rotate(k, angle, k_norm_weight, eps), v
+
+
+def _outputs(qkv: Tensor, num_heads: int, num_kv_heads: int) -> tuple[Tensor, Tensor, Tensor]:
+    length, batch, width = qkv.shape
+    head_dim = width // (num_heads + 2 * num_kv_heads)
+    kv_shape = (length, batch, num_kv_heads, head_dim)
+    return (
+        qkv.new_empty((length, batch, num_heads, head_dim)),
+        qkv.new_empty(kv_shape),
+        qkv.new_empty(kv_shape),
+    )
+
+
+def _contiguous(weight: Tensor | None) -> Tensor | None:
+    return None if weight is None else weight.contiguous()
+
+
+def _launch_forward(
+    qkv: Tensor,
+    q_weight: Tensor | None,
+    k_weight: Tensor | None,
+    positions: Tensor,
+    inv_freq: Tensor,
+    sections: Sequence[int],
+    interleaved: bool,
+    eps: float,
+    num_heads: int,
+    num_kv_heads: int,
+) -> tuple[Tensor, Tensor, Tensor]:
+    q, k, v = _outputs(qkv, num_heads, num_kv_heads)
+    rows = as_rows(qkv)
+    kernel.split_qkv_rope_forward[(rows.shape[0],)](
+        rows, q, k, v, _contiguous(q_weight), _contiguous(k_weight), rows.stride(0), eps,
+        **rotary_arguments(q, k, positions, inv_freq, sections, interleaved),
+    )  # fmt: skip
+    return q, k, v
+
+
+def _gradients(dq: Tensor, dk: Tensor, dv: Tensor, qkv: Tensor | None, *_: Any) -> tuple[Tensor, Tensor]:
+    length, batch, num_heads, head_dim = dq.shape
+    dqkv = dq.new_empty((length, batch, (num_heads + 2 * dk.shape[2]) * head_dim))
+    return dqkv, dq.new_empty((0 if qkv is None else length * batch, 2, head_dim), dtype=torch.float32)
+
+
+def _launch_backward(
+    dq: Tensor,
+    dk: Tensor,
+    dv: Tensor,
+    qkv: Tensor | None,
+    q_weight: Tensor | None,
+    k_weight: Tensor | None,
+    positions: Tensor,
+    inv_freq: Tensor,
+    sections: Sequence[int],
+    interleaved: bool,
+    eps: float,
+) -> tuple[Tensor, Tensor]:
+    """Return dqkv, and each token's share of the two norm weights' gradients."""
+    dqkv, partial = _gradients(dq, dk, dv, qkv)
+    rows = as_rows(dqkv if qkv is None else qkv)
+    kernel.split_qkv_rope_backward[(rows.shape[0],)](
+        dq, dk, dv, dqkv, rows, _contiguous(q_weight), _contiguous(k_weight), partial,
+        dq.stride(), dk.stride(), dv.stride(), rows.stride(0), eps,
+        **rotary_arguments(dq, dk, positions, inv_freq, sections, interleaved),
+    )  # fmt: skip
+    return dqkv, partial
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    qkv, q_weight = inputs[:2]
+    ctx.save_for_backward(None if q_weight is None else qkv, *inputs[1:5])  # only the norm needs its input
+    ctx.options = inputs[5:8]
+
+
+def _backward(ctx: Any, dq: Tensor, dk: Tensor, dv: Tensor) -> tuple[Tensor | None, ...]:
+    qkv, q_weight, k_weight, positions, inv_freq = ctx.saved_tensors
+    dqkv, partial = _split_backward(dq, dk, dv, qkv, q_weight, k_weight, positions, inv_freq, *ctx.options)
+    if qkv is None:
+        return dqkv, *[None] * 9
+    dq_weight, dk_weight = partial.sum(0)
+    return dqkv, dq_weight.to(q_weight.dtype), dk_weight.to(k_weight.dtype), *[None] * 7
+
+
+_split = define_op(
+    _OP,
+    _launch_forward,
+    lambda qkv, *rest: _outputs(qkv, *rest[-2:]),
+    backward=_backward,
+    setup_context=_save,
+)
+_split_backward = define_op(f"{_OP}_backward", _launch_backward, _gradients)

@@ -1,0 +1,42 @@
+"""With s = sigmoid(gate):
+
+y = gate · s · up        dgate = dy · up · s · (1 + gate · (1 - s))        dup = dy · gate · s
+"""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def _tile(num_rows, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr):
+    across: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
+    rows = (tl.program_id(0) // across).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    columns = tl.program_id(0) % across * BLOCK + tl.arange(0, BLOCK)[None, :]
+    return rows, columns, (rows < num_rows) & (columns < WIDTH)
+
+
+@triton.jit(do_not_specialize=["num_rows"])
+def swiglu_forward(
+    x_ptr, y_ptr, x_stride, num_rows, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr
+):
+    rows, columns, mask = _tile(num_rows, WIDTH, ROWS, BLOCK)
+    source = x_ptr + rows * x_stride + columns
+    gate = tl.load(source, mask=mask).to(tl.float32)
+    up = tl.load(source + WIDTH, mask=mask).to(tl.float32)
+    tl.store(y_ptr + rows * WIDTH + columns, gate * tl.sigmoid(gate) * up, mask=mask)
+
+
+@triton.jit(do_not_specialize=["num_rows"])
+def swiglu_backward(
+    dy_ptr, x_ptr, dx_ptr, dy_stride, x_stride, num_rows,
+    WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    rows, columns, mask = _tile(num_rows, WIDTH, ROWS, BLOCK)
+    source = x_ptr + rows * x_stride + columns
+    gate = tl.load(source, mask=mask).to(tl.float32)
+    up = tl.load(source + WIDTH, mask=mask).to(tl.float32)
+    dy = tl.load(dy_ptr + rows * dy_stride + columns, mask=mask).to(tl.float32)
+    s = tl.sigmoid(gate)
+    destination = dx_ptr + rows * (2 * WIDTH) + columns
+    tl.store(destination, dy * up * s * (1.0 + gate * (1.0 - s)), mask=mask)
+    tl.store(destination + WIDTH, dy * gate * s, mask=mask)

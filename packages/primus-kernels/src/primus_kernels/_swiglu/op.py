@@ -1,0 +1,71 @@
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from primus_kernels._runtime.checks import check_dtype, check_rows
+from primus_kernels._runtime.chips import cdiv, chip_of, next_power_of_2
+from primus_kernels._runtime.dispatch import Impl, use_triton
+from primus_kernels._runtime.layout import as_rows
+from primus_kernels._runtime.library import define_op
+from primus_kernels._swiglu import kernel, reference
+
+
+class _Settings(NamedTuple):
+    tile: int
+    per_thread: int
+
+
+_SETTINGS = {"default": _Settings(2048, 8)}
+
+
+def swiglu(gate_up: Tensor, *, impl: Impl = "auto") -> Tensor:
+    """Return `silu(gate) * up`, computed in fp32, where the last dimension of `gate_up` is [gate | up]."""
+    check_rows("swiglu", "gate_up", gate_up)
+    check_dtype("swiglu", "gate_up", gate_up)
+    if gate_up.shape[-1] % 2:
+        raise ValueError(f"swiglu: the last dimension of gate_up must be even, not {gate_up.shape[-1]}")
+    return _swiglu(gate_up) if use_triton("swiglu", impl, gate_up) else reference.swiglu(gate_up)
+
+
+def _tiling(x: Tensor) -> tuple[tuple[int], dict[str, int]]:
+    chip = chip_of(x)
+    settings = chip.select(_SETTINGS)
+    num_rows, width = x.shape[0], x.shape[1] // 2
+    # The largest power of two that divides the width wastes no lanes, unless it is too short to coalesce.
+    block = min(max(width & -width, 128), next_power_of_2(width), settings.tile)
+    rows = settings.tile // block
+    warps = chip.warps(settings.tile, settings.per_thread)
+    grid = (cdiv(num_rows, rows) * cdiv(width, block),)
+    return grid, {"num_rows": num_rows, "WIDTH": width, "ROWS": rows, "BLOCK": block, "num_warps": warps}
+
+
+def _output(gate_up: Tensor) -> Tensor:
+    return gate_up.new_empty((*gate_up.shape[:-1], gate_up.shape[-1] // 2))
+
+
+def _launch_forward(gate_up: Tensor) -> Tensor:
+    x, y = as_rows(gate_up), _output(gate_up)
+    grid, tiling = _tiling(x)
+    kernel.swiglu_forward[grid](x, y, x.stride(0), **tiling)
+    return y
+
+
+def _launch_backward(dy: Tensor, gate_up: Tensor) -> Tensor:
+    dy, x, dx = as_rows(dy), as_rows(gate_up), gate_up.new_empty(gate_up.shape)
+    grid, tiling = _tiling(x)
+    kernel.swiglu_backward[grid](dy, x, dx, dy.stride(0), x.stride(0), **tiling)
+    return dx
+
+
+def _save(ctx: Any, inputs: tuple[Tensor], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs)
+
+
+_backward = define_op("swiglu_backward", _launch_backward, lambda dy, x: x.new_empty(x.shape))
+_swiglu = define_op(
+    "swiglu",
+    _launch_forward,
+    _output,
+    backward=lambda ctx, dy: _backward(dy, *ctx.saved_tensors),
+    setup_context=_save,
+)

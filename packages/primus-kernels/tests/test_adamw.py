@@ -1,0 +1,56 @@
+import pytest
+import torch
+
+from primus_kernels import adamw_step
+
+OPTIONS = {"betas": (0.9, 0.95), "eps": 1e-3, "weight_decay": 0.1}
+
+
+@pytest.mark.parametrize("clipped", [False, True])
+def test_matches_torch_adamw_in_fp64(clipped, impl, device, assert_close):
+    param = torch.randn(37, 61, device=device, requires_grad=True)
+    exact = param.detach().double().requires_grad_()
+    optimizer = torch.optim.AdamW([exact], **OPTIONS)
+    moments = torch.zeros_like(param), torch.zeros_like(param)
+    # The interpreter truncates to bf16 where a GPU rounds.
+    low = torch.empty_like(param, dtype=torch.bfloat16 if device.type == "cuda" else torch.float16)
+    extras = {"grad_scale": torch.tensor(0.01, device=device), "model_param": low} if clipped else {}
+    for step, lr in enumerate([0.1, 1, 0, 0.03], start=1):
+        grad = torch.randn_like(param)
+        given = grad.clone()
+        exact.grad = grad.double() * (0.01 if clipped else 1)
+        optimizer.param_groups[0]["lr"] = lr
+        optimizer.step()
+        adamw_step(param, grad, *moments, step=step, lr=lr, impl=impl, **OPTIONS, **extras)
+        assert_close(param, exact, 1e-6)
+        assert torch.equal(grad, given)
+    assert_close(moments[0], optimizer.state[exact]["exp_avg"], 1e-6)
+    assert_close(moments[1], optimizer.state[exact]["exp_avg_sq"], 1e-6)
+    if clipped:
+        assert torch.equal(low, param.to(low.dtype))
+
+
+def test_a_slice_of_a_flat_buffer_leaves_its_neighbours_alone(impl, device):
+    buffers = torch.rand(4, 50, device=device)
+    before = buffers.clone()
+    adamw_step(*buffers[:, 3:40], step=1, lr=0.1, impl=impl, **OPTIONS)
+    changed = (buffers != before).any(0)
+    assert changed.tolist() == [False] * 3 + [True] * 37 + [False] * 10
+
+
+def test_autograd_notices_an_update_before_the_backward(impl, device):
+    param = torch.ones(4, device=device, requires_grad=True)
+    loss = param.square().sum()
+    adamw_step(param, *torch.ones(3, 4, device=device), step=1, lr=0.1, impl=impl, **OPTIONS)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_bad_inputs_are_named():
+    tensors = torch.ones(4, 3, 3)
+    with pytest.raises(ValueError, match="step counts from 1"):
+        adamw_step(*tensors, step=0, lr=0.1, **OPTIONS)
+    with pytest.raises(ValueError, match="param must be contiguous"):
+        adamw_step(*tensors.mT, step=1, lr=0.1, **OPTIONS)
+    with pytest.raises(TypeError, match=r"param must have dtype torch\.float32"):
+        adamw_step(*tensors.half(), step=1, lr=0.1, **OPTIONS)

@@ -1,0 +1,161 @@
+from functools import partial
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.nn.functional import cross_entropy
+
+from primus_kernels import linear_cross_entropy, linear_cross_entropy_into
+from primus_kernels._cross_entropy import chunks
+
+
+@pytest.fixture(autouse=True)
+def _several_chunks(monkeypatch):
+    monkeypatch.setattr(chunks, "_chunk_size", lambda *_: 4)
+
+
+def problem(device, dtype=torch.float32, tokens=(2, 5), vocab=601):
+    hidden = torch.randn(*tokens, 24, device=device, dtype=dtype, requires_grad=True)
+    weight = (torch.randn(vocab, 24, device=device, dtype=dtype) / 5).requires_grad_()
+    target = torch.randint(vocab, tokens, device=device)
+    target.view(-1)[:3] = torch.tensor([0, -100, vocab - 1])[: target.numel()]
+    return hidden, weight, target
+
+
+def oracle(hidden, weight, target, reduction="mean", **options):
+    loss = cross_entropy(
+        (hidden @ weight.t()).flatten(0, -2), target.flatten(), reduction=reduction, **options
+    )
+    return loss.view(target.shape) if reduction == "none" else loss
+
+
+def exact_sum(hidden, weight, target):
+    hidden, weight = (x.detach().double().requires_grad_() for x in (hidden, weight))
+    loss = oracle(hidden, weight, target, "sum")
+    return loss, *torch.autograd.grad(loss, [hidden, weight])
+
+
+@pytest.mark.parametrize(
+    ("reduction", "dtype"),
+    [("mean", torch.float32), ("none", torch.float32), ("sum", torch.float16), ("mean", torch.bfloat16)],
+)
+def test_matches_fp64(reduction, dtype, impl, device, assert_matches):
+    ours = partial(linear_cross_entropy, reduction=reduction, impl=impl)
+    assert_matches(ours, partial(oracle, reduction=reduction), *problem(device, dtype))
+
+
+@pytest.mark.parametrize("frozen", [0, 1])
+def test_a_frozen_input_and_an_ignore_index_inside_the_vocabulary(frozen, impl, device, assert_matches):
+    inputs = problem(device)
+    inputs[frozen].requires_grad_(False)
+    inputs[2].clamp_(min=0)
+
+    def exact(hidden, weight, target):
+        return oracle(hidden.double(), weight.double(), target, ignore_index=0)
+
+    assert_matches(partial(linear_cross_entropy, ignore_index=0, impl=impl), exact, *inputs)
+
+
+@pytest.mark.parametrize("tokens", [0, 5])
+def test_no_counted_target_gives_zero_and_not_nan(tokens, impl, device):
+    linear_cross_entropy(*problem(device, tokens=(1,)), impl=impl)
+    hidden, weight, target = problem(device, tokens=(tokens,))
+    loss = linear_cross_entropy(hidden, weight, target.fill_(-100), impl=impl)
+    loss.backward()
+    assert loss.item() == 0
+    assert not hidden.grad.any()
+    assert not weight.grad.any()
+
+
+def test_the_weight_gradient_adds_up_in_fp32(impl, device, monkeypatch, assert_close):
+    """In bf16, a running sum of 1,000 would not move at all."""
+    monkeypatch.setattr(chunks, "_chunk_size", lambda *_: 1)
+    hidden, weight, target = problem(device, torch.bfloat16, tokens=(16,), vocab=40)
+    total = torch.full(weight.shape, 1000.0, device=device)
+    linear_cross_entropy_into(hidden, weight, target, total, impl=impl)
+    assert_close(total - 1000, exact_sum(hidden, weight, target)[2], 8e-3)
+
+
+def test_backward_twice_and_under_autocast(impl, device, assert_close):
+    hidden, weight, target = problem(device)
+    with torch.autocast(device.type, torch.float16):
+        loss = linear_cross_entropy(hidden, weight, target, reduction="sum", impl=impl)
+    for _ in range(2):
+        (3 * loss).backward(retain_graph=True)
+    assert_close(weight.grad, 6 * exact_sum(hidden, weight, target)[2], 1e-3)
+
+
+def test_into_scales_accumulates_and_leaves_padding_out(impl, device, assert_close):
+    hidden, weight, target = problem(device, tokens=(10,), vocab=530)
+    padded = torch.cat([weight.detach(), torch.full((70, 24), 9.0, device=device)])
+    before = torch.randn_like(padded)
+    total = before.clone()
+    options = {"grad_scale": 0.25, "vocab_size": 530, "impl": impl}
+    loss, dhidden = linear_cross_entropy_into(hidden, padded, target, total, **options)
+    expected = exact_sum(hidden, weight, target)
+    assert not loss.requires_grad
+    assert_close(loss, expected[0])
+    assert_close(dhidden, expected[1] / 4)
+    assert_close(total[:530], before[:530] + expected[2] / 4)
+    assert torch.equal(total[530:], before[530:])
+    assert linear_cross_entropy_into(hidden, padded, target, None, **options) == (loss, None)
+
+
+def test_a_target_out_of_range_raises_on_a_cpu():
+    hidden, weight, target = problem("cpu")
+    with pytest.raises(ValueError, match="target 601 is neither in the vocabulary of 601"):
+        linear_cross_entropy(hidden, weight, target.fill_(601))
+
+
+@torch.no_grad()
+def test_a_target_out_of_range_that_reaches_the_kernel_gives_nan_and_no_gradient(impl, device, assert_close):
+    hidden, weight, target = problem(device, tokens=(6,))
+    target[3:] = torch.tensor([601, -5, 2**32 + 1])
+    into = chunks.Gradients(torch.empty_like(hidden), torch.empty_like(weight))
+    losses = chunks.token_losses(
+        hidden, weight, target, into, ignore_index=-100, vocab_size=601, triton=impl == "triton"
+    )
+    assert losses.isnan().tolist() == [False] * 3 + [True] * 3
+    with torch.enable_grad():
+        assert_close(into.weight, exact_sum(hidden[:3], weight, target[:3])[2])
+
+
+def test_bad_inputs_are_named():
+    hidden, weight, target = problem("cpu")
+    with pytest.raises(ValueError, match=r"target must have shape \[2, 5\], not \[10\]"):
+        linear_cross_entropy(hidden, weight, target.flatten())
+    with pytest.raises(ValueError, match="not 'avg'"):
+        linear_cross_entropy(hidden, weight, target, reduction="avg")
+    with pytest.raises(TypeError, match=r"weight_grad must have dtype torch\.float32"):
+        linear_cross_entropy_into(hidden, weight, target, weight.bfloat16())
+    with pytest.raises(ValueError, match="vocab_size must be from 1 to the weight's 601 rows"):
+        linear_cross_entropy_into(hidden, weight, target, None, vocab_size=602)
+
+
+@pytest.mark.filterwarnings("ignore:divide by zero", "ignore:.*fork")
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the ranks run on a CPU, under the interpreter")
+@pytest.mark.parametrize("implementation", ["reference", "triton"])
+def test_a_vocabulary_split_over_ranks_of_which_one_holds_only_padding(
+    implementation, tmp_path, monkeypatch, assert_close
+):
+    hidden, weight, target = problem("cpu", tokens=(6,), vocab=70)
+    slices = torch.cat([weight.detach(), torch.randn(50, 24)]).chunk(3)
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+
+    def run(rank):
+        torch.set_num_threads(1)  # the parent's thread pool does not survive the fork
+        dist.init_process_group("gloo", init_method=f"file://{tmp_path}/store", rank=rank, world_size=3)
+        total = torch.zeros(40, 24)
+        options = {"vocab_size": 70, "group": dist.group.WORLD, "impl": implementation}
+        loss, dhidden = linear_cross_entropy_into(hidden, slices[rank], target, total, **options)
+        alone, _ = linear_cross_entropy_into(hidden, slices[rank], target, None, **options)
+        torch.save((loss, alone, dhidden, total), tmp_path / f"{rank}.pt")
+        dist.barrier()
+
+    torch.multiprocessing.start_processes(run, nprocs=3, start_method="fork")
+    results = [torch.load(tmp_path / f"{rank}.pt") for rank in range(3)]
+    losses, alone, dhiddens, totals = zip(*results, strict=True)
+    loss, dhidden, dweight = exact_sum(hidden, weight, target)
+    assert_close(torch.stack(losses + alone), loss.expand(6))
+    assert_close(sum(dhiddens), dhidden)
+    assert_close(torch.cat(totals), torch.cat([dweight, torch.zeros(50, 24)]))
