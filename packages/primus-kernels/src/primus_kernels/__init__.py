@@ -5,8 +5,13 @@ rather than fall back, and "reference" runs anywhere.
 """
 
 from primus_kernels._adamw.op import adamw_step
+from primus_kernels._attention.op import attention
+from primus_kernels._causal_conv1d.op import causal_conv1d
 from primus_kernels._cross_entropy.op import linear_cross_entropy, linear_cross_entropy_into
 from primus_kernels._norm.op import add_rms_norm, rms_norm
+from primus_kernels._pre_gated_delta_rule.op import pre_gated_delta_rule
+from primus_kernels._recurrence.gated_delta_rule import gated_delta_rule
+from primus_kernels._recurrence.mamba2_scan import mamba2_scan
 from primus_kernels._rope.context_parallel import context_parallel_positions
 from primus_kernels._rope.op import rope
 from primus_kernels._rope.split_qkv import split_qkv_rope
@@ -19,10 +24,15 @@ __all__ = [
     "accumulate_weight_grad",
     "adamw_step",
     "add_rms_norm",
+    "attention",
+    "causal_conv1d",
     "choices",
     "context_parallel_positions",
+    "gated_delta_rule",
     "linear_cross_entropy",
     "linear_cross_entropy_into",
+    "mamba2_scan",
+    "pre_gated_delta_rule",
     "rms_norm",
     "rope",
     "split_qkv_rope",

@@ -28,5 +28,5 @@ def rotate(x: Tensor, angle: Tensor, norm_weight: Tensor | None = None, eps: flo
 
 def split_qkv(qkv: Tensor, num_heads: int, num_kv_heads: int) -> tuple[Tensor, Tensor, Tensor]:
     group = num_heads // num_kv_heads
-    heads = qkv.unflatten(-1, (num_kv_heads, group + 2, -1))
+    heads = torch.unflatten(qkv, -1, (num_kv_heads, group + 2, -1))
     return heads[..., :group, :].flatten(-3, -2), heads[..., group, :], heads[..., group + 1, :].contiguous()

@@ -1,0 +1,23 @@
+import torch
+
+from primus_kernels import accumulate_weight_grad, adamw_step
+
+
+def build(device, tokens, real):
+    """A weight gradient, then the update that uses it. The step number and the rate follow `tokens`."""
+
+    def function(state, grad_output, x, scale):
+        param, grad, exp_avg, exp_avg_sq = (part.clone() for part in state)
+        low = torch.empty_like(param, dtype=x.dtype)
+        accumulate_weight_grad(grad, grad_output, x)
+        options = {"step": tokens, "lr": 1 / tokens, "betas": (0.9, 0.95), "eps": 1e-8, "weight_decay": 0.1}
+        adamw_step(
+            param, grad, exp_avg, exp_avg_sq, **options, grad_scale=scale, model_param=low, impl="triton"
+        )
+        return param, exp_avg, exp_avg_sq, low
+
+    grad_output, x = (torch.randn(tokens, 40, device=device, dtype=torch.bfloat16) for _ in range(2))
+    return function, [torch.rand(4, 40, 40, device=device), grad_output, x, torch.rand((), device=device)]
+
+
+CALLS = {"adamw_step": build}

@@ -1,0 +1,32 @@
+from functools import partial
+
+import torch
+
+from primus_kernels import linear_cross_entropy, linear_cross_entropy_into
+
+
+def problem(device, tokens, real):
+    vocab, dtype = (128256, torch.bfloat16) if real else (50, torch.float32)
+    hidden, weight = (
+        torch.randn(n, 16, device=device, dtype=dtype).requires_grad_() for n in (tokens, vocab)
+    )
+    return [hidden, weight, torch.randint(vocab, (tokens,), device=device)]
+
+
+def reduced(reduction, *sizes):
+    return partial(linear_cross_entropy, reduction=reduction, impl="triton"), problem(*sizes)
+
+
+def into(*sizes):
+    def function(hidden, weight, target):
+        total = torch.ones_like(weight, dtype=torch.float32)
+        return *linear_cross_entropy_into(hidden, weight, target, total, grad_scale=0.5, impl="triton"), total
+
+    return function, problem(*sizes)
+
+
+CALLS = {
+    "linear_cross_entropy": partial(reduced, "mean"),
+    "linear_cross_entropy_none": partial(reduced, "none"),
+    "linear_cross_entropy_into": into,
+}

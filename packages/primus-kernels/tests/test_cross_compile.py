@@ -1,0 +1,22 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("arch", ["sm_90", "sm_100", "gfx942", "gfx950"])
+def test_every_kernel_compiles_once_and_fits_the_chip(arch):
+    # In a process of its own, because this one's kernels may be defined for the interpreter.
+    command = [sys.executable, Path(__file__).with_name("cross_compile.py"), arch]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    report = json.loads(result.stdout.splitlines()[-1])
+    assert report["never_reached"] == [], "no example in calls/ launches these"
+    assert report["recompiled"] == [], "a new sequence length compiled these again"
+    for kernel in report["kernels"]:
+        assert kernel["bytes"] > 0, kernel
+        assert kernel["shared"] <= report["shared_limit"], kernel
+        assert kernel["threads"] <= 1024, kernel
