@@ -1,0 +1,1 @@
+"""Causal attention with a sliding window, sinks, soft-capping and packed sequences."""

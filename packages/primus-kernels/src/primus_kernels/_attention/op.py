@@ -1,0 +1,198 @@
+import math
+from typing import Any
+
+import torch
+
+from primus_kernels._attention import kernel, reference
+from primus_kernels._attention.tiling import Tiling, tilings
+from primus_kernels._runtime.checks import check_dtype, check_same_device, check_shape
+from primus_kernels._runtime.chips import chip_of, next_power_of_2
+from primus_kernels._runtime.dispatch import Impl, use_triton
+from primus_kernels._runtime.library import define_op
+from primus_kernels._sequences.layout import aligned_strides, dot_precision, unit_stride
+from primus_kernels._sequences.packing import (
+    check_packing,
+    contiguous,
+    count_sequences,
+    count_slots,
+    guard_boundaries,
+)
+
+_OP = "attention"
+_MAX_HEAD_DIM = 256
+
+
+def attention(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    *,
+    scale: float | None = None,
+    window: int | None = None,
+    sinks: torch.Tensor | None = None,
+    softcap: float | None = None,
+    cu_seqlens: torch.Tensor | None = None,
+    impl: Impl = "auto",
+) -> torch.Tensor:
+    """Causal attention whose kernel needs memory linear in length, and gives the same bits every time.
+
+    Args:
+        q: [batch, queries, heads, key_dim]. Transposes and slices are read in place, as for k and v.
+        k: [batch, keys, key_heads, key_dim]. Each serves `heads // key_heads` neighbouring heads. With more
+            keys than queries, the queries are the last tokens of the sequence.
+        v: [batch, keys, key_heads, value_dim]. Both head sizes may be up to 256.
+        scale: multiplies the logits; `key_dim ** -0.5` unless given.
+        window: how many keys a query sees, its own included, like transformers' `sliding_window`.
+        sinks: [heads], a logit for each head that joins the softmax and has no value.
+        softcap: replaces each scaled logit x by `softcap * tanh(x / softcap)`.
+        cu_seqlens: [sequences + 1] offsets of the sequences packed into a batch of one row.
+
+    Returns:
+        [batch, queries, heads, value_dim], contiguous.
+    """
+    _check(q, k, v, sinks, cu_seqlens, scale, window, softcap)
+    scale = q.shape[3] ** -0.5 if scale is None else scale
+    if use_triton(_OP, impl, q):
+        return _forward_op(q, k, v, sinks, cu_seqlens, scale, window, softcap)[0]
+    return reference.attention(q, k, v, sinks, cu_seqlens, scale, window, softcap)
+
+
+def _check(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    sinks: torch.Tensor | None,
+    cu_seqlens: torch.Tensor | None,
+    scale: float | None,
+    window: int | None,
+    softcap: float | None,
+) -> None:
+    check_dtype(_OP, "q", q)
+    check_dtype(_OP, "k", k, (q.dtype,))
+    check_dtype(_OP, "v", v, (q.dtype,))
+    check_shape(_OP, "q", q, ("batch", "queries", "heads", "key_dim"))
+    batch, queries, heads, key_dim = q.shape
+    check_shape(_OP, "k", k, (batch, "keys", "key_heads", key_dim))
+    check_shape(_OP, "v", v, (*k.shape[:3], "value_dim"))
+    keys, key_heads, value_dim = v.shape[1:]
+    if heads == 0 or key_heads == 0 or heads % key_heads:
+        raise ValueError(f"{_OP}: the {heads} heads of q are not a multiple of k's {key_heads}")
+    if not (1 <= key_dim <= _MAX_HEAD_DIM and 1 <= value_dim <= _MAX_HEAD_DIM):
+        raise ValueError(f"{_OP}: head sizes must be 1 to {_MAX_HEAD_DIM}, not {key_dim} and {value_dim}")
+    if keys < queries:
+        raise ValueError(f"{_OP}: each query needs its own key, but there are {queries} and {keys}")
+    if cu_seqlens is not None and keys != queries:
+        raise ValueError(f"{_OP}: packed sequences need as many queries as keys, not {queries} and {keys}")
+    for name, value in (("scale", scale), ("window", window), ("softcap", softcap)):
+        if value is not None and not 0 < value < math.inf:
+            raise ValueError(f"{_OP}: {name} must be positive and finite, or None, not {value}")
+    if sinks is not None:
+        check_dtype(_OP, "sinks", sinks)
+        check_shape(_OP, "sinks", sinks, (heads,))
+    check_packing(_OP, cu_seqlens, batch)
+    check_same_device(_OP, q=q, k=k, v=v, sinks=sinks, cu_seqlens=cu_seqlens)
+
+
+class _Call:
+    """What the three kernels have in common."""
+
+    def __init__(
+        self,
+        qkv: tuple[torch.Tensor, torch.Tensor, torch.Tensor],
+        cu_seqlens: torch.Tensor | None,
+        scale: float,
+        window: int | None,
+        softcap: float | None,
+    ) -> None:
+        q, k, v = self.qkv = [unit_stride(x) for x in qkv]
+        (batch, queries, heads, key_dim), (keys, key_heads, value_dim) = q.shape, v.shape[1:]
+        key_block, value_block = max(next_power_of_2(key_dim), 16), max(next_power_of_2(value_dim), 16)
+        strides, align = aligned_strides(q, k, v)
+        self.cu_seqlens = contiguous(cu_seqlens)
+        self.tilings = tilings(chip_of(q), q.dtype, max(key_block, value_block), window)
+        self.arguments = (
+            scale, softcap, self.cu_seqlens, count_sequences(cu_seqlens, batch), queries, keys - queries,
+            keys if window is None else min(window, keys), *strides, align, heads, heads // key_heads,
+            key_dim, value_dim, key_block, value_block,
+        )  # fmt: skip
+
+    def launch(
+        self, function: Any, tiling: Tiling, *tensors: torch.Tensor | None, by_keys: bool = False
+    ) -> None:
+        q, k, _ = self.qkv
+        (batch, length, heads, _), tile = (k.shape, tiling.keys) if by_keys else (q.shape, tiling.queries)
+        function[(count_slots(self.cu_seqlens, batch, length, tile) * heads,)](
+            *self.qkv, *tensors, *self.arguments, tiling.queries, tiling.keys,
+            dot_precision(chip_of(q), q.dtype), num_warps=tiling.warps, num_stages=tiling.stages,
+        )  # fmt: skip
+
+
+def _empty_outputs(
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *_: Any
+) -> tuple[torch.Tensor, torch.Tensor]:
+    batch, queries, heads = q.shape[:3]
+    return q.new_empty(batch, queries, heads, v.shape[3]), q.new_empty(
+        batch, heads, queries, dtype=torch.float32
+    )
+
+
+def _forward(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    sinks: torch.Tensor | None,
+    cu_seqlens: torch.Tensor | None,
+    scale: float,
+    window: int | None,
+    softcap: float | None,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    _check(q, k, v, sinks, cu_seqlens, scale, window, softcap)
+    call = _Call((q, k, v), cu_seqlens, scale, window, softcap)
+    guard_boundaries(call.cu_seqlens, q.shape[1])
+    out, lse = _empty_outputs(q, k, v)
+    call.launch(kernel.attention_forward, call.tilings.forward, contiguous(sinks), out, lse)
+    return out, lse
+
+
+def _empty_gradients(
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, lse: torch.Tensor, *_: Any
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
+    return q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape), lse.new_empty(lse.shape)
+
+
+def _backward(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    lse: torch.Tensor,
+    out: torch.Tensor,
+    dout: torch.Tensor,
+    cu_seqlens: torch.Tensor | None,
+    scale: float,
+    window: int | None,
+    softcap: float | None,
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
+    call, dout = _Call((q, k, v), cu_seqlens, scale, window, softcap), dout.contiguous()
+    dq, dk, dv, delta = _empty_gradients(q, k, v, lse)
+    call.launch(kernel.attention_backward_queries, call.tilings.queries, out, dout, lse, delta, dq)
+    call.launch(kernel.attention_backward_keys, call.tilings.keys, dout, lse, delta, dk, dv, by_keys=True)
+    return dq, dk, dv, delta
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[torch.Tensor, torch.Tensor]) -> None:
+    ctx.save_for_backward(*inputs[:5], *output)
+    ctx.options = inputs[5:]
+    ctx.mark_non_differentiable(output[1])
+
+
+def _differentiate(ctx: Any, dout: torch.Tensor, _: Any) -> tuple[torch.Tensor | None, ...]:
+    q, k, v, sinks, cu_seqlens, out, lse = ctx.saved_tensors
+    dq, dk, dv, delta = _backward_op(q, k, v, lse, out, dout, cu_seqlens, *ctx.options)
+    dsinks = None
+    if sinks is not None:
+        dsinks = -(torch.exp2(sinks.float()[:, None] / math.log(2) - lse) * delta).sum((0, 2))
+    return dq, dk, dv, dsinks, None, None, None, None
+
+
+_backward_op = define_op(f"{_OP}_backward", _backward, _empty_gradients)
+_forward_op = define_op(_OP, _forward, _empty_outputs, backward=_differentiate, setup_context=_save)

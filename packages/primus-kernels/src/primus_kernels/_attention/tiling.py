@@ -1,0 +1,46 @@
+"""Tile sizes of the three attention kernels."""
+
+from dataclasses import dataclass
+
+import torch
+
+from primus_kernels._runtime.chips import Chip
+
+
+@dataclass(frozen=True)
+class Tiling:
+    queries: int
+    keys: int
+    warps: int
+    stages: int
+
+
+@dataclass(frozen=True)
+class Tilings:
+    forward: Tiling
+    queries: Tiling
+    keys: Tiling
+
+
+# By head size. The first table was measured on Hopper; the second fits 64 KiB of shared memory.
+_LARGE = {
+    64: Tilings(Tiling(128, 64, 4, 3), Tiling(128, 64, 4, 3), Tiling(64, 64, 4, 3)),
+    128: Tilings(Tiling(128, 64, 8, 3), Tiling(128, 64, 8, 3), Tiling(64, 128, 8, 3)),
+    256: Tilings(Tiling(128, 64, 8, 2), Tiling(64, 32, 4, 2), Tiling(32, 64, 8, 2)),
+}
+_SMALL = {
+    64: Tilings(Tiling(128, 64, 4, 2), Tiling(64, 64, 4, 1), Tiling(64, 64, 4, 1)),
+    128: Tilings(Tiling(128, 64, 4, 1), Tiling(64, 64, 4, 1), Tiling(32, 64, 4, 1)),
+    256: Tilings(Tiling(64, 32, 4, 1), Tiling(32, 32, 4, 1), Tiling(32, 32, 4, 1)),
+}
+_SHORT_WINDOW = Tilings(Tiling(64, 64, 4, 2), Tiling(64, 64, 4, 2), Tiling(64, 64, 4, 2))
+_FP32 = Tilings(Tiling(32, 32, 4, 1), Tiling(32, 32, 4, 1), Tiling(32, 32, 4, 1))
+
+
+def tilings(chip: Chip, dtype: torch.dtype, head_block: int, window: int | None) -> Tilings:
+    if dtype == torch.float32:
+        return _FP32
+    table = chip.select({"sm_90": _LARGE, "sm_100": _LARGE, "default": _SMALL})
+    if table is _LARGE and head_block <= 128 and window is not None and window <= 256:
+        return _SHORT_WINDOW  # most of a tall tile would lie outside the window
+    return table[max(head_block, 64)]

@@ -1,0 +1,1 @@
+"""Everything between the input projection of a gated delta net and its recurrence."""

@@ -1,0 +1,1 @@
+"""What the ops that mix along a sequence share: packed boundaries, chunks and strided tiles."""

@@ -1,0 +1,32 @@
+"""Describes strided tensors and matrix precision to the kernels."""
+
+import math
+
+import torch
+
+from primus_kernels._runtime.chips import Chip
+
+
+def unit_stride(tensor: torch.Tensor) -> torch.Tensor:
+    """Copy only a tensor whose last dimension is not dense: the kernels follow every other stride."""
+    return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
+
+
+def aligned_strides(*tensors: torch.Tensor) -> tuple[list[int], int]:
+    """Return all but the last stride of each tensor, in units of their common factor, and that factor.
+
+    Left to itself, Triton widens loads only for strides divisible by 16, and compiles again when a new length
+    changes that. A constant factor gives wide loads for Mamba2's 3,352 channels too, and one binary.
+    """
+    strides = [
+        stride if size > 1 else 0
+        for tensor in tensors
+        for size, stride in zip(tensor.shape[:-1], tensor.stride()[:-1], strict=True)
+    ]
+    factor = math.gcd(8, *strides, *(tensor.shape[-1] for tensor in tensors))
+    return [stride // factor for stride in strides], factor
+
+
+def dot_precision(chip: Chip, dtype: torch.dtype) -> str:
+    """Keep fp32 products at fp32 accuracy, on the matrix units. Triton's default would round them to tf32."""
+    return "tf32x3" if dtype == torch.float32 and chip.vendor == "nvidia" else "ieee"
