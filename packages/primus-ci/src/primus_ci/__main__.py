@@ -1,0 +1,3 @@
+from primus_ci.cli import main
+
+raise SystemExit(main())

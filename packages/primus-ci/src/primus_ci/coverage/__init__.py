@@ -1,0 +1,1 @@
+"""`primus-ci coverage`."""
