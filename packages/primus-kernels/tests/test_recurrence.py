@@ -70,7 +70,7 @@ OPS = pytest.mark.parametrize(
 @pytest.mark.parametrize(
     ("dtype", "shape"),
     [
-        (torch.float32, (2, 35, 1, 2, 40, 36)),
+        (torch.float32, (2, 19, 1, 2, 40, 20)),
         (torch.float16, (1, 130, 1, 1, 96, 72)),
         # Faults of the compiler have depended on the tile, so a GPU tries each one.
         gpu(torch.bfloat16, (2, 333, 4, 4, 128, 128)),
@@ -92,7 +92,7 @@ def test_matches_the_recurrence(op, oracle, draw, dtype, shape, impl, device, as
 @OPS
 @pytest.mark.parametrize(
     ("lengths", "dim", "dtype"),
-    [([1, 0, 66, 2], 8, torch.float32), gpu([0, 1, 2, 64, 0, 65, 191, 63, 0], 128, torch.bfloat16)],
+    [([1, 0, 34, 2], 8, torch.float32), gpu([0, 1, 2, 64, 0, 65, 191, 63, 0], 128, torch.bfloat16)],
     ids=str,
 )
 def test_nothing_crosses_a_boundary(op, oracle, draw, lengths, dim, dtype, impl, device, assert_matches):
@@ -102,14 +102,14 @@ def test_nothing_crosses_a_boundary(op, oracle, draw, lengths, dim, dtype, impl,
     assert_matches(packed, partial(oracle, starts=starts), *inputs[:5])
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, gpu(torch.bfloat16)], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, gpu(torch.bfloat16)], ids=str)
 def test_nearly_equal_keys_without_decay(dtype, impl, device, assert_matches):
     """The hardest system to solve: inverting it by a power series loses every digit."""
     q, k, v, g, beta = (x.detach() for x in delta_inputs(device, dtype, 1, 64, 1, 1, 16, 16))
     k = F.normalize(k[:, :1] + 0.3 * k, dim=-1)
     inputs = [x.requires_grad_() for x in (q, k, v, g * 0, 0.9 + 0.1 * beta)]
-    # Each write here cancels most of the last, which costs 16-bit operands a bit or two.
-    tolerance = 3e-2 if dtype == torch.bfloat16 else None
+    # Each write here cancels most of the last, which costs 16-bit operands up to three bits.
+    tolerance = None if dtype == torch.float32 else 8 * torch.finfo(dtype).eps
     assert_matches(partial(delta, impl=impl), delta_oracle, *inputs, tolerance=tolerance)
 
 

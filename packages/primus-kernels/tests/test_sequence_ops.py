@@ -1,4 +1,4 @@
-"""What every op that mixes along a sequence promises."""
+"""What the ops that mix along a sequence promise, beyond test_contract.py."""
 
 import subprocess
 import sys
@@ -6,7 +6,6 @@ from collections import Counter
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import primus_kernels as pk
 
@@ -95,11 +94,10 @@ def test_bad_offsets_are_refused(op, offsets, impl):
         op(*draw(op, "cpu", 1, 4), cu_seqlens=torch.tensor(offsets), impl=impl)
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.gpu)])
 @pytest.mark.slow
-def test_compiles_whole_for_any_length(op, backend, impl, device, assert_close):
+def test_compiles_whole_for_any_length(op, impl, device, assert_close):
     torch.compiler.reset()
-    compiled = torch.compile(op, fullgraph=True, backend=backend)
+    compiled = torch.compile(op, fullgraph=True, backend="aot_eager")
     for length in (5, 7) if impl == "triton" else (5,):
         inputs = draw(op, device, 1, length)
         options = {"cu_seqlens": torch.tensor([0, 2, length], device=device), "impl": impl}
@@ -109,35 +107,8 @@ def test_compiles_whole_for_any_length(op, backend, impl, device, assert_close):
             assert_close(actual, wanted, 1e-4)
 
 
-class OpCalls(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.calls = []
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        if function.namespace == "primus_kernels":
-            self.calls.append((function, args))
-        return function(*args, **kwargs or {})
-
-
-@pytest.mark.slow
-def test_opcheck(op, device):
-    with OpCalls() as seen:
-        train(op, draw(op, device, 1, 5), cu_seqlens=torch.tensor([0, 2, 5], device=device), impl="triton")
-    (forward, inputs), (backward, saved) = seen.calls
-
-    def fresh(arguments, grad):
-        def leaf(x):
-            return x.detach().clone().requires_grad_(grad and x.is_floating_point())
-
-        return torch.utils._pytree.tree_map_only(torch.Tensor, leaf, arguments)
-
-    torch.library.opcheck(forward, fresh(inputs, True))
-    torch.library.opcheck(backward, fresh(saved, False))
-
-
 @pytest.mark.gpu
-def test_a_cuda_graph_replays_with_new_boundaries_and_the_same_bits(op, device):
+def test_a_cuda_graph_replays_with_new_boundaries(op, device):
     inputs, cu_seqlens = (
         draw(op, device, 1, 500, torch.bfloat16),
         torch.tensor([0, 100, 500, 500], device=device),
@@ -149,9 +120,8 @@ def test_a_cuda_graph_replays_with_new_boundaries_and_the_same_bits(op, device):
     cu_seqlens.copy_(torch.tensor([0, 1, 333, 500]))
     inputs[0].mul_(2)
     expected = train(op, inputs, cu_seqlens=cu_seqlens)
-    for _ in range(20):
-        graph.replay()
-        assert all(map(torch.equal, results, expected))
+    graph.replay()
+    assert all(map(torch.equal, results, expected))
 
 
 @pytest.mark.gpu

@@ -4,12 +4,12 @@ from typing import Any
 import torch
 
 from primus_kernels._attention import kernel, reference
-from primus_kernels._attention.tiling import Tiling, tilings
+from primus_kernels._attention.tiling import Tiling, dot_precision, tilings
 from primus_kernels._runtime.checks import check_dtype, check_same_device, check_shape
 from primus_kernels._runtime.chips import chip_of, next_power_of_2
 from primus_kernels._runtime.dispatch import Impl, use_triton
 from primus_kernels._runtime.library import define_op
-from primus_kernels._sequences.layout import aligned_strides, dot_precision, unit_stride
+from primus_kernels._sequences.layout import aligned_strides, unit_stride
 from primus_kernels._sequences.packing import (
     check_packing,
     contiguous,

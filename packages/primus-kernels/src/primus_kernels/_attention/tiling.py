@@ -44,3 +44,8 @@ def tilings(chip: Chip, dtype: torch.dtype, head_block: int, window: int | None)
     if table is _LARGE and head_block <= 128 and window is not None and window <= 256:
         return _SHORT_WINDOW  # most of a tall tile would lie outside the window
     return table[max(head_block, 64)]
+
+
+def dot_precision(chip: Chip, dtype: torch.dtype) -> str:
+    """fp32 accuracy from the matrix units. Triton's default would round fp32 inputs to tf32."""
+    return "tf32x3" if dtype == torch.float32 and chip.vendor == "nvidia" else "ieee"

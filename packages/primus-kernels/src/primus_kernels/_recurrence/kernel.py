@@ -26,6 +26,11 @@ from primus_kernels._sequences.kernel import LOG2_E, load_tile, locate_chunk, lo
 
 
 @triton.jit
+def _dot(left, right, total=None):
+    return tl.dot(left, right, total, input_precision="ieee")  # the default would round fp32 inputs to tf32
+
+
+@triton.jit
 def _decay(later, earlier, visible):
     return tl.exp2(tl.where(visible, later - earlier, float("-inf")))
 
@@ -44,7 +49,7 @@ def _load_square(squares, chunk, CHUNK: tl.constexpr):
 
 
 @triton.jit
-def _invert(lower, dtype: tl.constexpr, CHUNK: tl.constexpr, PRECISION: tl.constexpr):
+def _invert(lower, dtype: tl.constexpr, CHUNK: tl.constexpr):
     """inverse(I + lower), doubling the solved diagonal blocks: [[A, 0], [C, B]] has the corner -B⁻¹ C A⁻¹.
 
     Unlike a power series, this forms nothing larger than the result, however alike the keys are.
@@ -54,8 +59,8 @@ def _invert(lower, dtype: tl.constexpr, CHUNK: tl.constexpr, PRECISION: tl.const
     for level in tl.static_range(1, 6):
         if (1 << level) < CHUNK:
             corners, blocks = tl.where((i ^ j) >> level == 1, -lower, 0.0).to(dtype), inverse.to(dtype)
-            right = tl.dot(corners, blocks, input_precision=PRECISION).to(dtype)
-            inverse = tl.dot(blocks, right, inverse, input_precision=PRECISION)
+            right = _dot(corners, blocks).to(dtype)
+            inverse = _dot(blocks, right, inverse)
     return inverse
 
 
@@ -64,7 +69,6 @@ def recurrence_prepare(
     q, k, g, beta, gates, scores, inverses, scale, cu_seqlens, sequences, length,
     Q_STEP: tl.constexpr, K_STEP: tl.constexpr, HEADS: tl.constexpr, GROUP: tl.constexpr,
     KEY_DIM: tl.constexpr, DELTA: tl.constexpr, CHUNK: tl.constexpr, KEY_BLOCK: tl.constexpr,
-    PRECISION: tl.constexpr,
 ):  # fmt: skip
     slot, head, chunk = tl.program_id(0) // HEADS, tl.program_id(0) % HEADS, tl.program_id(0).to(tl.int64)
     row, _, end, start = locate_chunk(cu_seqlens, sequences, length, slot, CHUNK)
@@ -81,15 +85,15 @@ def recurrence_prepare(
     for d in range(0, KEY_DIM, KEY_BLOCK):
         queries = load_tile(q + d, Q_STEP, count, KEY_DIM - d, CHUNK, KEY_BLOCK)
         keys = load_tile(k + d, K_STEP, count, KEY_DIM - d, CHUNK, KEY_BLOCK)
-        qk = tl.dot(queries, tl.trans(keys), qk, input_precision=PRECISION)
+        qk = _dot(queries, tl.trans(keys), qk)
         if DELTA:
-            kk = tl.dot(keys, tl.trans(keys), kk, input_precision=PRECISION)
+            kk = _dot(keys, tl.trans(keys), kk)
     between = _decay(c[:, None], c[None, :], t[:, None] >= t[None, :])
     store_tile(scores + chunk * (CHUNK * CHUNK), CHUNK, CHUNK, CHUNK, qk * between * scale)
     if DELTA:
         # A stable recurrence keeps these entries near 1, so fp16's three extra bits over bf16 come free.
         dtype: tl.constexpr = tl.float32 if k.dtype.element_ty == tl.float32 else tl.float16
-        inverse = _invert(kk * between * strength[:, None], dtype, CHUNK, PRECISION)
+        inverse = _invert(kk * between * strength[:, None], dtype, CHUNK)
         store_tile(inverses + chunk * (CHUNK * CHUNK), CHUNK, CHUNK, CHUNK, inverse)
 
 
@@ -99,7 +103,6 @@ def recurrence_scan(
     Q_STEP: tl.constexpr, K_STEP: tl.constexpr, V_STEP: tl.constexpr, HEADS: tl.constexpr,
     GROUP: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, DELTA: tl.constexpr,
     CHUNK: tl.constexpr, KEY_BLOCK: tl.constexpr, VALUE_BLOCK: tl.constexpr, STAGES: tl.constexpr,
-    PRECISION: tl.constexpr,
 ):  # fmt: skip
     """Write O to `out`. Given `states`, replay for the backward pass instead: write those, and U to `out`."""
     blocks: tl.constexpr = (VALUE_DIM + VALUE_BLOCK - 1) // VALUE_BLOCK
@@ -121,25 +124,23 @@ def recurrence_scan(
         values = tl.trans(load_tile(v + token * V_STEP, V_STEP, count, columns, CHUNK, VALUE_BLOCK))
         rounded, since_start = state.to(dtype), tl.exp2(c)[None, :]
         if DELTA:
-            recalled = tl.dot(rounded, tl.trans(keys), input_precision=PRECISION)
+            recalled = _dot(rounded, tl.trans(keys))
             missing = ((values - recalled * since_start) * strength[None, :]).to(dtype)
-            update = tl.dot(
-                missing, tl.trans(_load_square(inverses, chunk, CHUNK)), input_precision=PRECISION
-            )
+            update = _dot(missing, tl.trans(_load_square(inverses, chunk, CHUNK)))
         else:
             update = values * strength[None, :]
         if states is None:
             queries = load_tile(q + token * Q_STEP, Q_STEP, count, KEY_DIM, CHUNK, KEY_BLOCK)
-            result = tl.dot(rounded, tl.trans(queries), input_precision=PRECISION) * (since_start * scale)
+            result = _dot(rounded, tl.trans(queries)) * (since_start * scale)
             if skip is not None:
                 result += values * passed
             score = tl.trans(_load_square(scores, chunk, CHUNK))
-            result = tl.dot(update.to(dtype), score, result, input_precision=PRECISION)
+            result = _dot(update.to(dtype), score, result)
         else:
             store_tile(states + (chunk * VALUE_DIM + corner) * KEY_DIM, KEY_DIM, columns, KEY_DIM, rounded)
             result = update
         lasting = (update * tl.exp2(c_last - c)[None, :]).to(dtype)
-        state = tl.dot(lasting, keys, state * tl.exp2(c_last), input_precision=PRECISION)
+        state = _dot(lasting, keys, state * tl.exp2(c_last))
         store_tile(
             out + token * (HEADS * VALUE_DIM), HEADS * VALUE_DIM, count, columns, tl.trans(result.to(dtype))
         )
@@ -150,7 +151,7 @@ def recurrence_scan_backward(
     q, k, dout, gates, scores, inverses, dz, dstates, scale, cu_seqlens, length,
     Q_STEP: tl.constexpr, K_STEP: tl.constexpr, HEADS: tl.constexpr, GROUP: tl.constexpr,
     KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, DELTA: tl.constexpr, CHUNK: tl.constexpr,
-    KEY_BLOCK: tl.constexpr, VALUE_BLOCK: tl.constexpr, STAGES: tl.constexpr, PRECISION: tl.constexpr,
+    KEY_BLOCK: tl.constexpr, VALUE_BLOCK: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     """From the last chunk to the first, write dS, the gradient of the state that leaves it, and dZ:
 
@@ -177,14 +178,14 @@ def recurrence_scan_backward(
         upstream = tl.trans(load_tile(dout + token * STEP, STEP, count, columns, CHUNK, VALUE_BLOCK))
         rounded, since_start = dstate.to(dtype), tl.exp2(c)[None, :]
         store_tile(dstates + (chunk * VALUE_DIM + corner) * KEY_DIM, KEY_DIM, columns, KEY_DIM, rounded)
-        grad = tl.dot(rounded, tl.trans(keys), input_precision=PRECISION) * tl.exp2(c_last - c)[None, :]
-        grad = tl.dot(upstream, _load_square(scores, chunk, CHUNK), grad, input_precision=PRECISION)
+        grad = _dot(rounded, tl.trans(keys)) * tl.exp2(c_last - c)[None, :]
+        grad = _dot(upstream, _load_square(scores, chunk, CHUNK), grad)
         read = (upstream * (since_start * scale)).to(dtype)
-        dstate = tl.dot(read, queries, dstate * tl.exp2(c_last), input_precision=PRECISION)
+        dstate = _dot(read, queries, dstate * tl.exp2(c_last))
         if DELTA:
-            grad = tl.dot(grad.to(dtype), _load_square(inverses, chunk, CHUNK), input_precision=PRECISION)
+            grad = _dot(grad.to(dtype), _load_square(inverses, chunk, CHUNK))
             recalled = (grad * (since_start * -strength[None, :])).to(dtype)
-            dstate = tl.dot(recalled, keys, dstate, input_precision=PRECISION)
+            dstate = _dot(recalled, keys, dstate)
         store_tile(dz + token * STEP, STEP, count, columns, tl.trans(grad.to(dtype)))
 
 
@@ -194,7 +195,7 @@ def recurrence_gradients(
     cu_seqlens, sequences, length,
     Q_STEP: tl.constexpr, K_STEP: tl.constexpr, V_STEP: tl.constexpr, HEADS: tl.constexpr,
     GROUP: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, DELTA: tl.constexpr,
-    CHUNK: tl.constexpr, KEY_BLOCK: tl.constexpr, VALUE_BLOCK: tl.constexpr, PRECISION: tl.constexpr,
+    CHUNK: tl.constexpr, KEY_BLOCK: tl.constexpr, VALUE_BLOCK: tl.constexpr,
 ):  # fmt: skip
     """Every input's gradient for one chunk and head, from products with all the value columns at once.
 
@@ -229,14 +230,14 @@ def recurrence_gradients(
 
     i, j = t[:, None], t[None, :]
     below = _decay(c[:, None], c[None, :], i >= j)
-    dp = (tl.dot(upstream, tl.trans(update), input_precision=PRECISION) * below * scale).to(dtype)
+    dp = (_dot(upstream, tl.trans(update)) * below * scale).to(dtype)
     if DELTA:
-        m = tl.dot(grad, tl.trans(update), input_precision=PRECISION)
+        m = _dot(grad, tl.trans(update))
         m = tl.where(i == j, 0.0, -m * below).to(dtype)
     above = _decay(c[None, :], c[:, None], i <= j)
-    dp_t = (tl.dot(update, tl.trans(upstream), input_precision=PRECISION) * above * scale).to(dtype)
+    dp_t = (_dot(update, tl.trans(upstream)) * above * scale).to(dtype)
     if DELTA:
-        m_t = tl.dot(update, tl.trans(grad), input_precision=PRECISION)
+        m_t = _dot(update, tl.trans(grad))
         m_t = tl.where(i == j, 0.0, -m_t * above * strength[None, :]).to(dtype)
 
     since_start, until_end = tl.exp2(c)[:, None], tl.exp2(c_last - c)[:, None]
@@ -248,19 +249,19 @@ def recurrence_gradients(
         queries = load_tile(q + d, Q_STEP, count, KEY_DIM - d, CHUNK, KEY_BLOCK)
         keys = load_tile(k + d, K_STEP, count, KEY_DIM - d, CHUNK, KEY_BLOCK)
         kept += tl.sum(state.to(tl.float32) * dstate.to(tl.float32), 1)
-        dqueries = tl.dot(upstream, state, input_precision=PRECISION) * (since_start * scale)
-        dqueries = tl.dot(dp, keys, dqueries, input_precision=PRECISION)
+        dqueries = _dot(upstream, state) * (since_start * scale)
+        dqueries = _dot(dp, keys, dqueries)
         dc += tl.sum(dqueries * queries, 1)
         store_tile(dq + d, HEADS * KEY_DIM, count, KEY_DIM - d, dqueries)
-        dkeys = tl.dot(update, dstate, input_precision=PRECISION) * until_end
+        dkeys = _dot(update, dstate) * until_end
         written += tl.sum(dkeys * keys, 1)
-        dkeys = tl.dot(dp_t, queries, dkeys, input_precision=PRECISION)
+        dkeys = _dot(dp_t, queries, dkeys)
         if DELTA:
-            dkeys = tl.dot(m_t, keys, dkeys, input_precision=PRECISION)
+            dkeys = _dot(m_t, keys, dkeys)
         dc -= tl.sum(dkeys * keys, 1)
         if DELTA:
-            dreads = tl.dot(grad, state, input_precision=PRECISION) * -since_start
-            dreads = tl.dot(m, keys, dreads, input_precision=PRECISION)
+            dreads = _dot(grad, state) * -since_start
+            dreads = _dot(m, keys, dreads)
             along = tl.sum(dreads * keys, 1)
             dstrength, dc = dstrength + along, dc + strength * along
             dkeys += dreads * strength[:, None]

@@ -14,7 +14,6 @@ from primus_kernels._runtime.checks import check_dtype, check_same_device, check
 from primus_kernels._runtime.chips import cdiv, chip_of
 from primus_kernels._runtime.dispatch import Impl, use_triton
 from primus_kernels._runtime.library import define_op
-from primus_kernels._sequences.layout import dot_precision
 from primus_kernels._sequences.packing import (
     check_packing,
     contiguous,
@@ -88,7 +87,6 @@ def _constants(k: torch.Tensor, v: torch.Tensor, delta: bool) -> dict[str, Any]:
         "KEY_DIM": k.shape[3],
         "DELTA": delta,
         "CHUNK": chunk_size(v.dtype),
-        "PRECISION": dot_precision(chip_of(v), v.dtype),
     }
 
 

@@ -24,7 +24,8 @@ class Tilings:
 
 
 def chunk_size(dtype: torch.dtype) -> int:
-    return 32 if dtype == torch.float32 else 64
+    """fp32 products do not use the matrix units, so their tiles must fit in registers."""
+    return 16 if dtype == torch.float32 else 64
 
 
 @functools.cache
@@ -32,7 +33,7 @@ def tilings(chip: Chip, dtype: torch.dtype, key_dim: int, value_dim: int) -> Til
     """A scan holds all the key columns of some value columns, and the gradients' kernel the reverse."""
     keys, values = (max(next_power_of_2(dim), chunk_size(dtype)) for dim in (key_dim, value_dim))
     if dtype == torch.float32:
-        return Tilings(Tiling(32, 0, 4, 1), Tiling(keys, 32, 4, 1), Tiling(16, values, 4, 1))
+        return Tilings(Tiling(32, 0, 1, 1), Tiling(keys, 16, 4, 1), Tiling(16, values, 4, 1))
     # Stages in flight are what shared memory has room for: 227 KiB on these two, 64 KiB on some others.
     roomy = 3 if keys <= 128 else 2
     stages = chip.select({"sm_90": roomy, "sm_100": roomy, "default": 1})

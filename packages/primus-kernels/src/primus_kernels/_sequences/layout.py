@@ -1,10 +1,8 @@
-"""Describes strided tensors and matrix precision to the kernels."""
+"""Describes strided tensors to the kernels."""
 
 import math
 
 import torch
-
-from primus_kernels._runtime.chips import Chip
 
 
 def unit_stride(tensor: torch.Tensor) -> torch.Tensor:
@@ -25,8 +23,3 @@ def aligned_strides(*tensors: torch.Tensor) -> tuple[list[int], int]:
     ]
     factor = math.gcd(8, *strides, *(tensor.shape[-1] for tensor in tensors))
     return [stride // factor for stride in strides], factor
-
-
-def dot_precision(chip: Chip, dtype: torch.dtype) -> str:
-    """Keep fp32 products at fp32 accuracy, on the matrix units. Triton's default would round them to tf32."""
-    return "tf32x3" if dtype == torch.float32 and chip.vendor == "nvidia" else "ieee"

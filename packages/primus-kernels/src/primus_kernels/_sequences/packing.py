@@ -3,7 +3,7 @@
 import torch
 
 from primus_kernels._runtime.checks import INTEGERS, check_dtype
-from primus_kernels._runtime.chips import cdiv
+from primus_kernels._runtime.chips import cdiv, chip_of
 from primus_kernels._sequences import kernel
 
 
@@ -26,7 +26,7 @@ def guard_boundaries(cu_seqlens: torch.Tensor | None, length: int) -> None:
     """Stop before a kernel follows bad offsets out of its tensors. A GPU does so by an assertion."""
     if cu_seqlens is None:
         return
-    if cu_seqlens.is_cuda:
+    if chip_of(cu_seqlens).vendor != "interpreter":
         sequences, block = cu_seqlens.shape[0] - 1, 256
         kernel.check_boundaries[(cdiv(sequences, block),)](cu_seqlens, sequences, length, BLOCK=block)
     else:
