@@ -15,10 +15,10 @@ def eager(hidden, weight, target):
     return cross_entropy(linear(hidden, weight).float(), target)
 
 
-def liger(hidden, weight, target):
+def liger(hidden, weight, target, **options):
     from liger_kernel.transformers.functional import liger_fused_linear_cross_entropy
 
-    return liger_fused_linear_cross_entropy(hidden, weight, target)
+    return liger_fused_linear_cross_entropy(hidden, weight, target, **options)
 
 
 def build(function, tokens, width, vocab):
@@ -32,6 +32,7 @@ def cases():
             OURS: linear_cross_entropy,
             "compiled": torch.compile(eager),
             "Liger": liger,
+            "Liger, large chunks": partial(liger, chunk_mem_const=16),
             "eager": eager,
         }
         contenders = {name: partial(build, function, *shape) for name, function in functions.items()}

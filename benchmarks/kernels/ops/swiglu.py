@@ -18,18 +18,17 @@ def build(function, rows, width):
     return function, [randn(rows, 2 * width)]
 
 
-def liger(rows, width):
-    from liger_kernel.transformers.functional import liger_swiglu
+def liger(gate_up):
+    from liger_kernel.ops.swiglu import LigerFusedGateUpSiLUMulFunction
 
-    halves = randn(rows, 2 * width).detach().chunk(2, -1)
-    return liger_swiglu, [half.contiguous().requires_grad_() for half in halves]
+    return LigerFusedGateUpSiLUMulFunction.apply(gate_up)
 
 
 def cases():
     for size, (rows, width) in SHAPES.items():
         contenders = {
             OURS: partial(build, swiglu, rows, width),
-            "Liger": partial(liger, rows, width),
+            "Liger": partial(build, liger, rows, width),
             "compiled": partial(build, torch.compile(eager), rows, width),
             "eager": partial(build, eager, rows, width),
         }

@@ -8,19 +8,25 @@ from primus_kernels._adamw.op import adamw_step
 from primus_kernels._attention.op import attention
 from primus_kernels._causal_conv1d.op import causal_conv1d
 from primus_kernels._cross_entropy.op import linear_cross_entropy, linear_cross_entropy_into
+from primus_kernels._experts.op import moe_experts
 from primus_kernels._norm.op import add_rms_norm, rms_norm
+from primus_kernels._permute.chunks import moe_reorder_chunks
+from primus_kernels._permute.op import moe_permute, moe_unpermute
+from primus_kernels._permute.plan import MoePlan, moe_plan
 from primus_kernels._pre_gated_delta_rule.op import pre_gated_delta_rule
 from primus_kernels._recurrence.gated_delta_rule import gated_delta_rule
 from primus_kernels._recurrence.mamba2_scan import mamba2_scan
 from primus_kernels._rope.context_parallel import context_parallel_positions
 from primus_kernels._rope.op import rope
 from primus_kernels._rope.split_qkv import split_qkv_rope
+from primus_kernels._router.op import moe_route
 from primus_kernels._runtime.dispatch import Choice, choices
 from primus_kernels._swiglu.op import swiglu
 from primus_kernels._weight_grad.op import accumulate_weight_grad
 
 __all__ = [
     "Choice",
+    "MoePlan",
     "accumulate_weight_grad",
     "adamw_step",
     "add_rms_norm",
@@ -32,6 +38,12 @@ __all__ = [
     "linear_cross_entropy",
     "linear_cross_entropy_into",
     "mamba2_scan",
+    "moe_experts",
+    "moe_permute",
+    "moe_plan",
+    "moe_reorder_chunks",
+    "moe_route",
+    "moe_unpermute",
     "pre_gated_delta_rule",
     "rms_norm",
     "rope",

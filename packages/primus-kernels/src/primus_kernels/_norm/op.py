@@ -7,7 +7,7 @@ from primus_kernels._norm import kernel, reference
 from primus_kernels._runtime.checks import check_dtype, check_rows, check_same_device, check_shape
 from primus_kernels._runtime.chips import cdiv, chip_of, next_power_of_2
 from primus_kernels._runtime.dispatch import Impl, use_triton
-from primus_kernels._runtime.layout import as_rows
+from primus_kernels._runtime.layout import as_rows, row_stride
 from primus_kernels._runtime.library import define_op
 
 _MAX_WIDTH = 65536  # a program holds a whole row
@@ -67,10 +67,6 @@ def _check(op: str, x: Tensor, residual: Tensor | None, weight: Tensor) -> None:
         raise ValueError(f"{op}: the last dimension may be at most {_MAX_WIDTH}, not {x.shape[-1]}")
 
 
-def _row_stride(rows: Tensor | None) -> int:
-    return 0 if rows is None else rows.stride(0)
-
-
 def _forward(
     x: Tensor, residual: Tensor | None, weight: Tensor, total: Tensor | None, eps: float, zero_centered: bool
 ) -> Tensor:
@@ -83,7 +79,7 @@ def _forward(
     block = next_power_of_2(width)
     rows = max(settings.tile // block, 1)
     kernel.rms_norm_forward[(cdiv(num_rows, rows),)](
-        x, residual, weight.contiguous(), y, total, x.stride(0), _row_stride(residual), num_rows, eps,
+        x, residual, weight.contiguous(), y, total, x.stride(0), row_stride(residual), num_rows, eps,
         width, zero_centered, rows, block, num_warps=chip.warps(rows * block, settings.per_thread),
     )  # fmt: skip
     return y
@@ -116,7 +112,7 @@ def _launch_backward(
     stages = settings.backward_stages if block * x.element_size() <= 16384 else 1
     partial = x.new_empty((programs, width), dtype=torch.float32)
     kernel.rms_norm_backward[(programs,)](
-        dy, dtotal, x, weight.contiguous(), dx, partial, dy.stride(0), _row_stride(dtotal), x.stride(0),
+        dy, dtotal, x, weight.contiguous(), dx, partial, dy.stride(0), row_stride(dtotal), x.stride(0),
         num_rows, eps, width, zero_centered, rows, block, stages,
         num_warps=chip.warps(rows * block, settings.backward_per_thread),
     )  # fmt: skip

@@ -9,7 +9,7 @@ from primus_kernels._rope.frequencies import check_frequencies, expand_positions
 from primus_kernels._rope.launch import rotary_arguments
 from primus_kernels._runtime.checks import check_dtype, check_same_device, check_shape
 from primus_kernels._runtime.dispatch import Impl, use_triton
-from primus_kernels._runtime.layout import as_rows
+from primus_kernels._runtime.layout import as_rows, contiguous
 from primus_kernels._runtime.library import define_op
 
 _OP = "split_qkv_rope"
@@ -93,10 +93,6 @@ def _outputs(qkv: Tensor, num_heads: int, num_kv_heads: int) -> tuple[Tensor, Te
     )
 
 
-def _contiguous(weight: Tensor | None) -> Tensor | None:
-    return None if weight is None else weight.contiguous()
-
-
 def _launch_forward(
     qkv: Tensor,
     q_weight: Tensor | None,
@@ -112,7 +108,7 @@ def _launch_forward(
     q, k, v = _outputs(qkv, num_heads, num_kv_heads)
     rows = as_rows(qkv)
     kernel.split_qkv_rope_forward[(rows.shape[0],)](
-        rows, q, k, v, _contiguous(q_weight), _contiguous(k_weight), rows.stride(0), eps,
+        rows, q, k, v, contiguous(q_weight), contiguous(k_weight), rows.stride(0), eps,
         **rotary_arguments(q, k, positions, inv_freq, sections, interleaved),
     )  # fmt: skip
     return q, k, v
@@ -141,7 +137,7 @@ def _launch_backward(
     dqkv, partial = _gradients(dq, dk, dv, qkv)
     rows = as_rows(dqkv if qkv is None else qkv)
     kernel.split_qkv_rope_backward[(rows.shape[0],)](
-        dq, dk, dv, dqkv, rows, _contiguous(q_weight), _contiguous(k_weight), partial,
+        dq, dk, dv, dqkv, rows, contiguous(q_weight), contiguous(k_weight), partial,
         dq.stride(), dk.stride(), dv.stride(), rows.stride(0), eps,
         **rotary_arguments(dq, dk, positions, inv_freq, sections, interleaved),
     )  # fmt: skip

@@ -1,0 +1,1 @@
+"""Every expert's MLP at once, on grouped matrix products."""

@@ -1,0 +1,10 @@
+import torch
+from torch import Tensor
+from torch.nn.functional import linear, pad
+
+
+def grouped_linear(x: Tensor, weight: Tensor, offsets: Tensor) -> Tensor:
+    ends = offsets.tolist()
+    parts = zip([0, *ends[:-1]], ends, weight.unbind(), strict=True)
+    y = torch.cat([linear(x[start:end], expert) for start, end, expert in parts])
+    return pad(y, (0, 0, 0, x.shape[0] - y.shape[0]))

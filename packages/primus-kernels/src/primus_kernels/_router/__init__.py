@@ -1,0 +1,1 @@
+"""From router logits to each token's experts and their weights."""
