@@ -1,0 +1,3 @@
+from primus_core.cli import main
+
+raise SystemExit(main())

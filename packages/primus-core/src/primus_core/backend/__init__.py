@@ -1,0 +1,38 @@
+"""What an adapter needs to describe an engine and plan a run. Quick to import.
+
+What it needs inside a worker is in `primus_core.training`.
+"""
+
+from primus_core.backend.plan import Machine, Plan, Request, Translation
+from primus_core.backend.protocol import Backend
+from primus_core.cli import main
+from primus_core.config.experiment import Experiment
+from primus_core.config.layout import Layout, require_divisor
+from primus_core.config.native import Alias, NativeKey, as_bool
+from primus_core.errors import ConfigError, PrimusError
+from primus_core.model.description import Model
+from primus_core.patches.patch import Patch, Replace
+from primus_core.run.checkpoints import Checkpoint
+from primus_core.run.schedule import Schedule
+
+__all__ = [
+    "Alias",
+    "Backend",
+    "Checkpoint",
+    "ConfigError",
+    "Experiment",
+    "Layout",
+    "Machine",
+    "Model",
+    "NativeKey",
+    "Patch",
+    "Plan",
+    "PrimusError",
+    "Replace",
+    "Request",
+    "Schedule",
+    "Translation",
+    "as_bool",
+    "main",
+    "require_divisor",
+]

@@ -1,0 +1,241 @@
+"""The schema of an experiment file."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, PrivateAttr, model_validator
+
+from primus_core.config.section import Conflict, Count, Fraction, NonNegative, Positive, Section, Size
+from primus_core.config.settings import Setting
+from primus_core.errors import ConfigError
+from primus_core.model.description import Model
+
+FORMAT_VERSION = 1
+
+
+class WeightedFiles(Section):
+    path: str
+    weight: Positive
+
+
+def _listed(value: Any) -> Any:
+    return () if value is None else [value] if isinstance(value, str | dict) else value
+
+
+class Data(Section):
+    """What to train on. With neither `files` nor `mock`, half a megabyte of Python's own documentation."""
+
+    files: Annotated[tuple[str | WeightedFiles, ...], BeforeValidator(_listed)] = ()
+    """Text, JSONL, Parquet or Megatron `.bin`/`.idx` files, as paths or globs.
+    Write each entry as `{path, weight}` to blend them in those proportions."""
+    eval_files: Annotated[tuple[str, ...], BeforeValidator(_listed)] = ()
+    """Files to evaluate on, in place of a held-out share of `files`."""
+    held_out: Fraction = 0.01
+    """The share at the end of each entry of `files` that is kept for evaluation."""
+    mock: bool = False
+    """Train on random tokens, to measure speed."""
+    tokenizer: str = "bytes"
+    """`bytes`, or a Hugging Face folder or id. A preset or `model.from` sets it for your files."""
+    text_field: str = "text"
+    """The field of a JSONL record, or the Parquet column, that holds the text."""
+    seq_length: Size = 2048
+    """Tokens in a row."""
+    mask_eos: bool = False
+    """Leave out of the loss the guess that follows each end-of-text token."""
+    cache: str | None = None
+    """Folder for tokenized files. Default: `$PRIMUS_CACHE/tokens`, or `~/.cache/primus/tokens`."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.mock and (self.files or self.eval_files):
+            raise Conflict("mock data and files exclude each other", "mock", "files", "eval_files")
+        if len({isinstance(entry, str) for entry in self.files}) > 1:
+            raise Conflict("give a weight to every entry or to none", "files")
+        return self
+
+
+class Train(Section):
+    """How long to train, and with what arithmetic."""
+
+    task: Literal["pretrain"] = "pretrain"
+    """What the loss is taken on: `pretrain` is every next token."""
+    steps: Size = 100
+    """Optimizer steps in the whole run, counting those before a resume."""
+    global_batch_size: Size = 16
+    """Rows in a step, over all ranks."""
+    micro_batch_size: Size | None = None
+    """Rows that a rank processes at once. Default: the most that divide its share, up to 8,192 tokens."""
+    precision: Literal["auto", "fp32", "bf16", "fp8", "mxfp8"] = "auto"
+    """`auto` is bf16 on a GPU and fp32 on a CPU. Gradients and optimizer state are always fp32."""
+    kernels: Literal["auto", "triton", "reference", "stock"] = "auto"
+    """`auto` is the tuned path: Triton on a GPU and plain PyTorch on a CPU. `triton` and `reference` insist
+    on one of those. `stock` is the engine's own layers, loss and optimizer."""
+    recompute: Literal["none", "selective", "full"] = "none"
+    """Trade time for memory: `full` keeps only each layer's input, and `selective` drops cheap parts."""
+    seed: Annotated[Count, Field(lt=2**31)] = 1234
+    """Decides the first weights and the order of the data."""
+    deterministic: bool = False
+    """Use only algorithms that give the same bits on every run. `PRIMUS_DETERMINISTIC=1` sets it."""
+
+
+class Optimizer(Section):
+    """The update rule and its learning rate."""
+
+    name: Literal["adamw"] = "adamw"
+    """The update rule."""
+    lr: NonNegative = 3e-4
+    """The peak learning rate."""
+    min_lr: NonNegative = 0.0
+    """The rate at the end of the decay."""
+    warmup_steps: Count = 10
+    """Step 1 runs at `lr / warmup_steps`, and step `warmup_steps` at `lr`."""
+    schedule: Literal["cosine", "linear", "constant", "wsd"] = "cosine"
+    """The shape after warm-up. `wsd` holds the peak, then falls linearly over `cooldown_steps`."""
+    decay_steps: Size | None = None
+    """The step that runs at `min_lr`. Default: `train.steps`."""
+    cooldown_steps: Size | None = None
+    """Length of the fall under `wsd`. Default: a fifth of `decay_steps`."""
+    weight_decay: NonNegative = 0.1
+    """Decoupled decay of the tensors that have two or more dimensions."""
+    beta1: Fraction = 0.9
+    """Adam's first-moment decay."""
+    beta2: Fraction = 0.95
+    """Adam's second-moment decay."""
+    eps: Positive = 1e-8
+    """Adam's epsilon."""
+    clip_grad: NonNegative = 1.0
+    """Largest global gradient norm; 0 turns clipping off."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.min_lr > self.lr:
+            raise Conflict(f"min_lr ({self.min_lr:g}) is above lr ({self.lr:g})", "min_lr", "lr")
+        if self.cooldown_steps and self.schedule != "wsd":
+            raise Conflict("cooldown_steps applies only to `schedule: wsd`", "cooldown_steps")
+        return self
+
+
+class Parallel(Section):
+    """How the model is split. Data parallelism takes the ranks that are left."""
+
+    tensor: Size = 1
+    """Ranks that share each layer's heads and feed-forward width."""
+    pipeline: Size = 1
+    """Ranks that share the layers."""
+    virtual_stages: Size = 1
+    """Pieces of the model on each pipeline rank. More of them shrink the pipeline's bubble."""
+    context: Size = 1
+    """Ranks that share each row's tokens."""
+    expert: Size = 1
+    """Ranks that share the experts, taken from the data and context ranks."""
+
+
+class Checkpoints(Section):
+    """Saving and resuming. Training again into the same `output` resumes."""
+
+    enabled: bool = True
+    """Save every `every` steps, at the last step, and when interrupted."""
+    every: Count = 1000
+    """Steps between saves; 0 saves only at the end."""
+    keep: Count = 2
+    """Complete checkpoints to keep; 0 keeps all."""
+    from_: str | None = Field(None, alias="from")
+    """Another run's folder to continue from, while `output` has no checkpoint of its own."""
+    step: Size | None = None
+    """The step to continue from. Default: the last complete one."""
+
+
+class Eval(Section):
+    """Loss on held-out data. Each evaluation reads the same rows, and one follows the last step."""
+
+    every: Count = 0
+    """Steps between evaluations; 0 evaluates only at the end."""
+    steps: Count = 4
+    """Global batches in an evaluation; 0 turns it off."""
+
+
+class Launch(Section):
+    """Where the ranks run."""
+
+    processes: Size | None = None
+    """Ranks on each node. Default: the GPUs found, else the fewest that the layout needs."""
+    nodes: Size = 1
+    """Number of machines."""
+    device: Literal["auto", "gpu", "cpu"] = "auto"
+    """`auto` takes GPUs when there are any."""
+
+
+class Log(Section):
+    """What is shown and forwarded. `events.jsonl` always has every step."""
+
+    every: Size = 10
+    """Steps between printed lines."""
+    skip_steps: Count = 2
+    """Warm-up steps that are left out of the average step time."""
+    tensorboard: bool = False
+    """Write TensorBoard files into the run folder. Needs the `tensorboard` extra."""
+    wandb: str | None = None
+    """A Weights & Biases project to log to. Needs the `wandb` extra."""
+
+
+class Experiment(Section):
+    """A whole experiment: frozen, typed, and aware of where each value came from."""
+
+    version: Size = FORMAT_VERSION
+    """Version of the file format."""
+    backend: str = "megatron"
+    """The engine. `primus-<backend>` sets it."""
+    output: str | None = None
+    """The run folder. Default: a new folder under `runs/`."""
+    model: Model
+    data: Data = Field(default_factory=Data)
+    train: Train = Field(default_factory=Train)
+    optimizer: Optimizer = Field(default_factory=Optimizer)
+    parallel: Parallel = Field(default_factory=Parallel)
+    checkpoint: Checkpoints = Field(default_factory=lambda: Checkpoints.model_validate({}))
+    eval: Eval = Field(default_factory=Eval)
+    launch: Launch = Field(default_factory=Launch)
+    log: Log = Field(default_factory=Log)
+    env: dict[str, str] = Field(default_factory=dict)
+    """Environment variables for the workers."""
+
+    _engines: dict[str, dict[str, Any]] = PrivateAttr(default_factory=dict)
+    _history: dict[str, list[Setting]] = PrivateAttr(default_factory=dict)
+    _notes: list[str] = PrivateAttr(default_factory=list)
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        data = self.data
+        if self.eval.steps and not (data.mock or data.eval_files or data.held_out):
+            raise Conflict(
+                "nothing is held out to evaluate on. Raise data.held_out, give data.eval_files, "
+                "or set eval.steps to 0",
+                "data.held_out",
+            )
+        return self
+
+    @property
+    def native(self) -> dict[str, Any]:
+        """The engine's own settings, typed by its schema. Those with a neutral name are not among them."""
+        return dict(self._engines.get(self.backend, {}))
+
+    def origin(self, key: str) -> str | None:
+        """The file and line, or the command line, that set a dotted key. None for a default."""
+        return self._history[key][-1].where if key in self._history else None
+
+    def error(self, problem: str, *keys: str) -> ConfigError:
+        """An error placed at the first of `keys` that was set."""
+        for key in keys:
+            if key in self._history:
+                return self._history[key][-1].error(problem)
+        return ConfigError(f"{keys[0]}: {problem}")
+
+    def to_dict(self) -> dict[str, Any]:
+        """The resolved experiment under the file's own keys."""
+        return self.model_dump(mode="json", by_alias=True) | {k: v for k, v in self._engines.items() if v}
+
+    @classmethod
+    def from_dict(cls, values: dict[str, Any]) -> Self:
+        """The inverse of `to_dict`."""
+        experiment = cls.model_validate({k: v for k, v in values.items() if k in cls.model_fields})
+        experiment._engines = {k: v for k, v in values.items() if k not in cls.model_fields}
+        return experiment

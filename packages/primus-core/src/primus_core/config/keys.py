@@ -1,0 +1,60 @@
+"""The dotted keys of the schema."""
+
+from collections.abc import Iterator
+from functools import cache
+from typing import Any, get_args
+
+from pydantic.fields import FieldInfo
+
+from primus_core.config.experiment import Experiment
+from primus_core.config.section import Section
+
+
+@cache
+def fields() -> dict[str, FieldInfo]:
+    """Every key that takes a value."""
+    return {key: field for key, field in _walk(Experiment, "") if section_of(field) is None}
+
+
+@cache
+def sections() -> dict[str, FieldInfo]:
+    """Every key that holds other keys."""
+    return {key: field for key, field in _walk(Experiment, "") if section_of(field) is not None}
+
+
+def section_of(field: FieldInfo) -> type[Section] | None:
+    options = get_args(field.annotation) if is_optional(field) else (field.annotation,)
+    return next((each for each in options if isinstance(each, type) and issubclass(each, Section)), None)
+
+
+def is_optional(field: FieldInfo) -> bool:
+    return type(None) in get_args(field.annotation)
+
+
+def flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for name, value in values.items():
+        if isinstance(value, dict) and value:
+            flat |= flatten(value, f"{prefix}{name}.")
+        else:
+            flat[prefix + name] = value
+    return flat
+
+
+def nest(flat: dict[str, Any]) -> dict[str, Any]:
+    tree: dict[str, Any] = {}
+    for key, value in flat.items():
+        *path, name = key.split(".", 1 if key.startswith("env.") else -1)
+        node = tree
+        for part in path:
+            node = node.setdefault(part, {})
+        node[name] = value
+    return tree
+
+
+def _walk(section: type[Section], prefix: str) -> Iterator[tuple[str, FieldInfo]]:
+    for name, field in section.model_fields.items():
+        key = prefix + (field.alias or name)
+        yield key, field
+        if inner := section_of(field):
+            yield from _walk(inner, key + ".")

@@ -1,0 +1,52 @@
+"""Presets: the shipped ones, and those that users keep beside their files."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from primus_core.config.layers import absolute
+from primus_core.config.reader import read_file
+from primus_core.config.settings import Layer, Setting
+from primus_core.errors import suggest
+from primus_core.files import shown
+
+SHIPPED = Path(__file__).parent.parent / "model" / "presets"
+
+
+def preset_files(folder: Path) -> dict[str, Path]:
+    """Presets by name, as seen from a folder. One in its `presets/` hides a shipped one."""
+    return {path.stem: path for home in (SHIPPED, folder / "presets") for path in sorted(home.glob("*.yaml"))}
+
+
+def preset_layers(named: Setting, chain: tuple[Path, ...] = ()) -> tuple[str, list[Layer]]:
+    """A name for the preset that is valid from any folder, and its layers, weakest first."""
+    path = _find(named, chain)
+    layer = read_file(path)
+    if path.parent == SHIPPED:
+        layer = {key: replace(value, where=f"preset {path.stem}") for key, value in layer.items()}
+    if not any(key.partition(".")[0] == "model" for key in layer):
+        layer = {f"model.{key}": value for key, value in layer.items()}
+    base = layer.pop("model.preset", None) or layer.pop("model", None)
+    bases = preset_layers(base, (*chain, path))[1] if base and base.value is not None else []
+    return path.stem if path.parent == SHIPPED else str(path), [*bases, layer]
+
+
+def _find(named: Setting, chain: tuple[Path, ...]) -> Path:
+    name = named.value
+    if not isinstance(name, str):
+        raise named.error(f"expected the name of a preset, got {name!r}")
+    known = preset_files(named.folder)
+    stem = name.removesuffix(".yaml")
+    places = [
+        *(path for each, path in known.items() if each == stem),
+        # A user's preset may build on the shipped one of the same name.
+        *(path for path in SHIPPED.glob("*.yaml") if path.stem.lower() == stem.lower()),
+        absolute(name, named.folder),
+        absolute(name + ".yaml", named.folder),
+    ]
+    found = [path for path in places if path.is_file()]
+    if unseen := [path for path in found if path not in chain]:
+        return unseen[0]
+    if found:
+        raise named.error("this is a cycle: " + " -> ".join(map(shown, (*chain, found[0]))))
+    hint = " For a Hugging Face model, use model.from." if "/" in name else suggest(stem, known)
+    raise named.error(f"there is no preset {name!r}.{hint} `primus models` lists them.")

@@ -1,0 +1,25 @@
+"""The batch that every engine is fed."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Rows of `seq_length` tokens. Every array is [rows, seq_length] unless it says otherwise.
+
+    A step's loss is the sum of the cross-entropy over `loss_mask`, in all of its batches on all ranks,
+    divided once by the count of that mask.
+    """
+
+    tokens: NDArray[np.int64]
+    targets: NDArray[np.int64]
+    """The token to predict at each place, already shifted. Always a valid id."""
+    loss_mask: NDArray[np.bool_]
+    positions: NDArray[np.int64]
+    """For rotary embeddings. [3, rows, seq_length] when the model has three position axes."""
+    segments: NDArray[np.int32] | None = None
+    """Which sample of its row each token belongs to, counting up from 0. No attention or recurrent state
+    crosses from one to the next. None when each row is a single segment."""

@@ -1,0 +1,71 @@
+"""From an experiment to the plan for running it."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from primus_core.backend.plan import Machine, Plan, Request
+from primus_core.backend.protocol import Backend
+from primus_core.backend.registry import versions
+from primus_core.config.experiment import Experiment
+from primus_core.config.layout import lay_out, smallest_world
+from primus_core.config.writer import mask, masked
+from primus_core.launch.environment import worker_environment
+from primus_core.patches.patch import decide, unselected
+from primus_core.run.checkpoints import Checkpoint, starting_point
+
+if TYPE_CHECKING:
+    from primus_core.data.sources import Sources
+
+
+def make_request(
+    experiment: Experiment, backend: Backend, machine: Machine, output: Path, resume: Checkpoint | None = None
+) -> Request:
+    layout = lay_out(experiment, world_size(experiment, machine))
+    return Request(experiment, machine, layout, output, resume, unselected(backend.patches()))
+
+
+def world_size(experiment: Experiment, machine: Machine) -> int:
+    launch = experiment.launch
+    if machine.gpus and (launch.processes or 0) > machine.gpus:
+        raise experiment.error(
+            f"{launch.processes} processes need as many GPUs, and {machine.gpus} are visible. "
+            "Set launch.device to cpu to try a layout without them.",
+            "launch.processes",
+        )
+    fewest = -(-smallest_world(experiment) // launch.nodes)
+    return (launch.processes or machine.gpus or fewest) * launch.nodes
+
+
+def patch_decisions(backend: Backend, request: Request) -> dict[str, str | None]:
+    return decide(backend.patches(), request, versions(backend)[backend.packages[1]])
+
+
+def make_plan(
+    experiment: Experiment, backend: Backend, machine: Machine, output: Path
+) -> tuple[Plan, dict[str, str], "Sources"]:
+    """The plan, the workers' variables with their secrets, and the data that the plan refers to."""
+    from primus_core.data.sources import find_sources
+
+    resume, resume_notes = starting_point(experiment, output)
+    request = make_request(experiment, backend, machine, output, resume)
+    translation = backend.plan(request)
+    env = worker_environment(request, translation.env) | translation.forced_env
+    sources = find_sources(experiment)
+    plan = Plan(
+        backend=backend.name,
+        output=output,
+        start=translation.start,
+        machine=machine,
+        layout=request.layout,
+        precision=request.precision,
+        resume=resume,
+        train_tokens=tuple(source.tokens for source in sources.train),
+        eval_tokens=tuple(source.tokens for source in sources.eval),
+        eos_token=sources.tokenizer.eos if sources.tokenizer else None,
+        patches=patch_decisions(backend, request),
+        env=mask(env),
+        native=translation.native,
+        experiment=masked(experiment),
+        notes=(*experiment._notes, *resume_notes, *translation.notes),
+    )
+    return plan, env, sources

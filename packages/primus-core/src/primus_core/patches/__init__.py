@@ -1,0 +1,1 @@
+"""Named, reversible changes to an engine."""

@@ -1,0 +1,1 @@
+"""The run folder, its events, and what is made from them."""

@@ -1,0 +1,61 @@
+"""`events.jsonl`: the only channel out of a run."""
+
+import fcntl
+import json
+import math
+import os
+import time
+from pathlib import Path
+from typing import Any
+
+from primus_core.errors import ConfigError
+from primus_core.files import shown
+
+SCHEMA = 1
+FILE = "events.jsonl"
+
+type Event = dict[str, Any]
+
+
+def append_event(folder: Path, kind: str, **fields: Any) -> None:
+    # JSON has no NaN or infinity, and strict readers refuse Python's spelling of them.
+    finite = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in fields.items()}
+    line = json.dumps({"schema": SCHEMA, "kind": kind, "time": time.time(), **finite}) + "\n"
+    with (folder / FILE).open("a+b") as stream:
+        # Several processes write here, and on NFS appending alone is not atomic.
+        fcntl.lockf(stream, fcntl.LOCK_EX)
+        size = stream.seek(0, os.SEEK_END)
+        torn = size and os.pread(stream.fileno(), 1, size - 1) != b"\n"
+        stream.write((("\n" if torn else "") + line).encode())
+
+
+def read_events(run: str | os.PathLike[str]) -> list[Event]:
+    """Every event in a run folder, oldest first. Lines that a crash tore are left out."""
+    if not Path(run, FILE).is_file():
+        raise ConfigError(f"{shown(Path(run))} is not a run folder: it has no {FILE}")
+    return EventFollower(Path(run), from_start=True).poll()
+
+
+class EventFollower:
+    """Reads events as they are written."""
+
+    def __init__(self, folder: Path, *, from_start: bool = False) -> None:
+        self._path = folder / FILE
+        self._offset = self._path.stat().st_size if self._path.exists() and not from_start else 0
+
+    def poll(self) -> list[Event]:
+        if not self._path.exists():
+            return []
+        with self._path.open("rb") as stream:
+            stream.seek(self._offset)
+            whole, newline, _ = stream.read().rpartition(b"\n")
+        self._offset += len(whole) + len(newline)
+        return [event for line in whole.splitlines() if (event := _parse(line))]
+
+
+def _parse(line: bytes) -> Event | None:
+    try:
+        event = json.loads(line)
+    except ValueError:
+        return None
+    return event if isinstance(event, dict) and "kind" in event else None

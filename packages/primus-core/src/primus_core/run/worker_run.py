@@ -1,0 +1,109 @@
+"""The run as one rank sees it."""
+
+import math
+import time
+from collections.abc import Iterator
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from primus_core.backend.plan import Plan
+from primus_core.config.experiment import Experiment
+from primus_core.data.batch import Batch
+from primus_core.data.batches import Batches
+from primus_core.errors import PrimusError
+from primus_core.model.hub import fetch_weights
+from primus_core.model.weights import Weights, portable_weights, stored_weights
+from primus_core.run.checkpoints import Checkpoint, mark_complete
+from primus_core.run.events import append_event
+from primus_core.run.throughput import flops_per_token, throughput
+
+
+class Run:
+    """What `Backend.train` gets: the plan, the data and first weights, and the way to report.
+
+    Every rank calls the reporting methods, and the last rank's values are recorded. It is the one that
+    holds the loss in a pipeline.
+    """
+
+    def __init__(self, plan: Plan, rank: int, processes: int, rendezvous_file: Path | None) -> None:
+        self.plan, self.rank = plan, rank
+        self.rendezvous_file = rendezvous_file
+        """On one machine, the ranks meet through this file and open no port to the network."""
+        self.experiment = Experiment.from_dict(plan.experiment)
+        self.batches = Batches(self.experiment, plan.train_tokens, plan.eval_tokens, plan.eos_token)
+        self._reports = rank == processes - 1
+        self._flops = flops_per_token(self.experiment.model, self.experiment.data.seq_length)
+        self._kernels: set[tuple[str, str]] = set()
+        self._clock = time.perf_counter()
+
+    def first_weights(self) -> Weights | None:
+        """None when a checkpoint or the engine's own initialiser gives the weights."""
+        model = self.experiment.model
+        if self.plan.resume:
+            return None
+        if model.from_:
+            return stored_weights(fetch_weights(model.from_), model)
+        return portable_weights(model, self.experiment.train.seed) if model.init == "portable" else None
+
+    def samples_before(self, step: int) -> int:
+        """The global index of a step's first sample. Steps count from 1."""
+        resume = self.plan.resume
+        done, samples = (resume.step, resume.samples) if resume else (0, 0)
+        return samples + (step - 1 - done) * self.experiment.train.global_batch_size
+
+    def train_batches(self, step: int, replica: int) -> Iterator[Batch]:
+        """The micro-batches of one data-parallel rank in one step."""
+        rows = self._share(self.samples_before(step), self.plan.layout.micro_batches, replica)
+        return map(self.batches.train, rows)
+
+    def eval_batches(self, replica: int) -> Iterator[Batch]:
+        """The micro-batches of one data-parallel rank in one whole evaluation."""
+        rows = self._share(0, self.plan.layout.micro_batches * self.experiment.eval.steps, replica)
+        return map(self.batches.eval, rows)
+
+    def start_clock(self) -> None:
+        """Call just before the first step. A step's time then runs from the report before it."""
+        self._emit("training_started")
+
+    def step(self, step: int, *, loss: float, grad_norm: float, lr: float, peak_memory: int) -> None:
+        """Report a finished step. Raises when it diverged, before anything can be saved."""
+        seconds = time.perf_counter() - self._clock
+        tokens = self.experiment.train.global_batch_size * self.experiment.data.seq_length
+        speed = throughput(self._flops, tokens, seconds, self.plan.layout.world_size, self.plan.machine.name)
+        values = {"step": step, "loss": loss, "grad_norm": grad_norm, "lr": lr, "tokens": tokens}
+        now = time.perf_counter()
+        self._emit("step", **values, seconds=seconds, peak_memory=peak_memory, **asdict(speed))
+        self._clock = now  # writing the event belongs to the next step
+        if not (math.isfinite(loss) and math.isfinite(grad_norm)):
+            raise PrimusError(
+                f"step {step} diverged (loss {loss:.4g}, gradient norm {grad_norm:.4g}), and was not saved. "
+                "Try a lower optimizer.lr or more optimizer.warmup_steps."
+            )
+
+    def evaluated(self, step: int, loss: float) -> None:
+        self._emit("eval", step=step, loss=loss)
+
+    def saved(self, step: int, path: Path) -> None:
+        """Report that every rank has finished writing a checkpoint. Older ones are then removed."""
+        if self._reports:
+            checkpoint = Checkpoint(path, step, self.samples_before(step + 1))
+            mark_complete(checkpoint, self.plan.experiment, self.experiment.checkpoint.keep)
+        self._emit("checkpoint", step=step, path=str(path))
+
+    def kernel(self, op: str, impl: str, reason: str) -> None:
+        """Report which implementation of an op was chosen. Repeats are dropped."""
+        if self._reports and (op, impl) not in self._kernels:
+            self._kernels.add((op, impl))
+            append_event(self.plan.output, "kernel", op=op, impl=impl, reason=reason)
+
+    def _emit(self, kind: str, **fields: Any) -> None:
+        if self._reports:
+            append_event(self.plan.output, kind, **fields)
+        self._clock = time.perf_counter()
+
+    def _share(self, first: int, micro_batches: int, replica: int) -> Iterator[range]:
+        layout = self.plan.layout
+        for index in range(micro_batches):
+            start = first + (index * layout.data_parallel + replica) * layout.micro_batch_size
+            yield range(start, start + layout.micro_batch_size)

@@ -1,0 +1,7 @@
+"""`primus-megatron`."""
+
+from primus_core import backend
+
+
+def main() -> int:
+    return backend.main(backend="megatron")

@@ -1,0 +1,1 @@
+"""From an experiment to Megatron's settings. Only `schema` imports the engine."""

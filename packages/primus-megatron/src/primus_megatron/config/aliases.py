@@ -1,0 +1,82 @@
+"""The one table between neutral keys and Megatron's names for them."""
+
+from collections.abc import Callable
+from typing import Any
+
+from primus_core.backend import Alias, as_bool
+
+
+def _renaming(names: dict[Any, Any]) -> Callable[[Any], Any]:
+    return lambda value: names.get(value, value) if isinstance(value, str | None) else value
+
+
+def _precision(name: str) -> Callable[[Any], str]:
+    return lambda value: name if as_bool(value) else "fp32"
+
+
+# Megatron gets the neutral value as it is, or through `to_native`.
+DIRECT = (
+    Alias("model.num_layers", "num_layers"),
+    Alias("model.hidden_size", "hidden_size"),
+    Alias("model.ffn_hidden_size", "ffn_hidden_size"),
+    Alias("model.num_heads", "num_attention_heads"),
+    Alias("model.num_kv_heads", "num_query_groups"),
+    Alias("model.head_dim", "kv_channels"),
+    Alias("model.vocab_size", "vocab_size"),
+    Alias("model.max_positions", "max_position_embeddings"),
+    Alias("model.qkv_bias", "add_qkv_bias"),
+    Alias("model.qk_norm", "qk_layernorm"),
+    Alias("model.norm_eps", "layernorm_epsilon"),
+    Alias("model.rope_theta", "rotary_base", round),
+    Alias("model.init_std", "init_method_std"),
+    Alias(
+        "model.tie_embeddings",
+        "untie_embeddings_and_output_weights",
+        lambda tied: not tied,
+        lambda untied: not as_bool(untied),
+    ),
+    Alias("data.seq_length", "seq_length"),
+    Alias("train.steps", "train_iters"),
+    Alias("train.global_batch_size", "global_batch_size"),
+    Alias("train.deterministic", "deterministic_mode"),
+    Alias("optimizer.name", "optimizer", _renaming({"adamw": "adam"}), _renaming({"adam": "adamw"})),
+    Alias("optimizer.lr", "lr"),
+    Alias("optimizer.min_lr", "min_lr"),
+    Alias("optimizer.schedule", "lr_decay_style", _renaming({"wsd": "WSD"}), _renaming({"WSD": "wsd"})),
+    Alias("optimizer.weight_decay", "weight_decay"),
+    Alias("optimizer.beta1", "adam_beta1"),
+    Alias("optimizer.beta2", "adam_beta2"),
+    Alias("optimizer.eps", "adam_eps"),
+    Alias("optimizer.clip_grad", "clip_grad"),
+    Alias("parallel.tensor", "tensor_model_parallel_size"),
+    Alias("parallel.pipeline", "pipeline_model_parallel_size"),
+    Alias("parallel.context", "context_parallel_size"),
+    Alias("parallel.expert", "expert_model_parallel_size"),
+    Alias("eval.steps", "eval_iters"),
+    Alias("eval.every", "eval_interval", lambda every: every or None, _renaming({None: 0})),
+    Alias("log.every", "log_interval"),
+)
+
+# Names that users may write, whose value core consumes or `translate` works out.
+INDIRECT = (
+    Alias("model.rope_scaling.factor", "rope_scaling_factor"),
+    Alias("data.files", "data_path"),
+    Alias("data.eval_files", "valid_data_path"),
+    Alias("data.mock", "mock_data"),
+    Alias("data.tokenizer", "tokenizer_model"),
+    Alias("data.mask_eos", "eod_mask_loss"),
+    Alias("data.cache", "data_cache_path"),
+    Alias("train.micro_batch_size", "micro_batch_size"),
+    Alias("train.seed", "seed"),
+    Alias("train.precision", "bf16", to_neutral=_precision("bf16")),
+    Alias("train.recompute", "recompute_granularity", to_neutral=_renaming({None: "none"})),
+    Alias("optimizer.warmup_steps", "lr_warmup_iters"),
+    Alias("optimizer.decay_steps", "lr_decay_iters"),
+    Alias("optimizer.cooldown_steps", "lr_wsd_decay_iters"),
+    Alias("parallel.virtual_stages", "num_virtual_stages_per_pipeline_rank", to_neutral=_renaming({None: 1})),
+    Alias("checkpoint.every", "save_interval", to_neutral=_renaming({None: 0})),
+    Alias("checkpoint.step", "ckpt_step"),
+    Alias("log.wandb", "wandb_project"),
+)
+
+ALIASES = DIRECT + INDIRECT

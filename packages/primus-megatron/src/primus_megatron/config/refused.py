@@ -1,0 +1,62 @@
+"""Megatron's settings that would be ignored here, or would contradict the experiment, each with the reason."""
+
+from fnmatch import fnmatchcase
+
+_OUR_DATA = "Primus reads the data itself, the same for every engine. Use the keys under `data`"
+_NOT_TRAINING = "this part of Megatron is not used when training a language model, so it would have no effect"
+
+# By the title of the group in Megatron's parser, so that new keys in these groups are caught too.
+_GROUPS = {
+    "data*": _OUR_DATA,
+    "tokenizer": _OUR_DATA,
+    "sft": _OUR_DATA,
+    "varlen dataset": _OUR_DATA,
+    "inference": _NOT_TRAINING,
+    "rl": _NOT_TRAINING,
+    "vision": _NOT_TRAINING,
+    "offline distillation*": "Primus takes its own loss, so distillation would have no effect",
+    "in-process restart": "Primus starts the workers itself, so this would have no effect",
+    "heterogeneous architecture": "the keys under `model` describe the network",
+    "wide residual": "the keys under `model` describe the network",
+}
+
+_KEYS = {
+    "the run folder holds the checkpoints. Use `output`, checkpoint.from or model.from": (
+        "save load pretrained_checkpoint finetune use_checkpoint_args use_mp_args_from_checkpoint_args "
+        "use_tokenizer_model_from_checkpoint_args exit_on_missing_checkpoint override_ckpt_iteration "
+        "ckpt_convert_* non_persistent_* replication* save_tokenizer_assets"
+    ),
+    "use checkpoint.keep": "save_retain_interval",
+    "the keys under `train` and `optimizer` count in steps of one fixed batch size": (
+        "train_samples train_full_dataset max_steps lr_*_samples lr_warmup_fraction lr_warmup_init warmup "
+        "rampup_batch_size step_batch_size_schedule decrease_batch_size_if_needed iterations_to_skip "
+        "use_checkpoint_opt_param_scheduler skip_train"
+    ),
+    "evaluation uses the training batch sizes and the keys under `eval`": (
+        "eval_global_batch_size eval_micro_batch_size full_validation multiple_validation_sets "
+        "validation_set_names"
+    ),
+    "use train.precision. fp16 is not supported": "fp16 fp16_lm_cross_entropy *loss_scale loss_scale_window hysteresis",
+    "use train.recompute": "recompute_activations checkpoint_activations",
+    "use parallel.virtual_stages": "num_layers_per_virtual_pipeline_stage",
+    "use model.rope_scaling": "use_rope_scaling rotary_seq_len_interpolation_factor",
+    "use train.kernels and attention_backend": "spec use_flash_attn rmsnorm_impl",
+    "multi-token prediction is not supported": "mtp_* *_for_mtp keep_mtp_in_bf16",
+    "Megatron no longer reads this key": (
+        "batch_size model_parallel_size deprecated_* *_deprecated rampup_batch_size onnx_safe openai_gelu "
+        "bert_binary_head apply_residual_connection_post_layernorm relative_attention_*"
+    ),
+    "Primus sets this itself": "yaml_cfg local_rank lazy_mpu_init exit_signal exit_signal_handler_for_*",
+    "Primus reads the data itself, and does not pack it this way": (
+        "max_seq_length_per_sample *dynamic_context_parallel* sequence_packing_scheduler "
+        "pad_packed_seq_alignment max_seqlen_per_dp_cp_rank encoder_num_layers decoder_num_layers"
+    ),
+    _NOT_TRAINING: "inference_* flash_decode *_for_prefill",
+}
+
+
+def why_refused(name: str, group: str) -> str | None:
+    for reason, patterns in _KEYS.items():
+        if any(fnmatchcase(name, pattern) for pattern in patterns.split()):
+            return reason
+    return next((reason for title, reason in _GROUPS.items() if fnmatchcase(group.lower(), title)), None)

@@ -1,0 +1,155 @@
+"""An experiment as Megatron's arguments."""
+
+from operator import attrgetter
+from typing import Any
+
+from primus_core.backend import Experiment, Request, Schedule, Translation, require_divisor
+from primus_megatron.config import attention, patterns
+from primus_megatron.config.aliases import DIRECT
+from primus_megatron.config.architecture import PLAIN, architecture, unused_keys
+from primus_megatron.config.limits import check_limits, superseded
+
+
+def translate(request: Request) -> Translation:
+    experiment = request.experiment
+    own = _own_settings(experiment)
+    fixed = architecture(experiment.model) | _contract(request)
+    for key, value in (PLAIN | fixed).items():
+        if key in own and own[key] != value:
+            why = (
+                "the keys under `model` decide it" if key not in _contract(request) else "Primus relies on it"
+            )
+            raise experiment.error(f"this run needs the value {value!r}, because {why}", f"megatron.{key}")
+    direct = {alias.native: alias.to_native(attrgetter(alias.neutral)(experiment)) for alias in DIRECT}
+    native = _defaults(request) | own | direct | fixed | _schedule(experiment) | _checkpoints(request)
+    check_limits(request, native)
+    _check_pipeline(request, native)
+    nvte, notes = attention.reconcile(experiment)
+    split = experiment.parallel.tensor > 1 or experiment.parallel.context > 1
+    # Megatron orders its collectives before the kernels that they overlap through a single queue.
+    env = {"CUDA_DEVICE_MAX_CONNECTIONS": "1"} if split else {}
+    if request.machine.device == "cpu" or experiment.train.deterministic:
+        env["TORCHDYNAMO_DISABLE"] = "1"  # Megatron wraps its small fusions in torch.compile
+    return Translation(
+        {key: value for key, value in native.items() if value is not None},
+        env=env,
+        forced_env=nvte,
+        notes=(*notes, *unused_keys(experiment), *superseded(request, own)),
+    )
+
+
+def _own_settings(experiment: Experiment) -> dict[str, Any]:
+    own = experiment.native
+    for key in own.keys() & patterns.KEYS:
+        try:
+            own[key] = patterns.read_pattern(own[key])
+        except ValueError as error:
+            raise experiment.error(str(error), f"megatron.{key}") from None
+    return own
+
+
+def _contract(request: Request) -> dict[str, Any]:
+    """What gives the neutral keys the same meaning as on other engines."""
+    experiment = request.experiment
+    stages = experiment.parallel.virtual_stages
+    recompute = experiment.train.recompute
+    return {
+        "micro_batch_size": request.layout.micro_batch_size,
+        "bf16": request.precision != "fp32",
+        "seed": experiment.train.seed or 2**31,  # Megatron refuses 0
+        "num_virtual_stages_per_pipeline_rank": stages if stages > 1 else None,
+        "recompute_granularity": None if recompute == "none" else recompute,
+        "calculate_per_token_loss": True,
+        "override_opt_param_scheduler": True,  # on resume, the file's rate wins over the checkpoint's
+        "exit_signal_handler": True,
+        # Core reads the data. Megatron needs only the size of the vocabulary.
+        "tokenizer_type": "NullTokenizer",
+        "dataloader_type": "external",
+        "mock_data": True,
+    }
+
+
+def _defaults(request: Request) -> dict[str, Any]:
+    """What the file's `megatron:` section may change."""
+    experiment, gpu = request.experiment, request.machine.device == "gpu"
+    tuned = experiment.train.kernels != "stock"
+    sharded = request.layout.data_parallel * experiment.parallel.context > 1
+    given = experiment.model.from_ or experiment.model.init == "portable" or request.resume
+    full = experiment.train.recompute == "full"
+    return {
+        "distributed_backend": "nccl" if gpu else "gloo",
+        "transformer_impl": "local",
+        "hidden_dropout": 0.0,
+        "attention_dropout": 0.0,
+        "perform_initialization": not given,
+        "sequence_parallel": tuned and experiment.parallel.tensor > 1,
+        "use_distributed_optimizer": sharded,
+        "overlap_grad_reduce": sharded and gpu,
+        "overlap_param_gather": sharded and gpu and experiment.native.get("use_distributed_optimizer", True),
+        "dist_ckpt_optim_fully_reshardable": True,
+        "recompute_method": "uniform" if full else None,
+        "recompute_num_layers": 1 if full else None,
+        # The observer checks the loss and the gradient norm, which needs no extra pass or sync.
+        "check_for_nan_in_loss_and_grad": False,
+        "rerun_mode": "disabled",
+        "enable_one_logger": False,
+        "save_tokenizer_assets": False,
+        # These need Apex or Transformer Engine, unless a patch stands in.
+        "gradient_accumulation_fusion": tuned and "weight_grad" not in request.unselected,
+        "masked_softmax_fusion": False,
+        "apply_rope_fusion": False,
+        "no_persist_layer_norm": True,
+        # These go through torch.compile, which the tuned path has no need to wait for.
+        "bias_swiglu_fusion": gpu and not tuned,
+        "bias_dropout_fusion": gpu and not tuned,
+        "cross_entropy_loss_fusion": gpu and not tuned and not experiment.train.deterministic,
+    }
+
+
+def _schedule(experiment: Experiment) -> dict[str, Any]:
+    """Megatron counts the steps already taken, so its step n is our step n + 1."""
+    schedule = Schedule.of(experiment)
+    wsd = schedule.shape == "wsd"
+    return {
+        "lr_warmup_init": schedule.peak / schedule.warmup,
+        "lr_warmup_iters": schedule.warmup - 1,
+        "lr_decay_iters": schedule.end - 1,
+        "lr_wsd_decay_iters": schedule.end - schedule.hold if wsd else None,
+        "lr_wsd_decay_style": experiment.native.get("lr_wsd_decay_style", "linear") if wsd else None,
+    }
+
+
+def _checkpoints(request: Request) -> dict[str, Any]:
+    checkpoint, resume = request.experiment.checkpoint, request.resume
+    saving = {
+        "save": str(request.checkpoints),
+        "save_interval": checkpoint.every or request.experiment.train.steps,
+    }
+    loading = {"load": str(resume.path.parent), "ckpt_step": resume.step} if resume else {}
+    return (saving if checkpoint.enabled else {}) | loading
+
+
+def _check_pipeline(request: Request, native: dict[str, Any]) -> None:
+    experiment, parallel = request.experiment, request.experiment.parallel
+    uneven = (
+        "pipeline_model_parallel_layout",
+        "decoder_first_pipeline_num_layers",
+        "decoder_last_pipeline_num_layers",
+    )
+    if not any(native.get(key) for key in uneven):
+        ends = ("account_for_embedding_in_pipeline_split", "account_for_loss_in_pipeline_split")
+        layers = experiment.model.num_layers + sum(bool(native.get(key)) for key in ends)
+        require_divisor(experiment, "parallel.pipeline", parallel.pipeline, layers, "the layers")
+        each = layers // parallel.pipeline
+        require_divisor(
+            experiment, "parallel.virtual_stages", parallel.virtual_stages, each, "a rank's layers"
+        )
+    if parallel.virtual_stages > 1 and request.layout.micro_batches % parallel.pipeline:
+        raise experiment.error(
+            f"virtual stages need a multiple of {parallel.pipeline} micro-batches in a step, "
+            f"and this run has {request.layout.micro_batches}",
+            *("train.micro_batch_size", "parallel.virtual_stages"),
+        )
+    if native["sequence_parallel"]:
+        tokens = experiment.data.seq_length // parallel.context
+        require_divisor(experiment, "parallel.tensor", parallel.tensor, tokens, "the tokens of a row")

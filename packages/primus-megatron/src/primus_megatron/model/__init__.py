@@ -1,0 +1,1 @@
+"""The model: Megatron's own, with the tuned pieces plugged into its layer spec."""

@@ -1,0 +1,33 @@
+"""Reading the weights of a checkpoint, a tensor at a time, with no model, GPU or process group."""
+
+import warnings
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+from torch.distributed import checkpoint
+
+from primus_core.backend import Model
+from primus_core.training import Weights
+from primus_megatron.model.names import name_map
+
+
+def checkpoint_weights(path: Path, model: Model) -> Weights:
+    reader = checkpoint.FileSystemReader(path)
+    with warnings.catch_warnings(action="ignore"):  # the metadata imports Megatron, which warns of Apex
+        metadata = reader.read_metadata()
+    reader.read_metadata = lambda *args, **kwargs: metadata  # type: ignore[method-assign]
+    names = name_map(model)
+    keys = {name: key for key, joined in names.items() for name in joined.rows}
+
+    @lru_cache(maxsize=2)
+    def stored(key: str) -> NDArray[Any]:
+        entry: Any = metadata.state_dict_metadata[key]
+        tensor = torch.empty(entry.size, dtype=entry.properties.dtype)
+        with warnings.catch_warnings(action="ignore"):  # it notes that there is no process group
+            checkpoint.load({key: tensor}, storage_reader=reader, no_dist=True)
+        return tensor.view(torch.uint8).numpy().view(str(tensor.dtype).removeprefix("torch."))
+
+    return lambda name: names[keys[name]].take(name, stored(keys[name]))

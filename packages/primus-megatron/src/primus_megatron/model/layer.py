@@ -1,0 +1,84 @@
+"""The transformer layer, with each residual add fused into the norm that follows it."""
+
+from typing import Any, NamedTuple
+
+import torch
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.mlp import MLP
+from megatron.core.transformer.transformer_layer import TransformerLayer
+from megatron.core.utils import make_viewless_tensor
+from torch import Tensor
+
+from primus_kernels import add_rms_norm, rms_norm, swiglu
+from primus_megatron.model.kernels import kernel_impl
+
+
+class Sum(NamedTuple):
+    """A residual add that is left for the next norm to do."""
+
+    branch: Tensor
+    residual: Tensor
+
+
+class RMSNorm(torch.nn.Module):
+    def __init__(self, config: TransformerConfig, hidden_size: int, eps: float) -> None:
+        super().__init__()
+        self.eps, self.zero_centered = eps, config.layernorm_zero_centered_gamma
+        start = torch.full((hidden_size,), float(not self.zero_centered), dtype=config.params_dtype)
+        self.weight = torch.nn.Parameter(start)
+        # Each rank sees only its part of the sequence, so Megatron must sum this gradient over them.
+        vars(self.weight).update(sequence_parallel=config.sequence_parallel, is_rmsnorm_weight=True)
+
+    def forward(self, x: Tensor | Sum) -> Any:
+        """For a `Sum`, also returns its value."""
+        options: dict[str, Any] = {
+            "eps": self.eps,
+            "zero_centered": self.zero_centered,
+            "impl": kernel_impl(),
+        }
+        if isinstance(x, Sum):
+            return add_rms_norm(x.branch, x.residual, self.weight, **options)
+        return rms_norm(x, self.weight, **options)
+
+
+class GatedMLP(MLP):
+    def forward(self, hidden_states: Tensor, **unused: Any) -> Any:
+        gate_up, _ = self.linear_fc1(hidden_states)
+        return self.linear_fc2(swiglu(gate_up, impl=kernel_impl()))
+
+
+class FusedLayer(TransformerLayer):
+    leaves_sum = False
+    """Whether the next layer takes a `Sum`. Between stages and recomputed layers only a tensor can pass."""
+
+    def forward(self, hidden_states: Tensor | Sum, **inputs: Any) -> tuple[Tensor | Sum, None]:
+        if isinstance(hidden_states, Sum):
+            normed, residual = self.input_layernorm(hidden_states)
+        else:
+            normed, residual = self.input_layernorm(hidden_states), hidden_states
+        packed = inputs.get("packed_seq_params")
+        mixed = self.self_attention(
+            normed, attention_mask=None, rotary_pos_emb=inputs["rotary_pos_emb"], packed_seq_params=packed
+        )
+        normed, residual = self.pre_mlp_layernorm(Sum(_biased(*mixed), residual))
+        branch = _biased(*self._run_mlp(normed, residual, None, None, packed_seq_params=packed))
+        if self.leaves_sum:
+            return Sum(branch, residual), None
+        output = branch + residual
+        return make_viewless_tensor(output, requires_grad=output.requires_grad, keep_graph=True), None
+
+
+def _biased(output: Tensor, bias: Tensor | None) -> Tensor:
+    return output if bias is None else output + bias
+
+
+def why_unfused(config: TransformerConfig) -> str | None:
+    """The setting, if any, that needs Megatron's own layer around the tuned pieces."""
+    needs = {
+        "hidden_dropout": config.hidden_dropout,
+        "recompute_modules": config.recompute_granularity == "selective"
+        and "layernorm" in config.recompute_modules,
+        "fine_grained_activation_offloading": config.fine_grained_activation_offloading,
+        "cuda_graph_impl": config.cuda_graph_impl != "none",
+    }
+    return next((key for key, needed in needs.items() if needed), None)

@@ -1,0 +1,83 @@
+"""The summed loss of a micro-batch, as `GPTModel`'s output processor."""
+
+from typing import Any
+
+import torch
+from megatron.core import tensor_parallel
+from megatron.core.utils import ensure_params_ready
+from torch import Tensor
+
+from primus_kernels import linear_cross_entropy_into
+from primus_megatron.model.kernels import kernel_impl
+
+_IGNORED = -100
+
+
+def stock_loss(
+    *, hidden_states: Tensor, output_layer: Any, output_weight: Tensor | None, labels: Tensor, loss_mask: Tensor,
+    context: int, compute_language_model_loss: Any, **unused: Any,
+) -> Tensor:  # fmt: skip
+    """Megatron's own, except that the vocabulary's padding is kept out of the softmax.
+
+    `context` is the true size of the vocabulary.
+    """
+    logits, _ = output_layer(hidden_states, weight=output_weight)
+    real = context - output_layer.tp_group.rank() * logits.size(-1)
+    if real < logits.size(-1):
+        padding = torch.arange(logits.size(-1), device=logits.device) >= real
+        logits = logits.masked_fill(padding, torch.finfo(logits.dtype).min)
+    total: Tensor = (compute_language_model_loss(labels, logits) * loss_mask).sum()
+    return total
+
+
+def fused_loss(
+    *, hidden_states: Tensor, output_layer: Any, output_weight: Tensor | None, labels: Tensor, loss_mask: Tensor,
+    context: int, **unused: Any,
+) -> Tensor:  # fmt: skip
+    """Never holds more than a chunk of the logits."""
+    weight = output_layer.weight if output_weight is None else output_weight
+    ensure_params_ready([weight])
+    group = output_layer.tp_group
+    # Either way, the backward sums the ranks' partial gradients.
+    if output_layer.sequence_parallel:
+        hidden_states = tensor_parallel.gather_from_sequence_parallel_region(hidden_states, group=group)
+    else:
+        hidden_states = tensor_parallel.copy_to_tensor_model_parallel_region(hidden_states, group=group)
+    targets = labels.masked_fill(~loss_mask, _IGNORED).T.flatten()
+    options = {"vocab_size": context, "group": group if group.size() > 1 else None, "impl": kernel_impl()}
+    if not torch.is_grad_enabled():
+        return linear_cross_entropy_into(hidden_states.flatten(0, 1), weight, targets, None, **options)[0]
+    total: Tensor = _LossIntoMainGrad.apply(
+        hidden_states, weight, targets, output_layer.weight is None, options
+    )  # type: ignore[no-untyped-call]
+    return total
+
+
+class _LossIntoMainGrad(torch.autograd.Function):
+    """Adds the weight's gradient to its fp32 buffer during the forward pass.
+
+    That is right because this sum is the root of the backward pass, unscaled: Megatron divides the
+    gradients by the count of tokens once, afterwards.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Any, targets: Tensor, tied: bool, options: dict[str, Any]
+    ) -> Tensor:
+        total, grad = linear_cross_entropy_into(
+            hidden.flatten(0, 1), weight, targets, weight.main_grad, **options
+        )
+        assert grad is not None
+        ctx.save_for_backward(grad.view_as(hidden))
+        ctx.weight, ctx.tied = weight, tied
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, unit: Tensor) -> tuple[Tensor | None, ...]:
+        # Megatron's hook must fire once the weight's gradient is whole. A tied embedding on this rank fires
+        # it later; otherwise a placeholder does, which the flag tells the hook not to add.
+        placeholder = None
+        if not ctx.tied:
+            ctx.weight.grad_added_to_main_grad = True
+            placeholder = torch.empty_like(ctx.weight)
+        return ctx.saved_tensors[0], placeholder, None, None, None

@@ -1,0 +1,115 @@
+"""Every change that the adapter makes to Megatron or to torch, as data. The replacements are beside this file."""
+
+from primus_core.backend import Patch, Replace, Request
+from primus_megatron.patches.cpu_targets import CPU_TARGETS
+
+_ENGINE = ">=0.21,<0.22"
+_HERE = "primus_megatron.patches"
+_OPTIMIZER = "megatron.core.optimizer.optimizer"
+_LAYERS = "megatron.core.tensor_parallel.layers"
+# With any of these, the update is no longer plain AdamW on fp32 gradients with one clipping factor.
+_OTHER_UPDATES = (
+    "optimizer_cpu_offload",
+    "optimizer_cuda_graph",
+    "embedding_min_norm",
+    "log_num_zeros_in_grad",
+)
+
+
+def _stock(request: Request) -> str | None:
+    return "train.kernels is stock" if request.experiment.train.kernels == "stock" else None
+
+
+def _skip_weight_grad(request: Request) -> str | None:
+    own = request.experiment.native
+    off = own.get("gradient_accumulation_fusion") is False or own.get("grad_reduce_in_bf16")
+    return _stock(request) or ("gradient_accumulation_fusion is off" if off else None)
+
+
+def _skip_adamw(request: Request) -> str | None:
+    other = next((key for key in _OTHER_UPDATES if request.experiment.native.get(key)), None)
+    return _stock(request) or (f"{other} needs Megatron's own step" if other else None)
+
+
+PATCHES = (
+    Patch(
+        "cpu_device",
+        "runs Megatron's own code on the CPU, by standing in for its calls to CUDA",
+        CPU_TARGETS,
+        _ENGINE,
+        skip=lambda request: None if request.machine.device == "cpu" else "this run is on a GPU",
+        required=True,
+    ),
+    Patch(
+        "no_helper_build",
+        "start-up would run `make` for a library that the wheel already holds",
+        [Replace("megatron.training.initialize:_compile_dependencies", f"{_HERE}.startup:do_nothing")],
+        _ENGINE,
+        required=True,
+    ),
+    Patch(
+        "named_step",
+        "loads the checkpoint that core found complete, without reading tracker files that a kill can tear",
+        [Replace("megatron.training.checkpointing:_resolve_load_iteration", f"{_HERE}.startup:named_step")],
+        _ENGINE,
+        skip=lambda request: None if request.resume else "this run does not resume",
+        required=True,
+    ),
+    Patch(
+        "baked_attention_variables",
+        "lets attention_backend auto keep an NVTE_*_ATTN=0 that an image bakes in",
+        [
+            Replace(
+                "megatron.core.models.common.language_module.language_module:set_attention_backend",
+                f"{_HERE}.startup:keep_baked_variables",
+            )
+        ],
+        _ENGINE,
+        required=True,
+    ),
+    Patch(
+        "no_warmup",
+        "start-up would compile fusions that the tuned path never calls",
+        [Replace("megatron.training.initialize:_warmup_jit_function", f"{_HERE}.startup:do_nothing")],
+        _ENGINE,
+        skip=_stock,
+    ),
+    Patch(
+        "weight_grad",
+        "adds each weight gradient to its fp32 buffer inside the matmul, as Apex's extension would",
+        [
+            Replace(f"{_LAYERS}:_grad_accum_fusion_available", f"{_HERE}.weight_grad:available"),
+            Replace(
+                f"{_LAYERS}:fused_weight_gradient_mlp_cuda",
+                f"{_HERE}.weight_grad:extension",
+                optional_import=True,
+            ),
+            Replace(
+                f"{_LAYERS}:fused_weight_gradient_mlp_cuda.wgrad_gemm_accum_fp32",
+                f"{_HERE}.weight_grad:accumulate",
+            ),
+        ],
+        _ENGINE,
+        skip=_skip_weight_grad,
+    ),
+    Patch(
+        "grad_norm",
+        "takes the gradient norm in one launch, where Megatron's fallback waits for the GPU once for each tensor",
+        [Replace("megatron.core.optimizer.clip_grads:l2_norm_impl", f"{_HERE}.optimizer:l2_norm")],
+        _ENGINE,
+        skip=_stock,
+    ),
+    Patch(
+        "fused_adamw",
+        "clips, updates and writes the bf16 weights in one pass over the parameters",
+        [
+            Replace(f"{_OPTIMIZER}:clip_grad_by_total_norm_fp32", f"{_HERE}.optimizer:defer_clipping"),
+            Replace(
+                f"{_OPTIMIZER}:MixedPrecisionOptimizer.step_with_ready_grads", f"{_HERE}.optimizer:fused_step"
+            ),
+            Replace(f"{_OPTIMIZER}:FP32Optimizer.step_with_ready_grads", f"{_HERE}.optimizer:fused_step"),
+        ],
+        _ENGINE,
+        skip=_skip_adamw,
+    ),
+)

@@ -1,0 +1,76 @@
+"""The optimizer step in one pass. Its state stays that of `torch.optim.AdamW`, so checkpoints are Megatron's own."""
+
+from collections.abc import Callable
+from itertools import chain
+from typing import Any
+
+import torch
+from megatron.core.optimizer import DistributedOptimizer, Float16OptimizerWithFloat16Params
+from torch import Tensor
+
+from primus_kernels import adamw_step
+from primus_megatron.model.kernels import kernel_impl
+
+type Function = Callable[..., Any]
+
+
+def l2_norm(original: Function) -> Function:
+    def norm(chunk_size: int, overflow: Tensor, tensor_lists: list[list[Tensor]], *args: Any) -> Any:
+        norms = torch._foreach_norm(tensor_lists[0], 2, torch.float32)
+        return torch.linalg.vector_norm(torch.stack(norms)).reshape(1), None
+
+    return norm
+
+
+def defer_clipping(original: Function) -> Function:
+    """Leave the factor on the parameters, for `fused_step` to apply as it reads their gradients."""
+
+    def clip(parameters: list[Any], max_norm: float, total_norm: float | Tensor, **kwargs: Any) -> None:
+        factor = torch.as_tensor(max_norm / (total_norm + 1e-6), dtype=torch.float32).clamp(max=1).reshape(())
+        factor = factor.to(parameters[0].device)
+        for parameter in parameters:
+            parameter.clip_factor = factor
+
+    return clip
+
+
+def fused_step(original: Function) -> Function:
+    @torch.no_grad()
+    def step(self: Any) -> bool:
+        if self.is_stub_optimizer:
+            return True
+        copies, impl = _low_precision_copies(self), kernel_impl()
+        for group in self.optimizer.param_groups:
+            for parameter in group["params"]:
+                if parameter.grad is None:
+                    continue
+                state = self.optimizer.state[parameter]
+                if not state:
+                    state.update(exp_avg=torch.zeros_like(parameter), exp_avg_sq=torch.zeros_like(parameter))
+                count = int(state.get("step", 0)) + 1
+                state["step"] = torch.tensor(float(count))
+                adamw_step(
+                    *(parameter.data, parameter.grad, state["exp_avg"], state["exp_avg_sq"]),
+                    step=count,
+                    lr=group["lr"],
+                    betas=group["betas"],
+                    eps=group["eps"],
+                    weight_decay=group["weight_decay"],
+                    grad_scale=vars(parameter).pop("clip_factor", None),
+                    model_param=copies.get(id(parameter)),
+                    impl=impl,
+                )
+        return True
+
+    return step
+
+
+def _low_precision_copies(optimizer: Any) -> dict[int, Tensor]:
+    """For each fp32 master weight, the bf16 tensor that the model computes with."""
+    if isinstance(optimizer, DistributedOptimizer):
+        masters, copies = optimizer.shard_fp32_from_float16_groups, optimizer.shard_float16_groups
+    elif isinstance(optimizer, Float16OptimizerWithFloat16Params):
+        masters, copies = optimizer.fp32_from_float16_groups, optimizer.float16_groups
+    else:
+        return {}
+    return {id(master): copy.data for master, copy in zip(chain(*masters), chain(*copies), strict=True)}

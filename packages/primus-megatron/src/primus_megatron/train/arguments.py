@@ -1,0 +1,69 @@
+"""The plan's settings, through Megatron's own parser, converters and validation."""
+
+import argparse
+import sys
+import traceback
+from typing import Any, NoReturn
+
+from megatron.training.argument_utils import gpt_config_from_args, pretrain_cfg_container_from_args
+from megatron.training.arguments import parse_and_validate_args
+from megatron.training.config import PretrainConfigContainer
+from megatron.training.vocab_utils import calculate_padded_vocab_size
+
+from primus_core.backend import ConfigError
+from primus_megatron.config.schema import make_parser
+
+
+def configure(native: dict[str, Any]) -> PretrainConfigContainer:
+    """Also sets Megatron's global arguments. Raises ConfigError for what Megatron refuses."""
+    if native.get("attention_backend") == "local":
+        native = native | {"spec": ["local"]}  # Megatron asks for this, and we bring our own spec
+    sys.argv = ["megatron", *command_line(native)]
+    try:
+        args = parse_and_validate_args(extra_args_provider=_raising)
+        args.spec = None
+        args.padded_vocab_size = calculate_padded_vocab_size(
+            args.vocab_size, args.make_vocab_size_divisible_by, args.tensor_model_parallel_size
+        )
+        config = pretrain_cfg_container_from_args(args, gpt_config_from_args(args))
+        # A key for each layer, so that one tensor can be read or filled without the others.
+        config.model.transformer.hetereogenous_dist_checkpoint = True
+        config.validate()
+        config.finalize()
+    except (AssertionError, ValueError, RuntimeError, ImportError) as error:
+        raise ConfigError(f"Megatron refused these settings: {str(error) or _failed_check(error)}") from error
+    return config
+
+
+def command_line(native: dict[str, Any]) -> list[str]:
+    actions: dict[str, list[argparse.Action]] = {}
+    for action in make_parser()._actions:
+        actions.setdefault(action.dest, []).append(action)
+    return [word for key, value in native.items() for word in _words(actions[key], value)]
+
+
+def _words(actions: list[argparse.Action], value: Any) -> list[str]:
+    first = actions[0]
+    flag = first.option_strings[0]
+    if isinstance(first, argparse.BooleanOptionalAction):
+        return [flag if value else "--no-" + flag[2:]]
+    if first.nargs == 0:
+        # A switch with no flag in the wanted direction already has that value.
+        return [action.option_strings[0] for action in actions if action.const == value][:1]
+    if first.nargs is not None:
+        return [flag, *map(str, value if isinstance(value, list) else [value])]
+    return [f"{flag}={'[' + ','.join(map(str, value)) + ']' if isinstance(value, list) else value}"]
+
+
+def _raising(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
+    def refuse(message: str) -> NoReturn:
+        raise ValueError(message)
+
+    parser.error = refuse  # type: ignore[method-assign]
+    return parser
+
+
+def _failed_check(error: Exception) -> str:
+    """Many of Megatron's assertions have no message, and then their text is the best one."""
+
+    return traceback.extract_tb(error.__traceback__)[-1].line or type(error).__name__

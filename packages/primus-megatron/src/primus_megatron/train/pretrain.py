@@ -1,0 +1,92 @@
+"""One rank's part in a run: Megatron's `pretrain()`, given our model, data and callbacks."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from megatron.core.enums import ModelType
+from megatron.training import get_args, pretrain
+from megatron.training.callbacks import CallbackManager
+from megatron.training.global_vars import set_run_config
+from megatron.training.training import evaluate_and_print_results
+
+from primus_core.backend import ConfigError
+from primus_core.training import Run
+from primus_megatron.model.build import build_stage
+from primus_megatron.model.kernels import use_kernels
+from primus_megatron.model.loss import fused_loss, stock_loss
+from primus_megatron.train.arguments import configure
+from primus_megatron.train.observer import Observer
+from primus_megatron.train.step import ForwardStep, iterators
+
+
+def train(run: Run) -> None:
+    experiment = run.experiment
+    if run.plan.machine.device == "gpu" and not torch.cuda.is_available():
+        raise ConfigError(
+            f"this machine has a {run.plan.machine.name}, and torch {torch.__version__} cannot use it. "
+            "Install the build of torch that matches the driver, or set launch.device to cpu."
+        )
+    config = configure(run.plan.native)
+    set_run_config(config)
+    if experiment.train.kernels != "stock":
+        use_kernels(experiment.train.kernels)
+    loss = _choose_loss(run)
+    forward_step = ForwardStep(loss, experiment.model.vocab_size)
+    callbacks = CallbackManager()
+    callbacks.add(Observer(run))
+    context = callbacks.callback_context
+    evaluated: set[int] = set()
+
+    def next_batches(steps_done: int, previous: Any) -> Any:
+        return iterators(partial(run.train_batches, steps_done + 1), len(context.model))
+
+    def evaluate(prefix: str, iteration: int, **options: Any) -> None:
+        if iteration in evaluated:  # Megatron evaluates again at the end, also when it has just done so
+            return
+        evaluated.add(iteration)
+        batches = iterators(run.eval_batches, len(context.model))
+        evaluate_and_print_results(
+            *(prefix, forward_step, batches, context.model, iteration, None, config.model.transformer),
+            callback_manager=callbacks,
+            **options,
+        )
+
+    ranks = run.plan.layout.world_size
+    try:
+        pretrain(
+            config,
+            None,
+            ModelType.encoder_or_decoder,
+            forward_step,
+            model_provider=partial(build_stage, run, loss is fused_loss),
+            store=torch.distributed.FileStore(str(run.rendezvous_file), ranks)
+            if run.rendezvous_file
+            else None,
+            callbacks=callbacks,
+            next_train_iterator=next_batches,
+            run_eval=evaluate,
+        )
+    except SystemExit as stop:
+        # Megatron leaves this way when asked to stop early. Core sees for itself that steps are missing.
+        if stop.code != 0:
+            raise
+    torch.distributed.destroy_process_group()
+
+
+def _choose_loss(run: Run) -> Any:
+    if run.experiment.train.kernels == "stock":
+        return stock_loss
+    args = get_args()
+    for setting in (
+        "grad_reduce_in_bf16",
+        "defer_embedding_wgrad_compute",
+        "logit_dtype",
+        "freeze_all_layers",
+    ):
+        if getattr(args, setting):
+            run.kernel(
+                "linear_cross_entropy_into", "megatron", f"{setting} needs Megatron's own output layer"
+            )
+            return stock_loss
+    return fused_loss

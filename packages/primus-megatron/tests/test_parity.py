@@ -1,0 +1,114 @@
+"""The real Megatron against transformers in fp64, on one rank and on several."""
+
+import pytest
+import torch
+from harness.oracle import assert_follows, cosine_rate, open_model, replay
+
+pytestmark = pytest.mark.e2e
+
+QWEN2 = "model.qkv_bias=true model.tie_embeddings=true"
+QWEN3 = "model.qk_norm=true model.head_dim=16"
+LLAMA3 = "model.rope_scaling.factor=8 model.rope_scaling.original_positions=16"
+
+
+@pytest.mark.parametrize("kernels", ["auto", "stock"])
+@pytest.mark.parametrize("model", [LLAMA3, QWEN2, QWEN3], ids=["llama3", "qwen2", "qwen3"])
+def test_curve_and_final_weights_equal_transformers(train, primus, model, kernels):
+    run = train(f"{model} train.kernels={kernels}")
+    curve = replay(run)
+    assert_follows(run, curve)
+    assert curve.loss[-1] < curve.loss[0] - 1
+    assert max(curve.grad_norm) > 1, "clipping never triggered"
+    assert "never_called" not in run.column("status", "patch")
+
+    assert primus(f"export {run.folder} --to exported").code == 0
+    exported = open_model("exported").state_dict()
+    for name, expected in curve.model.state_dict().items():
+        # A key's bias has no true gradient without rotation, so Adam amplifies rounding in its slow channels.
+        if "k_proj.bias" not in name:
+            torch.testing.assert_close(exported[name], expected, atol=1e-4, rtol=0, msg=name)
+
+
+def test_the_comparison_sees_a_wrong_decay_mask_and_a_late_schedule(train):
+    run = train()
+    with pytest.raises(AssertionError):
+        assert run.column("loss") == pytest.approx(replay(run, decays=lambda weight: True).loss, abs=1e-3)
+    late = replay(run, rate=lambda step, *rest: cosine_rate(step - 1, *rest))
+    assert run.column("loss") != pytest.approx(late.loss, abs=1e-3)
+
+
+def test_triton_kernels_follow_the_curve_under_the_interpreter(train):
+    run = train(f"{QWEN3} train.kernels=triton train.steps=4 train.global_batch_size=2 eval.steps=1")
+    assert_follows(run, replay(run))
+    ran = {event["op"] for event in run.events("kernel") if event["impl"] == "triton"}
+    assert ran >= {
+        "rms_norm",
+        "add_rms_norm",
+        "split_qkv_rope",
+        "swiglu",
+        "linear_cross_entropy_into",
+        "adamw_step",
+    }
+
+
+LAYOUTS = {
+    "data": "launch.processes=2",
+    "data-overlapped": f"{QWEN3} launch.processes=2 overlap_grad_reduce=true overlap_param_gather=true",
+    "data-overlapped-tied": f"{QWEN2} launch.processes=2 overlap_grad_reduce=true overlap_param_gather=true",
+    "data-unsharded": "launch.processes=2 use_distributed_optimizer=false",
+    "tensor": f"{QWEN3} parallel.tensor=2",
+    "tensor-tied-unsplit-sequence": f"{QWEN2} parallel.tensor=2 sequence_parallel=false",
+    "tensor-stock": f"{QWEN3} parallel.tensor=2 train.kernels=stock",
+    "tensor-cpu-initialised": "parallel.tensor=2 use_cpu_initialization=true",
+    "pipeline-tied": f"{QWEN2} parallel.pipeline=2",
+    "virtual-stages": "model.num_layers=4 parallel.pipeline=2 parallel.virtual_stages=2",
+    "context": "parallel.context=2",
+}
+LARGER = {
+    "tensor-pipeline": f"{QWEN2} parallel.tensor=2 parallel.pipeline=2",
+    "tensor-data": f"{QWEN3} parallel.tensor=2 launch.processes=4",
+    "tensor-context": "parallel.tensor=2 parallel.context=2",
+    "pipeline-data": f"{QWEN2} parallel.pipeline=2 launch.processes=4",
+    "context-4": "parallel.context=4",
+    "uneven-pipeline": "model.num_layers=3 parallel.pipeline=2 decoder_first_pipeline_num_layers=1",
+}
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [pytest.param(each, id=name) for name, each in LAYOUTS.items()]
+    + [pytest.param(each, id=name, marks=pytest.mark.slow) for name, each in LARGER.items()],
+)
+def test_every_layout_follows_the_curve(train, layout):
+    run = train(layout)
+    assert run.events("run_started")[0]["plan"]["layout"]["world_size"] > 1
+    assert_follows(run, replay(run))
+    assert "never_called" not in run.column("status", "patch")
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        "train.recompute=full",
+        "train.recompute=selective",
+        "train.recompute=selective recompute_modules=[layernorm,mlp]",
+        "gradient_accumulation_fusion=false",
+        "attention_backend=local",
+        "attention_backend=unfused",
+    ],
+)
+def test_settings_that_change_only_the_method_keep_the_curve(train, settings):
+    run = train(f"{QWEN2} {settings}")
+    assert_follows(run, replay(run))
+
+
+@pytest.mark.parametrize("layout", ["", "launch.processes=2", "parallel.tensor=2", "train.kernels=stock"])
+def test_bf16_stays_near_the_curve(train, layout):
+    run = train(f"{QWEN2} train.precision=bf16 {layout}")
+    assert run.column("loss") == pytest.approx(replay(run).loss, abs=0.02)
+
+
+@pytest.mark.parametrize("layout", ["", "parallel.tensor=2 use_cpu_initialization=true"])
+def test_megatrons_own_initialiser_trains(train, layout):
+    losses = train(f"model.init=native {layout}").column("loss")
+    assert losses[-1] < losses[0] - 1
