@@ -111,6 +111,19 @@ def test_an_unreadable_module_could_depend_on_anything(selected, write):
     assert "sly" in selected(stdin=LONE)
 
 
+def test_a_pytest_plugin_is_followed(selected, write):
+    write({"helper.py": "import lone", "packages/sly/tests/conftest.py": "pytest_plugins = ['helper']"})
+    assert "sly" in selected(stdin=LONE)
+
+
+def test_a_file_name_alone_does_not_reach_into_another_package(selected, write):
+    change = "packages/base/src/base/lazy.py"
+    write({"packages/sly/tests/test_names.py": "NAMES = ['lazy.py', 'conftest.py']"})
+    assert "sly" not in selected(stdin=change)
+    write({"packages/sly/tests/test_names.py": "PATH = '../../base/src/base/lazy.py'"})
+    assert "sly" in selected(stdin=change)
+
+
 def test_a_link_into_another_package_is_followed(selected):
     Path("packages/sly/src/sly/linked.py").symlink_to(Path(LONE).resolve())
     assert "sly" in selected(stdin=LONE)

@@ -2,7 +2,6 @@
 
 import os
 import posixpath
-import re
 from collections.abc import Container
 from pathlib import Path
 
@@ -14,7 +13,7 @@ def normalise(path: str) -> str:
 
 
 def is_absolute(path: str) -> bool:
-    return bool(re.match(r"/|[A-Za-z]:/", path))
+    return path.startswith("/") or path[1:3] == ":/"
 
 
 class Checkout:

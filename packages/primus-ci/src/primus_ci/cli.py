@@ -26,7 +26,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         summary = actions.file_named_by("GITHUB_STEP_SUMMARY", "--summary") if args.summary else None
         output = actions.file_named_by("GITHUB_OUTPUT", "--github-output") if args.github_output else None
         result: Result = importlib.import_module(args.module).run(args)
-        _show(json.dumps({"schema": SCHEMA, **result.data}, indent=2) if args.json else result.markdown)
+        _show(_json({"schema": SCHEMA, **result.data}) if args.json else result.markdown)
         if summary:
             actions.append_summary(summary, result.markdown)
         if output:
@@ -44,6 +44,17 @@ def main(argv: Sequence[str] | None = None) -> int:
     for message in result.bad_inputs:
         print(f"primus-ci: error: {message}", file=sys.stderr)
     return 2 if result.bad_inputs else 1 if result.failed_checks else 0
+
+
+def _json(data: dict[str, Any]) -> str:
+    """A line for each field, and for each item of a short list. `indent=` is several times slower."""
+
+    def value(item: Any) -> str:
+        if isinstance(item, list) and 0 < len(item) <= 1000:
+            return "[\n    " + ",\n    ".join(map(json.dumps, item)) + "\n  ]"
+        return json.dumps(item)
+
+    return "{\n" + ",\n".join(f'  "{key}": {value(item)}' for key, item in data.items()) + "\n}"
 
 
 def _show(text: str) -> None:

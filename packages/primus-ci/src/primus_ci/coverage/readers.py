@@ -50,7 +50,7 @@ def read(file: str) -> Report:
                 )
         elif text.startswith("SQLite format"):
             raise InputError("this is coverage.py's data file; make a report of it with `coverage json`")
-        elif re.search(r"(?m)^\s*SF:", text):
+        elif re.search(r"(^|[\r\n])[ \t]*SF:", text):
             report = _lcov(text)
         else:
             raise InputError("this is not coverage.py JSON, Cobertura XML or LCOV")

@@ -8,12 +8,10 @@ from primus_ci.checkout import Checkout, is_absolute, normalise
 from primus_ci.junit.reader import Case
 from primus_ci.markdown import shorten
 
-_FRAME = re.compile(
-    r"""File\ "(?P<quoted>[^"\n]{1,400})",\ line\ (?P<number>\d{1,9})
-      | (?<![^\s(\[])(?P<path>(?:[A-Za-z]:)?[^\s:()\[\]"']{1,400}\.[A-Za-z]\w{0,9})
-        :(?:line\ )?(?P<line>\d{1,9})""",
-    re.VERBOSE,
-)
+# Both start with a literal, which a search skips to. Matching the path first is much slower.
+_PYTHON_FRAME = re.compile(r'File "([^"\n]{1,400})", line (\d{1,9})')
+_LINE = re.compile(r":(?:line )?(\d{1,9})")
+_PATH = re.compile(r"""(?<![^(\[])(?:[A-Za-z]:)?[^:()\[\]"']+\.[A-Za-z]\w{0,9}$""")
 _FOREIGN = re.compile(r"(^|/)(site-packages|dist-packages|node_modules|\.venv|\.\.)/")
 
 
@@ -23,22 +21,37 @@ class Locator:
 
     def __call__(self, case: Case) -> tuple[str | None, int | None]:
         """The failing line in the test's own file; else the test's start; else a frame in this project."""
-        own = (self._find(case.file) or normalise(case.file)) if case.file else None
-        frames = [(self._find(path), path, line) for path, line in _frames(case)]
-        for found, path, line in frames:
-            if own and (found == own or f"/{own}".endswith(f"/{path}") or path.endswith(f"/{own}")):
-                return own, line
-        if own:
+        if case.file:
+            own = self._find(case.file) or normalise(case.file)
+            for path, line in _frames(case):
+                if self._find(path) == own or f"/{own}".endswith(f"/{path}") or path.endswith(f"/{own}"):
+                    return own, line
             return own, case.line
-        for found, _, line in frames:
-            if found:
+        guess: tuple[str | None, int | None] = None, None
+        for path, line in _frames(case):
+            if found := self._find(path):
                 return found, line
-        # Without a checkout to look in, a relative path is the likeliest to be the project's.
-        return next(((path, line) for _, path, line in frames if not is_absolute(path)), (None, None))
+            # Without a checkout to look in, a relative path is the likeliest to be the project's.
+            if guess[0] is None and not is_absolute(path):
+                guess = path, line
+        return guess
 
 
 def _frames(case: Case) -> Iterator[tuple[str, int]]:
-    for match in _FRAME.finditer(shorten(f"{case.details}\n{case.message}", 20_000)):
-        path = normalise(match["quoted"] or match["path"])
-        if not _FOREIGN.search(path):
-            yield path, int(match["number"] or match["line"])
+    text = shorten(
+        case.details if case.message in case.details else f"{case.details}\n{case.message}", 20_000
+    )
+    for written, line in _PYTHON_FRAME.findall(text):
+        if not _FOREIGN.search(path := normalise(written)):
+            yield path, int(line)
+    for match in _LINE.finditer(text):
+        words = text[max(0, match.start() - 400) : match.start()].rsplit(maxsplit=1)
+        if words and (path := _path_ending(words[-1])):
+            yield path, int(match[1])
+
+
+@functools.lru_cache(maxsize=4096)
+def _path_ending(word: str) -> str:
+    match = _PATH.search(word)
+    path = normalise(match[0]) if match else ""
+    return "" if _FOREIGN.search(path) else path

@@ -45,7 +45,7 @@ def parse(reply: Any, now: datetime | None) -> list[Job]:
         return [
             Job(
                 *_span(reply, now),
-                id=reply.get("id") or reply.get("databaseId"),
+                id=int(reply.get("id") or reply.get("databaseId") or 0) or None,
                 attempt=int(reply.get("run_attempt") or 1),
                 runner=reply.get("runner_name"),
                 created=_time(reply, "created"),

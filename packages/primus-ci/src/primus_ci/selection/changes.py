@@ -11,7 +11,7 @@ from primus_ci.checkout import normalise
 from primus_ci.result import InputError
 
 _STATUS = re.compile(r"[ACDMRTUXB]\d{0,3}")  # of `git diff --name-status`
-_PORCELAIN = re.compile(r"[ ACDMRTU?]{2} (.+)")  # of `git status --short`
+_PORCELAIN = re.compile(r"[ ACDMRTU?]{2} (.+)")  # of `git status --porcelain`
 
 
 @dataclass

@@ -19,6 +19,7 @@ Node = str | Package
 Reach = dict[Node, Node | None]  # each node, and the one it was reached from
 
 _WORD = re.compile(r"[\w.-]+(?:::[\w.-]+)?")
+_DATA_FILES = (".json", ".jsonl", ".yaml", ".toml", ".xml", ".csv", ".txt", ".md", ".html", ".png")
 
 
 class _Edge(Enum):
@@ -120,7 +121,7 @@ class Graph:
             files.update(() if dots else self._absolute(name))
         mentioned: set[Package] = set()
         for text in references.strings:
-            files.update(self._named_files(text, plugins=node.endswith("conftest.py")))
+            files.update(self._named_files(text, node))
             mentioned.update(self._named_packages(text))
         yield from ((_Edge.IMPORT, file) for file in sorted(files))
         yield from ((_Edge.MENTION, package) for package in self._packages if package in mentioned)
@@ -144,12 +145,17 @@ class Graph:
         for length in range(1, len(parts) + 1):
             yield from self._modules.get(".".join(parts[:length]), ())
 
-    def _named_files(self, text: str, *, plugins: bool) -> Iterator[str]:
+    def _named_files(self, text: str, source: str) -> Iterator[str]:
         """`pkg.module:attribute`, `python -m pkg.module`, `tools/script.py`, `import module` in a snippet."""
         for word in _WORD.findall(text):
-            if word.endswith(".py") and word not in ("__init__.py", "conftest.py"):
-                yield from self._scripts.get(word, ())
-            elif "." in word.strip(".") or (plugins and word == text):
+            if word.endswith(".py"):
+                # A path into another member has that member's folder in it, which counts as a mention.
+                near = (self._workspace.top, self._workspace.owner(source))
+                scripts = self._scripts.get(word, ()) if word != "__init__.py" else ()
+                yield from (script for script in scripts if self._workspace.owner(script) in near)
+            elif word.endswith(_DATA_FILES):  # report.xml is no attribute of report.py
+                yield from self._modules.get(word, ())
+            elif "." in word.strip("."):
                 yield from self._absolute(word)
                 yield from self._modules.get(f"{word}.__main__", ())
         for name in re.findall(r"(?:\bimport|\bfrom|-m)\s+([\w.]+)", text):

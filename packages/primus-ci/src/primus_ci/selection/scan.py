@@ -45,9 +45,17 @@ def _python(tree: ast.AST) -> References:
         elif isinstance(node, ast.ImportFrom):
             prefix = f"{node.module}." if node.module else ""
             found.imports.update((node.level, prefix + alias.name) for alias in node.names)
+        elif isinstance(node, ast.Assign | ast.AnnAssign) and "pytest_plugins" in _targets(node):
+            named = (part.value for part in ast.walk(node) if isinstance(part, ast.Constant))
+            found.imports.update((0, name) for name in named if isinstance(name, str))
         elif isinstance(node, ast.Expr):
             prose.add(node.value)
         elif isinstance(node, ast.Constant) and isinstance(node.value, str):
             # A docstring runs nothing, unless it is a doctest.
             found.strings.add(node.value if node not in prose or ">>>" in node.value else "")
     return found
+
+
+def _targets(node: ast.Assign | ast.AnnAssign) -> list[str]:
+    targets = node.targets if isinstance(node, ast.Assign) else [node.target]
+    return [target.id for target in targets if isinstance(target, ast.Name)]
