@@ -29,7 +29,7 @@ def engine_kernels():
         spec = importlib.util.find_spec("transformer_engine")
         if spec is None:
             raise ModuleNotFoundError("transformer-engine is not installed")
-        for part in ("", ".common", ".pytorch"):
+        for part in ("", ".common", ".pytorch", ".pytorch.triton"):
             package = sys.modules[f"transformer_engine{part}"] = ModuleType(f"transformer_engine{part}")
             package.__path__ = [spec.submodule_search_locations[0] + part.replace(".", "/")]
     return importlib.import_module("transformer_engine.pytorch.triton.permutation")

@@ -34,16 +34,14 @@ def _load_block(experts_ptr, num_slots, EXPERTS: tl.constexpr, SLOTS: tl.constex
 
 
 @triton.jit(do_not_specialize=["num_slots"])
-def count_slots(
-    experts_ptr, counts_ptr, num_slots, EXPERTS: tl.constexpr, BLOCK: tl.constexpr, SLOTS: tl.constexpr
-):
+def count_slots(experts_ptr, counts_ptr, num_slots, EXPERTS: tl.constexpr, SLOTS: tl.constexpr):
     """Fill this block's column of `counts`, which is [experts, blocks]."""
     _, expert = _load_block(experts_ptr, num_slots, EXPERTS, SLOTS)
-    every = tl.arange(0, BLOCK)
-    count = tl.sum((expert[:, None] == every[None, :]).to(tl.int32), axis=0)
-    tl.store(
-        counts_ptr + every.to(tl.int64) * tl.num_programs(0) + tl.program_id(0), count, mask=every < EXPERTS
-    )
+    for first in range(0, EXPERTS, 32):
+        some = first + tl.arange(0, 32)
+        count = tl.sum((some[:, None] == expert[None, :]).to(tl.int32), axis=1)
+        places = some.to(tl.int64) * tl.num_programs(0) + tl.program_id(0)
+        tl.store(counts_ptr + places, count, mask=some < EXPERTS)
 
 
 @triton.jit(do_not_specialize=["num_slots", "num_rows"])
@@ -72,9 +70,10 @@ def place_slots(
 
 @triton.jit
 def _load_rows(rows_ptr, token, num_rows, TOP_K: tl.constexpr, SLOTS: tl.constexpr):
-    slots = tl.arange(0, SLOTS)[:, None]
+    """As vectors: loaded as columns, each value would be fetched again for every element beside it."""
+    slots = tl.arange(0, SLOTS)
     rows = tl.load(rows_ptr + token * TOP_K + slots, mask=slots < TOP_K, other=-1)
-    return token * TOP_K + slots, slots < TOP_K, rows.to(tl.int64), (rows >= 0) & (rows < num_rows)
+    return token * TOP_K + slots, slots < TOP_K, rows.to(tl.int64)[:, None], (rows >= 0) & (rows < num_rows)
 
 
 @triton.jit
@@ -97,15 +96,15 @@ def scatter_tokens(
     if program < num_tokens:
         slots, exists, rows, routed = _load_rows(rows_ptr, token, num_rows, TOP_K, SLOTS)
         if probs_ptr is not None:
-            probs = tl.load(probs_ptr + slots, mask=routed, other=0.0).to(tl.float32)
-        dprobs = tl.zeros([SLOTS, 1], tl.float32)
+            probs = tl.load(probs_ptr + slots, mask=routed, other=0.0).to(tl.float32)[:, None]
+        dprobs = tl.zeros([SLOTS], tl.float32)
         for start in range(0, WIDTH, BLOCK):
             columns = start + tl.arange(0, BLOCK)[None, :]
-            mask = routed & (columns < WIDTH)
+            mask = routed[:, None] & (columns < WIDTH)
             x = tl.load(x_ptr + token * x_stride + columns, mask=columns < WIDTH, other=0.0)
             if y_ptr is not None:
                 y = tl.load(y_ptr + rows * y_stride + columns, mask=mask, other=0.0)
-                dprobs += tl.sum(x.to(tl.float32) * y.to(tl.float32), axis=1, keep_dims=True)
+                dprobs += tl.sum(x.to(tl.float32) * y.to(tl.float32), axis=1)
             if probs_ptr is not None:
                 tl.store(output_ptr + rows * WIDTH + columns, x.to(tl.float32) * probs, mask=mask)
             else:
@@ -131,9 +130,11 @@ def gather_tokens(
     token = (tl.program_id(0) // across).to(tl.int64)
     columns = tl.program_id(0) % across * BLOCK + tl.arange(0, BLOCK)[None, :]
     slots, _, rows, routed = _load_rows(rows_ptr, token, num_rows, TOP_K, SLOTS)
-    y = tl.load(y_ptr + rows * y_stride + columns, mask=routed & (columns < WIDTH), other=0.0).to(tl.float32)
+    y = tl.load(y_ptr + rows * y_stride + columns, mask=routed[:, None] & (columns < WIDTH), other=0.0).to(
+        tl.float32
+    )
     if probs_ptr is not None:
-        y *= tl.load(probs_ptr + slots, mask=routed, other=0.0).to(tl.float32)
+        y *= tl.load(probs_ptr + slots, mask=routed, other=0.0).to(tl.float32)[:, None]
     tl.store(output_ptr + token * WIDTH + columns, tl.sum(y, axis=0, keep_dims=True), mask=columns < WIDTH)
 
 

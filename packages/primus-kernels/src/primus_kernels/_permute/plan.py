@@ -104,16 +104,12 @@ def _launch_plan(
     slots = chip.select(_SLOTS)
     blocks = max(cdiv(experts.numel(), slots), 1)
     block = next_power_of_2(num_experts)
-    sizes = {
-        "EXPERTS": num_experts,
-        "BLOCK": block,
-        "SLOTS": slots,
-        "num_warps": chip.warps(max(block, slots), 1),
-    }
     counts = experts.new_empty((num_experts, blocks), dtype=torch.int32)
-    kernel.count_slots[(blocks,)](experts, counts, experts.numel(), **sizes)
-    running = counts.cumsum(1, dtype=torch.int32)
-    kernel.place_slots[(blocks,)](experts, running, *outputs, experts.numel(), num_rows, align, **sizes)
+    kernel.count_slots[(blocks,)](experts, counts, experts.numel(), num_experts, slots, num_warps=1)
+    kernel.place_slots[(blocks,)](
+        experts, counts.cumsum(1, dtype=torch.int32), *outputs, experts.numel(), num_rows, align, num_experts,
+        block, slots, num_warps=chip.warps(slots, 1),
+    )  # fmt: skip
     return outputs
 
 
