@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, PrivateAttr, model_validator
 
+from primus_core.config.launch import Launch
 from primus_core.config.section import Conflict, Count, Fraction, NonNegative, Positive, Section, Size
 from primus_core.config.settings import Setting
 from primus_core.errors import ConfigError
@@ -123,10 +124,18 @@ class Parallel(Section):
     """Ranks that share the layers."""
     virtual_stages: Size = 1
     """Pieces of the model on each pipeline rank. More of them shrink the pipeline's bubble."""
+    schedule: Literal["1f1b", "zb-h1", "zbv"] = "1f1b"
+    """The pipeline's order of work. `1f1b` is interleaved when there are virtual stages, and the other two
+    are zero-bubble schedules."""
     context: Size = 1
     """Ranks that share each row's tokens."""
     expert: Size = 1
     """Ranks that share the experts, taken from the data and context ranks."""
+    shard: Literal["auto", "none", "optimizer", "weights"] = "auto"
+    """What the data-parallel ranks split among them: nothing, the optimizer's state, or the weights and
+    gradients too (FSDP). `auto` is the engine's usual way."""
+    shard_ranks: Size | None = None
+    """Ranks in each group that splits one copy, with the groups as replicas (HSDP). Default: all."""
 
 
 class Checkpoints(Section):
@@ -153,15 +162,17 @@ class Eval(Section):
     """Global batches in an evaluation; 0 turns it off."""
 
 
-class Launch(Section):
-    """Where the ranks run."""
+class Profile(Section):
+    """Traces and memory snapshots, written to `profile/` in the run folder."""
 
-    processes: Size | None = None
-    """Ranks on each node. Default: the GPUs found, else the fewest that the layout needs."""
-    nodes: Size = 1
-    """Number of machines."""
-    device: Literal["auto", "gpu", "cpu"] = "auto"
-    """`auto` takes GPUs when there are any."""
+    start_step: Size | None = None
+    """The first step of the framework's own trace. Default: no trace."""
+    steps: Size = 1
+    """Steps in the trace."""
+    nvtx: bool = False
+    """Mark the parts of each step as NVTX ranges, for Nsight Systems."""
+    memory: bool = False
+    """Record every GPU allocation with its stack, from before the model is built to the first step's end."""
 
 
 class Log(Section):
@@ -195,6 +206,7 @@ class Experiment(Section):
     eval: Eval = Field(default_factory=Eval)
     launch: Launch = Field(default_factory=Launch)
     log: Log = Field(default_factory=Log)
+    profile: Profile = Field(default_factory=Profile)
     env: dict[str, str] = Field(default_factory=dict)
     """Environment variables for the workers."""
 

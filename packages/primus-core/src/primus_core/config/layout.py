@@ -38,6 +38,10 @@ def lay_out(experiment: Experiment, world_size: int) -> Layout:
             *(f"parallel.{name}" for name in used),
         )
     replicas = world_size // (parallel.tensor * parallel.pipeline * parallel.context)
+    if parallel.shard_ranks:
+        require_divisor(
+            experiment, "parallel.shard_ranks", parallel.shard_ranks, replicas, "the data-parallel ranks"
+        )
     unit = replicas * (train.micro_batch_size or 1)
     if train.global_batch_size % unit:
         raise experiment.error(
@@ -74,5 +78,9 @@ def _check_model(experiment: Experiment) -> None:
     require_divisor(experiment, "parallel.tensor", parallel.tensor, shared, what)
     if parallel.expert > 1:
         raise experiment.error("this model has no experts to share out", "parallel.expert")
+    if parallel.schedule != "1f1b" and parallel.pipeline == 1:
+        raise experiment.error("a pipeline schedule needs parallel.pipeline above 1", "parallel.schedule")
+    if parallel.shard_ranks and parallel.shard == "none":
+        raise experiment.error("with parallel.shard none, there is nothing to split", "parallel.shard_ranks")
     if parallel.virtual_stages > 1 and parallel.pipeline == 1:
         raise experiment.error("virtual stages need parallel.pipeline above 1", "parallel.virtual_stages")

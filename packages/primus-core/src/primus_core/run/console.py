@@ -78,7 +78,8 @@ class RunConsole:
         experiment, plan, layout = self._experiment, self._plan, self._plan.layout
         train, model = experiment.train, experiment.model
         engine, version = list(event["versions"].items())[2]
-        sizes = {"data": layout.data_parallel, **experiment.parallel.model_dump()}
+        ways = {"tensor", "pipeline", "virtual_stages", "context", "expert"}
+        sizes = {"data": layout.data_parallel, **experiment.parallel.model_dump(include=ways)}
         split = "".join(f", {name.replace('_', ' ')} {size}" for name, size in sizes.items() if size > 1)
         self.say(
             f"Training {model.name} ({count(count_parameters(model))} parameters) on {engine} {version}",

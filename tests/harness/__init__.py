@@ -1,0 +1,1 @@
+"""What the tests of every package share: a way to run commands, and an independent oracle."""

@@ -1,0 +1,96 @@
+"""transformers and a plain AdamW loop, in fp64: what a run's numbers should be.
+
+The batches come from Primus. The model, loss, clipping, decay and schedule are worked out here.
+"""
+
+import math
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+
+from primus_core import Experiment
+from primus_core.backend import Plan
+from primus_core.data.batches import Batches
+from primus_core.model.huggingface import to_config
+from primus_core.model.weights import portable_weights, write_weights
+
+
+@dataclass
+class Curve:
+    model: torch.nn.Module
+    loss: list[float] = field(default_factory=list)
+    grad_norm: list[float] = field(default_factory=list)
+    lr: list[float] = field(default_factory=list)
+    eval_loss: float | None = None
+
+
+def open_model(folder, dtype=torch.float64):
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        folder,
+        dtype=dtype,
+        attn_implementation="eager",
+        experts_implementation="eager",
+        output_loading_info=True,
+    )
+    assert not any(report.values()), report
+    return model
+
+
+def first_model(experiment, scratch: Path):
+    if experiment.model.from_:
+        return open_model(experiment.model.from_)
+    transformers.AutoConfig.for_model(**to_config(experiment.model)).save_pretrained(scratch)
+    write_weights(scratch, experiment.model, portable_weights(experiment.model, experiment.train.seed))
+    return open_model(scratch)
+
+
+def mean_loss(model, batch):
+    logits = model(torch.from_numpy(batch.tokens), use_cache=False).logits
+    mask = torch.from_numpy(batch.loss_mask)
+    return torch.nn.functional.cross_entropy(logits[mask], torch.from_numpy(batch.targets)[mask])
+
+
+def cosine_rate(step, settings, steps):
+    if step <= settings.warmup_steps:
+        return settings.lr * step / settings.warmup_steps
+    done = (step - settings.warmup_steps) / (steps - settings.warmup_steps)
+    return settings.min_lr + (settings.lr - settings.min_lr) * (1 + math.cos(math.pi * done)) / 2
+
+
+def replay(result, *, decays=lambda weight: weight.ndim >= 2, rate=cosine_rate):
+    """Train what `result` trained."""
+    plan = Plan.model_validate(result.events("run_started")[0]["plan"])
+    experiment = Experiment.from_dict(plan.experiment)
+    batches = Batches(experiment, plan.train_tokens, plan.eval_tokens, plan.eos_token)
+    settings, rows = experiment.optimizer, experiment.train.global_batch_size
+    curve = Curve(first_model(experiment, result.folder / "oracle"))
+    weights = list(curve.model.parameters())
+    groups = [
+        {"params": [each for each in weights if decays(each)], "weight_decay": settings.weight_decay},
+        {"params": [each for each in weights if not decays(each)], "weight_decay": 0.0},
+    ]
+    optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.95), eps=1e-8)
+    for step in range(1, experiment.train.steps + 1):
+        curve.lr.append(rate(step, settings, experiment.train.steps))
+        for group in optimizer.param_groups:
+            group["lr"] = curve.lr[-1]
+        loss = mean_loss(curve.model, batches.train(range((step - 1) * rows, step * rows)))
+        loss.backward()
+        curve.loss.append(loss.item())
+        curve.grad_norm.append(torch.nn.utils.clip_grad_norm_(weights, settings.clip_grad).item())
+        optimizer.step()
+        optimizer.zero_grad()
+    if experiment.eval.steps:
+        curve.eval_loss = mean_loss(curve.model, batches.eval(range(experiment.eval.steps * rows))).item()
+    return curve
+
+
+def assert_follows(result, curve, tolerance=1e-4):
+    assert result.column("loss") == pytest.approx(curve.loss, abs=tolerance)
+    assert result.column("grad_norm") == pytest.approx(curve.grad_norm, rel=tolerance)
+    assert result.column("lr") == pytest.approx(curve.lr, rel=1e-9)
+    if curve.eval_loss is not None:
+        assert result.column("loss", "eval")[-1] == pytest.approx(curve.eval_loss, abs=tolerance)

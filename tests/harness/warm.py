@@ -1,0 +1,87 @@
+"""Ranks forked from a process that has already imported the engine, which saves ten seconds or more a run.
+
+They run the real worker. Only torchrun is left out, and tests of the launcher use the real one.
+"""
+
+import importlib
+import json
+import os
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+from primus_core.launch import local, worker
+
+# What the engines read while they are imported.
+IMPORT_ENV = {
+    "OMP_NUM_THREADS": "1",
+    "TORCHDYNAMO_DISABLE": "1",
+    "TRITON_INTERPRET": "1",
+    "CUDA_VISIBLE_DEVICES": "",
+}
+
+
+class WarmEngine:
+    def __init__(self, backend):
+        self._server = subprocess.Popen(
+            [sys.executable, "-W", "ignore", __file__, f"primus_{backend}.train.pretrain"],
+            env=os.environ | IMPORT_ENV | {"PYTHONSAFEPATH": "1"},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+
+    def start_workers(self, plan, plan_file, scratch, env):
+        ranks = local.process_count(plan)
+        pids = []
+        for rank in range(ranks):
+            place = {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(ranks)}
+            job = {"env": os.environ | env | place, "args": [str(plan_file), str(scratch / "ranks")]}
+            print(json.dumps(job), file=self._server.stdin, flush=True)
+            pids.append(int(next(line for line in self._server.stdout if line.startswith("pid "))[4:]))
+        return _Ranks(pids)
+
+    def close(self):
+        self._server.communicate()
+
+
+class _Ranks:
+    def __init__(self, pids):
+        self._pids = pids
+
+    def poll(self):
+        return None if any(Path(f"/proc/{pid}").exists() for pid in self._pids) else 0
+
+    def kill(self):
+        for pid in self._pids:
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+
+    def wait(self):
+        return 0
+
+
+def _serve(module):
+    importlib.import_module(module)
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    for line in sys.stdin:
+        job = json.loads(line)
+        if pid := os.fork():
+            print("pid", pid, flush=True)
+            continue
+        os.setsid()
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        os.environ.clear()
+        os.environ.update(job["env"])
+        status = worker.main(*job["args"])
+        sys.stdout.flush()
+        if coverage := sys.modules.get("coverage"):
+            with suppress(AttributeError):  # imported, and not measuring
+                coverage.Coverage.current().save()
+        os._exit(status)
+
+
+if __name__ == "__main__":
+    _serve(sys.argv[1])
