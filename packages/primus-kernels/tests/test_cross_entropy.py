@@ -7,6 +7,7 @@ from torch.nn.functional import cross_entropy
 
 from primus_kernels import linear_cross_entropy, linear_cross_entropy_into
 from primus_kernels._cross_entropy import chunks
+from primus_kernels._cross_entropy.chunks import _chunk_size
 
 
 @pytest.fixture(autouse=True)
@@ -74,6 +75,14 @@ def test_the_weight_gradient_adds_up_in_fp32(impl, device, monkeypatch, assert_c
     total = torch.full(weight.shape, 1000.0, device=device)
     linear_cross_entropy_into(hidden, weight, target, total, impl=impl)
     assert_close(total - 1000, exact_sum(hidden, weight, target)[2], 8e-3)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "row_bytes", "size"),
+    [(16384, 256512, 4096), (4097, 256512, 2304), (100, 256512, 256), (5, 2**31, 1), (0, 64, 256)],
+)
+def test_chunks_are_even_and_within_the_budget(tokens, row_bytes, size):
+    assert _chunk_size(tokens, row_bytes, 2**30) == size
 
 
 def test_backward_twice_and_under_autocast(impl, device, assert_close):

@@ -1,7 +1,8 @@
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 
-from primus_kernels import Choice, choices
+from primus_kernels import Choice, choices, swiglu
 from primus_kernels._runtime import dispatch
 from primus_kernels._runtime.chips import Chip
 
@@ -63,3 +64,9 @@ def test_settings_go_from_architecture_to_vendor_to_default():
     chips = [Chip("amd", "gfx950", 64, 256), Chip("amd", "gfx942", 64, 304), Chip("nvidia", "sm_90", 32, 132)]
     assert [chip.select(settings) for chip in chips] == [1, 2, 3]
     assert [chip.warps(2**20) * chip.warp_size for chip in chips] == [1024] * 3
+
+
+def test_fake_tensors_reach_the_registered_op_and_launch_nothing(device, launches):
+    with FakeTensorMode():
+        y = swiglu(torch.empty(3, 8, device=device, requires_grad=True), impl="triton")
+    assert (y.shape, y.requires_grad, launches) == ((3, 4), True, [])

@@ -69,7 +69,7 @@ def adamw_step(
     coefficients = [1.0 - lr * weight_decay, 1.0 - beta1, beta2, 1.0 - beta2, step_size, correction, eps]
     update = _adamw_step if use_triton(op, impl, param) else reference.adamw_step
     with torch.no_grad():
-        update(param, grad, exp_avg, exp_avg_sq, grad_scale, model_param, coefficients)
+        update(param, grad, exp_avg, exp_avg_sq, grad_scale, model_param, [float(x) for x in coefficients])
 
 
 def _launch(

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
 import torch
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -20,29 +21,62 @@ def define_op(  # noqa: UP047 (this package also runs on Python 3.10)
     setup_context: Callable[..., None] | None = None,
     mutates: Sequence[str] = (),
 ) -> F:
-    """Define `torch.ops.primus_kernels.<name>` from an annotated launcher whose first argument is a tensor.
+    """Define `torch.ops.primus_kernels.<name>` from an annotated launcher, and return a function to call it.
 
-    `fake`, `backward` and `setup_context` are as for `torch.library.custom_op`, which does the same job with
-    several more Python frames on every call. Outputs must be new tensors.
+    The launcher's first argument is a tensor, all are given by position, and its outputs are new tensors.
+    `fake`, `backward` and `setup_context` are as for `torch.library.custom_op`.
+
+    PyTorch's dispatcher costs a Python op more time than its launch does, so the function goes round it
+    when nothing is tracing or intercepting the call. Both ways run the same launcher and backward.
     """
-
     written = [list(inspect.signature(launcher).parameters).index(argument) for argument in mutates]
 
-    def launch(*args: Any, **kwargs: Any) -> Any:
+    def launch(*args: Any) -> Any:
         if written:  # so that autograd notices when a tensor it saved is overwritten
             torch.autograd.graph.increment_version(args[i] for i in written if args[i] is not None)
         first = args[0]
         # Triton launches on the current device, wherever the tensors are.
         if first.is_cuda and first.get_device() != torch.cuda.current_device():
             with torch.cuda.device(first.device):
-                return launcher(*args, **kwargs)
-        return launcher(*args, **kwargs)
+                return launcher(*args)
+        return launcher(*args)
 
     schema = torch.library.infer_schema(launcher, mutates_args=mutates, op_name=name)
     _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))  # type: ignore[no-untyped-call]
     _LIBRARY.impl(name, launch, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
     op = getattr(torch.ops.primus_kernels, name).default
     torch.library.register_fake(op, fake, lib=_LIBRARY)
+    with_autograd = op
     if backward is not None:
         torch.library.register_autograd(op, backward, setup_context=setup_context, lib=_LIBRARY)
-    return cast(F, op)
+        with_autograd = _autograd_function(name, launch, setup_context, backward)
+
+    def call(*args: Any) -> Any:
+        if torch.compiler.is_compiling() or _is_intercepted(args):
+            return op(*args)
+        return with_autograd(*args) if torch.is_grad_enabled() else launch(*args)
+
+    return cast(F, call)
+
+
+def _is_intercepted(args: tuple[Any, ...]) -> bool:
+    """By a dispatch mode (fake tensors, selective checkpointing) or by a tensor subclass."""
+    if is_in_torch_dispatch_mode():
+        return True
+    return any(type(x) not in (torch.Tensor, torch.nn.Parameter) for x in args if isinstance(x, torch.Tensor))
+
+
+def _autograd_function(
+    name: str,
+    launch: Callable[..., Any],
+    setup_context: Callable[..., None] | None,
+    backward: Callable[..., Any],
+) -> Any:
+    def forward(ctx: Any, *args: Any) -> Any:
+        output = launch(*args)
+        if setup_context is not None:
+            setup_context(ctx, args, output)
+        return output
+
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    return cast(Any, type(name, (torch.autograd.Function,), methods)).apply
