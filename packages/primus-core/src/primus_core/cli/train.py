@@ -7,12 +7,16 @@ from primus_core.config.load import load_experiment
 from primus_core.files import shown
 from primus_core.launch import train as launch
 from primus_core.launch.machine import find_machine
+from primus_core.launch.place import sized
 from primus_core.launch.planning import make_plan
+from primus_core.launch.submit import runs_elsewhere, submit_training
 from primus_core.run.folder import choose_folder
 
 
 def train(arguments: Namespace) -> int:
-    experiment = load_experiment(arguments.file, arguments.overrides, backend=arguments.backend)
+    experiment = sized(load_experiment(arguments.file, arguments.overrides, backend=arguments.backend))
+    if runs_elsewhere(experiment):
+        return submit_training(experiment, choose_folder(experiment), dry_run=arguments.dry_run)
     backend, folder = require_backend(experiment.backend), choose_folder(experiment)
     if arguments.dry_run:
         print(make_plan(experiment, backend, find_machine(experiment), folder)[0].model_dump_json(indent=2))

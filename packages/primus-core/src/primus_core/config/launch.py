@@ -1,16 +1,88 @@
 """The `launch` section of an experiment."""
 
-from typing import Literal
+import re
+from typing import Annotated, Any, Literal, Self
 
-from primus_core.config.section import Section, Size
+from pydantic import BeforeValidator, Field, model_validator
+
+from primus_core.config.section import Conflict, Count, Section, Size
+
+
+def _listed(value: Any) -> Any:
+    return () if value is None else [value] if isinstance(value, str) else value
+
+
+Words = Annotated[tuple[str, ...], BeforeValidator(_listed)]
+
+
+class Slurm(Section):
+    """The job that `mode: slurm` submits."""
+
+    partition: str | None = None
+    """The partition. Default: the cluster's."""
+    account: str | None = None
+    """The account to charge."""
+    time: str | None = None
+    """The time limit as Slurm writes it, such as `4:00:00` or `2-00`."""
+    cpus: Size | None = None
+    """Cores on each node. Default: whole nodes."""
+    exclude: str | None = None
+    """Nodes to avoid, such as `gpu[003,017]`. `primus preflight` prints such a list."""
+    save_before: Annotated[Count, Field(lt=2**16)] = 300
+    """Seconds before the time limit at which the job saves and goes back in the queue; 0 turns that off."""
+    wait: bool = False
+    """Return when the job has ended, with its exit code."""
+    options: Words = ()
+    """More arguments for `sbatch`, such as `--qos=high`."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.time and not re.fullmatch(r"(\d+-)?\d+(:\d+){0,2}|(?i:unlimited|infinite)", self.time):
+            raise Conflict(f"expected minutes, H:MM:SS or D-HH:MM:SS, got {self.time!r}", "time")
+        if bare := [each for each in self.options if not each.startswith("-")]:
+            raise Conflict(f"expected each option as --name=value, got {bare[0]!r}", "options")
+        return self
+
+
+class Container(Section):
+    """The container that each node trains in."""
+
+    image: str
+    """An image in which `python3` has primus-core and the backend."""
+    runtime: Literal["docker", "podman", "apptainer"] = "docker"
+    """The program that runs the image."""
+    vendor: Literal["nvidia", "amd"] | None = None
+    """Whose GPUs to pass in. Default: those of the machine that the command is typed on."""
+    mounts: Words = ()
+    """More folders, each as `/path` or `/outside:/inside[:ro]`. The experiment's own are always mounted."""
+    options: Words = ()
+    """More arguments for the runtime, placed before the image."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if not self.image or self.image.startswith("-"):
+            raise Conflict(f"expected the name of an image, got {self.image!r}", "image")
+        if relative := [each for each in self.mounts if not each.startswith("/")]:
+            raise Conflict(f"expected an absolute path, got {relative[0]!r}", "mounts")
+        return self
 
 
 class Launch(Section):
     """Where the ranks run."""
 
+    mode: Literal["local", "slurm"] = "local"
+    """`local` starts this machine's ranks. `slurm` submits a job, or uses the allocation that it is in."""
     processes: Size | None = None
     """Ranks on each node. Default: the GPUs found, else the fewest that the layout needs."""
     nodes: Size = 1
-    """Number of machines."""
+    """Number of machines. They must all see `output`."""
     device: Literal["auto", "gpu", "cpu"] = "auto"
     """`auto` takes GPUs when there are any."""
+    restarts: Count = 0
+    """Times to start again from the last checkpoint after a rank dies, hangs or raises."""
+    hang_timeout: Count = 1800
+    """Seconds with no step, evaluation or save after which the ranks count as hung; 0 waits for ever."""
+    join_timeout: Size = 600
+    """Seconds that the nodes wait for one another before a start."""
+    slurm: Slurm = Field(default_factory=Slurm)
+    container: Container | None = None

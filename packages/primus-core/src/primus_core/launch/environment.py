@@ -1,61 +1,75 @@
 """The workers' environment. The file's `env` wins over the user's shell, and that over these defaults."""
 
 import os
-from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
-from primus_core.backend.plan import Request
+from primus_core.backend.plan import Machine
+from primus_core.config.experiment import Experiment
+from primus_core.files import cache_root
+from primus_core.launch.place import master_is_local
+
+RDMA_DEVICES = Path("/sys/class/infiniband")
 
 
 @dataclass(frozen=True)
 class Default:
     name: str
     value: str
+    when: str
+    """Traits of the job, from `traits`, that must all hold."""
     reason: str
-    applies: Callable[[Request], bool]
-
-
-def _one_node(request: Request) -> bool:
-    return request.experiment.launch.nodes == 1
-
-
-def _cpu(request: Request) -> bool:
-    return request.machine.device == "cpu"
-
-
-def _amd(request: Request) -> bool:
-    return request.machine.vendor == "amd"
-
-
-def _deterministic(request: Request) -> bool:
-    return request.experiment.train.deterministic and request.machine.device == "gpu"
 
 
 DEFAULTS = (
-    Default("GLOO_SOCKET_IFNAME", "lo", "ranks on one machine need not listen to the network", _one_node),
-    Default("NCCL_SOCKET_IFNAME", "lo", "ranks on one machine need not listen to the network", _one_node),
-    Default("OMP_WAIT_POLICY", "PASSIVE", "threads that spin crawl on a busy machine", _cpu),
-    Default("HSA_NO_SCRATCH_RECLAIM", "1", "RCCL stalls when scratch memory is reclaimed", _amd),
-    Default("HSA_ENABLE_SDMA", "1", "copies use the DMA engines and leave the compute units free", _amd),
-    Default("TORCH_NCCL_HIGH_PRIORITY", "1", "collectives start while compute kernels are queued", _amd),
-    Default("NCCL_ALGO", "Ring", "a fixed order of summation", _deterministic),
-    Default(
-        "CUBLAS_WORKSPACE_CONFIG", ":4096:8", "cuBLAS repeats only with a fixed workspace", _deterministic
-    ),
-    Default("NVTE_ALLOW_NONDETERMINISTIC_ALGO", "0", "no atomics in Transformer Engine", _deterministic),
-    Default("ROCBLAS_DEFAULT_ATOMICS_MODE", "0", "no atomics in rocBLAS", _deterministic),
+    Default("GLOO_SOCKET_IFNAME", "lo", "one-machine", "ranks on one machine need not listen to the network"),
+    Default("NCCL_SOCKET_IFNAME", "lo", "one-machine", "ranks on one machine need not listen to the network"),
+    Default("OMP_WAIT_POLICY", "PASSIVE", "cpu", "threads that spin crawl on a busy machine"),
+    Default("NCCL_DEBUG", "WARN", "gpu cluster", "a network failure is otherwise only `system error`"),
+    Default("HSA_NO_SCRATCH_RECLAIM", "1", "amd", "RCCL stalls when scratch memory is reclaimed"),
+    Default("HSA_ENABLE_SDMA", "1", "amd", "copies use the DMA engines and leave the compute units free"),
+    Default("TORCH_NCCL_HIGH_PRIORITY", "1", "amd", "collectives start while compute kernels are queued"),
+    Default("HIP_FORCE_DEV_KERNARG", "1", "MI300", "kernels start sooner with their arguments on the GPU"),
+    # The traffic classes, NCCL_IB_TC and NCCL_IB_FIFO_TC, must match each site's switches, so they have none.
+    Default("NCCL_IB_GID_INDEX", "1", "ainic", "the card's RoCE v2 address is its second"),
+    Default("NCCL_IB_USE_INLINE", "1", "ainic", "small control messages travel inside the work request"),
+    Default("NCCL_GDR_FLUSH_DISABLE", "1", "ainic", "drops the read that follows each receive"),
+    Default("NCCL_IGNORE_CPU_AFFINITY", "1", "ainic", "proxy threads run on the cores next to their card"),
+    Default("PYTORCH_TUNABLEOP_ENABLED", "1", "tuning", "times hipBLASLt's kernels once for each GEMM shape"),
+    Default("PYTORCH_TUNABLEOP_FILENAME", "{cache}/gemm-%d.csv", "tuning", "later runs reuse the choices"),
+    Default("NCCL_ALGO", "Ring", "gpu deterministic", "a fixed order of summation"),
+    Default("CUBLAS_WORKSPACE_CONFIG", ":4096:8", "gpu deterministic", "cuBLAS needs a fixed workspace"),
+    Default("NVTE_ALLOW_NONDETERMINISTIC_ALGO", "0", "gpu deterministic", "no atomics in Transformer Engine"),
+    Default("ROCBLAS_DEFAULT_ATOMICS_MODE", "0", "gpu deterministic", "no atomics in rocBLAS"),
 )
 
 
-def worker_environment(request: Request, engine_defaults: dict[str, str]) -> dict[str, str]:
-    """The variables that a run sets or relies on."""
-    processes = request.layout.world_size // request.experiment.launch.nodes
+def traits(experiment: Experiment, machine: Machine) -> set[str]:
+    amd, deterministic = machine.vendor == "amd", experiment.train.deterministic
+    cluster = experiment.launch.nodes > 1 and not master_is_local()
+    tuning = (os.environ | experiment.env).get("PRIMUS_HIPBLASLT_TUNING") == "1"
+    found = {
+        machine.device: True,
+        "cluster" if cluster else "one-machine": True,
+        "amd": amd,
+        "MI300": "MI300" in machine.name or "MI325" in machine.name,
+        "ainic": amd and cluster and any(RDMA_DEVICES.glob("ionic*")),
+        "tuning": amd and tuning and not deterministic,
+        "deterministic": deterministic,
+    }
+    return {name for name, holds in found.items() if holds}
+
+
+def worker_environment(
+    experiment: Experiment, machine: Machine, processes: int, engine_defaults: dict[str, str]
+) -> dict[str, str]:
+    """The variables that a run sets or relies on. `processes` counts those on one node."""
     # Ranks that each start a thread for every core slow one another down.
     defaults = {"OMP_NUM_THREADS": str(max(len(os.sched_getaffinity(0)) // processes, 1))}
-    defaults |= {each.name: each.value for each in DEFAULTS if each.applies(request)} | engine_defaults
-    hidden = {"CUDA_VISIBLE_DEVICES": ""} if request.machine.device == "cpu" else {}
-    return (
-        {name: os.environ.get(name, value) for name, value in defaults.items()}
-        | request.experiment.env
-        | hidden
-    )
+    job = traits(experiment, machine)
+    for each in DEFAULTS:
+        if job.issuperset(each.when.split()):
+            defaults[each.name] = each.value.format(cache=cache_root())
+    defaults |= engine_defaults
+    hidden = {"CUDA_VISIBLE_DEVICES": ""} if machine.device == "cpu" else {}
+    return {name: os.environ.get(name, value) for name, value in defaults.items()} | experiment.env | hidden

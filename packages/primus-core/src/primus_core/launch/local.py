@@ -8,7 +8,10 @@ import sys
 from pathlib import Path
 
 from primus_core.backend.plan import Plan
+from primus_core.launch.place import Place
 
+# Tells a rank which launcher watches it.
+LAUNCHER = "_PRIMUS_LAUNCHER"
 _PR_SET_PDEATHSIG = 1
 
 
@@ -18,40 +21,71 @@ def die_with_parent() -> None:
 
 
 def process_count(plan: Plan) -> int:
-    return 1 if plan.start == "host" else plan.layout.world_size
+    """On each node."""
+    return 1 if plan.start == "host" else plan.layout.world_size // _nodes(plan)
 
 
-def worker_command(plan: Plan, plan_file: Path, scratch: Path) -> list[str]:
-    # -P keeps a stray `torch.py` in the working folder out of the workers' imports.
-    worker = [
-        sys.executable,
-        "-P",
-        "-u",
-        "-m",
-        "primus_core.launch.worker",
-        str(plan_file),
-        str(scratch / "ranks"),
-    ]
-    if process_count(plan) == 1:
-        return worker  # torchrun would only add the seconds that it takes to import torch
-    return [
-        *(sys.executable, "-P", "-m", "torch.distributed.run", f"--nproc-per-node={process_count(plan)}"),
-        # A file, because torchrun's TCP store listens on every interface.
-        *("--rdzv-backend=c10d", f"--rdzv-endpoint={scratch / 'agent'}", "--rdzv-conf=store_type=file"),
-        *("--local-addr=127.0.0.1", f"--log-dir={scratch}", "--no-python", *worker),
-    ]
+def total_processes(plan: Plan) -> int:
+    return process_count(plan) * _nodes(plan)
+
+
+def place_variables(plan: Plan, place: Place) -> dict[str, str]:
+    """Tells `start_workers`, through its `env`, where in a job of several launchers it stands."""
+    if place.launchers == 1:
+        return {}
+    names = {LAUNCHER: place.index, "MASTER_ADDR": place.master, "MASTER_PORT": place.port}
+    if place.launchers == total_processes(plan):
+        names |= {"RANK": place.index, "WORLD_SIZE": place.launchers}
+        names |= {"LOCAL_RANK": place.local_rank or 0, "LOCAL_WORLD_SIZE": process_count(plan)}
+    return {name: str(value) for name, value in names.items()}
 
 
 def start_workers(plan: Plan, plan_file: Path, scratch: Path, env: dict[str, str]) -> subprocess.Popen[bytes]:
-    alone = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
-    with (plan.output / "logs" / "launcher.log").open("ab") as log:
+    # -P keeps a stray `torch.py` in the working folder out of the workers' imports.
+    command = [sys.executable, "-P", "-u", "-m", "primus_core.launch.worker", str(plan_file)]
+    if LAUNCHER not in env:
+        command.append(str(scratch / "ranks"))
+        env = env | {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", LAUNCHER: "0"}
+        env["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
+        # A file, because torchrun's TCP store listens on every interface.
+        meeting = ["--rdzv-backend=c10d", f"--rdzv-endpoint={scratch / 'agent'}"]
+        meeting += ["--rdzv-conf=store_type=file", "--local-addr=127.0.0.1"]
+    elif "RANK" not in env:
+        meeting = [f"--nnodes={_nodes(plan)}", f"--node-rank={env[LAUNCHER]}"]
+        meeting += [f"--master-addr={env['MASTER_ADDR']}", f"--master-port={env['MASTER_PORT']}"]
+    else:
+        meeting = []
+    # For one process, torchrun would only add the seconds that it takes to import torch.
+    if meeting and process_count(plan) > 1:
+        torchrun = [sys.executable, "-P", "-m", "torch.distributed.run", *meeting]
+        command = [
+            *(*torchrun, f"--nproc-per-node={process_count(plan)}", f"--log-dir={scratch}"),
+            *("--no-python", *command),
+        ]
+    # torchrun would take the PET_ variables that Kubernetes sets as more options.
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith("PET_")}
+    with launcher_log(plan.output, int(env[LAUNCHER])).open("ab") as log:
         return subprocess.Popen(
-            worker_command(plan, plan_file, scratch),
-            env=os.environ | env | alone,
+            command,
+            env=inherited | env,
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
             # Ctrl-C then reaches the launcher alone, which decides how the ranks stop.
             start_new_session=True,
-            preexec_fn=die_with_parent,
+            preexec_fn=_before_start,
         )
+
+
+def launcher_log(folder: Path, launcher: int) -> Path:
+    return folder / "logs" / (f"launcher-{launcher}.log" if launcher else "launcher.log")
+
+
+def _before_start() -> None:
+    die_with_parent()
+    # Some Slurm clusters send the time-limit warning to every process of the job.
+    signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+
+
+def _nodes(plan: Plan) -> int:
+    return int(plan.experiment["launch"]["nodes"])

@@ -49,7 +49,8 @@ def make_plan(
     resume, resume_notes = starting_point(experiment, output)
     request = make_request(experiment, backend, machine, output, resume)
     translation = backend.plan(request)
-    env = worker_environment(request, translation.env) | translation.forced_env
+    processes = 1 if translation.start == "host" else request.layout.world_size // experiment.launch.nodes
+    env = worker_environment(experiment, machine, processes, translation.env) | translation.forced_env
     sources = find_sources(experiment)
     plan = Plan(
         backend=backend.name,

@@ -1,20 +1,26 @@
-"""Watching the ranks until the run ends, and saying how it ended."""
+"""Watching this launcher's ranks until the whole job has ended.
 
-import os
+Whatever one launcher learns, it writes as an event, so that all of them act on the same facts.
+"""
+
 import signal
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Protocol
+from contextlib import contextmanager
+from typing import Any, Protocol
 
 from primus_core.files import shown
-from primus_core.run.events import Event
-from primus_core.run.folder import rank_log
+from primus_core.launch.local import launcher_log
+from primus_core.launch.progress import Progress
+from primus_core.launch.ranks import Ranks, stack_log
+from primus_core.run.events import Event, append_event
 
-_POLL_SECONDS = 0.05
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1)
+# How long the other launchers may take to answer a failure, and the ranks to exit once they have finished.
+_ANSWER_SECONDS = 30
+_TEARDOWN_SECONDS = 120
+# A time-out that suits a step may not suit reading a large checkpoint.
+_START_SECONDS = 1800
 
 
 class Process(Protocol):
@@ -27,149 +33,153 @@ class Process(Protocol):
     def wait(self) -> int: ...
 
 
-@dataclass(frozen=True)
-class Ending:
-    status: str
-    exit_code: int
-    cause: str | None = None
-    warning: str | None = None
-
-
-@dataclass
 class Supervisor:
-    folder: Path
-    processes: int
-    last_step: int
-    read: Callable[[], list[Event]]
-    """Returns the events written since its last call."""
-    say: Callable[[str], None]
-    step: int = 0
-    _training: bool = False
-    _pids: dict[int, int] = field(default_factory=dict)
-    _ended: dict[int, Event] = field(default_factory=dict)
-    _signals: list[int] = field(default_factory=list)
+    def __init__(
+        self,
+        progress: Progress,
+        index: int,
+        processes: int,
+        hang_timeout: int,
+        read: Callable[[], list[Event]],
+        say: Callable[[str], None],
+    ) -> None:
+        """`processes` counts this launcher's own. `read` returns the events written since its last call."""
+        self._progress, self._index, self._processes = progress, index, processes
+        self._hang_timeout, self._read, self._say = hang_timeout, read, say
+        self._ranks = Ranks()
+        self._signals: list[tuple[int, float]] = []
+        self._asked = False
+        # Counted in polls, so that the time for which a job was suspended does not make it a hung one.
+        self._quiet = 0.0
+        self._poll_seconds = 0.05 if progress.launchers == 1 else 0.25
 
-    def watch(self, start: Callable[[], Process]) -> Ending:
+    def watch(self, start: Callable[[], Process]) -> None:
         """Returns only when no rank is left, however the run ends."""
         with self._catching_signals():
             process = start()
             try:
-                return self._watch(process)
+                while (outcome := self._look(process)) is None:
+                    self._pause()
+                self._write("launcher_ended", **outcome)
+                # Ranks are killed only once every launcher has seen which of its own died first.
+                self._wait_for_the_others()
+                if self._progress.failures() and self._worth_dumping():
+                    self._ranks.dump_stacks(self._progress.folder)
             finally:
-                self._signal_ranks(signal.SIGKILL)
+                self._ranks.kill()
                 process.kill()
                 process.wait()
-                deadline = time.monotonic() + 30
-                while any(map(_alive, self._pids.values())) and time.monotonic() < deadline:
-                    time.sleep(_POLL_SECONDS)
+                self._ranks.wait()
 
-    def never_called(self) -> list[str]:
-        """The patches that no rank called."""
-        lists = [event.get("never_called", []) for event in self._ended.values()]
-        return [name for name in lists[0] if all(name in each for each in lists)] if lists else []
-
-    def _watch(self, process: Process) -> Ending:
-        asked_at: float | None = None
-        while True:
-            # In this order: a rank seen dead has already written whatever it was going to write.
-            code = process.poll()
-            dead = [rank for rank, pid in self._pids.items() if not _alive(pid)]
-            self._catch_up()
-            if self._signals and asked_at is None and self._training:
-                asked_at = time.monotonic()
-                self.say("Stopping after this step. Interrupt again to stop at once, without saving.")
-                self._signal_ranks(signal.SIGTERM)
-            elif self._signals and asked_at is None:
-                return self._interrupted()
-            elif asked_at is not None and time.monotonic() - asked_at < 0.5:
-                # Wrappers such as `uv run` pass on a signal that this process has also had directly.
-                del self._signals[1:]
-            elif signal.SIGINT in self._signals[1:]:
-                return self._interrupted()
-            if failure := self._failure(dead, process):
-                return failure
+    def _look(self, process: Process) -> dict[str, Any] | None:
+        """The fields of `launcher_ended`, or None while the ranks should go on."""
+        progress = self._progress
+        # In this order: a rank is dead before its peers can report losing it, and has written all that it
+        # will write before it is dead.
+        code = process.poll()
+        self._catch_up()
+        failed, gone = bool(progress.failures()), self._ranks.gone()
+        self._catch_up()
+        self._pass_on_signals()
+        for rank in gone:
+            if rank not in progress.ranks:
+                self._report_death(rank, process)
+                failed = True
+        if failed or progress.abandoned:
+            return {}
+        if (
+            len(self._ranks.pids.keys() & progress.ranks.keys()) == self._processes
+            and not progress.failures()
+        ):
             if code is not None:
-                return self._finished(code)
-            time.sleep(_POLL_SECONDS)
+                crashed = f"a worker exited with code {code} after training had finished"
+                return {"warning": crashed} if code else {}
+            if self._quiet > min(_TEARDOWN_SECONDS, self._hang_timeout or _TEARDOWN_SECONDS):
+                return {"warning": "a worker did not exit after training had finished, and was killed"}
+        elif code is not None and not progress.failures():
+            log = launcher_log(progress.folder, self._index)
+            tail = "".join(log.read_text(errors="replace").strip().splitlines()[-1:]) if log.exists() else ""
+            what = "torchrun stopped" if self._ranks.pids else "the ranks did not start"
+            return {"reason": "died", "cause": f"{what} (exit code {code}): {tail}\nSee {shown(log)}"}
+        elif self._hung():
+            return self._hang()
+        return None
+
+    def _wait_for_the_others(self) -> None:
+        progress, waited = self._progress, 0.0
+        while len(progress.finished) < progress.launchers and waited < _ANSWER_SECONDS:
+            self._pause()
+            self._catch_up()
+            self._pass_on_signals()
+            if progress.failures() or progress.abandoned or self._quiet > _TEARDOWN_SECONDS:
+                waited += self._poll_seconds
+
+    def _pause(self) -> None:
+        time.sleep(self._poll_seconds)
+        self._quiet += self._poll_seconds
 
     def _catch_up(self) -> None:
-        for event in self.read():
-            match event["kind"]:
-                case "rank_started":
-                    self._pids[event["rank"]] = event["pid"]
-                case "rank_ended":
-                    self._ended[event["rank"]] = event
-                case "training_started":
-                    self._training = True
-                case "step":
-                    self.step = event["step"]
+        for event in self._read():
+            self._quiet = 0.0
+            self._progress.add(event)
+            if event["kind"] == "rank_started" and event["launcher"] == self._index:
+                self._ranks.pids[event["rank"]] = event["pid"]
 
-    def _failure(self, dead: list[int], process: Process) -> Ending | None:
-        reported = [event for event in self._ended.values() if event["exit_code"]]
-        if reported and not dead:
-            # A rank that lost its peer may be quicker to report than this loop is to see the peer go.
-            dead = [rank for rank, pid in self._pids.items() if not _alive(pid)]
-            self._catch_up()
-        if silent := [rank for rank in dead if rank not in self._ended]:
-            # Once one rank has failed and gone, torchrun ends the others.
-            if not any(event["rank"] in dead for event in reported) or self._lost_peer(reported):
-                code = process.wait() if self.processes == 1 else 0
-                how = (
-                    f"was ended by {signal.Signals(-code).name}" if code < 0 else "died without reporting why"
-                )
-                hint = " The system does that when it runs out of memory." if code == -signal.SIGKILL else ""
-                return Ending("failed", 1, f"rank {silent[0]} {how}.{hint}{self._log_of(silent[0])}")
-        if not reported:
-            return None
-        first = reported[0]
-        if first["exit_code"] == 2:
-            return Ending("failed", 2, first["cause"])
-        return Ending("failed", 1, f"rank {first['rank']}: {first['cause']}{self._log_of(first['rank'])}")
+    def _write(self, kind: str, **fields: Any) -> None:
+        append_event(self._progress.folder, kind, launcher=self._index, **fields)
+        self._catch_up()
 
-    def _lost_peer(self, reported: list[Event]) -> bool:
-        return all("by peer" in event["cause"] or "remote process" in event["cause"] for event in reported)
+    def _pass_on_signals(self) -> None:
+        progress = self._progress
+        if self._signals:
+            first, asked_at = self._signals[0]
+            # Wrappers such as `uv run` pass on a signal that this process has also had directly.
+            again = any(number == signal.SIGINT and at > asked_at + 0.5 for number, at in self._signals)
+            if not progress.stop or (again and not progress.abandoned):
+                name = signal.Signals(first).name
+                self._write("stop_requested", signal=name, save=progress.training and not again)
+        if progress.stop and not progress.abandoned and not self._asked:
+            self._asked = True
+            self._say("Stopping after this step. Interrupt again to stop at once, without saving.")
+            self._ranks.send(signal.SIGTERM)
 
-    def _finished(self, code: int) -> Ending:
-        if len(self._ended) < self.processes:
-            log = self.folder / "logs" / "launcher.log"
-            tail = log.read_text(errors="replace").strip().splitlines()[-1:] if log.exists() else []
-            return Ending("failed", 1, f"the ranks did not start: {''.join(tail)}\nSee {shown(log)}")
-        if self.step < self.last_step:
-            return self._interrupted()
-        crashed = f"a worker exited with code {code} after training had finished" if code else None
-        return Ending("ok", 0, warning=crashed)
+    def _report_death(self, rank: int, process: Process) -> None:
+        code = process.wait() if self._processes == 1 else 0
+        reason, cause = "died", "died without reporting why."
+        if code < 0:
+            cause = f"was ended by signal {-code} ({signal.strsignal(-code)})."
+        if self._ranks.ran_out_of_memory():
+            reason, cause = "memory", f"{cause} The machine ran out of memory."
+        self._write("rank_ended", rank=rank, exit_code=1, reason=reason, cause=cause, unreported=True)
 
-    def _interrupted(self) -> Ending:
-        where = f"at step {self.step} of {self.last_step}"
-        if not self._signals:
-            return Ending("interrupted", 1, f"the engine stopped {where}")
-        return Ending(
-            "interrupted", 128 + self._signals[0], f"{signal.Signals(self._signals[0]).name} {where}"
+    def _hung(self) -> bool:
+        limit = self._hang_timeout if self._progress.training else max(self._hang_timeout, _START_SECONDS)
+        return self._hang_timeout > 0 and self._quiet > limit
+
+    def _hang(self) -> dict[str, Any]:
+        progress = self._progress
+        when = f"after step {progress.step}" if progress.training else "while starting"
+        cause = (
+            f"the ranks hung {when}: nothing happened for {self._quiet:.0f} s (see launch.hang_timeout).\n"
+            f"Every rank's stack is in {shown(stack_log(progress.folder, 0).parent)}"
         )
+        return {"reason": "hung", "cause": cause}
 
-    def _log_of(self, rank: int) -> str:
-        return f"\nIts output is in {shown(rank_log(self.folder, rank))}"
-
-    def _signal_ranks(self, number: int) -> None:
-        for pid in filter(_alive, self._pids.values()):
-            # Each rank leads a process group, which also holds its compile and data workers.
-            with suppress(ProcessLookupError):
-                (os.killpg if number == signal.SIGKILL else os.kill)(pid, number)
+    def _worth_dumping(self) -> bool:
+        """A collective that timed out is a hang too, and the rank that says so is not the one at fault."""
+        reasons = {event["reason"] for event in self._progress.failures()}
+        return "hung" in reasons or (self._progress.training and bool(reasons & {"crashed", "died"}))
 
     @contextmanager
     def _catching_signals(self) -> Iterator[None]:
+        def note(number: int, frame: object) -> None:
+            self._signals.append((number, time.monotonic()))
+
         # Under nohup, SIGHUP is ignored and must stay so.
         wanted = [n for n in _STOP_SIGNALS if n != signal.SIGHUP or signal.getsignal(n) != signal.SIG_IGN]
-        before = {n: signal.signal(n, lambda number, _: self._signals.append(number)) for n in wanted}
+        before = {number: signal.signal(number, note) for number in wanted}
         try:
             yield
         finally:
             for number, handler in before.items():
                 signal.signal(number, handler)
-
-
-def _alive(pid: int) -> bool:
-    try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] not in "ZX"
-    except (FileNotFoundError, ProcessLookupError):
-        return False

@@ -1,0 +1,158 @@
+"""This command's place in a job: from torchrun's variables, else Slurm's, else alone.
+
+A job has one launcher on each node, or one for each rank where torchrun or srun has made the ranks.
+"""
+
+import ipaddress
+import os
+import re
+from dataclasses import dataclass
+
+from primus_core.config.experiment import Experiment
+from primus_core.errors import ConfigError
+
+# Set for the command that Slurm or a container runs, whose file already holds the job's size.
+INSIDE = "_PRIMUS_INSIDE"
+SLURM_VARIABLES = tuple(
+    f"SLURM_{name}"
+    for name in (
+        *("JOB_ID", "STEP_ID", "PROCID", "LOCALID"),
+        *("STEP_NUM_TASKS", "STEP_NUM_NODES", "STEP_NODELIST", "STEP_TASKS_PER_NODE"),
+    )
+)
+# Slurm numbers the batch script and salloc's shell from here up.
+_SPECIAL_STEPS = 0xFFFFFFF0
+
+
+@dataclass(frozen=True)
+class Place:
+    index: int = 0
+    """Which of the job's launchers this is. The first leads."""
+    launchers: int = 1
+    master: str = "127.0.0.1"
+    port: int = 29500
+    local_rank: int | None = None
+    """Set when this launcher stands for a single rank."""
+
+
+def is_loopback(host: str) -> bool:
+    """Without asking a name server. Debian gives a machine's own name a loopback address too."""
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def master_is_local() -> bool:
+    """Whether the nodes of this job can only be launchers on one machine."""
+    return is_loopback(os.environ.get("MASTER_ADDR", ""))
+
+
+def sized(experiment: Experiment) -> Experiment:
+    """The experiment with the nodes and processes that the environment gives it."""
+    if INSIDE not in os.environ:
+        experiment = _prefer(experiment, "nodes", "NNODES", "PET_NNODES")
+        experiment = _prefer(experiment, "processes", "GPUS_PER_NODE")
+    if under_torchrun():
+        world = _number("WORLD_SIZE", least=1)
+        each = _number("LOCAL_WORLD_SIZE", least=1, default=max(world // experiment.launch.nodes, 1))
+        if world % each:
+            raise ConfigError(f"{world} ranks do not divide into nodes of {each}. Give every node as many.")
+        return _require(experiment, "torchrun", nodes=world // each, processes=each)
+    if slurm_tasks() > 1:
+        nodes = _number("SLURM_STEP_NUM_NODES", least=1)
+        if "," in (spread := os.environ.get("SLURM_STEP_TASKS_PER_NODE", "")):
+            raise ConfigError(
+                f"srun spread its tasks as {spread}. Give every node as many: --ntasks-per-node."
+            )
+        each = slurm_tasks() // nodes
+        return _require(experiment, "srun", nodes=nodes, **({"processes": each} if each > 1 else {}))
+    return experiment
+
+
+def find_place(experiment: Experiment) -> Place:
+    """`experiment` has been through `sized`."""
+    nodes, port, local_rank = experiment.launch.nodes, Place.port, None
+    master = os.environ.get("MASTER_ADDR")
+    if under_torchrun():
+        index, launchers, local_rank = _number("RANK"), _number("WORLD_SIZE"), _number("LOCAL_RANK")
+    elif slurm_tasks() > 1:
+        index, launchers = _number("SLURM_PROCID"), slurm_tasks()
+        local_rank = _number("SLURM_LOCALID") if launchers > nodes else None
+        master = master or first_host(os.environ["SLURM_STEP_NODELIST"])
+        port = 20000 + _number("SLURM_JOB_ID") % 10000  # jobs that share a node each get their own
+    elif name := _first_set("NODE_RANK", "PET_NODE_RANK"):
+        index, launchers = _number(name), nodes
+    elif nodes == 1:
+        return Place()
+    else:
+        raise experiment.error(
+            f"{nodes} nodes need `launch.mode: slurm`, or this command on each of them with NODE_RANK and "
+            "MASTER_ADDR set.",
+            "launch.nodes",
+        )
+    if index >= launchers:
+        raise ConfigError(
+            f"this is number {index} in a job of {launchers}, and NODE_RANK and RANK count from 0"
+        )
+    if launchers == 1:
+        return Place()
+    if not master:
+        raise ConfigError("MASTER_ADDR is not set. Set it to the address of node 0, on every node.")
+    if (port := _number("MASTER_PORT", least=1, default=port)) >= 2**16:
+        raise ConfigError(f"MASTER_PORT: expected a port up to 65535, got {port}")
+    return Place(index, launchers, master, port, local_rank)
+
+
+def under_torchrun() -> bool:
+    # A Kubernetes PyTorchJob sets the first two on each pod, and leaves it to us to start the ranks.
+    return all(os.environ.get(name) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK"))
+
+
+def slurm_tasks() -> int:
+    """How many copies of this command srun started; 0 outside a job step."""
+    step = os.environ.get("SLURM_STEP_ID", "")
+    in_step = step.isdecimal() and int(step) < _SPECIAL_STEPS
+    return _number("SLURM_STEP_NUM_TASKS", default=0) if in_step else 0
+
+
+def first_host(hosts: str) -> str:
+    """`gpu008` of `gpu[008-010],login2`. A container has no `scontrol` to ask."""
+    return re.sub(r"\[(\d+)[^\]]*\]", r"\1", hosts).partition(",")[0]
+
+
+def with_launch(experiment: Experiment, **values: object) -> Experiment:
+    return experiment.model_copy(update={"launch": experiment.launch.model_copy(update=values)})
+
+
+def _prefer(experiment: Experiment, key: str, *names: str) -> Experiment:
+    """A variable is stronger than the file, and weaker than the command line."""
+    name, origin = _first_set(*names), experiment.origin(f"launch.{key}")
+    if not name or origin == "command line":
+        return experiment
+    value, before = _number(name, least=1), getattr(experiment.launch, key)
+    experiment = with_launch(experiment, **{key: value})
+    if origin and before not in (value, None):
+        experiment._notes = [*experiment._notes, f"{name}={value} replaces launch.{key} {before} ({origin})"]
+    return experiment
+
+
+def _require(experiment: Experiment, starter: str, **facts: int) -> Experiment:
+    for key, value in facts.items():
+        if experiment.origin(f"launch.{key}") and getattr(experiment.launch, key) not in (value, None):
+            problem = f"{starter} started this job with {value}. Make the two agree, or leave this out."
+            raise experiment.error(problem, f"launch.{key}")
+    return with_launch(experiment, **facts)
+
+
+def _first_set(*names: str) -> str | None:
+    return next((name for name in names if os.environ.get(name)), None)
+
+
+def _number(name: str, *, least: int = 0, default: int | None = None) -> int:
+    text = os.environ.get(name, "")
+    if not text and default is not None:
+        return default
+    if not text.isdecimal() or int(text) < least:
+        raise ConfigError(f"{name}: expected a whole number from {least} up, got {text!r}")
+    return int(text)

@@ -1,0 +1,57 @@
+"""The `srun` and `sbatch` command lines, and the batch script.
+
+Settings go on command lines and never into `#SBATCH` lines, which have no safe way to quote.
+"""
+
+import os
+import shlex
+from pathlib import Path
+
+from primus_core.config.experiment import Experiment
+from primus_core.launch.progress import REQUEUE
+
+
+def in_allocation() -> bool:
+    return "SLURM_JOB_ID" in os.environ
+
+
+def srun(experiment: Experiment, command: list[str], *, allocate: bool = False) -> list[str]:
+    """One launcher on each node. With `allocate`, srun queues for the nodes itself."""
+    nodes, cpus = experiment.launch.nodes, experiment.launch.slurm.cpus
+    flags = [f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1", "--export=ALL", "--input=none"]
+    # The launchers end together by themselves, and Ctrl-C should reach them at the first press.
+    flags += ["--kill-on-bad-exit=0", "--wait=120", "--disable-status", "--quiet"]
+    flags += [f"--cpus-per-task={cpus}"] if cpus else ["--whole", "--cpu-bind=none"]
+    # A shell that srun started holds the resources that this step needs.
+    flags += ["--overlap"] if "SLURM_STEP_ID" in os.environ else []
+    return ["srun", *flags, *(_resources(experiment) if allocate else []), *command]
+
+
+def sbatch(experiment: Experiment, folder: Path, script: Path) -> list[str]:
+    job, logs = experiment.launch.slurm, str(folder / "logs")
+    if "\\" in logs:
+        raise experiment.error("Slurm cannot write to a folder with a backslash in its name", "output")
+    flags = [f"--job-name={folder.name}", f"--nodes={experiment.launch.nodes}", "--ntasks-per-node=1"]
+    flags += [f"--output={logs.replace('%', '%%')}/slurm-%j.log", "--open-mode=append"]
+    flags += ["--export=ALL", "--parsable", "--requeue"]
+    flags += [f"--cpus-per-task={job.cpus}"] if job.cpus else []
+    flags += [f"--signal=USR1@{job.save_before}"] if job.save_before else []
+    flags += ["--wait"] if job.wait else []
+    return ["sbatch", *flags, *_resources(experiment), str(script)]
+
+
+def _resources(experiment: Experiment) -> list[str]:
+    launch, job = experiment.launch, experiment.launch.slurm
+    named = job.model_dump(include={"partition", "account", "time", "exclude"})
+    named["gpus-per-node"] = launch.processes if launch.device != "cpu" else None
+    flags = [f"--{name}={value}" for name, value in named.items() if value]
+    return [*flags, *([] if job.cpus else ["--exclusive"]), *job.options]
+
+
+def batch_script(step: list[str]) -> str:
+    return f"""#!/bin/sh
+{shlex.join(step)}
+status=$?
+if [ "$status" -eq {REQUEUE} ]; then scontrol requeue "$SLURM_JOB_ID"; fi
+exit "$status"
+"""
