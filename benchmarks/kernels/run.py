@@ -39,7 +39,8 @@ def main() -> int:
         parser.error("this benchmark needs a GPU")
 
     modules = [importlib.import_module(f"ops.{name}") for name in args.ops]
-    cases = [case for module in modules for case in module.cases() if case.size in args.sizes]
+    found = [case for module in modules for case in module.cases()]
+    cases = [case for size in args.sizes for case in found if case.size == size]
     versions = {package: installed(package) for package in PACKAGES}
     run = {"schema": 1, **harness.measure_ceilings(), "versions": versions, "cases": []}
     print(report.heading(run), flush=True)
