@@ -74,6 +74,11 @@ INDIRECT = (
     Alias("optimizer.decay_steps", "lr_decay_iters"),
     Alias("optimizer.cooldown_steps", "lr_wsd_decay_iters"),
     Alias("parallel.virtual_stages", "num_virtual_stages_per_pipeline_rank", to_neutral=_renaming({None: 1})),
+    Alias(
+        "parallel.shard",
+        "use_distributed_optimizer",
+        to_neutral=lambda on: "optimizer" if as_bool(on) else "none",
+    ),
     Alias("checkpoint.every", "save_interval", to_neutral=_renaming({None: 0})),
     Alias("checkpoint.step", "ckpt_step"),
     Alias("log.wandb", "wandb_project"),

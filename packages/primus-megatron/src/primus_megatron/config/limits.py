@@ -31,6 +31,14 @@ def check_limits(request: Request, native: dict[str, Any]) -> None:
 
     if request.precision in ("fp8", "mxfp8"):
         refuse(f"{request.precision} is not supported on Megatron. Use bf16.", "train.precision")
+    if experiment.parallel.schedule != "1f1b":
+        refuse("Megatron has no zero-bubble schedule. The titan backend does.", "parallel.schedule")
+    if experiment.parallel.shard == "weights":
+        refuse("FSDP is not supported on Megatron. The titan backend has it.", "parallel.shard")
+    if cpu and (experiment.profile.memory or experiment.profile.nvtx):
+        refuse("this needs a GPU", "profile.memory" if experiment.profile.memory else "profile.nvtx")
+    if (experiment.profile.start_step or 0) > train.steps:
+        refuse(f"the run ends at step {train.steps}", "profile.start_step")
     if native["transformer_impl"] != "local":
         refuse(
             "Transformer Engine's layers are not supported. The default path needs none.", "transformer_impl"

@@ -12,6 +12,7 @@ _GROUPS = {
     "sft": _OUR_DATA,
     "varlen dataset": _OUR_DATA,
     "inference": _NOT_TRAINING,
+    "profiling": "use the keys under `profile`",
     "rl": _NOT_TRAINING,
     "vision": _NOT_TRAINING,
     "offline distillation*": "Primus takes its own loss, so distillation would have no effect",

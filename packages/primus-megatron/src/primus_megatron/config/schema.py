@@ -2,6 +2,7 @@
 
 import argparse
 import enum
+from functools import cache
 from typing import Literal
 
 from megatron.training.arguments import add_megatron_arguments
@@ -12,6 +13,7 @@ from primus_megatron.config.refused import why_refused
 type Kind = Literal["bool", "int", "float", "text", "path", "any"]
 
 
+@cache
 def make_parser() -> argparse.ArgumentParser:
     parser: argparse.ArgumentParser = add_megatron_arguments(argparse.ArgumentParser(add_help=False))
     return parser

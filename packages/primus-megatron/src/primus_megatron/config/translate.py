@@ -73,7 +73,11 @@ def _defaults(request: Request) -> dict[str, Any]:
     """What the file's `megatron:` section may change."""
     experiment, gpu = request.experiment, request.machine.device == "gpu"
     tuned = experiment.train.kernels != "stock"
-    sharded = request.layout.data_parallel * experiment.parallel.context > 1
+    replicas = request.layout.data_parallel * experiment.parallel.context
+    sharded = experiment.parallel.shard == "optimizer" or (
+        experiment.parallel.shard == "auto" and replicas > 1
+    )
+    groups = request.layout.data_parallel // (experiment.parallel.shard_ranks or request.layout.data_parallel)
     given = experiment.model.from_ or experiment.model.init == "portable" or request.resume
     full = experiment.train.recompute == "full"
     return {
@@ -84,8 +88,9 @@ def _defaults(request: Request) -> dict[str, Any]:
         "perform_initialization": not given,
         "sequence_parallel": tuned and experiment.parallel.tensor > 1,
         "use_distributed_optimizer": sharded,
-        "overlap_grad_reduce": sharded and gpu,
-        "overlap_param_gather": sharded and gpu and experiment.native.get("use_distributed_optimizer", True),
+        "num_distributed_optimizer_instances": groups,
+        "overlap_grad_reduce": replicas > 1 and gpu,
+        "overlap_param_gather": replicas > 1 and gpu and sharded,
         "dist_ckpt_optim_fully_reshardable": True,
         "recompute_method": "uniform" if full else None,
         "recompute_num_layers": 1 if full else None,

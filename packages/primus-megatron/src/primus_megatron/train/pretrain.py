@@ -17,6 +17,7 @@ from primus_megatron.model.kernels import use_kernels
 from primus_megatron.model.loss import fused_loss, stock_loss
 from primus_megatron.train.arguments import configure
 from primus_megatron.train.observer import Observer
+from primus_megatron.train.profiling import Profiling
 from primus_megatron.train.step import ForwardStep, iterators
 
 
@@ -34,7 +35,7 @@ def train(run: Run) -> None:
     loss = _choose_loss(run)
     forward_step = ForwardStep(loss, experiment.model.vocab_size)
     callbacks = CallbackManager()
-    callbacks.add(Observer(run))
+    callbacks.add([Observer(run), Profiling(run)])
     context = callbacks.callback_context
     evaluated: set[int] = set()
 

@@ -1,0 +1,88 @@
+"""One workload on transformers, as fast as we know how to make it. `training.py` runs this.
+
+The arithmetic is that of Primus: bf16 compute, gradients added up in fp32, clipping, and AdamW on fp32
+master weights. Attention goes to cuDNN first, which is the fastest of PyTorch's kernels on Hopper.
+"""
+
+import json
+import sys
+import time
+
+import torch
+import transformers
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from primus_core import load_experiment
+from primus_core.model.huggingface import to_config
+
+
+def build(config, variant):
+    """The model, and a function from hidden states and targets to the summed loss."""
+    if variant == "liger":
+        from liger_kernel.transformers import LigerFusedLinearCrossEntropyLoss, monkey_patch
+
+        monkey_patch.MODEL_TYPE_TO_APPLY_LIGER_FN[config.model_type]()
+    with torch.device("cuda"):
+        model = transformers.AutoModelForCausalLM.from_config(
+            config, dtype=torch.bfloat16, attn_implementation="sdpa"
+        )
+    if variant == "liger":
+        fused = LigerFusedLinearCrossEntropyLoss(reduction="sum")
+        return model, lambda hidden, targets: fused(model.lm_head.weight, hidden, targets)
+    for layer in model.model.layers:
+        layer.compile(dynamic=False)
+
+    @torch.compile(dynamic=False)
+    def loss(hidden, targets):
+        return torch.nn.functional.cross_entropy(model.lm_head(hidden).float(), targets, reduction="sum")
+
+    return model, loss
+
+
+def main(variant, file, *overrides):
+    experiment = load_experiment(file, overrides)
+    train, length = experiment.train, experiment.data.seq_length
+    model, summed_loss = build(transformers.AutoConfig.for_model(**to_config(experiment.model)), variant)
+    weights = list(model.parameters())
+    masters = [weight.detach().float() for weight in weights]
+    for weight, master in zip(weights, masters, strict=True):
+        master.grad = torch.zeros_like(master)
+
+        def accumulate(weight, total=master.grad):
+            total.add_(weight.grad)
+            weight.grad = None
+
+        weight.register_post_accumulate_grad_hook(accumulate)
+    optimizer = torch.optim.AdamW(masters, lr=experiment.optimizer.lr, betas=(0.9, 0.95), fused=True)
+
+    steps = []
+    backends = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
+    for _ in range(train.steps):
+        began, total = time.perf_counter(), 0
+        rows = torch.randint(
+            experiment.model.vocab_size, (train.global_batch_size, length + 1), device="cuda"
+        )
+        for batch in rows.split(train.micro_batch_size):
+            with sdpa_kernel(backends, set_priority=True):
+                hidden = model.model(batch[:, :-1], use_cache=False).last_hidden_state
+            loss = summed_loss(hidden.flatten(0, 1), batch[:, 1:].flatten()) / (len(rows) * length)
+            loss.backward()
+            total += loss.detach()
+        torch.nn.utils.clip_grad_norm_(masters, experiment.optimizer.clip_grad)
+        optimizer.step()
+        with torch.no_grad():
+            torch._foreach_copy_(weights, masters)
+        optimizer.zero_grad(set_to_none=False)
+        loss = float(total)  # waits for the GPU
+        steps.append(
+            {
+                "seconds": time.perf_counter() - began,
+                "loss": loss,
+                "peak_memory": torch.cuda.max_memory_allocated(),
+            }
+        )
+    print(json.dumps(steps))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

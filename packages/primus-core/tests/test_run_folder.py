@@ -1,0 +1,45 @@
+"""Events and checkpoint marks."""
+
+import json
+
+import pytest
+
+from primus_core import ConfigError, load_experiment, read_events
+from primus_core.run.checkpoints import Checkpoint, complete_checkpoints, mark_complete, starting_point
+from primus_core.run.events import append_event
+
+
+def test_a_torn_line_costs_only_itself(tmp_path):
+    append_event(tmp_path, "step", step=1)
+    with (tmp_path / "events.jsonl").open("a") as stream:
+        stream.write('{"schema": 1, "kind": "st')
+    assert len(read_events(tmp_path)) == 1
+    append_event(tmp_path, "step", step=2, loss=float("nan"))
+    assert [event["step"] for event in read_events(tmp_path)] == [1, 2]
+    assert "NaN" not in (tmp_path / "events.jsonl").read_text()
+
+
+def save(run, step, keep=0, complete=True):
+    path = run / "checkpoints" / f"step-{step}"
+    path.mkdir(parents=True)
+    if complete:
+        mark_complete(Checkpoint(path, step, 16 * step), load_experiment().to_dict(), keep)
+    return path
+
+
+def test_only_complete_checkpoints_count_toward_keep(tmp_path):
+    for step, complete in [(1, True), (2, True), (9, False), (10, True)]:
+        save(tmp_path, step, keep=2, complete=complete)
+    assert [each.step for each in complete_checkpoints(tmp_path)] == [2, 10]
+
+
+def test_going_back_in_place_is_refused(tmp_path):
+    save(tmp_path, 1), save(tmp_path, 2)
+    with pytest.raises(ConfigError, match="would overwrite the later checkpoints"):
+        starting_point(load_experiment(None, ["checkpoint.step=1"]), tmp_path)
+
+
+def test_a_newer_format_is_refused_and_not_passed_over(tmp_path):
+    (save(tmp_path, 1) / "primus.json").write_text(json.dumps({"version": 2}))
+    with pytest.raises(ConfigError, match="newer Primus"):
+        complete_checkpoints(tmp_path)
