@@ -1,0 +1,7 @@
+"""`primus-maxtext`."""
+
+from primus_core import backend
+
+
+def main() -> int:
+    return backend.main(backend="maxtext")

@@ -1,0 +1,65 @@
+"""The choice of attention kernel and of what to recompute."""
+
+from typing import Any
+
+from primus_core.backend import Experiment, Machine, Request
+from primus_maxtext.config.refused import REMAT_TENSORS
+
+_ATTENTION = ("dot_product", "cudnn_flash_jax", "flash")
+_REMAT = {"none": "none", "selective": "minimal_with_context", "full": "full"}
+_SELECTIVE = (
+    *("minimal", "minimal_with_context", "save_dot_with_context_except_mlp", "save_dot_except_mlpwi"),
+    *("save_dot_except_mlp", "save_qkv_proj", "save_out_proj", "custom"),
+)
+
+
+def attention(experiment: Experiment, machine: Machine, precision: str) -> tuple[str, str]:
+    """MaxText's name for the kernel, and the reason for it."""
+    no_cudnn = _why_no_cudnn(experiment, machine, precision)
+    if asked := experiment.native.get("attention"):
+        if asked not in _ATTENTION:
+            raise experiment.error(f"Primus supports {', '.join(_ATTENTION)}", "maxtext.attention")
+        if asked == "cudnn_flash_jax" and no_cudnn:
+            raise experiment.error(no_cudnn, "maxtext.attention")
+        if asked == "flash" and machine.device == "cpu":
+            raise experiment.error("this kernel needs a GPU", "maxtext.attention")
+        return asked, "maxtext.attention asks for it"
+    if experiment.train.kernels == "stock":
+        return "autoselected", "train.kernels is stock"
+    return ("dot_product", no_cudnn) if no_cudnn else ("cudnn_flash_jax", "cuDNN's fused attention fits")
+
+
+def _why_no_cudnn(experiment: Experiment, machine: Machine, precision: str) -> str | None:
+    width = experiment.model.head_dim
+    if machine.vendor != "nvidia":
+        return "cuDNN attention needs an NVIDIA GPU"
+    if precision == "fp32":
+        return "cuDNN attention has no fp32"
+    if experiment.parallel.context > 1:
+        return "MaxText's cuDNN attention cannot split the context"
+    if width % 8 or width > 128:
+        return f"cuDNN attention needs a head_dim that is a multiple of 8 and at most 128, not {width}"
+    if experiment.data.seq_length % 2:
+        return "cuDNN attention needs an even data.seq_length"
+    return None
+
+
+def check_attention_options(experiment: Experiment, kernel: str) -> None:
+    for key in ("float32_qk_product", "float32_logits"):
+        if experiment.native.get(key) and kernel != "dot_product":
+            raise experiment.error("only `attention: dot_product` reads this", f"maxtext.{key}")
+
+
+def recomputation(request: Request) -> dict[str, Any]:
+    experiment, own = request.experiment, request.experiment.native
+    recompute = experiment.train.recompute
+    policy = own.get("remat_policy", _REMAT[recompute])
+    if policy != _REMAT[recompute]:
+        if policy not in (*_SELECTIVE, *_REMAT):
+            raise experiment.error(f"Primus supports {', '.join(_SELECTIVE)}", "maxtext.remat_policy")
+        if recompute != (needed := policy if policy in _REMAT else "selective"):
+            raise experiment.error(f"this needs train.recompute {needed}", "maxtext.remat_policy")
+    for key in REMAT_TENSORS:
+        if key in own and policy != "custom":
+            raise experiment.error("only `remat_policy: custom` reads this", f"maxtext.{key}")
+    return {"remat_policy": policy}

@@ -1,0 +1,97 @@
+"""An experiment as MaxText's settings and JAX's environment."""
+
+import os
+from operator import attrgetter
+from typing import Any
+
+from primus_core.backend import Request, Translation
+from primus_maxtext.config import kernels
+from primus_maxtext.config.aliases import DIRECT
+from primus_maxtext.config.architecture import architecture
+from primus_maxtext.config.limits import check_limits
+from primus_maxtext.config.mesh import batch_sizes, mesh
+from primus_maxtext.config.precision import precision
+from primus_maxtext.model.names import is_scanned
+
+# The parts of MaxText that would reach the network, or do what core does for every engine.
+_SWITCHED_OFF = {
+    "enable_goodput_recording": False,
+    "monitor_goodput": False,
+    "enable_tensorboard": False,
+    "skip_jax_distributed_system": True,  # the worker has joined the other hosts by then
+    "abort_on_nan_loss": False,
+    "abort_on_inf_loss": False,
+    "eval_interval": -1,
+    "packing": False,
+}
+_DEFAULTS = {"jax_cache_dir": "", "log_config": False}
+
+
+def translate(request: Request) -> Translation:
+    experiment = request.experiment
+    check_limits(request)
+    _check_resume(request)
+    _check_loss(request)
+    attention, _ = kernels.attention(experiment, request.machine, request.precision)
+    kernels.check_attention_options(experiment, attention)
+    native = (
+        _DEFAULTS
+        | {alias.native: attrgetter(alias.neutral)(experiment) for alias in DIRECT}
+        | architecture(experiment.model)
+        | mesh(request)
+        | batch_sizes(request)
+        | precision(request)
+        | kernels.recomputation(request)
+        | {"attention": attention, "hardware": request.machine.device}
+        | _folders(request)
+        | _SWITCHED_OFF
+        | experiment.native
+    )
+    # JAX would otherwise keep a quarter of each GPU free.
+    env = {"XLA_PYTHON_CLIENT_MEM_FRACTION": "0.9"} if request.machine.device == "gpu" else {}
+    forced, notes = _forced_env(request)
+    return Translation(native, start="host", env=env, forced_env=forced, notes=notes)
+
+
+def _folders(request: Request) -> dict[str, Any]:
+    return {
+        "base_output_directory": str(request.output),
+        "run_name": "logs",
+        "load_full_state_path": str(request.resume.path) if request.resume else "",
+    }
+
+
+def _forced_env(request: Request) -> tuple[dict[str, str], tuple[str, ...]]:
+    experiment, machine = request.experiment, request.machine
+    given = os.environ | experiment.env
+    # Never empty, or MaxText fills it with flags that dump every compiled program to the temp folder.
+    if machine.device == "cpu":
+        devices = request.layout.world_size // experiment.launch.nodes
+        flags = [given.get("XLA_FLAGS", ""), f"--xla_force_host_platform_device_count={devices}"]
+    else:
+        flags = ["--xla_gpu_enable_latency_hiding_scheduler=true", given.get("XLA_FLAGS", "")]
+        flags += ["--xla_gpu_deterministic_ops=true"] * experiment.train.deterministic
+    # Named, so that JAX fails when the GPUs do not load, and never looks for a TPU's metadata server.
+    platforms = {None: "cpu", "nvidia": "cuda,cpu", "amd": "rocm,cpu"}[machine.vendor]
+    env = {"DECOUPLE_GCLOUD": "TRUE", "JAX_PLATFORMS": platforms, "XLA_FLAGS": " ".join(flags).strip()}
+    changed = [
+        name for name in ("DECOUPLE_GCLOUD", "JAX_PLATFORMS") if given.get(name, env[name]) != env[name]
+    ]
+    return env, tuple(f"this run sets {name}={env[name]} in place of {given[name]}" for name in changed)
+
+
+def _check_resume(request: Request) -> None:
+    experiment = request.experiment
+    if request.resume and (saved := is_scanned(request.resume.experiment())) != is_scanned(experiment):
+        raise experiment.error(
+            f"the checkpoint was saved with scan_layers {str(saved).lower()}, which lays its tensors out in "
+            "another way. Keep that value, or export it and name the export in model.from.",
+            "maxtext.scan_layers",
+        )
+
+
+def _check_loss(request: Request) -> None:
+    experiment = request.experiment
+    own = experiment.native
+    if own.get("vocab_tiling_ag_once") and own.get("num_vocab_tiling", 1) == 1:
+        raise experiment.error("this needs num_vocab_tiling above 1", "maxtext.vocab_tiling_ag_once")

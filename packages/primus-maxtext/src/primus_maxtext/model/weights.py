@@ -1,0 +1,54 @@
+"""Giving MaxText's sharded parameters their first values."""
+
+import zlib
+from typing import Any
+
+import jax
+import numpy as np
+from flax import nnx
+
+from primus_core.backend import Experiment, PrimusError
+from primus_core.training import Weights
+from primus_maxtext.model.names import LAYER_AXIS, Parameter, is_scanned, parameters
+
+
+def set_first_weights(state: Any, experiment: Experiment, weights: Weights | None) -> None:
+    """With no `weights`, they are drawn on the devices."""
+    expected = parameters(experiment.model, is_scanned(experiment))
+    flat = nnx.to_flat_state(nnx.filter_state(state, nnx.Param))
+    variables = {".".join(map(str, path)): variable for path, variable in flat}
+    if odd := variables.keys() ^ expected.keys():
+        raise PrimusError(f"MaxText's model and the description disagree on {', '.join(sorted(odd))}")
+    for path, variable in variables.items():
+        old = variable.get_value()
+        if weights:
+            variable.set_value(_filled(old, expected[path], weights))
+        elif not path.endswith(("scale", "bias")):
+            variable.set_value(_drawn(old, path, experiment))
+
+
+def _filled(old: jax.Array, parameter: Parameter, weights: Weights) -> jax.Array:
+    """A host holds its own shards and one layer's tensor at a time."""
+    places = {str(shard.index): shard.index for shard in old.addressable_shards}
+    shards = {key: np.empty(old.sharding.shard_shape(old.shape), old.dtype) for key in places}
+    for layer, slot in enumerate(parameter.slots):
+        whole = slot.put([weights(name) for name in slot.names])
+        for key, index in places.items():
+            if parameter.stacked:
+                np.moveaxis(shards[key], LAYER_AXIS, 0)[layer] = whole[
+                    index[:LAYER_AXIS] + index[LAYER_AXIS + 1 :]
+                ]
+            else:
+                shards[key][...] = whole[index]
+    return jax.make_array_from_callback(old.shape, old.sharding, lambda index: shards[str(index)])
+
+
+def _drawn(old: jax.Array, path: str, experiment: Experiment) -> jax.Array:
+    # MaxText's own spread ignores init_std, and its embedding's spread of 1 is far too wide to tie.
+    def draw() -> jax.Array:
+        key = jax.random.key(experiment.train.seed, impl="threefry2x32")
+        key = jax.random.fold_in(key, zlib.crc32(path.encode()))
+        return experiment.model.init_std * jax.random.normal(key, old.shape, old.dtype)
+
+    drawn: jax.Array = jax.jit(draw, out_shardings=old.sharding)()
+    return drawn

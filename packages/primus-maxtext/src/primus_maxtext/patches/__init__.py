@@ -1,0 +1,89 @@
+"""Every change that the adapter makes to MaxText or to JAX, as data. The replacements are beside this file.
+
+MaxText's trainer takes no callbacks, so the run's data, weights and reports enter it this way too.
+"""
+
+from collections.abc import Callable
+
+from primus_core.backend import Patch, Replace, Request
+from primus_maxtext.config.mesh import splits_only_the_optimizer
+
+_TRAIN = "maxtext.trainers.pre_train.train"
+_UTILS = "maxtext.utils.maxtext_utils"
+
+
+def _patch(
+    name: str, reason: str, targets: dict[str, str], skip: Callable[[Request], str | None] = lambda _: None
+) -> Patch:
+    replaces = [Replace(target, f"{__name__}.{make}") for target, make in targets.items()]
+    return Patch(name, reason, replaces, "==0.2.7", skip=skip, required=True)
+
+
+def _skip_tied_output(request: Request) -> str | None:
+    if not request.experiment.model.tie_embeddings:
+        return "the output layer is not tied"
+    return None if request.precision == "fp32" else "this run computes in bf16"
+
+
+def _skip_accumulation(request: Request) -> str | None:
+    if not splits_only_the_optimizer(request):
+        return "this run does not split the optimizer's state alone"
+    return None if request.layout.micro_batches > 1 else "a step has one micro-batch"
+
+
+def _skip_interface(request: Request) -> str | None:
+    needed = request.machine.device == "cpu" and request.experiment.launch.nodes > 1
+    return None if needed else "this run does not join the CPUs of several hosts"
+
+
+PATCHES = (
+    _patch(
+        "batches",
+        "feeds core's batches, and lets a data error fail the run where MaxText would exit 0",
+        {
+            "maxtext.input_pipeline.input_pipeline_interface:create_data_iterator": "hooks:batches",
+            "maxtext.common.data_loader:loader_exception_guard": "hooks:unguarded",
+        },
+    ),
+    _patch(
+        "first_weights",
+        "starts from the weights that model.from or model.init asks for",
+        {f"{_UTILS}:setup_training_state": "hooks:first_weights"},
+    ),
+    _patch(
+        "observer",
+        "reports, evaluates and saves after the steps that the experiment names, where MaxText counts from 0",
+        {
+            f"{_TRAIN}:training_loop_iteration": "hooks:observed",
+            "maxtext.utils.train_utils:create_checkpoint_manager": "hooks:no_manager",
+        },
+    ),
+    _patch(
+        "schedule",
+        "follows core's learning rate, where MaxText's starts at 0 and counts in fractions of the run",
+        {f"{_UTILS}:create_learning_rate_schedule": "arithmetic:schedule"},
+    ),
+    _patch(
+        "rotary_frequencies",
+        "takes them from the model's description, where MaxText fixes Llama 3's scaling factor at 8",
+        {"maxtext.layers.embeddings:RotaryEmbedding.timescale": "arithmetic:timescale"},
+    ),
+    _patch(
+        "fp32_tied_output",
+        "MaxText rounds a tied output layer to bf16 whatever the precision",
+        {"maxtext.layers.nnx_decoders:attend_on_embedding": "arithmetic:tied_output"},
+        _skip_tied_output,
+    ),
+    _patch(
+        "fp32_accumulation",
+        "with the optimizer's state split, MaxText adds up the gradients of micro-batches in bf16",
+        {f"{_TRAIN}:gradient_accumulation_loss_and_grad": "arithmetic:accumulation"},
+        _skip_accumulation,
+    ),
+    _patch(
+        "gloo_interface",
+        "has JAX's CPU collectives listen on GLOO_SOCKET_IFNAME, or on loopback when MASTER_ADDR is there",
+        {"jax._src.lib:_jax.make_gloo_tcp_collectives": "hooks:gloo_interface"},
+        _skip_interface,
+    ),
+)

@@ -1,0 +1,43 @@
+"""Where MaxText's numbers would differ from what the experiment says."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from primus_core.backend import Schedule
+from primus_core.training import rotary_frequencies
+from primus_maxtext.patches.hooks import Function
+from primus_maxtext.train.observer import OBSERVER
+
+
+def schedule(original: Function) -> Function:
+    def create(config: Any) -> Function:
+        rate = Schedule.of(OBSERVER.get().run.experiment)
+        # A table, so that the formula stands only in core. The rate is constant past its end.
+        last = min(config.steps, rate.end)
+        table = np.array([rate(step) for step in range(1, last + 1)], np.float32)
+
+        def lookup(done: int | jax.Array) -> Any:
+            return rate(done + 1) if isinstance(done, int) else jnp.take(table, done, mode="clip")
+
+        return lookup
+
+    return create
+
+
+def timescale(original: property) -> property:
+    return property(lambda self: jnp.asarray(1 / rotary_frequencies(OBSERVER.get().run.experiment.model)))
+
+
+def tied_output(original: Function) -> Function:
+    return lambda hidden, table, *_: jnp.einsum("...e,ve->...v", hidden, table)
+
+
+def accumulation(original: Function) -> Function:
+    def accumulate(loss: Function, config: Any, *rest: Any) -> Any:
+        # In that function, the switch does nothing but cast the weights and their gradients.
+        return original(loss, config.replace(shard_optimizer_over_data=False), *rest)
+
+    return accumulate

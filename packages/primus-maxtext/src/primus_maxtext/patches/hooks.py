@@ -1,0 +1,55 @@
+"""Where the run enters MaxText's trainer."""
+
+import os
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+from primus_maxtext.model.weights import set_first_weights
+from primus_maxtext.train.batches import iterators
+from primus_maxtext.train.hosts import meets_on_loopback
+from primus_maxtext.train.observer import OBSERVER
+
+type Function = Callable[..., Any]
+
+
+def batches(original: Function) -> Function:
+    return lambda config, mesh: iterators(OBSERVER.get().run, config, mesh)
+
+
+def unguarded(original: Function) -> Function:
+    return lambda config: nullcontext()
+
+
+def first_weights(original: Function) -> Function:
+    def setup(*args: Any, **kwargs: Any) -> Any:
+        made, run = original(*args, **kwargs), OBSERVER.get().run
+        if not run.plan.resume:
+            set_first_weights(made[0]["model"], run.experiment, run.first_weights())
+        return made
+
+    return setup
+
+
+def observed(original: Function) -> Function:
+    def iteration(device: dict[str, Any], loop: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+        observer = OBSERVER.get()
+        observer.before_step(loop["step"] + 1)
+        metrics = original(device, loop, *args, **kwargs)
+        observer.after_step(loop["step"] + 1, metrics["scalar"], device, loop)
+        return metrics
+
+    return iteration
+
+
+def no_manager(original: Function) -> Function:
+    """A manager would resume from the newest folder that it finds, complete or not."""
+    return lambda *args: None
+
+
+def gloo_interface(original: Function) -> Function:
+    def make(**options: Any) -> Any:
+        interface = os.environ.get("GLOO_SOCKET_IFNAME") or ("lo" if meets_on_loopback() else None)
+        return original(**options, interface=interface)
+
+    return make

@@ -1,0 +1,70 @@
+"""Core's batches as the sharded arrays that MaxText's steps take."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
+from typing import Any
+
+import jax
+import numpy as np
+from maxtext.utils.sharding import get_input_data_sharding
+from numpy.typing import NDArray
+
+from primus_core.backend import PrimusError
+from primus_core.training import Batch, Run
+
+type Arrays = dict[str, jax.Array]
+type Read = Callable[[Sequence[int]], Batch]
+
+_FIELDS = tuple(
+    f"{side}{part}" for side in ("inputs", "targets") for part in ("", "_position", "_segmentation")
+)
+
+
+class _Feed:
+    """Batches of `rows` samples, which each host reads its own part of.
+
+    MaxText loads at least a row for each device. Where that is more than it trains on, it drops the last.
+    """
+
+    def __init__(self, read: Read, starts: range, loaded: int, length: int, sharding: Any) -> None:
+        self._read, self._starts, self._sharding = read, starts, sharding
+        self._shape = (loaded, length)
+
+    def __iter__(self) -> Iterator[Arrays]:
+        return map(self._batch, self._starts)
+
+    def _batch(self, first: int) -> Arrays:
+        @cache
+        def rows(start: int, stop: int) -> dict[str, NDArray[np.int32]]:
+            return _fields(self._read([first + row % self._starts.step for row in range(start, stop)]))
+
+        def sharded(name: str) -> jax.Array:
+            def shard(index: Any) -> NDArray[np.int32]:
+                return rows(*index[0].indices(self._shape[0])[:2])[name][:, index[1]]
+
+            return jax.make_array_from_callback(self._shape, self._sharding, shard)
+
+        return {name: sharded(name) for name in _FIELDS}
+
+
+def iterators(run: Run, config: Any, mesh: Any) -> tuple[Iterator[Arrays], _Feed | None]:
+    """The steps that are left, and the micro-batches of an evaluation, which can be read many times."""
+    experiment, resume = run.experiment, run.plan.resume
+    rows, length = experiment.train.global_batch_size, experiment.data.seq_length
+    sharding = get_input_data_sharding(config, mesh)
+    first, end = (run.samples_before(done + 1) for done in (resume.step if resume else 0, config.steps))
+    train = _Feed(
+        run.batches.train, range(first, end, rows), config.global_batch_size_to_load, length, sharding
+    )
+    starts = range(0, experiment.eval.steps * rows, config.micro_batch_size_to_eval_on)
+    held_out = _Feed(run.batches.eval, starts, config.global_batch_size_to_load_eval, length, sharding)
+    return iter(train), held_out if starts else None
+
+
+def _fields(batch: Batch) -> dict[str, NDArray[np.int32]]:
+    if batch.segments is not None:
+        raise PrimusError("the maxtext backend cannot train on rows of packed samples")
+    # MaxText takes segment 0 for padding, and leaves those targets out of the loss.
+    inputs = (batch.tokens, batch.positions, np.ones_like(batch.tokens))
+    targets = (batch.targets, batch.positions, batch.loss_mask)
+    return {name: each.astype(np.int32) for name, each in zip(_FIELDS, inputs + targets, strict=True)}

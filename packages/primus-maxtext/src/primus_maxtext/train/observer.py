@@ -1,0 +1,94 @@
+"""What happens between MaxText's steps: reports, evaluations, saves and traces."""
+
+import resource
+from contextvars import ContextVar
+from typing import Any
+
+import jax
+from flax.core.spmd import logical_axis_rules
+
+from primus_core.backend import Schedule
+from primus_core.training import Run
+from primus_maxtext.train.checkpoints import save
+from primus_maxtext.train.hosts import StopRequest
+
+
+class Stopped(Exception):
+    """The run was asked to stop, and has saved."""
+
+
+class Observer:
+    def __init__(self, run: Run, config: Any) -> None:
+        self.run, self._config = run, config
+        self._rate = Schedule.of(run.experiment)
+        self._stop = StopRequest()
+        self._first = run.plan.resume.step + 1 if run.plan.resume else 1
+        self._unreported: list[tuple[int, dict[str, Any]]] = []
+        start, steps = run.experiment.profile.start_step, run.experiment.profile.steps
+        self._traced = range(max(start, self._first), start + steps) if start else range(0)
+
+    def before_step(self, step: int) -> None:
+        if step == self._first:
+            self.run.start_clock()
+        if step in self._traced[:1]:
+            self.report()
+            jax.profiler.start_trace(self.run.plan.output / "profile")
+
+    def after_step(
+        self, step: int, metrics: dict[str, Any], device: dict[str, Any], loop: dict[str, Any]
+    ) -> None:
+        """The step has been queued. Reporting it only after the next is queued keeps the devices busy."""
+        experiment = self.run.experiment
+        self.report()
+        self._unreported.append((step, metrics))
+        last = step == experiment.train.steps
+        stops = self._stop.reached(step) and not last
+        if step in self._traced and (step == self._traced[-1] or last or stops):
+            self.report()
+            jax.profiler.stop_trace()
+        if experiment.checkpoint.enabled and (last or stops or _due(step, experiment.checkpoint.every)):
+            self.report()
+            path = self.run.plan.output / "checkpoints" / f"step-{step}"
+            save(path, device["state"], self._config)
+            self.run.saved(step, path)
+        if experiment.eval.steps and (last or _due(step, experiment.eval.every)):
+            self.report()
+            self.run.evaluated(step, self._evaluate(device, loop["eval_data_iterator"]))
+        if stops:
+            raise Stopped
+
+    def report(self) -> None:
+        """Wait for the queued step, if there is one, and report it."""
+        while self._unreported:
+            step, metrics = self._unreported.pop()
+            self.run.step(
+                step,
+                loss=float(metrics["learning/lm_loss"]),
+                grad_norm=float(metrics["learning/raw_grad_norm"]),
+                lr=self._rate(step),
+                peak_memory=_peak_memory(),
+            )
+
+    def _evaluate(self, device: dict[str, Any], batches: Any) -> float:
+        sums = []
+        for batch in batches:
+            with jax.set_mesh(device["mesh"]), logical_axis_rules(self._config.logical_axis_rules_for_eval):
+                sums.append(device["p_eval_step"](device["state"], batch)["scalar"])
+        loss, tokens = (
+            sum(float(each[f"evaluation/total_{name}"]) for each in sums) for name in ("loss", "weights")
+        )
+        return loss / max(tokens, 1)
+
+
+def _due(step: int, every: int) -> bool:
+    return every > 0 and step % every == 0
+
+
+def _peak_memory() -> int:
+    """Bytes, on the device of this host that needed most."""
+    peaks = [stats["peak_bytes_in_use"] for each in jax.local_devices() if (stats := each.memory_stats())]
+    return int(max(peaks, default=resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024))
+
+
+# How the patches, which are made before the run starts, reach it.
+OBSERVER: ContextVar[Observer] = ContextVar("observer")
