@@ -40,5 +40,5 @@ def tilings(chip: Chip, dtype: torch.dtype, key_dim: int, value_dim: int) -> Til
     return Tilings(
         prepare=Tiling(64, 0, 4, min(stages, 2)),
         scan=Tiling(keys, 64, 4, stages),
-        gradients=Tiling(64 if values <= 128 else 32, values, 4, 1),
+        gradients=Tiling(64 if values <= 64 else 32, values, 4, 1),
     )
