@@ -1,0 +1,1 @@
+"""From an experiment to TorchTitan's settings. Only `schema` imports the engine."""

@@ -1,0 +1,56 @@
+"""What this adapter cannot do, and native settings that would have no effect, refused before a run starts."""
+
+from primus_core.backend import Request
+from primus_titan.config.layout import RESHARD, splits_weights
+
+
+def check_limits(request: Request) -> None:
+    experiment, own = request.experiment, request.experiment.native
+    train, profile = experiment.train, experiment.profile
+    if request.precision not in ("fp32", "bf16"):
+        raise experiment.error(
+            f"{request.precision} is not supported on TorchTitan. Use bf16.", "train.precision"
+        )
+    for key in ("memory", "nvtx"):
+        if getattr(profile, key) and request.machine.device == "cpu":
+            raise experiment.error("this needs a GPU", f"profile.{key}")
+    if (profile.start_step or 0) > train.steps:
+        raise experiment.error(f"the run ends at step {train.steps}", "profile.start_step")
+    if experiment.parallel.schedule != "1f1b":
+        if own.get("compile.enable"):
+            problem = "PyTorch cannot split a compiled backward pass, as zero-bubble schedules must"
+            raise experiment.error(problem, "titan.compile.enable")
+        if train.recompute == "selective":
+            problem = "a zero-bubble schedule goes backward twice, which selective cannot. Use full or none."
+            raise experiment.error(problem, "train.recompute")
+    if "loss" in own.get("compile.components", ()) and train.kernels != "stock":
+        problem = "the tuned loss is a kernel already. Leave `loss` out, or set train.kernels to stock."
+        raise experiment.error(problem, "titan.compile.components")
+    _check_values(request)
+    _check_effect(request)
+
+
+def _check_values(request: Request) -> None:
+    for key, value in request.experiment.native.items():
+        if key.endswith(("gc_freq", "timeout_seconds")) and value < 1:
+            raise request.experiment.error(f"expected at least 1; got {value}", f"titan.{key}")
+        if key.endswith("selective_ac_option") and value != "op" and not (value.isdigit() and int(value)):
+            problem = f"expected op, or n to recompute every nth layer; got {value!r}"
+            raise request.experiment.error(problem, f"titan.{key}")
+
+
+def _check_effect(request: Request) -> None:
+    experiment, own = request.experiment, request.experiment.native
+    recompute = experiment.train.recompute
+    needs = {
+        "activation_checkpoint.": (recompute != "none", "train.recompute"),
+        "activation_checkpoint.selective": (recompute == "selective", "train.recompute selective"),
+        "compile.components": (own.get("compile.enable"), "titan.compile.enable"),
+        "compile.backend": (own.get("compile.enable"), "titan.compile.enable"),
+        "debug.deterministic_": (experiment.train.deterministic, "train.deterministic"),
+        "parallelism.pipeline_": (experiment.parallel.pipeline > 1, "parallel.pipeline above 1"),
+        RESHARD: (splits_weights(request), "weights that are split over ranks (parallel.shard)"),
+    }
+    for prefix, (met, need) in needs.items():
+        if not met and (keys := [f"titan.{key}" for key in own if key.startswith(prefix)]):
+            raise experiment.error(f"this has no effect without {need}", *keys)

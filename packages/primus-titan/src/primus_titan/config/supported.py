@@ -1,0 +1,48 @@
+"""The neutral keys that this adapter carries out. One that core gains later is refused until it is listed."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from primus_core.backend import Experiment
+
+# Core does all that these ask.
+_CORE = "version backend output data launch log env"
+_SUPPORTED = {
+    "": f"{_CORE} model train optimizer parallel checkpoint eval profile",
+    "model": (
+        "preset from_ init init_std num_layers hidden_size ffn_hidden_size num_heads num_kv_heads head_dim "
+        "vocab_size max_positions tie_embeddings qkv_bias qk_norm norm_eps rope_theta rope_scaling"
+    ),
+    "model.rope_scaling": "type factor original_positions low_freq_factor high_freq_factor",
+    "train": "steps global_batch_size micro_batch_size precision kernels recompute seed deterministic",
+    "optimizer": (
+        "lr min_lr warmup_steps schedule decay_steps cooldown_steps weight_decay beta1 beta2 eps clip_grad"
+    ),
+    "parallel": "tensor pipeline virtual_stages schedule context expert shard shard_ranks",
+    "checkpoint": "enabled every keep from_ step",
+    "eval": "every steps",
+    "profile": "start_step steps nvtx memory",
+}
+_CHOICES = {"model.rope_scaling.type": ("linear", "llama3")}
+
+
+def check_supported(experiment: Experiment) -> None:
+    for key, value in _unsupported(experiment, ""):
+        inner = [f"{key}.{name}" for name in getattr(type(value), "model_fields", ())]
+        what = key if inner else f"{key} {value}"
+        raise experiment.error(
+            f"{what} is not supported on TorchTitan. The megatron backend has it.",
+            *(key, *inner, "model.preset", "model.from") if key.startswith("model.") else (key, *inner),
+        )
+
+
+def _unsupported(section: Any, path: str) -> Iterator[tuple[str, Any]]:
+    for name, field in type(section).model_fields.items():
+        key, value = f"{path}.{name}".lstrip("."), getattr(section, name)
+        if name not in _SUPPORTED[path].split():
+            if value != field.get_default(call_default_factory=True):
+                yield key, value
+        elif key in _SUPPORTED and value is not None:
+            yield from _unsupported(value, key)
+        elif value not in _CHOICES.get(key, [value]):
+            yield key, value

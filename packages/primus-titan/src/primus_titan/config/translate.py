@@ -1,0 +1,53 @@
+"""An experiment as the fields of TorchTitan's `JobConfig`, under dotted names."""
+
+from operator import attrgetter
+from typing import Any
+
+from primus_core.backend import Request, Translation
+from primus_titan.config.aliases import DIRECT
+from primus_titan.config.layout import layout_settings
+from primus_titan.config.limits import check_limits
+from primus_titan.config.supported import check_supported
+
+SPEC = "primus"
+"""The name under which the worker registers its train spec, its model's shape and its converter."""
+
+
+def translate(request: Request) -> Translation:
+    experiment = request.experiment
+    check_supported(experiment)
+    check_limits(request)
+    direct = {alias.native: alias.to_native(attrgetter(alias.neutral)(experiment)) for alias in DIRECT}
+    native = _defaults(request) | experiment.native | direct | layout_settings(request) | _contract(request)
+    return Translation(dict(sorted(native.items())))
+
+
+def _defaults(request: Request) -> dict[str, Any]:
+    """What the file's `titan:` section may change."""
+    stock = request.experiment.train.kernels == "stock"
+    return {
+        "activation_checkpoint.selective_ac_option": "op",
+        "compile.components": ["model", "loss"] if stock else ["model"],
+        # A save or the first evaluation can outlast TorchTitan's 100 seconds.
+        "comm.init_timeout_seconds": 600,
+        "comm.train_timeout_seconds": 600,
+    }
+
+
+def _contract(request: Request) -> dict[str, Any]:
+    """What gives the neutral keys the same meaning as on other engines."""
+    experiment = request.experiment
+    return {
+        "job.dump_folder": str(request.output),
+        "model.name": SPEC,
+        "model.flavor": SPEC,
+        "model.converters": [] if experiment.train.kernels == "stock" else [SPEC],
+        "training.mixed_precision_param": "float32" if request.precision == "fp32" else "bfloat16",
+        "validation.enable": experiment.eval.steps > 0,
+        "checkpoint.enable": True,
+        "checkpoint.load_only": not experiment.checkpoint.enabled,
+        "checkpoint.folder": request.checkpoints.name,
+        "checkpoint.interval": experiment.checkpoint.every or experiment.train.steps,
+        "checkpoint.last_save_model_only": False,  # the last checkpoint must resume like any other
+        "checkpoint.keep_latest_k": 0,  # core removes old ones, and counts only those that are complete
+    }

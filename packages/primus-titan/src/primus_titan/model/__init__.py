@@ -1,0 +1,1 @@
+"""TorchTitan's model, given our shapes, weights, kernels and layouts."""

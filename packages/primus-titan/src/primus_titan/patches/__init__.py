@@ -1,0 +1,48 @@
+"""Every change that the adapter makes to TorchTitan or torch, as data. The replacements are beside this file.
+
+The rest goes through its hooks: a train spec, a model converter and a subclass of its `Trainer`.
+"""
+
+from primus_core.backend import Patch, Replace, Request
+
+_ENGINE = "==0.2.2"
+_HERE = "primus_titan.patches.replacements"
+_STAGE = "torch.distributed.pipelining.stage:_PipelineStageBase"
+
+
+def _on_gpu(request: Request) -> str | None:
+    return None if request.machine.device == "cpu" else "this run is on a GPU"
+
+
+PATCHES = (
+    Patch(
+        "cpu_device",
+        "runs TorchTitan's own code on the CPU, where it would assume CUDA",
+        [
+            Replace("torchtitan.tools.utils:device_type", f"{_HERE}:cpu_type"),
+            Replace("torchtitan.tools.utils:device_module", f"{_HERE}:cpu_module"),
+            Replace("torchtitan.distributed.parallel_dims:device_type", f"{_HERE}:cpu_type"),
+            Replace("torchtitan.distributed.utils:device_module", f"{_HERE}:cpu_module"),
+        ],
+        _ENGINE,
+        skip=_on_gpu,
+        required=True,
+    ),
+    Patch(
+        "cpu_pipeline",
+        "a V-shaped pipeline would warm up NCCL by sending from a rank to itself, which gloo cannot",
+        [Replace(f"{_STAGE}._get_init_p2p_neighbors_ops", f"{_HERE}:no_transfers")],
+        _ENGINE,
+        skip=lambda request: (
+            _on_gpu(request)
+            or (None if request.experiment.parallel.schedule == "zbv" else "parallel.schedule is not zbv")
+        ),
+        required=True,
+    ),
+    Patch(
+        "no_final_sleep",
+        "rank 0 would sleep for two seconds at the end, where the ranks now meet at a barrier",
+        [Replace("torchtitan.train:time", f"{_HERE}:sleepless")],
+        _ENGINE,
+    ),
+)

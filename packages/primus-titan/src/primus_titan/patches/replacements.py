@@ -1,0 +1,26 @@
+"""What the patches put in place of TorchTitan's own."""
+
+from collections.abc import Callable
+from types import ModuleType, SimpleNamespace
+from typing import Any
+
+import torch
+
+type Function = Callable[..., Any]
+
+
+def cpu_type(original: str) -> str:
+    return "cpu"
+
+
+def cpu_module(original: ModuleType) -> SimpleNamespace:
+    # TorchTitan hands the current device to a barrier as an index, and torch.cpu gives a name.
+    return SimpleNamespace(**vars(torch.cpu) | {"current_device": lambda: 0})
+
+
+def no_transfers(original: Function) -> Function:
+    return lambda stage: []
+
+
+def sleepless(time: ModuleType) -> SimpleNamespace:
+    return SimpleNamespace(**vars(time) | {"sleep": lambda seconds: None})

@@ -1,0 +1,1 @@
+"""Driving and observing TorchTitan's `Trainer`."""

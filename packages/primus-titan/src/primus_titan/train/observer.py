@@ -1,0 +1,71 @@
+"""The trainer's metrics, turned into the run's events."""
+
+import math
+import resource
+import signal
+from collections import deque
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torchtitan.tools.utils import NoColor
+
+import primus_kernels
+from primus_core.training import Run
+
+
+class Observer:
+    """Stands in for TorchTitan's `MetricsProcessor`. It also settles when the ranks stop early."""
+
+    color = NoColor()
+
+    def __init__(self, run: Run) -> None:
+        self._run, self._gpu = run, run.plan.machine.device == "gpu"
+        self._signalled = False
+        self.stopping = False
+        """Whether any rank had been asked to stop by the end of the last step. The same on all of them."""
+        # The trainer reads and writes these for its own log.
+        self.ntokens_since_last_log = 0
+        self.data_loading_times: deque[float] = deque(maxlen=1)
+        self.device_memory_monitor = SimpleNamespace(
+            device_name=run.plan.machine.name, get_peak_stats=self._stats
+        )
+
+    def start(self) -> None:
+        signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_signalled", True))
+        self._run.start_clock()
+
+    def should_log(self, step: int) -> bool:
+        return True
+
+    def log(
+        self, step: int, loss: float, worst: float, grad_norm: float, extra_metrics: dict[str, Any]
+    ) -> None:
+        for choice in primus_kernels.choices():
+            self._run.kernel(choice.op, choice.impl, choice.reason)
+        # A stage without the loss has a negative number in its place.
+        loss, memory, signalled = self._largest(loss, self._peak_memory(), self._signalled)
+        self.stopping = bool(signalled)
+        self._run.step(step, loss=loss, grad_norm=grad_norm, lr=extra_metrics["lr"], peak_memory=int(memory))
+
+    def close(self) -> None:
+        pass
+
+    def _largest(self, *values: float) -> list[float]:
+        """Of each value, over the ranks."""
+        if self._run.plan.layout.world_size == 1:
+            return list(values)
+        most = torch.tensor(values, dtype=torch.float64, device="cuda" if self._gpu else "cpu")
+        most.nan_to_num_(math.inf, math.inf)  # a maximum may drop a NaN
+        dist.all_reduce(most, dist.ReduceOp.MAX)
+        return most.tolist()
+
+    def _peak_memory(self) -> int:
+        if self._gpu:
+            return torch.cuda.max_memory_allocated()
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+
+    def _stats(self) -> SimpleNamespace:
+        peak, capacity = self._peak_memory(), self._run.plan.machine.memory or math.nan
+        return SimpleNamespace(max_reserved_gib=peak / 2**30, max_reserved_pct=100 * peak / capacity)

@@ -1,0 +1,66 @@
+"""AdamW and its rate, in TorchTitan's containers.
+
+A checkpoint holds the moments and the step and no setting, so a resumed run follows its file.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torchtitan.components.lr_scheduler import LRSchedulersContainer
+from torchtitan.components.optimizer import OptimizersContainer
+
+from primus_core.backend import Schedule
+from primus_titan.model.decoder import Decoder
+from primus_titan.model.names import plain_name
+
+
+class Optimizers(OptimizersContainer):
+    """TorchTitan's own would decay the norms and biases too."""
+
+    def __init__(self, parts: list[Decoder], config: Any, frozen: Tensor | None) -> None:
+        named = [each for part in parts for each in part.named_parameters()]
+        self._weights = {plain_name(name): weight for name, weight in named if weight is not frozen}
+        weights = list(self._weights.values())
+        settings = {
+            "lr": 1.0,  # the schedule's factor is then the rate itself
+            "betas": (config.beta1, config.beta2),
+            "eps": config.eps,
+            "weight_decay": config.weight_decay,
+            "fused": config.implementation == "fused",
+            "foreach": config.implementation == "foreach",
+        }
+        groups: list[dict[str, Any]] = [
+            {"params": [weight for weight in weights if weight.ndim > 1]},
+            {"params": [weight for weight in weights if weight.ndim == 1], "weight_decay": 0.0},
+        ]
+        self._adamw = torch.optim.AdamW(groups, **settings)
+        for weight in weights:
+            # Made now, so that a checkpoint has tensors to be read into.
+            self._adamw.state[weight] = {
+                "step": torch.zeros((), device=weight.device if settings["fused"] else "cpu"),
+                "exp_avg": torch.zeros_like(weight),
+                "exp_avg_sq": torch.zeros_like(weight),
+            }
+        self.model_parts, self.optimizers = parts, [self._adamw]
+        self._post_init(weights, settings)
+
+    def state_dict(self) -> dict[str, Tensor]:
+        states = {name: self._adamw.state[weight] for name, weight in self._weights.items()}
+        return {
+            f"state.{name}.{key}": value for name, state in states.items() for key, value in state.items()
+        }
+
+    def load_state_dict(self, state_dict: dict[str, Tensor]) -> None:
+        """The checkpoint has been read straight into the tensors of `state_dict()`."""
+
+
+class Rates(LRSchedulersContainer):
+    def __init__(self, optimizers: Optimizers, schedule: Schedule, steps_done: int) -> None:
+        super().__init__(optimizers, lambda since: schedule(steps_done + since + 1))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        pass

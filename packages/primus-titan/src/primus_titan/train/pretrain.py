@@ -1,0 +1,40 @@
+"""One rank's part in a run."""
+
+from functools import reduce
+from typing import Any
+
+import torch
+from torchtitan.config import JobConfig
+from torchtitan.tools.logging import init_logger
+
+from primus_core.backend import ConfigError
+from primus_core.training import Run
+from primus_titan.train.trainer import PrimusTrainer
+
+
+def train(run: Run) -> None:
+    if run.plan.machine.device == "gpu" and not torch.cuda.is_available():
+        raise ConfigError(
+            f"torch {torch.__version__} cannot use this machine's {run.plan.machine.name}. "
+            "Install the build that matches the driver, or set launch.device to cpu."
+        )
+    init_logger()
+    trainer = PrimusTrainer(_job_config(run.plan.native), run)
+    trainer.train()
+    trainer.close()
+    torch.distributed.barrier()
+    torch.distributed.destroy_process_group()
+
+
+def _job_config(native: dict[str, Any]) -> JobConfig:
+    config = JobConfig()
+    backend = native.get("compile.backend", config.compile.backend)
+    if native.get("compile.enable") and backend not in (known := torch.compiler.list_backends(())):
+        raise ConfigError(f"titan.compile.backend: expected one of {', '.join(known)}; got {backend!r}")
+    for key, value in native.items():
+        *sections, name = key.split(".")
+        section = reduce(getattr, sections, config)
+        if not hasattr(section, name):
+            raise ConfigError(f"this version of TorchTitan has no setting {key}")
+        setattr(section, name, value)
+    return config

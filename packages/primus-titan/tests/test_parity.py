@@ -1,0 +1,114 @@
+"""The real TorchTitan against transformers in fp64, on one rank and on several."""
+
+from functools import partial
+
+import pytest
+from harness.oracle import assert_follows, replay
+
+pytestmark = pytest.mark.e2e
+
+QWEN2 = "model.qkv_bias=true model.tie_embeddings=true"
+QWEN3 = "model.qk_norm=true model.head_dim=16"
+LLAMA3 = "model.rope_scaling.factor=8 model.rope_scaling.original_positions=16"
+DEEP = "model.num_layers=4 parallel.pipeline=2 parallel.virtual_stages=2"
+
+
+@pytest.fixture
+def train(train):
+    return partial(train, backend="titan")
+
+
+def cases(quick, slow):
+    return [
+        pytest.param(settings, id=name, marks=[pytest.mark.slow] if name in slow else [])
+        for name, settings in (quick | slow).items()
+    ]
+
+
+@pytest.mark.parametrize("kernels", ["auto", "stock"])
+@pytest.mark.parametrize("model", [LLAMA3, QWEN2, QWEN3], ids=["llama3", "qwen2", "qwen3"])
+def test_each_family_follows_the_curve(train, model, kernels):
+    run = train(f"{model} train.kernels={kernels}")
+    assert_follows(run, replay(run))
+
+
+LAYOUTS = {
+    "fsdp-tied": f"{QWEN2} launch.processes=2",
+    # TorchTitan's own DDP halves the gradient.
+    "replicas": "launch.processes=2 parallel.shard=none",
+    "split-optimizer": f"{QWEN3} launch.processes=2 parallel.shard=optimizer",
+    "tensor": f"{QWEN3} parallel.tensor=2",
+    "tensor-tied-stock": f"{QWEN2} parallel.tensor=2 train.kernels=stock",
+    # TorchTitan's own pipeline leaves the gradient undivided by the count of tokens.
+    "pipeline-tied": f"{QWEN2} parallel.pipeline=2",
+    "virtual-stages": DEEP,
+    "zb-h1": f"{QWEN3} parallel.pipeline=2 parallel.schedule=zb-h1",
+    "zbv-tied": f"{QWEN2} {DEEP} parallel.schedule=zbv",
+    "context": "parallel.context=2",
+}
+LARGER = {
+    "hsdp": "launch.processes=4 parallel.shard=weights parallel.shard_ranks=2",
+    "fsdp-uneven": "launch.processes=3 train.global_batch_size=6",
+    "tensor-data": f"{QWEN2} parallel.tensor=2 launch.processes=4",
+    "tensor-pipeline": f"{QWEN2} parallel.tensor=2 parallel.pipeline=2 parallel.schedule=zb-h1",
+    "tensor-context-stock": f"{QWEN3} parallel.tensor=2 parallel.context=2 train.kernels=stock",
+    "pipeline-data": f"{QWEN2} {DEEP} parallel.schedule=zb-h1 launch.processes=4 train.recompute=full",
+    "pipeline-context": "parallel.pipeline=2 parallel.context=2",
+    "uneven-pipeline": f"{QWEN2} parallel.pipeline=3 parallelism.pipeline_parallel_last_stage_less_layers=1",
+}
+
+
+@pytest.mark.parametrize("layout", cases(LAYOUTS, LARGER))
+def test_every_layout_follows_the_curve(train, layout):
+    run = train(f"train.steps=5 {layout}")
+    assert run.events("run_started")[0]["plan"]["layout"]["world_size"] > 1
+    assert_follows(run, replay(run))
+
+
+METHODS = {
+    "recompute-full": "train.recompute=full launch.processes=2",
+    "recompute-selective": "train.recompute=selective optimizer.implementation=foreach",
+}
+COSTLY = {
+    "compile": "compile.enable=true compile.backend=aot_eager train.recompute=selective launch.processes=2",
+    "compile-stock": "compile.enable=true compile.backend=aot_eager train.kernels=stock",
+}
+
+
+@pytest.mark.parametrize("settings", cases(METHODS, COSTLY))
+def test_settings_that_change_only_the_method_keep_the_curve(train, settings):
+    run = train(f"train.steps=5 {QWEN2} {settings}")
+    assert_follows(run, replay(run))
+
+
+@pytest.mark.parametrize(
+    "layout", cases({"one-rank": ""}, {"zb-h1": "parallel.pipeline=2 parallel.schedule=zb-h1"})
+)
+def test_triton_kernels_follow_the_curve_under_the_interpreter(train, layout, monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    small = "train.steps=4 train.global_batch_size=2 train.micro_batch_size=1 data.seq_length=4 eval.steps=1"
+    run = train(f"{QWEN3} train.kernels=triton {small} {layout}")
+    assert_follows(run, replay(run))
+    ran = {event["op"] for event in run.events("kernel") if event["impl"] == "triton"}
+    assert ran == {"rms_norm", "rope", "swiglu", "linear_cross_entropy_into"}
+
+
+@pytest.mark.parametrize(
+    "layout",
+    cases(
+        {"one-rank": "", "pipeline": "parallel.pipeline=2"},
+        {"tensor-stock": "parallel.tensor=2 train.kernels=stock", "fsdp": "launch.processes=2"},
+    ),
+)
+def test_bf16_is_used_and_stays_near_the_curve(train, layout):
+    """Without FSDP, TorchTitan would run a pipeline or tensor parallelism in fp32."""
+    run = train(f"train.steps=5 {QWEN2} train.precision=bf16 {layout}")
+    expected = replay(run).loss
+    assert run.column("loss") == pytest.approx(expected, abs=0.02)
+    assert run.column("loss") != pytest.approx(expected, abs=1e-4)
+
+
+def test_a_clipping_limit_of_zero_turns_clipping_off(train):
+    off, high = (train(f"train.steps=4 optimizer.clip_grad={limit}") for limit in (0, 1000))
+    assert off.column("loss") == high.column("loss")
+    assert_follows(high, replay(high))
