@@ -1,1 +1,4 @@
-pytest_plugins = ["harness.commands", "harness.fixtures"]
+import pytest
+
+pytest.register_assert_rewrite("harness")
+pytest_plugins = ["harness.fixtures"]

@@ -68,9 +68,15 @@ def replay(result, *, decays=lambda weight: weight.ndim >= 2, rate=cosine_rate):
     settings, rows = experiment.optimizer, experiment.train.global_batch_size
     curve = Curve(first_model(experiment, result.folder / "oracle"))
     weights = list(curve.model.parameters())
+    # Some families keep the biases of all experts in one tensor. They are still biases.
+    decayed = {
+        each
+        for name, each in curve.model.named_parameters()
+        if decays(each.flatten() if name.endswith("bias") else each)
+    }
     groups = [
-        {"params": [each for each in weights if decays(each)], "weight_decay": settings.weight_decay},
-        {"params": [each for each in weights if not decays(each)], "weight_decay": 0.0},
+        {"params": [each for each in weights if each in decayed], "weight_decay": settings.weight_decay},
+        {"params": [each for each in weights if each not in decayed], "weight_decay": 0.0},
     ]
     optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.95), eps=1e-8)
     for step in range(1, experiment.train.steps + 1):

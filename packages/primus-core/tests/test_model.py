@@ -40,6 +40,16 @@ PUBLISHED = {
     "qwen3_8B": 8_190_735_360,
     "qwen3_14B": 14_768_307_200,
     "qwen3_32B": 32_762_123_264,
+    "mixtral_8x7B": 46_702_792_704,
+    "mixtral_8x22B": 140_620_634_112,
+    "qwen3_30B_A3B": 30_532_122_624,
+    "qwen3_235B_A22B": 235_093_634_560,
+    "deepseek_v2_lite": 15_706_484_224,
+    "deepseek_v2": 235_741_434_880,
+    "deepseek_v3": 671_026_404_352,
+    "gpt_oss_20B": 20_914_757_184,
+    "gpt_oss_120B": 116_829_156_672,
+    "mamba2_130M": 128_989_632,
     "smollm2_135M": 134_515_008,
 }
 
@@ -52,6 +62,30 @@ def in_transformers(model, **options):
 @pytest.mark.parametrize(("name", "count"), PUBLISHED.items())
 def test_presets_have_the_published_parameter_counts(name, count):
     assert count_parameters(load_preset(name)) == count
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["llama4_17B16E", "llama4_17B128E", "qwen3_5_35B_A3B", "mamba2_370M", "gpt_oss_20B", "deepseek_v3"],
+)
+def test_transformers_counts_the_same_parameters(name):
+    model = load_preset(name).model_copy(update={"num_layers": 4})
+    with torch.device("meta"):
+        assert in_transformers(model).num_parameters() == count_parameters(model)
+
+
+@pytest.mark.parametrize("name", ["gpt_oss_20B", "deepseek_v2", "llama4_17B16E", "qwen3_5_35B_A3B"])
+def test_scaled_and_partial_frequencies_are_those_of_transformers(name):
+    model = load_preset(name).model_copy(update={"num_layers": 4})
+    with torch.device("meta"):
+        theirs = in_transformers(model)
+    frequencies = type(theirs.model.rotary_emb)(theirs.config).inv_freq
+    np.testing.assert_allclose(rotary_frequencies(model), frequencies, rtol=2e-6)
+
+
+def test_a_model_that_transformers_lacks_is_not_exported_as_another():
+    with pytest.raises(ConfigError, match="differs in: attention_sinks"):
+        to_config(load_preset("tiny").model_copy(update={"attention_sinks": True}))
 
 
 @pytest.mark.parametrize("name", ["llama2_7B", "llama3.2_1B", "qwen2.5_7B", "qwen3_0.6B"])

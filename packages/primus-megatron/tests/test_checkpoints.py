@@ -43,6 +43,7 @@ def test_a_resumed_run_repeats_the_unbroken_one_after_the_data_has_wrapped(train
         ("", "launch.processes=2"),
         ("launch.processes=2", "parallel.tensor=2"),
         ("parallel.pipeline=2", ""),
+        ("parallel.shard=none", "parallel.shard=none launch.processes=2 "),
         ("parallel.tensor=2", "train.kernels=stock"),
     ],
 )

@@ -56,6 +56,7 @@ LAYOUTS = {
     "data-overlapped": f"{QWEN3} launch.processes=2 overlap_grad_reduce=true overlap_param_gather=true",
     "data-overlapped-tied": f"{QWEN2} launch.processes=2 overlap_grad_reduce=true overlap_param_gather=true",
     "data-unsharded": "launch.processes=2 use_distributed_optimizer=false",
+    "data-two-replicas": "launch.processes=2 parallel.shard_ranks=1",
     "tensor": f"{QWEN3} parallel.tensor=2",
     "tensor-tied-unsplit-sequence": f"{QWEN2} parallel.tensor=2 sequence_parallel=false",
     "tensor-stock": f"{QWEN3} parallel.tensor=2 train.kernels=stock",

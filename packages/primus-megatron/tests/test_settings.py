@@ -7,9 +7,8 @@ import pytest
 from megatron.core.transformer.enums import AttnBackend
 
 from primus_megatron.config.aliases import ALIASES
-from primus_megatron.config.architecture import PLAIN
 from primus_megatron.config.attention import VARIABLES
-from primus_megatron.config.schema import make_parser, read_schema
+from primus_megatron.config.schema import OWN_KEYS, make_parser, read_schema
 from primus_megatron.train.arguments import command_line
 
 
@@ -40,18 +39,19 @@ def test_every_switch_and_choice_in_the_schema_survives_the_parser():
     parser = make_parser()
     for key in read_schema():
         values = [True, False] if key.kind == "bool" else key.choices if key.kind == "text" else []
-        for value in [] if key.refused or key.many else [each for each in values if each != "None"]:
+        for value in (
+            []
+            if key.refused or key.many or key.name in OWN_KEYS
+            else [each for each in values if each != "None"]
+        ):
             got = getattr(parser.parse_args(command_line({key.name: value})), key.name)
             got = got.name if isinstance(got, enum.Enum) else got
             assert (bool(got) if key.kind == "bool" else str(got)) == value, key.name
 
 
-def test_our_tables_name_real_keys_with_their_real_defaults():
+def test_our_tables_name_real_keys():
     defaults = vars(make_parser().parse_args([]))
     assert {alias.native for alias in ALIASES} <= set(defaults)
-    assert {key: defaults[key] or None for key in PLAIN} == {
-        key: value or None for key, value in PLAIN.items()
-    }
 
 
 def test_native_names_are_the_neutral_keys(primus):
@@ -77,9 +77,8 @@ def test_native_names_are_the_neutral_keys(primus):
         ("fp8: hybrid", "Transformer Engine"),
         ("normalization: LayerNorm", "needs the value 'RMSNorm'"),
         ("calculate_per_token_loss: false", "needs the value True"),
-        ("no_rope_freq: 2*3", "expected a whole number, or a pattern"),
-        ("linear_attention_freq: __import__('os').getpid()", "expected a whole number, or a pattern"),
-        ("linear_attention_freq: '[0]*4000*4000'", "expected a whole number, or a pattern"),
+        ("no_rope_freq: 2*3", "describe the network"),
+        ("linear_attention_freq: __import__('os').getpid()", "describe the network"),
         ("lr: 1\noptimizer: {lr: 2}", "given twice"),
     ],
 )  # fmt: skip
@@ -91,9 +90,8 @@ def test_what_would_be_ignored_or_misread_is_refused(primus, text, message):
 
 
 def test_keys_without_effect_are_named(plan):
-    notes = " ".join(plan("moe_per_layer_logging=true apply_rope_fusion=true")["notes"])
-    assert "no experts, so these have no effect: moe_per_layer_logging" in notes
-    assert "have no effect: apply_rope_fusion" in notes
+    notes = " ".join(plan("moe_permute_fusion=true apply_rope_fusion=true")["notes"])
+    assert "have no effect: moe_permute_fusion, apply_rope_fusion" in notes
 
 
 def test_the_plan_holds_no_secret(plan):

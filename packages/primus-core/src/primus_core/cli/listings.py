@@ -17,16 +17,30 @@ def models(arguments: Namespace) -> None:
     for name in preset_files(Path.cwd()):
         model = load_preset(name)
         shape = {key: getattr(model, key) for key in ("num_layers", "hidden_size", "num_heads", "vocab_size")}
-        found.append({"name": name, "parameters": count_parameters(model), **shape})
+        found.append(
+            {
+                "name": name,
+                "parameters": count_parameters(model),
+                "active_parameters": count_parameters(model, active=True),
+                **shape,
+            }
+        )
     found.sort(key=lambda each: (each["name"].partition("_")[0], each["parameters"]))
     if arguments.json:
         print(json.dumps(found, indent=2))
         return
     rows = [
-        [each["name"], count(each["parameters"]), *(f"{v:,}" for v in list(each.values())[2:])]
+        [
+            each["name"],
+            count(each["parameters"]),
+            count(each["active_parameters"]),
+            *(f"{v:,}" for v in list(each.values())[3:]),
+        ]
         for each in found
     ]
-    print_table(("name", "parameters", "layers", "width", "heads", "vocabulary"), rows, right=range(1, 6))
+    print_table(
+        ("name", "parameters", "active", "layers", "width", "heads", "vocabulary"), rows, right=range(1, 7)
+    )
 
 
 def patches(arguments: Namespace) -> None:

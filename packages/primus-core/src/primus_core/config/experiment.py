@@ -2,10 +2,10 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, PrivateAttr, model_validator
+from pydantic import Field, PrivateAttr, model_validator
 
 from primus_core.config.launch import Launch
-from primus_core.config.section import Conflict, Count, Fraction, NonNegative, Positive, Section, Size
+from primus_core.config.section import Conflict, Count, Fraction, Listed, NonNegative, Positive, Section, Size
 from primus_core.config.settings import Setting
 from primus_core.errors import ConfigError
 from primus_core.model.description import Model
@@ -18,17 +18,13 @@ class WeightedFiles(Section):
     weight: Positive
 
 
-def _listed(value: Any) -> Any:
-    return () if value is None else [value] if isinstance(value, str | dict) else value
-
-
 class Data(Section):
     """What to train on. With neither `files` nor `mock`, half a megabyte of Python's own documentation."""
 
-    files: Annotated[tuple[str | WeightedFiles, ...], BeforeValidator(_listed)] = ()
+    files: Annotated[tuple[str | WeightedFiles, ...], Listed] = ()
     """Text, JSONL, Parquet or Megatron `.bin`/`.idx` files, as paths or globs.
     Write each entry as `{path, weight}` to blend them in those proportions."""
-    eval_files: Annotated[tuple[str, ...], BeforeValidator(_listed)] = ()
+    eval_files: Annotated[tuple[str, ...], Listed] = ()
     """Files to evaluate on, in place of a held-out share of `files`."""
     held_out: Fraction = 0.01
     """The share at the end of each entry of `files` that is kept for evaluation."""

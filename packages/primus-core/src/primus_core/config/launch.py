@@ -1,18 +1,13 @@
 """The `launch` section of an experiment."""
 
 import re
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import Field, model_validator
 
-from primus_core.config.section import Conflict, Count, Section, Size
+from primus_core.config.section import Conflict, Count, Listed, Section, Size
 
-
-def _listed(value: Any) -> Any:
-    return () if value is None else [value] if isinstance(value, str) else value
-
-
-Words = Annotated[tuple[str, ...], BeforeValidator(_listed)]
+Words = Annotated[tuple[str, ...], Listed]
 
 
 class Slurm(Section):

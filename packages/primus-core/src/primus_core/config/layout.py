@@ -69,14 +69,13 @@ def require_divisor(experiment: Experiment, key: str, size: int, total: int, wha
 
 def _check_model(experiment: Experiment) -> None:
     model, parallel = experiment.model, experiment.parallel
-    shared = math.gcd(model.num_kv_heads, model.ffn_hidden_size)
-    what = (
-        "the key-value heads"
-        if shared == model.num_kv_heads
-        else "both key-value heads and feed-forward width"
+    require_divisor(experiment, "parallel.tensor", parallel.tensor, model.num_kv_heads, "the key-value heads")
+    require_divisor(
+        experiment, "parallel.tensor", parallel.tensor, model.ffn_hidden_size, "the feed-forward width"
     )
-    require_divisor(experiment, "parallel.tensor", parallel.tensor, shared, what)
-    if parallel.expert > 1:
+    if model.moe:
+        require_divisor(experiment, "parallel.expert", parallel.expert, model.moe.experts, "the experts")
+    elif parallel.expert > 1:
         raise experiment.error("this model has no experts to share out", "parallel.expert")
     if parallel.schedule != "1f1b" and parallel.pipeline == 1:
         raise experiment.error("a pipeline schedule needs parallel.pipeline above 1", "parallel.schedule")

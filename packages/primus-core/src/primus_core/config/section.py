@@ -30,6 +30,11 @@ def _whole(value: Any) -> Any:
     return int(number) if number.is_finite() and number.adjusted() < 19 and number == int(number) else value
 
 
+def _listed(value: Any) -> Any:
+    return () if value is None else [value] if isinstance(value, str | dict) else value
+
+
+Listed = BeforeValidator(_listed)  # one item stands for a list of it
 Whole = Annotated[int, BeforeValidator(_whole)]
 Count = Annotated[int, Field(ge=0), BeforeValidator(_whole)]
 Size = Annotated[int, Field(gt=0), BeforeValidator(_whole)]

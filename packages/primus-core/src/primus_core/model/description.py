@@ -1,25 +1,14 @@
 """The shape of a model, in no engine's terms."""
 
-from typing import Any, Literal, Self
+import math
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from primus_core.config.section import Conflict, Positive, Section, Size
+from primus_core.config.section import Conflict, Count, Listed, Positive, Section, Size
+from primus_core.model.parts import DeltaNet, Experts, LatentAttention, Mamba, RopeScaling
 
-
-class RopeScaling(Section):
-    """Stretches the rotary frequencies for contexts longer than the model first trained on."""
-
-    type: Literal["linear", "llama3"] = "llama3"
-    """`linear` divides every frequency by `factor`; `llama3` divides only the low ones."""
-    factor: Positive = 8.0
-    """How many times longer the context becomes."""
-    original_positions: Size = 8192
-    """The context length before scaling."""
-    low_freq_factor: Positive = 1.0
-    """`llama3`: waves that turn fewer times than this over the original context are fully stretched."""
-    high_freq_factor: Positive = 4.0
-    """`llama3`: waves that turn more times than this are left alone."""
+type Mixer = Literal["attention", "sliding", "chunked", "unrotated", "delta_net", "mamba"]
 
 
 class Model(Section):
@@ -35,11 +24,11 @@ class Model(Section):
     init_std: Positive = 0.02
     """Standard deviation of the first weights."""
     num_layers: Size
-    """Number of layers."""
+    """Number of layers. Each is a mixer and then a feed-forward block, with an RMSNorm before both."""
     hidden_size: Size
     """Width of the residual stream."""
-    ffn_hidden_size: Size
-    """Inner width of the gated feed-forward block."""
+    ffn_hidden_size: Count
+    """Inner width of the SwiGLU feed-forward block; 0 leaves the block out."""
     num_heads: Size
     """Number of query heads."""
     num_kv_heads: Size = 0
@@ -52,44 +41,135 @@ class Model(Section):
     """The longest context that an exported model declares."""
     tie_embeddings: bool = False
     """Use the embedding as the output layer."""
+    mixers: Annotated[tuple[Mixer, ...], Listed, Field(min_length=1)] = ("attention",)
+    """What mixes the tokens, repeated over the layers. `sliding` and `chunked` are attention within `window`.
+    `unrotated` is Llama 4's attention with no rotation, which sharpens with each `window` of position."""
+    window: Size | None = None
+    """Tokens in a sliding window or a chunk."""
     qkv_bias: bool = False
     """Add a bias to the query, key and value projections."""
+    output_bias: bool = False
+    """Add a bias to attention's output projection."""
     qk_norm: bool = False
     """Apply RMSNorm to each query and key head."""
+    qk_l2_norm: bool = False
+    """Normalise each rotated query and key head, with no weights."""
+    attention_gate: bool = False
+    """Weigh attention's output by a sigmoid of the input."""
+    attention_sinks: bool = False
+    """Give each head a learnt logit that takes a share of the softmax."""
     norm_eps: Positive = 1e-5
     """Epsilon of every RMSNorm."""
+    zero_centered_norms: bool = False
+    """Store the norms' weights less one."""
     rope_theta: Positive = 10000.0
     """Base of the rotary frequencies."""
+    rope_fraction: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """The share of each head that is rotated."""
+    rope_adjacent: bool = False
+    """Rotate neighbouring channels together, as Llama 4 does, and not the two halves of a head."""
+    rope_sections: tuple[Count, Count, Count] | None = None
+    """Frequencies for each of three position axes, which take turns (Qwen3.5's mRoPE)."""
     rope_scaling: RopeScaling | None = None
+    moe: Experts | None = None
+    latent_attention: LatentAttention | None = None
+    delta_net: DeltaNet | None = None
+    mamba: Mamba | None = None
 
     @model_validator(mode="after")
     def _derive(self) -> Self:
-        if not self.num_kv_heads:
-            self.__dict__["num_kv_heads"] = self.num_heads
-        if not self.head_dim:
-            if self.hidden_size % self.num_heads:
-                raise Conflict(
-                    f"hidden_size ({self.hidden_size}) must be a multiple of num_heads ({self.num_heads}), "
-                    "unless head_dim is given",
-                    *("hidden_size", "num_heads"),
-                )
-            self.__dict__["head_dim"] = self.hidden_size // self.num_heads
-        if self.num_heads % self.num_kv_heads:
+        if not self.head_dim and self.hidden_size % self.num_heads:
             raise Conflict(
-                f"num_heads ({self.num_heads}) must be a multiple of num_kv_heads ({self.num_kv_heads})",
-                *("num_heads", "num_kv_heads"),
+                f"hidden_size ({self.hidden_size}) must be a multiple of num_heads ({self.num_heads}), "
+                "unless head_dim is given",
+                *("hidden_size", "num_heads"),
             )
-        if self.head_dim % 2:
-            message = f"rotary positions need an even head_dim, not {self.head_dim}"
-            raise Conflict(message, "head_dim", "hidden_size", "num_heads")
+        derived = {
+            "num_kv_heads": self.num_heads,
+            "head_dim": self.hidden_size // self.num_heads,
+            "delta_net": DeltaNet() if "delta_net" in self.mixers else None,
+            "mamba": Mamba() if "mamba" in self.mixers else None,
+        }
+        self.__dict__.update({name: value for name, value in derived.items() if not getattr(self, name)})
+        self._check_attention()
+        self._check_mixers()
         return self
+
+    def _check_attention(self) -> None:
+        if self.num_heads % self.num_kv_heads:
+            message = f"num_heads ({self.num_heads}) must be a multiple of num_kv_heads ({self.num_kv_heads})"
+            raise Conflict(message, "num_heads", "num_kv_heads")
+        if self.rotary_dim % 2 or not self.rotary_dim:
+            message = f"the rotated part of a head must have an even width, not {self.rotary_dim}"
+            raise Conflict(message, "head_dim", "rope_fraction", "hidden_size", "num_heads")
+        if self.rope_sections and 2 * sum(self.rope_sections) != self.rotary_dim:
+            message = f"rope_sections must add up to the {self.rotary_dim // 2} rotary frequencies"
+            raise Conflict(message, "rope_sections", "head_dim", "rope_fraction")
+        if self.rope_fraction < 1 and self.rope_scaling and self.rope_scaling.type == "yarn":
+            raise Conflict("yarn is supported only when the whole head is rotated", "rope_fraction")
+        if self.qk_norm and self.qk_l2_norm:
+            raise Conflict("qk_norm and qk_l2_norm exclude each other", "qk_l2_norm", "qk_norm")
+        if self.latent_attention:
+            plain = ("qkv_bias", "output_bias", "qk_norm", "qk_l2_norm", "attention_gate", "attention_sinks")
+            clashes = [
+                name for name in (*plain, "window", "rope_adjacent", "rope_sections") if getattr(self, name)
+            ]
+            clashes += ["rope_fraction"] * (self.rope_fraction < 1)
+            if clashes:
+                raise Conflict(f"{clashes[0]} does not apply to latent attention", *clashes)
+            if self.num_kv_heads != self.num_heads:
+                raise Conflict("latent attention has a key for each head", "num_kv_heads", "num_heads")
+
+    def _check_mixers(self) -> None:
+        if bool({"sliding", "chunked", "unrotated"} & set(self.mixers)) != bool(self.window):
+            raise Conflict("window goes with the mixers sliding, chunked and unrotated", "window", "mixers")
+        for name in ("delta_net", "mamba"):
+            if getattr(self, name) and name not in self.mixers:
+                raise Conflict(f"no layer uses {name}. Add it to mixers, or set it to null.", "mixers")
+        if self.mamba and self.mamba.expand * self.hidden_size % (self.mamba.head_dim * self.mamba.groups):
+            message = "Mamba's inner width must divide into its groups of heads"
+            raise Conflict(message, "mamba.head_dim", "mamba.groups", "hidden_size")
+        if self.moe and not any(map(self.has_experts, range(self.num_layers))):
+            raise Conflict("no layer is left to have experts", "moe.dense_layers", "moe.every", "num_layers")
 
     @property
     def name(self) -> str:
         return (self.from_ or self.preset or "model").rstrip("/").rpartition("/")[2].removesuffix(".yaml")
 
+    @property
+    def rotary_dim(self) -> int:
+        return (
+            self.latent_attention.rope_dim
+            if self.latent_attention
+            else int(self.head_dim * self.rope_fraction)
+        )
+
+    @property
+    def attention_scale(self) -> float:
+        """What attention's logits are multiplied by."""
+        scale = 1 / math.sqrt(self.head_dim + (self.rotary_dim if self.latent_attention else 0))
+        if (scaling := self.rope_scaling) and scaling.type == "yarn" and scaling.factor > 1:
+            return scale * (1 + 0.1 * scaling.mscale * math.log(scaling.factor)) ** 2
+        return scale
+
+    def mixer(self, layer: int) -> Mixer:
+        """Layers count from 0."""
+        return self.mixers[layer % len(self.mixers)]
+
+    def has_experts(self, layer: int) -> bool:
+        return self.moe is not None and layer >= self.moe.dense_layers and (layer + 1) % self.moe.every == 0
+
     def architecture(self) -> dict[str, Any]:
-        """The fields that decide which tensors a checkpoint holds."""
-        free = {"preset", "from_", "init", "init_std", "max_positions"}
-        tunable = {"norm_eps", "rope_theta", "rope_scaling"}
-        return self.model_dump(mode="json", exclude=free | tunable)
+        """The fields that a checkpoint's tensors depend on."""
+        free = (
+            "preset",
+            "from_",
+            "init",
+            "init_std",
+            "max_positions",
+            "norm_eps",
+            "rope_theta",
+            "rope_scaling",
+        )
+        tuning = {"balance_loss": True, "bias_update_rate": True, "force_balance": True}
+        return self.model_dump(mode="json", exclude={**dict.fromkeys(free, True), "moe": tuning})

@@ -16,7 +16,10 @@ from safetensors.numpy import save_file
 from primus_core.errors import ConfigError
 from primus_core.files import shown
 from primus_core.model.description import Model
-from primus_core.model.tensors import OUTPUT, tensor_shapes
+from primus_core.model.hub import fetch_json
+from primus_core.model.huggingface import family_in, to_config
+from primus_core.model.storage import Place, place_of
+from primus_core.model.tensors import FINAL_NORM, OUTPUT, tensor_shapes
 
 # From a tensor's name to its value, one at a time, so that no whole model need fit in memory.
 type Weights = Callable[[str], NDArray[Any]]
@@ -26,71 +29,112 @@ _INDEX = "model.safetensors.index.json"
 
 
 def portable_weights(model: Model, seed: int) -> Weights:
-    """Norms are one, biases zero, and the rest normal, each drawn from the seed and its own name."""
+    """Each tensor comes from the seed and its own name alone."""
     shapes = tensor_shapes(model)
 
     def draw(name: str) -> NDArray[np.float32]:
-        if name.endswith("bias"):
-            return np.zeros(shapes[name], np.float32)
-        if name.endswith("norm.weight"):
-            return np.ones(shapes[name], np.float32)
+        shape = shapes[name]
+        if len(shape) == 1:
+            return np.broadcast_to(_first_vector(model, name, shape[0]), shape).astype(np.float32)
         key = int.from_bytes(hashlib.sha256(f"{seed}/{name}".encode()).digest()[:16], "little")
-        values = np.random.Generator(np.random.PCG64(key)).standard_normal(shapes[name], dtype=np.float32)
-        values *= np.float32(model.init_std)
+        values = np.random.Generator(np.random.PCG64(key)).standard_normal(shape, dtype=np.float32)
+        values *= np.float32((3 * shape[-1]) ** -0.5 if "conv1d" in name else model.init_std)
         return values
 
     return draw
 
 
+def _first_vector(model: Model, name: str, size: int) -> float | NDArray[np.float64]:
+    # The heads of a recurrence start with a spread of decay rates and step sizes.
+    if name.endswith("A_log"):
+        return np.log(np.linspace(1, 16, size))
+    if name.endswith("dt_bias"):
+        return np.log(np.expm1(np.geomspace(1e-3, 0.1, size)))
+    if name.endswith(("mixer.D", "mixer.norm.weight", "linear_attn.norm.weight")):
+        return 1.0
+    return float(name.endswith("norm.weight") and not model.zero_centered_norms)
+
+
 def stored_weights(folder: Path, model: Model) -> Weights:
     """The safetensors in a Hugging Face folder. Raises ConfigError unless they fit the model."""
-    homes: dict[str, Path] = {}
-    found: dict[str, tuple[int, ...]] = {}
+    family = family_in(fetch_json(str(folder.absolute()), "config.json"))
+    found: dict[str, tuple[Path, str, tuple[int, ...]]] = {}
     for path in _shards(folder):
         try:
             with safe_open(path, "np") as shard:
-                for name in shard.keys():  # noqa: SIM118
-                    homes[name], found[name] = path, tuple(shard.get_slice(name).get_shape())
+                for key in shard.keys():  # noqa: SIM118
+                    # A model that also reads images keeps its language model under this name.
+                    found[key.replace("language_model.", "")] = (
+                        path,
+                        key,
+                        tuple(shard.get_slice(key).get_shape()),
+                    )
         except (SafetensorError, OSError) as error:
             raise ConfigError(f"{shown(path)}: cannot read this safetensors file: {error}") from error
+    places: dict[str, Place] = {}
     for name, shape in tensor_shapes(model).items():
-        if name not in found:
+        usual, stacked = place_of(name, family), place_of(name, family, stacked=True)
+        place = places[name] = stacked if stacked.stored in found else usual
+        if place.stored not in found:
             hint = " Is model.tie_embeddings right?" if name == OUTPUT else ""
-            raise ConfigError(f"{shown(folder)}: the weights lack {name}.{hint}")
-        if found[name] != shape:
+            raise ConfigError(f"{shown(folder)}: the weights lack {place.stored}.{hint}")
+        has, needs = found[place.stored][2], place.stack_shape(shape, model.moe.experts if model.moe else 0)
+        if has != needs:
             raise ConfigError(
-                f"{shown(folder)}: {name} has the shape {found[name]}, and the model needs {shape}"
+                f"{shown(folder)}: {place.stored} has the shape {has}, and the model needs {needs}"
             )
 
     def read(name: str) -> NDArray[Any]:
-        with safe_open(homes[name], "np") as shard:
-            return np.asarray(shard.get_tensor(name))
+        place = places[name]
+        path, key, _ = found[place.stored]
+        with safe_open(path, "np") as shard:
+            if place.expert is None:
+                return np.asarray(shard.get_tensor(key))
+            return place.view(shard.get_slice(key)[place.expert : place.expert + 1][0])
 
     return read
 
 
 def write_weights(folder: Path, model: Model, weights: Weights) -> str:
     """Write safetensors shards with their index, and return the name of the weights' type."""
-    shapes = tensor_shapes(model)
-    dtype = weights(next(name for name in shapes if name.endswith("norm.weight"))).dtype
+    family, dtype = family_in(to_config(model)), weights(FINAL_NORM).dtype
+    shapes: dict[str, tuple[int, ...]] = {}
+    parts: dict[str, dict[str, Place]] = {}
+    for name, shape in tensor_shapes(model).items():
+        place = place_of(name, family)
+        shapes[place.stored] = place.stack_shape(shape, model.moe.experts if model.moe else 0)
+        parts.setdefault(place.stored, {})[name] = place
+
+    def assemble(stored: str) -> NDArray[Any]:
+        whole = np.empty(shapes[stored], dtype)
+        for name, place in parts[stored].items():
+            if place.expert is None:
+                return np.ascontiguousarray(weights(name))
+            place.view(whole[place.expert])[:] = weights(name)
+        return whole
+
+    sizes = {stored: math.prod(shape) * dtype.itemsize for stored, shape in shapes.items()}
+    shards, homes = _fill_shards(sizes), {}
+    for number, names in enumerate(shards, 1):
+        file = f"model-{number:05}-of-{len(shards):05}.safetensors" if shards[1:] else "model.safetensors"
+        save_file({stored: assemble(stored) for stored in names}, folder / file, metadata={"format": "pt"})
+        homes |= dict.fromkeys(names, file)
+    if shards[1:]:
+        index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": homes}
+        (folder / _INDEX).write_text(json.dumps(index))
+    return str(dtype.name)
+
+
+def _fill_shards(sizes: dict[str, int]) -> list[list[str]]:
     shards: list[list[str]] = [[]]
-    filled = total = 0
-    for name, shape in shapes.items():
-        size = math.prod(shape) * dtype.itemsize
+    filled = 0
+    for name, size in sizes.items():
         if filled and filled + size > _SHARD_BYTES:
             shards.append([])
             filled = 0
         shards[-1].append(name)
-        filled, total = filled + size, total + size
-    homes = {}
-    for number, names in enumerate(shards, 1):
-        file = f"model-{number:05}-of-{len(shards):05}.safetensors" if shards[1:] else "model.safetensors"
-        tensors = {name: np.ascontiguousarray(weights(name)) for name in names}
-        save_file(tensors, folder / file, metadata={"format": "pt"})
-        homes |= dict.fromkeys(names, file)
-    if shards[1:]:
-        (folder / _INDEX).write_text(json.dumps({"metadata": {"total_size": total}, "weight_map": homes}))
-    return str(dtype.name)
+        filled += size
+    return shards
 
 
 def _shards(folder: Path) -> list[Path]:

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from primus_core.model.description import Model
-from primus_core.model.tensors import EMBEDDING, tensor_shapes
+from primus_core.model.tensors import Shapes, expert_shapes, layer_shapes
 
 # Dense bf16 TFLOP/s from the vendors' datasheets. The first name found in the card's own name counts.
 _PEAKS = {
@@ -36,10 +36,32 @@ class Throughput:
 
 def flops_per_token(model: Model, seq_length: int) -> float:
     """Forward and backward, with no recomputation. Causal attention counts as half."""
-    shapes = tensor_shapes(model)
-    layers = sum(math.prod(shape) for name, shape in shapes.items() if ".layers." in name and len(shape) > 1)
-    attention = model.num_layers * model.num_heads * model.head_dim * seq_length
-    return 6.0 * (layers + math.prod(shapes[EMBEDDING]) + attention)
+    products = model.vocab_size * model.hidden_size
+    for layer in range(model.num_layers):
+        products += _matrices(layer_shapes(model, layer)) + _mixing(model, layer, seq_length)
+        if model.moe and model.has_experts(layer):
+            products += model.moe.top_k * _matrices(expert_shapes(model, model.moe))
+    return 6.0 * products
+
+
+def _matrices(shapes: Shapes) -> int:
+    return sum(math.prod(shape) for shape in shapes.values() if len(shape) > 1)
+
+
+def _mixing(model: Model, layer: int, length: int) -> int:
+    """Multiply-adds for each token that involve no weights. A recurrence counts as if run token by token."""
+    mixer, window = model.mixer(layer), min(model.window or length, length)
+    if (net := model.delta_net) and mixer == "delta_net":
+        return 3 * net.value_heads * net.key_dim * net.value_dim
+    if model.mamba and mixer == "mamba":
+        return 2 * model.mamba.expand * model.hidden_size * model.mamba.state_dim
+    keys = {"sliding": window - window**2 / (2 * length), "chunked": window / 2}.get(mixer, length / 2)
+    latent = model.latent_attention
+    return round(
+        keys
+        * model.num_heads
+        * (model.head_dim + (latent.rope_dim + latent.value_dim if latent else model.head_dim))
+    )
 
 
 def throughput(flops: float, tokens: int, seconds: float, ranks: int, card: str) -> Throughput:

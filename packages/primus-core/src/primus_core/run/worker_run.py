@@ -44,7 +44,11 @@ class Run:
             return None
         if model.from_:
             return stored_weights(fetch_weights(model.from_), model)
-        return portable_weights(model, self.experiment.train.seed) if model.init == "portable" else None
+        return self.portable_weights() if model.init == "portable" else None
+
+    def portable_weights(self) -> Weights:
+        """Also serves for the tensors that an engine has no initialiser of its own for."""
+        return portable_weights(self.experiment.model, self.experiment.train.seed)
 
     def samples_before(self, step: int) -> int:
         """The global index of a step's first sample. Steps count from 1."""
@@ -66,12 +70,23 @@ class Run:
         """Call just before the first step. A step's time then runs from the report before it."""
         self._emit("training_started")
 
-    def step(self, step: int, *, loss: float, grad_norm: float, lr: float, peak_memory: int) -> None:
+    def step(
+        self,
+        step: int,
+        *,
+        loss: float,
+        grad_norm: float,
+        lr: float,
+        peak_memory: int,
+        balance_loss: float | None = None,
+    ) -> None:
         """Report a finished step. Raises when it diverged, before anything can be saved."""
         seconds = time.perf_counter() - self._clock
         tokens = self.experiment.train.global_batch_size * self.experiment.data.seq_length
         speed = throughput(self._flops, tokens, seconds, self.plan.layout.world_size, self.plan.machine.name)
         values = {"step": step, "loss": loss, "grad_norm": grad_norm, "lr": lr, "tokens": tokens}
+        if balance_loss is not None:
+            values["balance_loss"] = balance_loss
         now = time.perf_counter()
         self._emit("step", **values, seconds=seconds, peak_memory=peak_memory, **asdict(speed))
         self._clock = now  # writing the event belongs to the next step

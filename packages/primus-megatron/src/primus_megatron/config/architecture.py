@@ -1,68 +1,41 @@
 """The model description in Megatron's terms."""
 
-from fnmatch import fnmatchcase
 from typing import Any
 
-from primus_core.backend import Experiment, Model
-
-# Megatron's other ways to change the network. Weights, exports and FLOP counts follow the description,
-# so these may only be set to the value that they already have.
-PLAIN: dict[str, Any] = {
-    "squared_relu": False,
-    "quick_geglu": False,
-    "glu_linear_offset": 0.0,
-    "activation_func_clamp_value": None,
-    "activation_func_tanh_clamp_scale": None,
-    "activation_func_tanh_clamp_scale_linear": None,
-    "layernorm_zero_centered_gamma": False,
-    "rotary_percent": 1.0,
-    "rotary_interleaved": False,
-    "no_rope_freq": None,
-    "qk_l2_norm": False,
-    "attention_output_gate": False,
-    "attn_logit_softcapping": None,
-    "softmax_type": "vanilla",
-    "window_size": None,
-    "window_attn_skip_freq": None,
-    "multi_latent_attention": False,
-    "experimental_attention_variant": None,
-    "hybrid_layer_pattern": None,
-    "hybrid_override_pattern": None,
-    "is_hybrid_model": False,
-    "num_experts": None,
-    "use_mup": False,
-    "enable_mhc_connections": False,
-}
-
-# Keys that tune a kind of layer, for saying that they have no effect on a model without it.
-_PARTS = {
-    "experts": "moe_* expert_* *_moe_* *shared_expert* ep_overlap_*",
-    "linear attention": "linear_* gdn_* gdp_*",
-    "Mamba layers": "mamba_* *_mamba_*",
-    "latent attention": "*_lora_rank qk_head_dim qk_pos_emb_head_dim v_head_dim mla_* *_mla_* *_latent_*",
-    "sparse attention": "dsa_* csa_* output_projection_*",
-    "hyper-connections": "mhc_* use_fused_mhc",
-    "muP": "mup_*",
-    "YaRN scaling": "yarn_* mscale* rotary_scaling_factor original_max_position_embeddings rope_type",
-    "three-axis positions": "mrope_section",
-}
+from primus_core.backend import Model
 
 
 def architecture(model: Model) -> dict[str, Any]:
-    """What the aliases do not cover."""
-    return {
+    """What Megatron must know beyond the aliases. Our layers read the description itself."""
+    settings: dict[str, Any] = {
         "group_query_attention": True,
         "normalization": "RMSNorm",
         "swiglu": True,
         "add_bias_linear": False,
         "position_embedding_type": "rope",
     }
+    if moe := model.moe:
+        # Enough for it to form the expert groups and to move the expert bias.
+        settings |= {
+            "num_experts": moe.experts,
+            "moe_ffn_hidden_size": moe.ffn_hidden_size,
+            "moe_router_topk": moe.top_k,
+            "moe_router_score_function": "sigmoid",  # it allows the bias only with this, and builds no router
+            "moe_router_enable_expert_bias": moe.expert_bias,
+            "moe_router_bias_update_rate": moe.bias_update_rate,
+            "moe_grouped_gemm": False,
+            "expert_tensor_parallel_size": 1,
+        }
+    return settings
 
 
-def unused_keys(experiment: Experiment) -> list[str]:
-    notes = []
-    for part, patterns in _PARTS.items():
-        keys = [key for key in experiment.native if any(fnmatchcase(key, each) for each in patterns.split())]
-        if keys:
-            notes.append(f"this model has no {part}, so these have no effect: {', '.join(keys)}")
-    return notes
+def beyond_stock(model: Model) -> str | None:
+    """The first key, if any, that asks for more than Megatron's own layers can do without Transformer Engine."""
+    parts = ("moe", "latent_attention", "window", "delta_net", "mamba", "rope_sections", "rope_adjacent")
+    options = ("output_bias", "qk_l2_norm", "attention_gate", "attention_sinks", "zero_centered_norms")
+    asked = {name: bool(getattr(model, name)) for name in (*parts, *options)} | {
+        "rope_fraction": model.rope_fraction < 1,
+        "rope_scaling": model.rope_scaling is not None and model.rope_scaling.type == "yarn",
+        "ffn_hidden_size": not model.ffn_hidden_size,
+    }
+    return next((f"model.{name}" for name, needed in asked.items() if needed), None)

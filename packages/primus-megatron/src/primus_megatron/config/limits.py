@@ -1,28 +1,19 @@
 """What this adapter cannot do, refused by name before a run starts."""
 
-from fnmatch import fnmatchcase
 from typing import Any
 
-from primus_core.backend import Request
+from primus_core.backend import Request, require_divisor
+from primus_megatron.config.architecture import beyond_stock
+from primus_megatron.config.refused import matching
 
 _NEEDS_TRANSFORMER_ENGINE = (
     "fp8 fp4 fp8_param_gather fp4_param_gather tp_comm_overlap use_precision_aware_optimizer "
     "use_te_activation_func use_transformer_engine_op_fuser te_rng_tracker te_precision_config_file "
     "qk_clip log_max_attention_logit delay_wgrad_compute cpu_offloading_num_layers"
 )
-# Ways to speed up Megatron's own layers, each of which the tuned path does itself.
-_STOCK_FUSIONS = (
-    "masked_softmax_fusion apply_rope_fusion bias_*_fusion cross_entropy_loss_fusion "
-    "cross_entropy_fusion_impl fused_residual_rmsnorm attention_softmax_in_fp32"
-)
-
-
-def _matching(settings: dict[str, Any], patterns: str) -> list[str]:
-    return [key for key in settings if any(fnmatchcase(key, pattern) for pattern in patterns.split())]
 
 
 def check_limits(request: Request, native: dict[str, Any]) -> None:
-    """Also takes back the native fusions that the tuned path replaces."""
     experiment, cpu = request.experiment, request.machine.device == "cpu"
     train = experiment.train
 
@@ -35,6 +26,10 @@ def check_limits(request: Request, native: dict[str, Any]) -> None:
         refuse("Megatron has no zero-bubble schedule. The titan backend does.", "parallel.schedule")
     if experiment.parallel.shard == "weights":
         refuse("FSDP is not supported on Megatron. The titan backend has it.", "parallel.shard")
+    if request.resume:
+        before = request.resume.experiment()
+        if (before.parallel.shard == "none") != (experiment.parallel.shard == "none"):
+            refuse(f"the checkpoint needs the value {before.parallel.shard}", "parallel.shard")
     if cpu and (experiment.profile.memory or experiment.profile.nvtx):
         refuse("this needs a GPU", "profile.memory" if experiment.profile.memory else "profile.nvtx")
     if (experiment.profile.start_step or 0) > train.steps:
@@ -43,7 +38,7 @@ def check_limits(request: Request, native: dict[str, Any]) -> None:
         refuse(
             "Transformer Engine's layers are not supported. The default path needs none.", "transformer_impl"
         )
-    for key in _matching(native, _NEEDS_TRANSFORMER_ENGINE):
+    for key in matching(native, _NEEDS_TRANSFORMER_ENGINE):
         if native[key]:
             refuse("this needs Transformer Engine's layers, which are not supported", key)
     for key in ("use_torch_fsdp2", "use_megatron_fsdp", "async_save"):
@@ -56,21 +51,16 @@ def check_limits(request: Request, native: dict[str, Any]) -> None:
     if train.kernels == "stock":
         if experiment.parallel.context > 1:
             refuse("Megatron's own attention cannot split the context. Use the tuned path.", "train.kernels")
-        for key in _matching(native, "sequence_parallel gradient_accumulation_fusion masked_softmax_fusion"):
+        for key in matching(native, "sequence_parallel gradient_accumulation_fusion masked_softmax_fusion"):
             if native[key]:
                 refuse("Megatron's own layers need Apex or Transformer Engine for this", key)
         if native.get("attention_backend") in ("flash", "fused"):
             refuse("Megatron's own attention is unfused. Use the tuned path.", "attention_backend")
-    else:
-        native.update({key: False for key in _matching(native, _STOCK_FUSIONS) if native[key] is True})
-        native.pop("cross_entropy_fusion_impl", None)
     if native["gradient_accumulation_fusion"] and "weight_grad" in request.unselected:
         refuse(
             "this needs the patch weight_grad, which PRIMUS_PATCHES leaves out",
             "gradient_accumulation_fusion",
         )
-    if native.get("grad_reduce_in_bf16") and "gradient_accumulation_fusion" not in experiment.native:
-        native["gradient_accumulation_fusion"] = False
     if experiment.data.seq_length % (2 * experiment.parallel.context) and experiment.parallel.context > 1:
         pieces = 2 * experiment.parallel.context
         refuse(
@@ -79,6 +69,31 @@ def check_limits(request: Request, native: dict[str, Any]) -> None:
         )
 
 
-def superseded(request: Request, own: dict[str, Any]) -> list[str]:
-    keys = _matching(own, _STOCK_FUSIONS) if request.experiment.train.kernels != "stock" else []
-    return [f"the tuned path has its own kernels, so these have no effect: {', '.join(keys)}"] if keys else []
+def check_model(request: Request, native: dict[str, Any]) -> None:
+    experiment = request.experiment
+    model, parallel = experiment.model, experiment.parallel
+    if key := beyond_stock(model):
+        if experiment.train.kernels == "stock":
+            raise experiment.error(f"{key} needs the tuned path", "train.kernels")
+        if native.get("attention_backend") == "local":
+            raise experiment.error(f"{key} needs the tuned attention", "megatron.attention_backend")
+        if parallel.tensor > 1 and not native["sequence_parallel"]:
+            raise experiment.error(f"{key} needs this on", "megatron.sequence_parallel")
+    recurrent = {"delta_net", "mamba"} & set(model.mixers)
+    chunked = {"chunked"} & set(model.mixers) if (model.window or 0) < experiment.data.seq_length else set()
+    for way, mixers in (("tensor", recurrent), ("context", recurrent | chunked)):
+        if getattr(parallel, way) > 1 and mixers:
+            raise experiment.error(f"the {min(mixers)} mixer cannot be split this way", f"parallel.{way}")
+    if native["attention_dropout"] and ("sliding" in model.mixers or model.attention_sinks):
+        raise experiment.error("a sliding window and sinks have no dropout", "megatron.attention_dropout")
+    if native["hidden_dropout"] and not (model.ffn_hidden_size or model.moe):
+        raise experiment.error("layers with no feed-forward block have no dropout", "megatron.hidden_dropout")
+    if native.get("pre_gated_delta_rule_impl") and not model.delta_net:
+        raise experiment.error("this model has no delta_net mixer", "megatron.pre_gated_delta_rule_impl")
+    if model.moe:
+        shared = model.moe.shared_ffn_hidden_size
+        require_divisor(experiment, "parallel.tensor", parallel.tensor, shared, "the shared expert's width")
+        if model.hidden_size % 8 or model.moe.ffn_hidden_size % 8:
+            raise experiment.error(
+                "grouped matmuls need widths that are multiples of 8", "model.moe.ffn_hidden_size"
+            )

@@ -1,9 +1,17 @@
 """Megatron's settings that would be ignored here, or would contradict the experiment, each with the reason."""
 
+from collections.abc import Iterable
 from fnmatch import fnmatchcase
 
 _OUR_DATA = "Primus reads the data itself, the same for every engine. Use the keys under `data`"
 _NOT_TRAINING = "this part of Megatron is not used when training a language model, so it would have no effect"
+
+# Ways to speed up Megatron's own layers. The tuned path does the same work itself, and says so.
+STOCK_FUSIONS = (
+    "masked_softmax_fusion apply_rope_fusion bias_*_fusion cross_entropy_loss_fusion cross_entropy_fusion_impl "
+    "fused_residual_rmsnorm attention_softmax_in_fp32 moe_grouped_gemm moe_permute_fusion moe_router_fusion "
+    "moe_router_dtype moe_shared_expert_overlap moe_token_dispatcher_type gdn_*_fusion mla_down_proj_fusion"
+)
 
 # By the title of the group in Megatron's parser, so that new keys in these groups are caught too.
 _GROUPS = {
@@ -25,7 +33,7 @@ _KEYS = {
     "the run folder holds the checkpoints. Use `output`, checkpoint.from or model.from": (
         "save load pretrained_checkpoint finetune use_checkpoint_args use_mp_args_from_checkpoint_args "
         "use_tokenizer_model_from_checkpoint_args exit_on_missing_checkpoint override_ckpt_iteration "
-        "ckpt_convert_* non_persistent_* replication* save_tokenizer_assets"
+        "ckpt_convert_* non_persistent_* replication* save_tokenizer_assets no_save_optim no_save_rng no_load_optim no_load_rng"
     ),
     "use checkpoint.keep": "save_retain_interval",
     "the keys under `train` and `optimizer` count in steps of one fixed batch size": (
@@ -38,6 +46,7 @@ _KEYS = {
         "validation_set_names"
     ),
     "use train.precision. fp16 is not supported": "fp16 fp16_lm_cross_entropy *loss_scale loss_scale_window hysteresis",
+    "a run has one learning rate": "decoupled_lr decoupled_min_lr",
     "use train.recompute": "recompute_activations checkpoint_activations",
     "use parallel.virtual_stages": "num_layers_per_virtual_pipeline_stage",
     "use model.rope_scaling": "use_rope_scaling rotary_seq_len_interpolation_factor",
@@ -52,12 +61,25 @@ _KEYS = {
         "max_seq_length_per_sample *dynamic_context_parallel* sequence_packing_scheduler "
         "pad_packed_seq_alignment max_seqlen_per_dp_cp_rank encoder_num_layers decoder_num_layers"
     ),
+    "the keys under `model` describe the network, and Megatron's own expert and hybrid layers are not used": (
+        "squared_relu quick_geglu glu_linear_offset activation_func_* no_rope_freq attn_logit_softcapping "
+        "softmax_type window_* multi_latent_attention experimental_attention_variant hybrid_* is_hybrid_model "
+        "use_mup mup_* *mhc* yarn_* mscale* rotary_scaling_factor original_max_position_embeddings rope_type "
+        "dsa_* csa_* output_projection_* qk_head_dim *latent* mla_* *mamba_* gdn_* gdp_* linear_* "
+        "moe_* *_moe_* *shared_expert* ep_overlap_* *a2a_comm* *experts_wgrad expert_tensor_parallel_*"
+    ),
     _NOT_TRAINING: "inference_* flash_decode *_for_prefill",
 }
 
 
+def matching(names: Iterable[str], patterns: str) -> list[str]:
+    return [name for name in names if any(fnmatchcase(name, pattern) for pattern in patterns.split())]
+
+
 def why_refused(name: str, group: str) -> str | None:
+    if matching([name], STOCK_FUSIONS):
+        return None
     for reason, patterns in _KEYS.items():
-        if any(fnmatchcase(name, pattern) for pattern in patterns.split()):
+        if matching([name], patterns):
             return reason
     return next((reason for title, reason in _GROUPS.items() if fnmatchcase(group.lower(), title)), None)

@@ -12,6 +12,15 @@ from primus_megatron.config.refused import why_refused
 
 type Kind = Literal["bool", "int", "float", "text", "path", "any"]
 
+OWN_KEYS = {
+    "pre_gated_delta_rule_impl": NativeKey(
+        "pre_gated_delta_rule_impl",
+        "text",
+        choices=("unfused", "fused", "fused_streamed", "fused_mega"),
+        help="Whether one kernel prepares the gated delta rule's inputs. The last two mean `fused`.",
+    )
+}
+
 
 @cache
 def make_parser() -> argparse.ArgumentParser:
@@ -20,7 +29,7 @@ def make_parser() -> argparse.ArgumentParser:
 
 
 def read_schema() -> list[NativeKey]:
-    keys: dict[str, NativeKey] = {}
+    keys = dict(OWN_KEYS)
     for group in make_parser()._action_groups:
         for action in group._group_actions:
             # A switch's flag may say the opposite of its destination, as `--disable-bias-linear` does.

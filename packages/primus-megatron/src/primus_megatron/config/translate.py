@@ -4,27 +4,31 @@ from operator import attrgetter
 from typing import Any
 
 from primus_core.backend import Experiment, Request, Schedule, Translation, require_divisor
-from primus_megatron.config import attention, patterns
+from primus_megatron.config import attention
 from primus_megatron.config.aliases import DIRECT
-from primus_megatron.config.architecture import PLAIN, architecture, unused_keys
-from primus_megatron.config.limits import check_limits, superseded
+from primus_megatron.config.architecture import architecture
+from primus_megatron.config.limits import check_limits, check_model
+from primus_megatron.config.refused import STOCK_FUSIONS, matching
 
 
 def translate(request: Request) -> Translation:
     experiment = request.experiment
-    own = _own_settings(experiment)
+    own = experiment.native
+    superseded = matching(own, STOCK_FUSIONS) if experiment.train.kernels != "stock" else []
+    own = {key: value for key, value in own.items() if key not in superseded}
     fixed = architecture(experiment.model) | _contract(request)
-    for key, value in (PLAIN | fixed).items():
+    for key, value in fixed.items():
         if key in own and own[key] != value:
-            why = (
-                "the keys under `model` decide it" if key not in _contract(request) else "Primus relies on it"
-            )
+            why = "Primus relies on it" if key in _contract(request) else "the keys under `model` decide it"
             raise experiment.error(f"this run needs the value {value!r}, because {why}", f"megatron.{key}")
     direct = {alias.native: alias.to_native(attrgetter(alias.neutral)(experiment)) for alias in DIRECT}
     native = _defaults(request) | own | direct | fixed | _schedule(experiment) | _checkpoints(request)
     check_limits(request, native)
+    check_model(request, native)
     _check_pipeline(request, native)
     nvte, notes = attention.reconcile(experiment)
+    if superseded:
+        notes.append(f"the tuned path has its own kernels, so these have no effect: {', '.join(superseded)}")
     split = experiment.parallel.tensor > 1 or experiment.parallel.context > 1
     # Megatron orders its collectives before the kernels that they overlap through a single queue.
     env = {"CUDA_DEVICE_MAX_CONNECTIONS": "1"} if split else {}
@@ -34,18 +38,8 @@ def translate(request: Request) -> Translation:
         {key: value for key, value in native.items() if value is not None},
         env=env,
         forced_env=nvte,
-        notes=(*notes, *unused_keys(experiment), *superseded(request, own)),
+        notes=tuple(notes),
     )
-
-
-def _own_settings(experiment: Experiment) -> dict[str, Any]:
-    own = experiment.native
-    for key in own.keys() & patterns.KEYS:
-        try:
-            own[key] = patterns.read_pattern(own[key])
-        except ValueError as error:
-            raise experiment.error(str(error), f"megatron.{key}") from None
-    return own
 
 
 def _contract(request: Request) -> dict[str, Any]:
@@ -74,9 +68,8 @@ def _defaults(request: Request) -> dict[str, Any]:
     experiment, gpu = request.experiment, request.machine.device == "gpu"
     tuned = experiment.train.kernels != "stock"
     replicas = request.layout.data_parallel * experiment.parallel.context
-    sharded = experiment.parallel.shard == "optimizer" or (
-        experiment.parallel.shard == "auto" and replicas > 1
-    )
+    # Also on one rank, so that its checkpoints resume on any number.
+    sharded = experiment.parallel.shard != "none"
     groups = request.layout.data_parallel // (experiment.parallel.shard_ranks or request.layout.data_parallel)
     given = experiment.model.from_ or experiment.model.init == "portable" or request.resume
     full = experiment.train.recompute == "full"
@@ -93,6 +86,8 @@ def _defaults(request: Request) -> dict[str, Any]:
         "overlap_param_gather": replicas > 1 and gpu and sharded,
         "dist_ckpt_optim_fully_reshardable": True,
         "recompute_method": "uniform" if full else None,
+        # The tuned attention keeps no score matrix, and our modules drop their own cheap activations.
+        "recompute_modules": [] if tuned and experiment.train.recompute == "selective" else None,
         "recompute_num_layers": 1 if full else None,
         # The observer checks the loss and the gradient norm, which needs no extra pass or sync.
         "check_for_nan_in_loss_and_grad": False,
@@ -100,7 +95,9 @@ def _defaults(request: Request) -> dict[str, Any]:
         "enable_one_logger": False,
         "save_tokenizer_assets": False,
         # These need Apex or Transformer Engine, unless a patch stands in.
-        "gradient_accumulation_fusion": tuned and "weight_grad" not in request.unselected,
+        "gradient_accumulation_fusion": tuned
+        and "weight_grad" not in request.unselected
+        and not experiment.native.get("grad_reduce_in_bf16"),
         "masked_softmax_fusion": False,
         "apply_rope_fusion": False,
         "no_persist_layer_norm": True,

@@ -1,19 +1,18 @@
 """Building one pipeline stage of the model."""
 
-from functools import partial
 from typing import Any
 
 import torch
 from megatron.core.models.gpt import GPTModel
-from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
-from megatron.core.transformer import ModuleSpec, TransformerConfig
+from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
+from megatron.core.transformer.transformer_layer import get_transformer_layer_offset
 from megatron.training import get_args
 from torch import Tensor
 
 from primus_core.training import Run, rotary_frequencies
-from primus_megatron.model.attention import CausalAttention, RotaryAttention
-from primus_megatron.model.layer import FusedLayer, GatedMLP, RMSNorm, why_unfused
+from primus_megatron.model.layer import RMSNorm
+from primus_megatron.model.spec import stock_spec, tuned_spec
 from primus_megatron.model.weights import load_weights
 
 
@@ -32,10 +31,12 @@ def build_stage(
     """Megatron's model provider."""
     model, args = run.experiment.model, get_args()
     tuned = run.experiment.train.kernels != "stock"
-    spec = get_gpt_layer_local_spec(qk_layernorm=config.qk_layernorm, normalization=config.normalization)
+    spec = stock_spec(config)
     if tuned:
-        layers = get_num_layers_to_build(config, vp_stage, pg_collection.pp.rank())
-        spec = TransformerBlockSubmodules([_tune(spec, config, run)] * layers, RMSNorm)
+        place = config, vp_stage, pg_collection.pp.rank()
+        first = get_transformer_layer_offset(*place)
+        layers = range(first, first + get_num_layers_to_build(*place))
+        spec = TransformerBlockSubmodules([tuned_spec(run, config, layer) for layer in layers], RMSNorm)
     stage = (_PositionsGPT if tuned else GPTModel)(
         config=config,
         transformer_layer_spec=spec,
@@ -64,22 +65,6 @@ def build_stage(
         vars(stage.embedding.word_embeddings.weight).pop("zero_out_wgrad", None)
     if weights := run.first_weights():
         load_weights(stage, model, weights)
+    elif not run.plan.resume:
+        load_weights(stage, model, run.portable_weights(), only_unset=True)
     return stage
-
-
-def _tune(spec: ModuleSpec, config: TransformerConfig, run: Run) -> ModuleSpec:
-    parts, attention = spec.submodules, spec.submodules.self_attention
-    parts.input_layernorm = parts.pre_mlp_layernorm = RMSNorm
-    parts.mlp = partial(GatedMLP.as_mlp_submodule, **parts.mlp.keywords)
-    attention.module = RotaryAttention
-    if config.qk_layernorm:
-        attention.submodules.q_layernorm = attention.submodules.k_layernorm = RMSNorm
-    if config.attention_backend.name == "local":
-        run.kernel("attention", "megatron", "attention_backend is local")
-    else:
-        attention.submodules.core_attention = CausalAttention
-    if setting := why_unfused(config):
-        run.kernel("add_rms_norm", "megatron", f"{setting} needs Megatron's own residual add")
-    else:
-        spec.module = FusedLayer
-    return spec

@@ -5,13 +5,14 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch.distributed import checkpoint
 
 from primus_core.backend import Model
-from primus_core.training import Weights
-from primus_megatron.model.names import name_map
+from primus_core.training import Weights, tensor_shapes
+from primus_megatron.model.names import recipes
 
 
 def checkpoint_weights(path: Path, model: Model) -> Weights:
@@ -19,10 +20,13 @@ def checkpoint_weights(path: Path, model: Model) -> Weights:
     with warnings.catch_warnings(action="ignore"):  # the metadata imports Megatron, which warns of Apex
         metadata = reader.read_metadata()
     reader.read_metadata = lambda *args, **kwargs: metadata  # type: ignore[method-assign]
-    names = name_map(model)
-    keys = {name: key for key, joined in names.items() for name in joined.rows}
+    known, shapes = recipes(model), tensor_shapes(model)
+    keys: dict[str, list[str]] = {}
+    for key, recipe in known.items():
+        for name in recipe.rows:
+            keys.setdefault(name, []).append(key)
 
-    @lru_cache(maxsize=2)
+    @lru_cache(maxsize=4)
     def stored(key: str) -> NDArray[Any]:
         entry: Any = metadata.state_dict_metadata[key]
         tensor = torch.empty(entry.size, dtype=entry.properties.dtype)
@@ -30,4 +34,10 @@ def checkpoint_weights(path: Path, model: Model) -> Weights:
             checkpoint.load({key: tensor}, storage_reader=reader, no_dist=True)
         return tensor.view(torch.uint8).numpy().view(str(tensor.dtype).removeprefix("torch."))
 
-    return lambda name: names[keys[name]].take(name, stored(keys[name]))
+    def read(name: str) -> NDArray[Any]:
+        tensor = np.empty(shapes[name], stored(keys[name][0]).dtype)
+        for key in keys[name]:
+            known[key].fill(name, tensor, stored(key))
+        return tensor
+
+    return read

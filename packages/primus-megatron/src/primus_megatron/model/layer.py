@@ -1,9 +1,11 @@
 """The transformer layer, with each residual add fused into the norm that follows it."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.identity_op import IdentityOp
 from megatron.core.transformer.mlp import MLP
 from megatron.core.transformer.transformer_layer import TransformerLayer
 from megatron.core.utils import make_viewless_tensor
@@ -11,6 +13,7 @@ from torch import Tensor
 
 from primus_kernels import add_rms_norm, rms_norm, swiglu
 from primus_megatron.model.kernels import kernel_impl
+from primus_megatron.model.recompute import through
 
 
 class Sum(NamedTuple):
@@ -43,8 +46,10 @@ class RMSNorm(torch.nn.Module):
 
 class GatedMLP(MLP):
     def forward(self, hidden_states: Tensor, **unused: Any) -> Any:
-        gate_up, _ = self.linear_fc1(hidden_states)
-        return self.linear_fc2(swiglu(gate_up, impl=kernel_impl()))
+        activate = partial(swiglu, impl=kernel_impl())
+        return through(
+            self.config, activate, lambda x: self.linear_fc2(x)[0], self.linear_fc1(hidden_states)[0]
+        ), None
 
 
 class FusedLayer(TransformerLayer):
@@ -60,8 +65,10 @@ class FusedLayer(TransformerLayer):
         mixed = self.self_attention(
             normed, attention_mask=None, rotary_pos_emb=inputs["rotary_pos_emb"], packed_seq_params=packed
         )
-        normed, residual = self.pre_mlp_layernorm(Sum(_biased(*mixed), residual))
-        branch = _biased(*self._run_mlp(normed, residual, None, None, packed_seq_params=packed))
+        branch = _biased(*mixed)
+        if not isinstance(self.mlp, IdentityOp):
+            normed, residual = self.pre_mlp_layernorm(Sum(branch, residual))
+            branch = _biased(*self._run_mlp(normed, residual, None, None, packed_seq_params=packed))
         if self.leaves_sum:
             return Sum(branch, residual), None
         output = branch + residual

@@ -1,4 +1,4 @@
-"""Megatron's tensors in terms of Hugging Face's, under the keys of a Megatron checkpoint."""
+"""Megatron's tensors in terms of core's, under the keys of a Megatron checkpoint."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -9,56 +9,135 @@ from numpy.typing import NDArray
 from primus_core.backend import Model
 from primus_core.training import Weights, tensor_shapes
 
-_LAYER = {
-    "self_attention.linear_qkv.layer_norm_weight": ["input_layernorm.weight"],
-    "self_attention.linear_qkv.weight": [f"self_attn.{each}_proj.weight" for each in "qkv"],
-    "self_attention.linear_qkv.bias": [f"self_attn.{each}_proj.bias" for each in "qkv"],
-    "self_attention.q_layernorm.weight": ["self_attn.q_norm.weight"],
-    "self_attention.k_layernorm.weight": ["self_attn.k_norm.weight"],
-    "self_attention.linear_proj.weight": ["self_attn.o_proj.weight"],
-    "mlp.linear_fc1.layer_norm_weight": ["post_attention_layernorm.weight"],
-    "mlp.linear_fc1.weight": ["mlp.gate_proj.weight", "mlp.up_proj.weight"],
-    "mlp.linear_fc2.weight": ["mlp.down_proj.weight"],
-}
 _ENDS = {
-    "embedding.word_embeddings.weight": ["model.embed_tokens.weight"],
-    "decoder.final_layernorm.weight": ["model.norm.weight"],
-    "output_layer.weight": ["lm_head.weight"],
+    "embedding.word_embeddings.weight": "model.embed_tokens.weight",
+    "decoder.final_layernorm.weight": "model.norm.weight",
+    "output_layer.weight": "lm_head.weight",
+}
+# Each holds the named tensors end to end. A key appears once for each kind of layer that has it.
+_MIXER = (
+    ("linear_qkv.layer_norm_weight", "input_layernorm.weight"),
+    ("q_layernorm.weight", "self_attn.q_norm.weight"),
+    ("k_layernorm.weight", "self_attn.k_norm.weight"),
+    ("core_attention.sinks", "self_attn.sinks"),
+    ("linear_proj.weight", "self_attn.o_proj.weight"),
+    ("output_bias", "self_attn.o_proj.bias"),
+    ("q_down", "self_attn.q_a_proj.weight"),
+    ("q_norm.weight", "self_attn.q_a_layernorm.weight"),
+    ("linear_q_up.weight", "self_attn.q_b_proj.weight"),
+    ("kv_down", "self_attn.kv_a_proj_with_mqa.weight"),
+    ("kv_norm.weight", "self_attn.kv_a_layernorm.weight"),
+    ("linear_kv_up.weight", "self_attn.kv_b_proj.weight"),
+    ("in_proj.weight", " ".join(f"linear_attn.in_proj_{each}.weight" for each in ("qkv", "z", "b", "a"))),
+    ("in_proj.weight", "mixer.in_proj.weight"),
+    ("conv_bias", "mixer.conv1d.bias"),
+    ("D", "mixer.D"),
+    *(
+        (key, f"{mixer}.{name}")
+        for mixer in ("linear_attn", "mixer")
+        for key, name in {
+            "conv_weight": "conv1d.weight",
+            "A_log": "A_log",
+            "dt_bias": "dt_bias",
+            "norm_weight": "norm.weight",
+            "out_proj.weight": "out_proj.weight",
+        }.items()
+    ),
+)
+_FEED_FORWARD = (
+    ("linear_fc1.layer_norm_weight", "post_attention_layernorm.weight"),
+    ("linear_fc1.weight", "mlp.gate_proj.weight mlp.up_proj.weight"),
+    ("linear_fc2.weight", "mlp.down_proj.weight"),
+    ("router.weight", "mlp.gate.weight"),
+    ("router.bias", "mlp.gate.bias"),
+    ("router.expert_bias", "mlp.gate.e_score_correction_bias"),
+    (
+        "shared_experts.linear_fc1.weight",
+        "mlp.shared_expert.gate_proj.weight mlp.shared_expert.up_proj.weight",
+    ),
+    ("shared_experts.linear_fc2.weight", "mlp.shared_expert.down_proj.weight"),
+    ("shared_gate", "mlp.shared_expert_gate.weight"),
+)
+_EXPERT = {
+    "gate_up": "gate_proj.weight up_proj.weight",
+    "down": "down_proj.weight",
+    "gate_up_bias": "gate_proj.bias up_proj.bias",
+    "down_bias": "down_proj.bias",
 }
 
 
 @dataclass(frozen=True)
-class Joined:
-    """One Megatron tensor: Hugging Face tensors joined along their first axis.
-
-    With `groups`, the first slice of each comes first, then the second of each, and so on. That is how a
-    key-value head lies next to its query heads.
-    """
+class Recipe:
+    """One Megatron tensor: the rows of core's tensors end to end, in some order."""
 
     rows: dict[str, int]
-    groups: int = 1
+    order: NDArray[np.int64] | None = None
+    """Which of those rows it holds. None for all, as they come."""
+    stack: int = 0
+    """The rows are folded into this many experts, along a new first axis."""
 
-    def join(self, weights: Weights) -> NDArray[Any]:
-        parts = [weights(name) for name in self.rows]
-        rest = parts[0].shape[1:]
-        return np.concatenate([part.reshape(self.groups, -1, *rest) for part in parts], 1).reshape(-1, *rest)
+    def part(self, weights: Weights, start: int, stop: int) -> NDArray[Any]:
+        """A span of the first axis. Of experts, only those in the span are read."""
+        names = list(self.rows)
+        if self.stack:
+            each = len(names) // self.stack
+            joined = np.concatenate([weights(name) for name in names[start * each : stop * each]])
+            return joined.reshape(stop - start, -1, joined.shape[-1])
+        joined = np.concatenate([weights(name) for name in names])
+        return joined[slice(start, stop) if self.order is None else self.order[start:stop]]
 
-    def take(self, name: str, joined: NDArray[Any]) -> NDArray[Any]:
-        names, rest = list(self.rows), joined.shape[1:]
-        start = sum(self.rows[each] for each in names[: names.index(name)]) // self.groups
-        # Rows past the last are the vocabulary's padding.
-        grouped = joined[: sum(self.rows.values())].reshape(self.groups, -1, *rest)
-        return grouped[:, start : start + self.rows[name] // self.groups].reshape(-1, *rest)
+    def fill(self, name: str, target: NDArray[Any], whole: NDArray[Any]) -> None:
+        """Copy the rows of core's tensor `name` that `whole` holds into `target`."""
+        names = list(self.rows)
+        first = sum(self.rows[each] for each in names[: names.index(name)])
+        rows = whole.reshape(-1, *target.shape[1:])
+        if self.order is None:
+            target[:] = rows[first : first + len(target)]  # rows past the last are the vocabulary's padding
+        else:
+            own = (self.order >= first) & (self.order < first + len(target))
+            target[self.order[own] - first] = rows[own]
 
 
-def name_map(model: Model) -> dict[str, Joined]:
-    shapes = tensor_shapes(model)
-    sources = dict(_ENDS)
+def recipes(model: Model) -> dict[str, Recipe]:
+    shapes, found = tensor_shapes(model), {}
+
+    def add(key: str, names: list[str], **options: Any) -> None:
+        if all(name in shapes for name in names):
+            found[key] = Recipe({name: shapes[name][0] for name in names}, **options)
+
+    for key, name in _ENDS.items():
+        add(key, [name])
     for layer in range(model.num_layers):
-        for key, names in _LAYER.items():
-            sources[f"decoder.layers.{layer}.{key}"] = [f"model.layers.{layer}.{name}" for name in names]
-    return {
-        key: Joined({name: shapes[name][0] for name in names}, model.num_kv_heads if names[2:] else 1)
-        for key, names in sources.items()
-        if names[0] in shapes
-    }
+        ours, theirs = f"decoder.layers.{layer}.", f"model.layers.{layer}."
+        for module, table in (("self_attention.", _MIXER), ("mlp.", _FEED_FORWARD)):
+            for key, names in table:
+                add(ours + module + key, [theirs + name for name in names.split()])
+        if model.latent_attention:
+            add(ours + "self_attention.linear_q_up.weight", [theirs + "self_attn.q_proj.weight"])
+        for kind in ("weight", "bias"):
+            projections = [f"{theirs}self_attn.{each}_proj.{kind}" for each in "qkv"]
+            qkv, gate = _attention_rows(model)
+            add(f"{ours}self_attention.linear_qkv.{kind}", projections, order=qkv)
+            if model.attention_gate:
+                add(f"{ours}self_attention.linear_gate.{kind}", projections[:1], order=gate)
+        for key, names in _EXPERT.items() if model.moe and model.has_experts(layer) else ():
+            experts = model.moe.experts if model.moe else 0
+            every = [
+                f"{theirs}mlp.experts.{number}.{name}" for number in range(experts) for name in names.split()
+            ]
+            add(f"{ours}mlp.experts.{key}", every, stack=0 if key.endswith("bias") else experts)
+    return found
+
+
+def _attention_rows(model: Model) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """Among the rows of q, k and v: Megatron's order, with each key-value head after its queries; and the gate's."""
+    width, groups = model.head_dim, model.num_kv_heads
+    queried = np.arange(model.num_heads * (1 + model.attention_gate) * width).reshape(
+        model.num_heads, -1, width
+    )
+    k, v = queried.size + np.arange(2 * groups * width).reshape(2, groups, 1, width)
+    q, channels = queried[:, 0].reshape(groups, -1, width), np.arange(width)
+    if model.rope_adjacent:
+        # The kernel rotates halves. Reordering q and k alike leaves their products as they are.
+        channels[: model.rotary_dim] = channels[: model.rotary_dim].reshape(-1, 2).T.flatten()
+    return np.concatenate([q[..., channels], k[..., channels], v], 1).ravel(), queried[:, -1].ravel()

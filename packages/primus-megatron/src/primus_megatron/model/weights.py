@@ -14,22 +14,22 @@ from megatron.core.dist_checkpointing.mapping import ShardedTensor, apply_factor
 
 from primus_core.backend import Model
 from primus_core.training import Weights
-from primus_megatron.model.names import name_map
+from primus_megatron.model.names import recipes
 
 
 @torch.no_grad()
-def load_weights(stage: Any, model: Model, weights: Weights) -> None:
-    names = name_map(model)
-
-    @lru_cache(maxsize=1)  # the two halves of a gated projection come one after the other
-    def whole(key: str) -> torch.Tensor:
-        return torch.from_numpy(names[key].join(weights).astype(np.float32, copy=False))
-
+def load_weights(stage: Any, model: Model, weights: Weights, *, only_unset: bool = False) -> None:
+    """With `only_unset`, what Megatron's initialiser has filled is left alone."""
+    known = recipes(model)
+    weights = lru_cache(maxsize=2)(weights)  # the two halves of a gated projection come one after the other
     state = stage.sharded_state_dict(metadata={"dp_cp_group": stage.pg_collection.dp_cp})
     apply_factories(state)
     for shard in nested_values(state):
-        if isinstance(shard, ShardedTensor):
-            spans = zip(shard.global_offset, shard.local_shape, strict=True)
-            part = whole(shard.key)[tuple(slice(start, start + size) for start, size in spans)]
-            shard.data[: len(part)].copy_(part)
-            shard.data[len(part) :].zero_()  # the vocabulary's padding
+        if not isinstance(shard, ShardedTensor) or (only_unset and not vars(shard.data).get("needs_value")):
+            continue
+        rows, *rest = (
+            slice(at, at + size) for at, size in zip(shard.global_offset, shard.local_shape, strict=True)
+        )
+        part = known[shard.key].part(weights, rows.start, rows.stop)[:, *rest]
+        shard.data[: len(part)].copy_(torch.from_numpy(part.astype(np.float32)))
+        shard.data[len(part) :].zero_()  # the vocabulary's padding

@@ -20,6 +20,10 @@ def _stock(request: Request) -> str | None:
     return "train.kernels is stock" if request.experiment.train.kernels == "stock" else None
 
 
+def _fresh(request: Request) -> str | None:
+    return None if request.resume else "this run does not resume"
+
+
 def _skip_weight_grad(request: Request) -> str | None:
     own = request.experiment.native
     off = own.get("gradient_accumulation_fusion") is False or own.get("grad_reduce_in_bf16")
@@ -50,9 +54,24 @@ PATCHES = (
     Patch(
         "named_step",
         "loads the checkpoint that core found complete, without reading tracker files that a kill can tear",
-        [Replace("megatron.training.checkpointing:_resolve_load_iteration", f"{_HERE}.startup:named_step")],
+        [Replace("megatron.training.checkpointing:_resolve_load_iteration", f"{_HERE}.resume:named_step")],
         _ENGINE,
-        skip=lambda request: None if request.resume else "this run does not resume",
+        skip=_fresh,
+        required=True,
+    ),
+    Patch(
+        "load_adamw",
+        "loads the state of torch's AdamW, which Megatron cannot without Apex, also under a new learning rate",
+        [
+            Replace(
+                "megatron.core.optimizer:DistributedOptimizer.state_dict", f"{_HERE}.resume:with_adamw_state"
+            ),
+            Replace(
+                f"{_OPTIMIZER}:ChainedOptimizer.load_state_dict", f"{_HERE}.resume:with_current_settings"
+            ),
+        ],
+        _ENGINE,
+        skip=_fresh,
         required=True,
     ),
     Patch(

@@ -13,13 +13,6 @@ def do_nothing(original: Function) -> Function:
     return lambda *args, **kwargs: None
 
 
-def named_step(original: Function) -> Function:
-    def resolve(load_dir: str, *, ckpt_step: int | None = None) -> Any:
-        return (ckpt_step, False, "primus.json") if ckpt_step else original(load_dir)
-
-    return resolve
-
-
 def keep_baked_variables(original: Function) -> Function:
     def check(config: Any) -> None:
         # Under `auto` Megatron insists on all three being 1. Its check still runs for a named backend.

@@ -11,17 +11,19 @@ from megatron.training.config import PretrainConfigContainer
 from megatron.training.vocab_utils import calculate_padded_vocab_size
 
 from primus_core.backend import ConfigError
-from primus_megatron.config.schema import make_parser
+from primus_megatron.config.schema import OWN_KEYS, make_parser
 
 
 def configure(native: dict[str, Any]) -> PretrainConfigContainer:
     """Also sets Megatron's global arguments. Raises ConfigError for what Megatron refuses."""
     if native.get("attention_backend") == "local":
         native = native | {"spec": ["local"]}  # Megatron asks for this, and we bring our own spec
-    sys.argv = ["megatron", *command_line(native)]
+    # The parser cannot be given an empty list, and knows nothing of the adapter's own keys.
+    parsed = {key: value for key, value in native.items() if value != [] and key not in OWN_KEYS}
     try:
+        sys.argv = ["megatron", *command_line(parsed)]
         args = parse_and_validate_args(extra_args_provider=_raising)
-        args.spec = None
+        args.spec, args.recompute_modules = None, native.get("recompute_modules")
         args.padded_vocab_size = calculate_padded_vocab_size(
             args.vocab_size, args.make_vocab_size_divisible_by, args.tensor_model_parallel_size
         )
@@ -48,8 +50,10 @@ def _words(actions: list[argparse.Action], value: Any) -> list[str]:
     if isinstance(first, argparse.BooleanOptionalAction):
         return [flag if value else "--no-" + flag[2:]]
     if first.nargs == 0:
-        # A switch with no flag in the wanted direction already has that value.
-        return [action.option_strings[0] for action in actions if action.const == value][:1]
+        flags = [action.option_strings[0] for action in actions if action.const == value]
+        if not flags and bool(first.default) != value:
+            raise ValueError(f"its parser has no way to set {first.dest} to {value}")
+        return flags[:1]
     if first.nargs is not None:
         return [flag, *map(str, value if isinstance(value, list) else [value])]
     return [f"{flag}={'[' + ','.join(map(str, value)) + ']' if isinstance(value, list) else value}"]

@@ -11,7 +11,8 @@ from megatron.training.checkpointing import get_checkpoint_name
 
 import primus_kernels
 from primus_core.training import Run
-from primus_megatron.model.attention import CausalAttention
+from primus_megatron.model.router import Router
+from primus_megatron.model.softmax import CausalAttention
 from primus_megatron.train.step import LOSS
 
 
@@ -20,12 +21,18 @@ class Observer(Callback):
         self._run = run
         self._lr = 0.0
         self._attention: list[CausalAttention] = []
+        self._routers: list[Router] = []
 
     def on_train_start(self, context: CallbackContext) -> None:
         modules = [module for stage in context.model for module in stage.modules()]
-        self._attention = [module for module in modules if isinstance(module, CausalAttention)][:1]
+        self._attention = [module for module in modules if isinstance(module, CausalAttention)]
+        self._routers = [module for module in modules if isinstance(module, Router)]
         if self._run.plan.resume:
-            self._continue_with_the_files_settings(context)
+            # The scheduler counts rows, which no longer match the steps once the batch size has changed.
+            context.scheduler.num_steps = (
+                self._run.plan.resume.step * self._run.experiment.train.global_batch_size
+            )
+            context.scheduler.step(0)
         self._run.start_clock()
 
     def on_train_step_start(self, context: CallbackContext) -> None:
@@ -37,7 +44,7 @@ class Observer(Callback):
             self._run.kernel(choice.op, choice.impl, choice.reason)
         for attention in self._attention:
             if attention.choice:
-                self._run.kernel("attention", *attention.choice)
+                self._run.kernel("sdpa", *attention.choice)
         memory = self._peak_memory()
         self._run.step(
             context.train_state.iteration + 1,
@@ -45,6 +52,7 @@ class Observer(Callback):
             grad_norm=float(context.grad_norm),
             lr=self._lr,
             peak_memory=memory,
+            balance_loss=self._balance_loss(),
         )
 
     def on_eval_end(self, context: CallbackContext) -> None:
@@ -56,20 +64,18 @@ class Observer(Callback):
             step, Path(get_checkpoint_name(self._run.plan.native["save"], step, return_base_dir=True))
         )
 
-    def _continue_with_the_files_settings(self, context: CallbackContext) -> None:
+    def _balance_loss(self) -> float | None:
+        """The mean over the step's rows and the layers with experts, before its weight is applied."""
         experiment = self._run.experiment
-        # The scheduler counts rows, which no longer match the steps once the batch size has changed.
-        context.scheduler.num_steps = context.train_state.iteration * experiment.train.global_batch_size
-        context.scheduler.step(0)
-        settings = experiment.optimizer
-        for group in context.optimizer.param_groups:
-            group.update(betas=(settings.beta1, settings.beta2), eps=settings.eps)
-        for wrapper in context.optimizer.chained_optimizers:
-            # The distributed optimizer loads one step counter for all tensors, and AdamW would advance it
-            # once for each of them.
-            for state in () if wrapper.is_stub_optimizer else wrapper.optimizer.state.values():
-                if "step" in state:
-                    state["step"] = state["step"].clone()
+        layers = sum(map(experiment.model.has_experts, range(experiment.model.num_layers)))
+        if not layers:
+            return None
+        total = torch.zeros((), device=torch.cuda.current_device())
+        for router in self._routers:
+            total += router.balance_sum
+            router.balance_sum.zero_()
+        torch.distributed.all_reduce(total)
+        return float(total) / layers / experiment.train.global_batch_size
 
     def _peak_memory(self) -> int:
         """Bytes, on the rank that needed most."""

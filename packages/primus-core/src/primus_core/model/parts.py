@@ -1,0 +1,135 @@
+"""The optional parts of a model. Naming one of a part's keys switches it on, and `null` switches it off."""
+
+from typing import Literal, Self
+
+from pydantic import Field, model_validator
+
+from primus_core.config.section import Conflict, Count, NonNegative, Positive, Section, Size
+
+
+class RopeScaling(Section):
+    """Stretches the rotary frequencies for contexts longer than the model first trained on."""
+
+    type: Literal["linear", "llama3", "yarn"] = "llama3"
+    """`linear` divides every frequency by `factor`. The others divide only the low ones, and `yarn` also
+    sharpens attention."""
+    factor: Positive = 8.0
+    """How many times longer the context becomes."""
+    original_positions: Size = 8192
+    """The context length before scaling."""
+    low_freq_factor: Positive = 1.0
+    """Waves that turn fewer times than this over the original context are fully stretched."""
+    high_freq_factor: Positive = 0.0
+    """Waves that turn more times than this are left alone. Default: 4, or 32 for `yarn`."""
+    mscale: NonNegative = 1.0
+    """`yarn`: attention's logits grow by `(1 + 0.1 * mscale * ln(factor)) ** 2`."""
+    truncate: bool = True
+    """`yarn`: round the ends of the ramp between the two to whole channels."""
+
+    @model_validator(mode="after")
+    def _derive(self) -> Self:
+        self.__dict__["high_freq_factor"] = self.high_freq_factor or (32.0 if self.type == "yarn" else 4.0)
+        return self
+
+
+class Experts(Section):
+    """A mixture of experts in the place of the feed-forward block. No token is ever dropped."""
+
+    experts: Size
+    """Number of routed experts."""
+    top_k: Size = 2
+    """Experts for each token."""
+    ffn_hidden_size: Size
+    """Inner width of one expert."""
+    shared_ffn_hidden_size: Count = 0
+    """Inner width of a block that every token also passes through."""
+    shared_gate: bool = False
+    """Weigh the shared block by a learnt sigmoid gate."""
+    dense_layers: Count = 0
+    """Layers at the start that keep a plain feed-forward block."""
+    every: Size = 1
+    """Only the last of every so many layers has experts."""
+    score: Literal["softmax", "sigmoid"] = "softmax"
+    """From the router's logits to scores."""
+    normalize: bool = True
+    """Make the chosen scores add up to 1."""
+    scale: Positive = 1.0
+    """Multiplies the chosen scores."""
+    groups: Size = 1
+    """Equal groups of experts, of which a token may use `top_groups`."""
+    top_groups: Size = 1
+    """Groups are ranked by their best score, or by their best two when there is an `expert_bias`."""
+    expert_bias: bool = False
+    """Steer the choice, and not the weights, by a bias that moves toward an even load after each step."""
+    bias_update_rate: NonNegative = 1e-3
+    """How far that bias moves."""
+    balance_loss: NonNegative = 1e-3
+    """Weight of the load-balancing loss, which is taken for each row and layer. It is not part of `loss`."""
+    force_balance: bool = False
+    """Route at random, to measure speed and memory."""
+    weigh_inputs: bool = False
+    """Apply a score to the expert's input, as Llama 4 does, and not to its output."""
+    linear_bias: bool = False
+    """Add biases to the router and the experts."""
+    swiglu_limit: Positive | None = None
+    """Use gpt-oss's activation, which clamps its inputs to this."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.experts % self.groups or self.top_groups > self.groups:
+            message = f"{self.experts} experts cannot form {self.groups} groups with {self.top_groups} chosen"
+            raise Conflict(message, "experts", "groups", "top_groups")
+        if self.top_k > (reach := self.experts // self.groups * self.top_groups):
+            raise Conflict(f"a token cannot choose {self.top_k} of {reach} experts", "top_k", "experts")
+        if self.shared_gate and not self.shared_ffn_hidden_size:
+            raise Conflict("there is no shared block to gate", "shared_gate", "shared_ffn_hidden_size")
+        return self
+
+
+class LatentAttention(Section):
+    """DeepSeek's multi-head latent attention. `head_dim` is then the width of a head's unrotated part."""
+
+    q_rank: Size | None = None
+    """Width that queries are compressed to, if they are."""
+    kv_rank: Size
+    """Width that keys and values are compressed to."""
+    rope_dim: Size = 64
+    """Width of a head's rotated part, which all keys share."""
+    value_dim: Size = 128
+    """Width of a value head."""
+
+
+class DeltaNet(Section):
+    """The `delta_net` mixer: Qwen3.5's gated delta rule."""
+
+    key_heads: Size = 16
+    """Number of query and key heads."""
+    value_heads: Size = 32
+    """Number of value heads, a multiple of `key_heads`."""
+    key_dim: Size = Field(128, le=256)
+    """Width of a key head."""
+    value_dim: Size = Field(128, le=256)
+    """Width of a value head."""
+    conv_width: Size = Field(4, le=4)
+    """Tokens that the convolution sees."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.value_heads % self.key_heads:
+            raise Conflict("value_heads must be a multiple of key_heads", "value_heads", "key_heads")
+        return self
+
+
+class Mamba(Section):
+    """The `mamba` mixer: Mamba2."""
+
+    expand: Size = 2
+    """Inner width, as a multiple of `hidden_size`."""
+    head_dim: Size = Field(64, le=256)
+    """Width of a head."""
+    state_dim: Size = Field(128, le=256)
+    """Size of the state for each channel."""
+    groups: Size = 1
+    """Groups of heads that share B and C."""
+    conv_width: Size = Field(4, le=4)
+    """Tokens that the convolution sees."""

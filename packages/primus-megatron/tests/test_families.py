@@ -1,0 +1,145 @@
+"""Each family of models on the real Megatron, against transformers."""
+
+import shlex
+
+import pytest
+import torch
+import transformers
+from harness.families import FAMILIES
+from harness.oracle import assert_follows, mean_loss, open_model, replay
+
+from primus_core import load_experiment
+from primus_core.backend import Plan
+from primus_core.data.batches import Batches
+from primus_core.model.huggingface import to_config
+
+pytestmark = pytest.mark.e2e
+
+
+def plain(family):
+    """transformers has neither a balance loss for each row nor a moving expert bias."""
+    return FAMILIES[family] + (
+        "" if family == "mamba2" else " model.moe.balance_loss=0 model.moe.bias_update_rate=0"
+    )
+
+
+def random_model(family, folder):
+    """transformers' own model, with no tensor left at a value that would hide its misuse."""
+    config = to_config(load_experiment("small.yaml", shlex.split(FAMILIES[family])).model)
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**config))
+    for tensor in model.state_dict().values():
+        tensor.add_(0.1 * torch.randn_like(tensor))
+    model.save_pretrained(folder)
+    return open_model(folder)
+
+
+def test_ten_steps(train, family):
+    run = train(plain(family))
+    assert_follows(run, replay(run))
+    assert run.column("loss")[-1] < run.column("loss")[0] - 1
+    assert "never_called" not in run.column("status", "patch")
+
+
+def test_an_imported_model_gives_transformers_loss_and_every_gradient(train, primus, family):
+    theirs = random_model(family, "in")
+    # With no momentum and a huge epsilon, one AdamW step subtracts the gradient times lr / eps.
+    step = "train.steps=1 optimizer='{lr: 1e12, min_lr: 0, eps: 1e10, warmup_steps: 0, weight_decay: 0, clip_grad: 0}'"
+    shape = (
+        "model.ffn_hidden_size=0"
+        if family == "mamba2"
+        else "model.moe.balance_loss=0 model.moe.bias_update_rate=0"
+    )
+    run = train(f"model.from=in data.tokenizer=bytes {shape} {step} eval.steps=0")
+    plan = Plan.model_validate(run.events("run_started")[0]["plan"])
+    experiment = load_experiment(run.folder / "experiment.yaml")
+    loss = mean_loss(theirs, Batches(experiment, plan.train_tokens, (), None).train(range(8)))
+    loss.backward()
+    assert run.column("loss") == pytest.approx([loss.item()], rel=1e-6)
+    assert primus(f"export {run.folder} --to out").code == 0
+    after = dict(open_model("out").named_parameters())
+    largest = max(weight.grad.abs().max() for weight in theirs.parameters())
+    for name, before in theirs.named_parameters():
+        error = ((before - after[name]) / 100 - before.grad).abs().max()
+        assert error < 1e-5 * largest, name
+
+
+def test_import_then_export_returns_the_same_tensors(train, primus, family):
+    theirs = random_model(family, "in")
+    shape = "model.ffn_hidden_size=0" if family == "mamba2" else "model.moe.bias_update_rate=0"
+    run = train(
+        f"model.from=in data.tokenizer=bytes {shape} train.steps=1 optimizer.lr=0 optimizer.min_lr=0 eval.steps=0"
+    )
+    primus(f"export {run.folder} --to out")
+    torch.testing.assert_close(open_model("out").state_dict(), theirs.state_dict(), atol=0, rtol=0)
+
+
+@pytest.fixture(params=FAMILIES)
+def family(request):
+    return request.param
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("qwen3_moe", "parallel.expert=2"),
+        ("deepseek_v3", "parallel.tensor=2"),
+        ("deepseek_v3", "parallel.expert=2 overlap_grad_reduce=true overlap_param_gather=true"),
+        ("gpt_oss", "parallel.context=2 parallel.expert=2"),
+        ("qwen3_5", "parallel.pipeline=2"),
+        ("qwen3_5", "train.recompute=selective pre_gated_delta_rule_impl=unfused"),
+        ("mamba2", "train.recompute=selective"),
+        ("deepseek_v3", "train.recompute=full"),
+        ("mixtral", "train.micro_batch_size=8"),
+        slow("gpt_oss", "parallel.tensor=2 parallel.expert=2"),
+        slow("llama4_scout", "parallel.tensor=2"),
+        slow("llama4_maverick", "parallel.pipeline=2 parallel.expert=2"),
+        slow("deepseek_v2_lite", "parallel.context=2"),
+        slow("qwen3_moe", "parallel.expert=2 launch.processes=4"),
+        slow("mamba2", "launch.processes=2 overlap_grad_reduce=true overlap_param_gather=true"),
+    ],
+)
+def test_layouts_and_recompute_follow_the_plain_run_with_balancing_on(train, name, settings):
+    model = FAMILIES[name] + ("" if name == "mamba2" else " model.moe.balance_loss=0.1 data.mask_eos=true")
+    one, other = train(model), train(f"{model} {settings}")
+    for field in ("loss", "grad_norm", *(() if name == "mamba2" else ("balance_loss",))):
+        assert other.column(field) == pytest.approx(one.column(field), rel=2e-5), field
+    assert other.column("loss", "eval") == pytest.approx(one.column("loss", "eval"), abs=1e-4)
+
+
+def test_the_balance_loss_is_taken_for_each_row(train):
+    run = train(f"{FAMILIES['qwen3_moe']} model.moe.balance_loss=0.5 train.steps=1")
+    plan = Plan.model_validate(run.events("run_started")[0]["plan"])
+    batch = Batches(load_experiment(run.folder / "experiment.yaml"), plan.train_tokens, (), None).train(
+        range(8)
+    )
+    replay(run)
+    model = open_model(run.folder / "oracle")
+    total = 0
+    for logits in model(torch.from_numpy(batch.tokens), output_router_logits=True).router_logits:
+        scores = logits.view(8, 16, 4).softmax(-1)
+        picks = torch.zeros_like(scores).scatter(-1, scores.topk(2).indices, 1 / 2)
+        total = total + 4 * (picks.mean(1) * scores.mean(1)).sum(-1).mean()
+    (mean_loss(model, batch) + 0.5 * total).backward()
+    assert run.column("balance_loss") == pytest.approx([total.item() / 2], rel=1e-5)
+    norm = torch.nn.utils.get_total_norm([weight.grad for weight in model.parameters()])
+    assert run.column("grad_norm") == pytest.approx([norm.item()], rel=1e-5)
+
+
+def test_experts_and_their_bias_resume_on_another_layout(train, primus):
+    model = f"{FAMILIES['deepseek_v3']} model.moe.bias_update_rate=0.01 optimizer.decay_steps=10"
+    whole = train(model)
+    train(f"{model} parallel.expert=2 train.steps=5", output="halves")
+    assert train(model, output="halves").column("loss") == pytest.approx(whole.column("loss")[5:], abs=1e-4)
+    primus(f"export {whole.folder} --to out")
+    assert open_model("out").model.layers[1].mlp.gate.e_score_correction_bias.abs().max() > 0.01
+
+
+@pytest.mark.parametrize("name", ["deepseek_v3", "gpt_oss", "qwen3_5", "mamba2"])
+def test_bf16_from_the_native_initialiser_learns(train, name):
+    losses = train(f"{FAMILIES[name]} model.init=native train.precision=bf16").column("loss")
+    assert losses[-1] < losses[0] - 1
