@@ -2,20 +2,45 @@
 
 import pytest
 import torch
-from harness.oracle import assert_follows, cosine_rate, open_model, replay
+from harness.oracle import assert_follows, cosine_rate, first_model, mean_loss, open_model, replay
+
+from primus_core import Experiment
+from primus_core.backend import Plan
+from primus_core.data.batches import Batches
 
 pytestmark = pytest.mark.e2e
 
 QWEN2 = "model.qkv_bias=true model.tie_embeddings=true"
 QWEN3 = "model.qk_norm=true model.head_dim=16"
 LLAMA3 = "model.rope_scaling.factor=32 model.rope_scaling.original_positions=16"
+EXPERTS = "model.moe.experts=4 model.moe.ffn_hidden_size=48"
+MIXTRAL = f"{EXPERTS} model.moe.balance_loss=0"
+YARN = "model.rope_scaling.type=yarn model.rope_scaling.factor=4 model.rope_scaling.original_positions=64"
+DEEPSEEK = (
+    f"{MIXTRAL} model.num_kv_heads=4 model.norm_eps=1e-6 model.latent_attention.kv_rank=16 "
+    "model.latent_attention.rope_dim=4 model.latent_attention.value_dim=12 "
+    "model.moe.dense_layers=1 model.moe.shared_ffn_hidden_size=96"
+)
+DEEPSEEK_V3 = (
+    f"{DEEPSEEK} {YARN} model.num_layers=3 model.latent_attention.q_rank=24 model.moe.score=sigmoid "
+    "model.moe.expert_bias=true model.moe.bias_update_rate=0 model.moe.groups=2 model.moe.scale=2.5"
+)
+GPT_OSS = (
+    f"{MIXTRAL} {YARN} model.mixers=[sliding,attention] model.window=5 model.qkv_bias=true "
+    "model.output_bias=true model.attention_sinks=true model.moe.linear_bias=true model.moe.swiglu_limit=1"
+)
 
 RUNS = {
     "llama3": LLAMA3,
+    "qwen3-moe-expert": f"{QWEN3} {MIXTRAL} parallel.expert=2",
     "qwen2-tensor": f"{QWEN2} parallel.tensor=2 train.micro_batch_size=1",
     "qwen3-fsdp-unscanned": f"{QWEN3} launch.processes=2 scan_layers=false train.recompute=full",
 }
 WIDER = {
+    "deepseek-v2": f"{DEEPSEEK} model.moe.normalize=false",
+    "deepseek-v3": DEEPSEEK_V3,
+    "gpt-oss": GPT_OSS,
+    "mixtral": MIXTRAL,
     "optimizer-split": f"{QWEN2} launch.processes=2 parallel.shard=optimizer",
     "replicated-selective": "launch.processes=2 parallel.shard=none train.recompute=selective",
     "context": f"{QWEN3} parallel.context=2 train.micro_batch_size=8 train.kernels=stock",
@@ -37,13 +62,55 @@ def test_curve_and_final_weights_equal_transformers(train, primus, settings):
     assert "never_called" not in run.column("status", "patch")
 
     assert primus(f"export {run.folder} --to exported").code == 0
-    exported = open_model("exported").state_dict()
-    for name, expected in curve.model.state_dict().items():
-        # A key's bias has no true gradient without rotation, so Adam amplifies rounding in its slow channels.
-        if "k_proj.bias" not in name:
-            torch.testing.assert_close(exported[name], expected, atol=1e-4, rtol=0, msg=name)
+    # A key's bias has no true gradient without rotation, so Adam amplifies rounding in its slow channels.
+    exported, expected = (
+        {name: weight for name, weight in model.state_dict().items() if "k_proj.bias" not in name}
+        for model in (open_model("exported"), curve.model)
+    )
+    # Likewise one query weight of this run, whose gradient is near 0, ends 1.2e-4 away.
+    tolerance = 2e-4 if settings == RUNS["qwen3-moe-expert"] else 1e-4
+    torch.testing.assert_close(exported, expected, atol=tolerance, rtol=0)
 
     if settings == LLAMA3:
         late = replay(run, rate=lambda step, *rest: cosine_rate(step - 1, *rest))
         for wrong in (late, replay(run, decays=lambda weight: True)):
             assert run.column("loss") != pytest.approx(wrong.loss, abs=1e-3)
+
+
+def test_the_balance_loss_is_taken_for_each_whole_row(train):
+    run = train(
+        f"{EXPERTS} model.moe.balance_loss=0.5 parallel.context=2 launch.processes=4 train.steps=1 "
+        "eval.steps=0 checkpoint.enabled=false"
+    )
+    plan = Plan.model_validate(run.events("run_started")[0]["plan"])
+    experiment = Experiment.from_dict(plan.experiment)
+    batch = Batches(experiment, plan.train_tokens, (), None).train(range(8))
+    model = first_model(experiment, run.folder / "oracle")
+    layers = []
+    for logits in model(torch.from_numpy(batch.tokens), output_router_logits=True).router_logits:
+        scores = logits.view(8, 16, -1).softmax(-1)
+        load = torch.nn.functional.one_hot(scores.topk(2).indices, 4).double().mean((1, 2))
+        layers.append(4 * (load * scores.mean(1)).sum(-1).mean())
+    loss = mean_loss(model, batch)
+    (loss + 0.5 * sum(layers)).backward()
+    assert run.column("loss") == pytest.approx([loss.item()], rel=1e-5)
+    assert run.column("balance_loss") == pytest.approx([sum(layers).item() / 2], rel=1e-5)
+    norm = torch.nn.utils.get_total_norm([weight.grad for weight in model.parameters()])
+    assert run.column("grad_norm") == pytest.approx([norm.item()], rel=1e-5)
+
+
+@pytest.mark.slow
+def test_deepseeks_balancing_equals_megatrons(train, primus):
+    """transformers has neither the balance loss nor the moving bias."""
+    pytest.importorskip("primus_megatron")
+    settings = DEEPSEEK_V3.replace("balance_loss=0", "balance_loss=0.1").replace("rate=0", "rate=0.01")
+    ours, theirs = train(f"{settings} parallel.expert=2"), train(settings, backend="megatron")
+    for field in ("loss", "grad_norm", "balance_loss"):
+        assert ours.column(field) == pytest.approx(theirs.column(field), rel=1e-4), field
+    biases = []
+    for run in (ours, theirs):
+        assert primus(f"export {run.folder} --to {run.folder}/exported").code == 0
+        layers = open_model(run.folder / "exported").model.layers[1:]
+        biases.append([layer.mlp.gate.e_score_correction_bias for layer in layers])
+    assert biases[0][0].abs().max() > 0.01
+    torch.testing.assert_close(*biases, atol=1e-6, rtol=0)

@@ -3,17 +3,70 @@
 from typing import Any
 
 from primus_core.backend import Model
+from primus_maxtext.config.families import DEEPSEEK_V3, GPT_OSS, family
 
 
 def architecture(model: Model) -> dict[str, Any]:
     """What the aliases do not cover."""
-    return {
-        # Llama too. MaxText's Llama block folds the attention scale into the query weights, which changes
-        # what Adam and weight decay do to them.
-        "decoder_block": "qwen2",
+    plain = {
+        "decoder_block": family(model).block,
         "mlp_activations": ["silu", "linear"],
         "normalize_embedding_logits": False,
         "enable_dropout": False,
         # Matched by name, because stacking the layers gives norms and biases a second dimension.
-        "adamw_mask": ["/(scale|bias)(/|$)"],
+        "adamw_mask": ["(scale|bias|sinks)(/|$)"],
+    }
+    return plain | _rotation(model) | _deepseek(model) | _gpt_oss(model)
+
+
+def _rotation(model: Model) -> dict[str, Any]:
+    """Core gives the frequencies, so these decide only the pairing of channels and YaRN's sharpening."""
+    yarn = model.rope_scaling if model.rope_scaling and model.rope_scaling.type == "yarn" else None
+    if not (yarn or model.latent_attention):
+        return {}
+    return {
+        "rope_type": "yarn",
+        "rope_direct_position_freqs": True,
+        "rope_interleave": bool(model.latent_attention),
+        "rope_attention_scaling": not model.latent_attention,  # latent attention sharpens its own logits
+        "rope_factor": int(yarn.factor) if yarn else 1,
+        "mscale": yarn.mscale if yarn else 1.0,
+    }
+
+
+def _deepseek(model: Model) -> dict[str, Any]:
+    latent, moe = model.latent_attention, model.moe
+    if not (latent and moe):
+        return {}
+    # MaxText picks V3's routing by the model's name. The shape in that file is all overridden.
+    named = {"model_name": "deepseek3-tiny", "override_model_config": True}
+    return (named if family(model) is DEEPSEEK_V3 else {}) | {
+        "attention_type": "mla",
+        "q_lora_rank": latent.q_rank or 0,
+        "kv_lora_rank": latent.kv_rank,
+        "qk_nope_head_dim": model.head_dim,
+        "qk_rope_head_dim": latent.rope_dim,
+        "v_head_dim": latent.value_dim,
+        "first_num_dense_layers": moe.dense_layers,
+        "shared_experts": moe.shared_ffn_hidden_size // moe.ffn_hidden_size,
+        "routed_score_func": moe.score,
+        "routed_scaling_factor": moe.scale,
+        "routed_bias": moe.expert_bias,
+        "routed_bias_update_rate": moe.bias_update_rate if moe.expert_bias else 0.0,
+        "n_routing_groups": moe.groups if moe.top_groups < moe.groups else -1,
+        "topk_routing_group": moe.top_groups if moe.top_groups < moe.groups else -1,
+    }
+
+
+def _gpt_oss(model: Model) -> dict[str, Any]:
+    if family(model) is not GPT_OSS or not model.moe:
+        return {}
+    return {
+        "inhomogeneous_layer_cycle_interval": 2,
+        "sliding_window_size": model.window,
+        "attention_sink": True,
+        "routed_bias": True,
+        "mlp_bias": True,
+        "mlp_activations": ["sigmoid", "linear"],
+        "mlp_activations_limit": model.moe.swiglu_limit,
     }

@@ -23,6 +23,8 @@ def attention(experiment: Experiment, machine: Machine, precision: str) -> tuple
             raise experiment.error(no_cudnn, "maxtext.attention")
         if asked == "flash" and machine.device == "cpu":
             raise experiment.error("this kernel needs a GPU", "maxtext.attention")
+        if asked == "flash" and (experiment.model.attention_sinks or experiment.parallel.context > 1):
+            raise experiment.error("this kernel takes neither sinks nor a split context", "maxtext.attention")
         return asked, "maxtext.attention asks for it"
     if experiment.train.kernels == "stock":
         return "autoselected", "train.kernels is stock"
@@ -30,11 +32,13 @@ def attention(experiment: Experiment, machine: Machine, precision: str) -> tuple
 
 
 def _why_no_cudnn(experiment: Experiment, machine: Machine, precision: str) -> str | None:
-    width = experiment.model.head_dim
+    model, width = experiment.model, experiment.model.head_dim
     if machine.vendor != "nvidia":
         return "cuDNN attention needs an NVIDIA GPU"
     if precision == "fp32":
         return "cuDNN attention has no fp32"
+    if model.latent_attention or model.attention_sinks:
+        return "MaxText's cuDNN attention takes only plain causal heads"
     if experiment.parallel.context > 1:
         return "MaxText's cuDNN attention cannot split the context"
     if width % 8 or width > 128:
@@ -42,12 +46,6 @@ def _why_no_cudnn(experiment: Experiment, machine: Machine, precision: str) -> s
     if experiment.data.seq_length % 2:
         return "cuDNN attention needs an even data.seq_length"
     return None
-
-
-def check_attention_options(experiment: Experiment, kernel: str) -> None:
-    for key in ("float32_qk_product", "float32_logits"):
-        if experiment.native.get(key) and kernel != "dot_product":
-            raise experiment.error("only `attention: dot_product` reads this", f"maxtext.{key}")
 
 
 def recomputation(request: Request) -> dict[str, Any]:

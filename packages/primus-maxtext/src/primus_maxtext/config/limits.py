@@ -1,57 +1,78 @@
 """What this adapter cannot do, refused by name before a run starts."""
 
-from typing import Any
+import json
+from collections.abc import Iterator
+from operator import attrgetter
+from typing import Any, NoReturn
 
 from primus_core.backend import Experiment, Request
+from primus_maxtext.config.families import GPT_OSS, family
 
-# Every neutral key that the adapter or core acts on. Core may be newer than the adapter, so a key that is
-# not here must keep its default.
-_UNDERSTOOD = {
-    "": "version backend output data checkpoint eval launch log env",
-    "model": (
-        "preset from_ init init_std num_layers hidden_size ffn_hidden_size num_heads num_kv_heads head_dim "
-        "vocab_size max_positions tie_embeddings qkv_bias qk_norm norm_eps rope_theta"
-    ),
-    "model.rope_scaling": "type factor original_positions low_freq_factor high_freq_factor",
+# Core may be newer than the adapter, so a key that is not listed here must keep its default.
+_CARRIED_OUT = {
     "train": "steps global_batch_size micro_batch_size precision kernels recompute seed deterministic",
     "optimizer": (
         "lr min_lr warmup_steps schedule decay_steps cooldown_steps weight_decay beta1 beta2 eps clip_grad"
     ),
     "parallel": "tensor context expert shard shard_ranks",
+    "checkpoint": "enabled every keep from_ step",
+    "eval": "every steps",
     "profile": "start_step steps",
 }
+_CORE = ("version", "backend", "output", "data", "launch", "log", "env")
 _HINTS = {
-    "parallel.pipeline": "MaxText's pipeline has none of these schedules. Use parallel.shard or parallel.tensor",
+    "parallel.pipeline": "MaxText's pipeline has no 1F1B schedule",
     "profile.nvtx": "XLA marks its own ranges under Nsight Systems, with no switch",
-    "profile.memory": "JAX records no allocation history. The trace of profile.start_step shows memory use",
+    "profile.memory": "JAX records no history of allocations",
 }
 
 
 def check_limits(request: Request) -> None:
     experiment = request.experiment
-    _check_understood(experiment, experiment, "")
+    _check_model(experiment)
+    listed = {f"{section}.{name}" for section, names in _CARRIED_OUT.items() for name in names.split()}
+    for key, value in _changed(experiment, {*_CARRIED_OUT, *listed}, whole={"model", *_CORE}):
+        _refuse(experiment, key, value, f": {_HINTS[key]}" if key in _HINTS else "")
     if experiment.train.kernels in ("triton", "reference"):
-        raise experiment.error(
-            "Primus's kernels are written for PyTorch. Use auto or stock, or the megatron backend.",
-            "train.kernels",
-        )
-    scaling = experiment.model.rope_scaling
-    if scaling and scaling.type not in ("linear", "llama3"):
-        raise experiment.error(_lacking("model.rope_scaling.type", scaling.type), "model.rope_scaling.type")
+        _refuse(experiment, "train.kernels", experiment.train.kernels, ": those kernels need PyTorch")
+    if (experiment.profile.start_step or 0) > experiment.train.steps:
+        raise experiment.error(f"the run ends at step {experiment.train.steps}", "profile.start_step")
 
 
-def _check_understood(experiment: Experiment, section: Any, path: str) -> None:
+def _check_model(experiment: Experiment) -> None:
+    model, kind = experiment.model, family(experiment.model)
+    misfits = list(_changed(model, {*kind.reads.split(), *kind.fixed}, whole=set()))
+    misfits += [(key, got) for key, needed in kind.fixed.items() if (got := attrgetter(key)(model)) != needed]
+    limits = {"ffn_hidden_size": model.moe or model.ffn_hidden_size}
+    if scaling := model.rope_scaling:
+        limits["rope_scaling.type"] = scaling.type in ("linear", "llama3", "yarn")
+        limits["rope_scaling.factor"] = scaling.type != "yarn" or scaling.factor.is_integer()
+    if moe := model.moe:
+        limits["moe.experts"] = moe.experts > 1
+        limits["num_layers"] = kind is not GPT_OSS or model.num_layers % 2 == 0
+        if model.latent_attention:
+            shared = moe.shared_ffn_hidden_size
+            limits["moe.shared_ffn_hidden_size"] = shared > 0 and shared % moe.ffn_hidden_size == 0
+            limits["moe.dense_layers"] = moe.dense_layers
+            limits["ffn_hidden_size"] = model.ffn_hidden_size
+    misfits += [(key, attrgetter(key)(model)) for key, met in limits.items() if not met]
+    for key, value in misfits:
+        _refuse(experiment, f"model.{key}", value, f" with {kind.name}")
+
+
+def _changed(section: Any, known: set[str], whole: set[str], path: str = "") -> Iterator[tuple[str, Any]]:
+    """The keys outside `known` that do not have their default. Those in `whole` are not looked into."""
     for name, field in type(section).model_fields.items():
-        key, value = f"{path}.{name}".lstrip("."), getattr(section, name)
-        if key in _UNDERSTOOD:
-            if value is not None:
-                _check_understood(experiment, value, key)
-        elif name not in _UNDERSTOOD[path].split() and value != field.get_default(call_default_factory=True):
-            inner = [f"{key}.{each}" for each in getattr(type(value), "model_fields", ())]
-            raise experiment.error(_lacking(key, None if inner else value), key, *inner)
+        key, value = path + name, getattr(section, name)
+        if key in known and hasattr(type(value), "model_fields"):
+            yield from _changed(value, known, whole, key + ".")
+        elif key not in known | whole and value != field.get_default(call_default_factory=True):
+            yield key, value
 
 
-def _lacking(key: str, value: Any) -> str:
-    what = key if value is None else f"{key}: {str(value).lower()}"
-    hint = f" {_HINTS[key]}." if key in _HINTS else ""
-    return f"the maxtext backend does not support `{what}`. The megatron backend does.{hint}"
+def _refuse(experiment: Experiment, key: str, value: Any, detail: str) -> NoReturn:
+    inner = [f"{key}.{name}" for name in getattr(type(value), "model_fields", ())]
+    what = key if inner else f"{key} {value if isinstance(value, str) else json.dumps(value, default=str)}"
+    raise experiment.error(
+        f"{what} is not supported on MaxText{detail}. The megatron backend has it.", key, *inner
+    )

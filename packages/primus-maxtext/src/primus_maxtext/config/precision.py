@@ -9,14 +9,16 @@ from primus_maxtext.config.refused import CALIBRATION
 _RECIPES = {
     "fp32": ("",),
     "bf16": ("", "int8"),
-    "fp8": ("fp8_full", "fp8_e4m3", "fp8"),
-    "mxfp8": ("jax_mxfp8",),
+    "fp8": ("fp8_full", "fp8"),
 }
-_THROUGH_QWIX = ("fp8_full", "fp8_e4m3", "int8")
+_THROUGH_QWIX = ("fp8_full", "int8")
 
 
 def precision(request: Request) -> dict[str, Any]:
     experiment, own = request.experiment, request.experiment.native
+    if request.precision not in _RECIPES:
+        problem = f"{request.precision} is not supported on MaxText. Use bf16 or fp8."
+        raise experiment.error(problem, "train.precision")
     allowed = _RECIPES[request.precision]
     recipe = own.get("quantization", allowed[0])
     if recipe not in allowed:

@@ -14,8 +14,7 @@ REMAT_TENSORS = (
 CALIBRATION = tuple(f"{part}_quantization_calibration_method" for part in ("weight", "act", "bwd"))
 EXPERTS = ("sparse_matmul", "megablox", "use_tokamax_gmm", "use_ring_of_experts", "float32_gate_logits")
 _ACCEPTED = (
-    *("attention", "float32_qk_product", "float32_logits"),
-    *("scan_layers", "remat_policy", *REMAT_TENSORS),
+    *("attention", "scan_layers", "remat_policy", *REMAT_TENSORS),
     *("num_vocab_tiling", "vocab_tiling_ag_once", "ce_bf16_logits_residual", "use_iota_embed"),
     *("quantization", *CALIBRATION, "matmul_precision"),
     *EXPERTS,
@@ -39,6 +38,8 @@ _KEYS = {
     "use optimizer.decay_steps": "learning_rate_schedule_steps",
     "use optimizer.cooldown_steps": "wsd_*",
     "use train.seed": "*data_shuffl*",
+    "use model.moe.balance_loss": "load_balance_loss_weight",
+    "no token is ever dropped": "capacity_factor *ragged_buffer_factor",
     "use model.rope_scaling": "rope_*",
     "use parallel.shard and parallel.shard_ranks": (
         "?c?_data_parallelism ?c?_fsdp*_parallelism shard_optimizer_over_data"

@@ -8,6 +8,7 @@ from primus_core.backend import Request, Translation
 from primus_maxtext.config import kernels
 from primus_maxtext.config.aliases import DIRECT
 from primus_maxtext.config.architecture import architecture
+from primus_maxtext.config.experts import experts
 from primus_maxtext.config.limits import check_limits
 from primus_maxtext.config.mesh import batch_sizes, mesh
 from primus_maxtext.config.precision import precision
@@ -33,11 +34,11 @@ def translate(request: Request) -> Translation:
     _check_resume(request)
     _check_loss(request)
     attention, _ = kernels.attention(experiment, request.machine, request.precision)
-    kernels.check_attention_options(experiment, attention)
     native = (
         _DEFAULTS
         | {alias.native: attrgetter(alias.neutral)(experiment) for alias in DIRECT}
         | architecture(experiment.model)
+        | experts(request)
         | mesh(request)
         | batch_sizes(request)
         | precision(request)

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from primus_core.backend import Checkpoint, Model, PrimusError
 from primus_core.training import Weights, tensor_shapes
-from primus_maxtext.model.names import LAYER_AXIS, is_scanned, parameters
+from primus_maxtext.model.names import is_scanned, parameters
 
 
 def checkpoint_weights(checkpoint: Checkpoint, model: Model) -> Weights:
@@ -26,7 +26,8 @@ def checkpoint_weights(checkpoint: Checkpoint, model: Model) -> Weights:
     # Kept, because a stored chunk spans all layers and would be read again for each.
     @cache
     def stored(path: str) -> NDArray[Any]:
-        store = {"driver": "ocdbt", "base": files, "path": f"params.params.{path}"}
+        tree = "params.params" if held[path].trained else "nnx_aux.model"
+        store = {"driver": "ocdbt", "base": files, "path": f"{tree}.{path}"}
         try:
             # A missing chunk would otherwise read as zeros.
             spec = {"driver": "zarr3", "kvstore": store, "fill_missing_data_reads": False}
@@ -37,7 +38,6 @@ def checkpoint_weights(checkpoint: Checkpoint, model: Model) -> Weights:
 
     def read(name: str) -> NDArray[Any]:
         path, layer = homes[name]
-        values = np.moveaxis(stored(path), LAYER_AXIS, 0)[layer] if held[path].stacked else stored(path)
-        return held[path].slots[layer].take(name, shapes[name], values)
+        return held[path].slots[layer].take(name, shapes[name], held[path].layer(stored(path), layer))
 
     return read

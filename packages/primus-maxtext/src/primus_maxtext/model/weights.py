@@ -6,16 +6,17 @@ from typing import Any
 import jax
 import numpy as np
 from flax import nnx
+from maxtext.layers.moe import MoEBiasVar
 
 from primus_core.backend import Experiment, PrimusError
 from primus_core.training import Weights
-from primus_maxtext.model.names import LAYER_AXIS, Parameter, is_scanned, parameters
+from primus_maxtext.model.names import Parameter, is_scanned, parameters
 
 
 def set_first_weights(state: Any, experiment: Experiment, weights: Weights | None) -> None:
     """With no `weights`, they are drawn on the devices."""
     expected = parameters(experiment.model, is_scanned(experiment))
-    flat = nnx.to_flat_state(nnx.filter_state(state, nnx.Param))
+    flat = nnx.to_flat_state(nnx.filter_state(state, (nnx.Param, MoEBiasVar)))
     variables = {".".join(map(str, path)): variable for path, variable in flat}
     if odd := variables.keys() ^ expected.keys():
         raise PrimusError(f"MaxText's model and the description disagree on {', '.join(sorted(odd))}")
@@ -23,7 +24,7 @@ def set_first_weights(state: Any, experiment: Experiment, weights: Weights | Non
         old = variable.get_value()
         if weights:
             variable.set_value(_filled(old, expected[path], weights))
-        elif not path.endswith(("scale", "bias")):
+        elif not path.endswith(("scale", "bias", "sinks")):
             variable.set_value(_drawn(old, path, experiment))
 
 
@@ -34,12 +35,8 @@ def _filled(old: jax.Array, parameter: Parameter, weights: Weights) -> jax.Array
     for layer, slot in enumerate(parameter.slots):
         whole = slot.put([weights(name) for name in slot.names])
         for key, index in places.items():
-            if parameter.stacked:
-                np.moveaxis(shards[key], LAYER_AXIS, 0)[layer] = whole[
-                    index[:LAYER_AXIS] + index[LAYER_AXIS + 1 :]
-                ]
-            else:
-                shards[key][...] = whole[index]
+            within = tuple(part for axis, part in enumerate(index) if axis != parameter.layer_axis)
+            parameter.layer(shards[key], layer)[...] = whole[within]
     return jax.make_array_from_callback(old.shape, old.sharding, lambda index: shards[str(index)])
 
 

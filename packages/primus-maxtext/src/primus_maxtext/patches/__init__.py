@@ -19,6 +19,11 @@ def _patch(
     return Patch(name, reason, replaces, "==0.2.7", skip=skip, required=True)
 
 
+def _skip_balance_loss(request: Request) -> str | None:
+    moe = request.experiment.model.moe
+    return None if moe and moe.balance_loss else "this run has no balance loss"
+
+
 def _skip_tied_output(request: Request) -> str | None:
     if not request.experiment.model.tie_embeddings:
         return "the output layer is not tied"
@@ -64,9 +69,21 @@ PATCHES = (
         {f"{_UTILS}:create_learning_rate_schedule": "arithmetic:schedule"},
     ),
     _patch(
+        "balance_loss",
+        "takes it for each whole row and adds up the layers, as MaxText does only for sigmoid scores",
+        {
+            "maxtext.layers.moe:uses_megatron_seq_aux_loss": "arithmetic:always",
+            "maxtext.layers.moe:RoutedMoE.megatron_seq_aux_loss": "arithmetic:balance_loss",
+        },
+        _skip_balance_loss,
+    ),
+    _patch(
         "rotary_frequencies",
         "takes them from the model's description, where MaxText fixes Llama 3's scaling factor at 8",
-        {"maxtext.layers.embeddings:RotaryEmbedding.timescale": "arithmetic:timescale"},
+        {
+            "maxtext.layers.embeddings:RotaryEmbedding.timescale": "arithmetic:timescale",
+            "maxtext.layers.embeddings:YarnRotaryEmbedding.inv_freqs": "arithmetic:frequencies",
+        },
     ),
     _patch(
         "fp32_tied_output",
@@ -82,7 +99,7 @@ PATCHES = (
     ),
     _patch(
         "gloo_interface",
-        "has JAX's CPU collectives listen on GLOO_SOCKET_IFNAME, or on loopback when MASTER_ADDR is there",
+        "has JAX's CPU collectives listen on GLOO_SOCKET_IFNAME, as PyTorch's do",
         {"jax._src.lib:_jax.make_gloo_tcp_collectives": "hooks:gloo_interface"},
         _skip_interface,
     ),

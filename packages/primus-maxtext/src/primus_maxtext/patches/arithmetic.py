@@ -31,6 +31,28 @@ def timescale(original: property) -> property:
     return property(lambda self: jnp.asarray(1 / rotary_frequencies(OBSERVER.get().run.experiment.model)))
 
 
+def frequencies(original: property) -> property:
+    return property(lambda self: jnp.asarray(rotary_frequencies(OBSERVER.get().run.experiment.model)))
+
+
+def always(original: Function) -> Function:
+    return lambda config: True
+
+
+def balance_loss(original: Function) -> Function:
+    def loss(self: Any, scores: jax.Array, token_mask: jax.Array | None = None) -> Any:
+        scores = steered = scores.astype(jnp.float32)
+        if not self.config.routed_score_func:  # the router then hands over its logits
+            scores = jax.nn.softmax(scores)
+        elif self.config.routed_bias:
+            steered = scores + self.gate.bias[...]
+        # The experts that were really chosen. MaxText would choose again, with no bias or groups.
+        _, chosen = self.deepseek_routing(steered, scores)
+        return self.load_balance_loss(chosen, scores / scores.sum(-1, keepdims=True), token_mask=token_mask)
+
+    return loss
+
+
 def tied_output(original: Function) -> Function:
     return lambda hidden, table, *_: jnp.einsum("...e,ve->...v", hidden, table)
 

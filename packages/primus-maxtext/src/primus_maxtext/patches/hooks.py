@@ -7,7 +7,6 @@ from typing import Any
 
 from primus_maxtext.model.weights import set_first_weights
 from primus_maxtext.train.batches import iterators
-from primus_maxtext.train.hosts import meets_on_loopback
 from primus_maxtext.train.observer import OBSERVER
 
 type Function = Callable[..., Any]
@@ -48,8 +47,4 @@ def no_manager(original: Function) -> Function:
 
 
 def gloo_interface(original: Function) -> Function:
-    def make(**options: Any) -> Any:
-        interface = os.environ.get("GLOO_SOCKET_IFNAME") or ("lo" if meets_on_loopback() else None)
-        return original(**options, interface=interface)
-
-    return make
+    return lambda **options: original(**options, interface=os.environ.get("GLOO_SOCKET_IFNAME"))

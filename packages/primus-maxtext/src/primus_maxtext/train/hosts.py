@@ -27,7 +27,7 @@ def start_jax(run: Run) -> None:
             address,
             num_processes=hosts,
             process_id=run.rank,
-            coordinator_bind_address=address if meets_on_loopback() else None,
+            coordinator_bind_address=address if _is_loopback(host) else None,
             cluster_detection_method="deactivate",  # it would ask cloud metadata servers
             initialization_timeout=plan.native.get("jax_distributed_initialization_timeout", 300),
         )
@@ -35,16 +35,15 @@ def start_jax(run: Run) -> None:
         found = jax.device_count()
     except RuntimeError as error:
         raise ConfigError(
-            f"JAX {jax.__version__} cannot use the {plan.machine.name}. Install primus-maxtext[cuda] or JAX's "
-            f"ROCm plugin, or set launch.device to cpu. JAX says: {error}"
+            f"JAX {jax.__version__} cannot use the {plan.machine.name}. Install primus-maxtext[cuda] or "
+            f"JAX's ROCm plugin, or set launch.device to cpu. JAX says: {error}"
         ) from error
     if found != plan.layout.world_size:
         raise ConfigError(f"this run needs {plan.layout.world_size} device(s), and JAX has {found}")
 
 
-def meets_on_loopback() -> bool:
+def _is_loopback(address: str) -> bool:
     """Only when the address says so itself. A host's own name often resolves to loopback on that host."""
-    address = os.environ["MASTER_ADDR"]
     try:
         return ipaddress.ip_address(address).is_loopback
     except ValueError:

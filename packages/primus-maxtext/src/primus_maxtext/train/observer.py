@@ -67,7 +67,16 @@ class Observer:
                 grad_norm=float(metrics["learning/raw_grad_norm"]),
                 lr=self._rate(step),
                 peak_memory=_peak_memory(),
+                balance_loss=self._balance_loss(metrics),
             )
+
+    def _balance_loss(self, metrics: dict[str, Any]) -> float | None:
+        """The mean over the layers, before its weight. MaxText does not take it when the weight is 0."""
+        model = self.run.experiment.model
+        if not (model.moe and model.moe.balance_loss):
+            return None
+        layers = sum(map(model.has_experts, range(model.num_layers)))
+        return float(metrics["learning/moe_lb_loss"]) / model.moe.balance_loss / layers
 
     def _evaluate(self, device: dict[str, Any], batches: Any) -> float:
         sums = []

@@ -1,0 +1,85 @@
+"""The mixture of experts, and the choice of its grouped matrix product."""
+
+from typing import Any
+
+from primus_core.backend import Experiment, Request, require_divisor
+from primus_maxtext.config.refused import EXPERTS
+
+
+def experts(request: Request) -> dict[str, Any]:
+    experiment, own = request.experiment, request.experiment.native
+    model, moe = experiment.model, experiment.model.moe
+    if not moe:
+        for key in own.keys() & {*EXPERTS, "moe_mlpwi_0", "moe_mlpwi_1", "moe_mlpwo"}:
+            raise experiment.error(
+                "this model has no experts, so this would have no effect", f"maxtext.{key}"
+            )
+        return {}
+    _check_switches(request)
+    if moe.balance_loss and experiment.data.mask_eos:
+        raise experiment.error(
+            "with masked tokens, MaxText's balance loss depends on the micro-batch size. "
+            "Set model.moe.balance_loss to 0, or use the megatron backend.",
+            "data.mask_eos",
+        )
+    tensor, width = experiment.parallel.tensor, moe.ffn_hidden_size
+    require_divisor(experiment, "parallel.tensor", tensor, width, "an expert's width")
+    return {
+        "num_experts": moe.experts,
+        "num_experts_per_tok": moe.top_k,
+        "base_moe_mlp_dim": width,
+        # Where no layer is dense, MaxText wants the two widths equal.
+        "base_mlp_dim": model.ffn_hidden_size if moe.dense_layers else width,
+        "float32_gate_logits": True,
+        # A patch has MaxText add the layers' losses up, where it would take their mean.
+        "load_balance_loss_weight": moe.balance_loss,
+        "megablox": False,
+        # XLA has no ragged all-to-all for CPUs.
+        "use_ring_of_experts": _shared_out(experiment) and request.machine.device == "cpu",
+    }
+
+
+def grouped_product(experiment: Experiment, device: str) -> tuple[str, str]:
+    """The implementation, and the reason for it."""
+    own = experiment.native
+    if not own.get("sparse_matmul", True):
+        return "dense", "maxtext.sparse_matmul is off, so every expert sees every token"
+    if own.get("use_tokamax_gmm"):
+        return "tokamax", "maxtext.use_tokamax_gmm asks for it"
+    if device == "cpu":
+        return "ragged_dot", "MaxText's other kernels need a GPU or a TPU"
+    return "ragged_dot", "XLA's own, which loads on every GPU. maxtext.use_tokamax_gmm picks a Mosaic kernel"
+
+
+def _shared_out(experiment: Experiment) -> bool:
+    return experiment.parallel.expert > 1 and experiment.native.get("sparse_matmul", True)
+
+
+def _check_switches(request: Request) -> None:
+    experiment, own = request.experiment, request.experiment.native
+    tokamax, ring = own.get("use_tokamax_gmm"), own.get("use_ring_of_experts")
+    clashes = (
+        ("megablox", own.get("megablox"), "this is a TPU kernel, which other devices only interpret"),
+        ("use_tokamax_gmm", tokamax and not own.get("sparse_matmul", True), "this needs sparse_matmul"),
+        ("use_tokamax_gmm", tokamax and request.machine.vendor != "nvidia", "this needs an NVIDIA GPU"),
+        ("use_tokamax_gmm", tokamax and request.precision != "bf16", "this needs train.precision bf16"),
+        ("use_tokamax_gmm", tokamax and own.get("quantization"), "this excludes quantization"),
+        (
+            "use_ring_of_experts",
+            ring and not _shared_out(experiment),
+            "this needs parallel.expert above 1, and sparse_matmul",
+        ),
+        (
+            "use_ring_of_experts",
+            ring is False and _shared_out(experiment) and request.machine.device == "cpu",
+            "XLA has no ragged all-to-all for CPUs",
+        ),
+    )
+    for key, clash, problem in clashes:
+        if clash:
+            raise experiment.error(problem, f"maxtext.{key}")
+    if request.precision == "fp8" or own.get("quantization"):
+        raise experiment.error(
+            "the maxtext backend does not quantize a model with experts. Use bf16.",
+            *("maxtext.quantization", "train.precision"),
+        )
