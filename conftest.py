@@ -1,4 +1,4 @@
 import pytest
 
 pytest.register_assert_rewrite("harness")
-pytest_plugins = ["harness.fixtures"]
+pytest_plugins = ["harness.commands", "harness.fixtures"]

@@ -40,6 +40,12 @@ class _Parser(argparse.ArgumentParser):
         self.add_argument("--json", action="store_true", help="print JSON")
         return self
 
+    def with_forms(self, *names: str) -> "_Parser":
+        group = self.add_mutually_exclusive_group()
+        for name in ("JSON", *names):
+            group.add_argument(f"--{name.lower()}", action="store_true", help=f"print {name}")
+        return self
+
 
 def build(backend: str | None) -> _Parser:
     program = f"primus-{backend}" if backend else "primus"
@@ -54,7 +60,9 @@ def build(backend: str | None) -> _Parser:
     root.epilog = f"Start with `{program} train`, which trains a tiny model on built-in text."
 
     train = root.command("train", "train a model, or resume training", "train:train").with_experiment()
-    train.add_argument("--dry-run", action="store_true", help="print the plan that the workers would get")
+    train.add_argument(
+        "--dry-run", action="store_true", help="print the workers' plan, or the job's script and commands"
+    )
 
     config = root.command("config", "check and inspect an experiment")
     config.command(
@@ -82,23 +90,62 @@ def build(backend: str | None) -> _Parser:
     export.add_argument("--to", required=True, metavar="DIR", help="the folder to create")
     export.add_argument("--step", type=int, help="the checkpoint to export; default: the last")
     export.add_argument("--no-tokenizer", action="store_true", help="leave the tokenizer's files out")
+
+    preflight = root.command("preflight", "check the machines before a job", "preflight:preflight")
+    preflight.with_experiment().with_forms("Markdown")
+    preflight.add_argument("--quick", action="store_true", help="leave out the timed checks")
+    preflight.add_argument("--strict", action="store_true", help="exit 1 on a warning too")
+
+    _add_bench(root)
+
+    report = root.command("report", "compare runs on one HTML page", "report:report")
+    report.add_argument("runs", nargs="+", metavar="RUN", help="a run folder, or a folder of runs")
+    report.add_argument("--to", default="report.html", metavar="FILE", help="default: report.html")
     return root
+
+
+def _add_bench(root: _Parser) -> None:
+    kinds = {
+        "gemm": "time a model's matrix products",
+        "attention": "time a model's attention",
+        "collectives": "time what a layout's ranks send each other",
+    }
+    bench = root.command("bench", "time several experiments, or a grid of settings", "bench:sweep")
+    bench.usage = f"{bench.prog} [FILE ...] [options] [overrides]\n       {bench.prog} {'|'.join(kinds)} ..."
+    bench.epilog = _OVERRIDES
+    bench.add_argument("files", nargs="*", metavar="FILE", help="experiment files; with no arguments, a menu")
+    bench.add_argument(
+        "--sweep", action="append", default=[], metavar="KEY=A,B", help="run each value; repeat for a grid"
+    )
+    bench.add_argument("--output", metavar="DIR", help="the sweep's folder; giving it again resumes")
+    bench.add_argument("--baseline", metavar="DIR", help="an earlier sweep; a slower run then fails")
+    bench.add_argument(
+        "--tolerance", type=float, default=0.05, metavar="SHARE", help="how much slower; default: 0.05"
+    )
+    bench.add_argument("--dry-run", action="store_true", help="list the runs")
+    bench.with_forms("Markdown", "CSV")
+    for kind, summary in kinds.items():
+        # Not argparse's own subcommands, which cannot stand where a file may.
+        child = bench.commands[kind] = _Parser(prog=f"{bench.prog} {kind}", description=summary.capitalize())
+        child.with_experiment().with_forms("Markdown", "CSV").set_defaults(
+            handler="bench:operations", kind=kind
+        )
 
 
 def parse(argv: Sequence[str], backend: str | None) -> argparse.Namespace:
     root = parser = build(backend)
-    own, rest = [], list(argv)
+    rest = list(argv)
     while rest and rest[0] in parser.commands:
-        parser = parser.commands[rest[0]]
-        own.append(rest.pop(0))
-    if parser.commands and not rest:
+        parser = parser.commands[rest.pop(0)]
+    needs_command = parser.get_default("handler") is None
+    if needs_command and not rest:
         parser.print_help()
         raise SystemExit(2)
-    if parser.commands and not rest[0].startswith("-"):
+    if needs_command and not rest[0].startswith("-"):
         hint = suggest(rest[0], parser.commands) or f" It has: {', '.join(parser.commands)}."
         raise ConfigError(f"{parser.prog} has no command {rest[0]!r}.{hint}")
     overrides = _take_overrides(parser, rest) if parser.epilog == _OVERRIDES else []
-    arguments = root.parse_args(own + rest)
+    arguments = parser.parse_args(rest)
     arguments.overrides, arguments.backend, arguments.program = overrides, backend, root.prog
     return arguments
 

@@ -23,7 +23,7 @@ _GPU_FLAGS = {
 }
 # Set on each node when the job runs, so they are named whether or not they are set now.
 _OF_THE_NODE = (
-    *("NODE_RANK", "MASTER_ADDR", "MASTER_PORT"),
+    *("NODE_RANK", "MASTER_ADDR", "MASTER_PORT", "SLURMD_NODENAME"),
     *("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"),
 )
 _TUNING = (

@@ -1,0 +1,1 @@
+"""Measuring speed: sweeps of whole runs, and the operations of one model."""

@@ -1,0 +1,1 @@
+"""Checking machines before a job spends time on them."""

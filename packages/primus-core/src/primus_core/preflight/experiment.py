@@ -1,0 +1,109 @@
+"""Whether an experiment can run here: its settings, data, output and size."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from primus_core.backend.plan import Machine, Request
+from primus_core.backend.registry import require_backend
+from primus_core.config.experiment import Experiment
+from primus_core.data.entries import list_entries
+from primus_core.errors import PrimusError
+from primus_core.files import shown
+from primus_core.launch.planning import make_request
+from primus_core.model.tensors import count_parameters
+from primus_core.preflight.check import Check, gib, judged
+from primus_core.preflight.host import host_memory
+from primus_core.run.checkpoints import complete_checkpoints
+from primus_core.run.folder import choose_folder
+
+# fp32 weights and Adam's two moments.
+_SAVED_BYTES = 12
+
+
+def check_experiment(experiment: Experiment, machine: Machine) -> Iterator[Check]:
+    folder = choose_folder(experiment)
+    yield _data(experiment)
+    yield _output(experiment, folder)
+    try:
+        backend = require_backend(experiment.backend)
+        request = make_request(experiment, backend, machine, folder)
+        backend.plan(request)
+    except PrimusError as error:
+        yield Check("settings", "fail", str(error), "Mend the file, or the job's size.")
+        return
+    yield Check("settings", "pass", f"{backend.name} can run this on {request.layout.world_size} rank(s)")
+    yield _fit(request)
+
+
+def state_bytes(request: Request, shard: str) -> float:
+    """A floor for the weights, gradients and optimizer state on one rank."""
+    parallel = request.experiment.parallel
+    sharers = parallel.shard_ranks or request.layout.data_parallel
+    sharers *= parallel.context
+    kept = 8 if request.precision == "fp32" else 6  # the weights as they are used, and fp32 gradients
+    shared = 8 if request.precision == "fp32" else 12
+    each = {"none": 16, "optimizer": min(kept + shared / sharers, 16), "weights": 16 / sharers}[shard]
+    parameters = count_parameters(request.experiment.model)
+    split = parallel.tensor * parallel.pipeline * parallel.expert
+    return max(parameters * each / split, parameters * 16 / request.layout.world_size)
+
+
+def _fit(request: Request) -> Check:
+    shard, machine = request.experiment.parallel.shard, request.machine
+    ranks_here = request.layout.world_size // request.experiment.launch.nodes
+    room = machine.memory or host_memory()[1] / ranks_here
+    # What `auto` splits is the engine's choice.
+    least, likely = (
+        state_bytes(request, way if shard == "auto" else shard) for way in ("weights", "optimizer")
+    )
+    need = gib(least) if gib(least) == gib(likely) else f"{gib(least)} to {gib(likely)}"
+    return judged(
+        "model fits",
+        f"weights, gradients and optimizer take at least {need} of a rank's {gib(room)}, before activations",
+        "Use more ranks, with parallel.tensor, parallel.pipeline or parallel.shard.",
+        fail=least > room,
+        warn=likely > 0.8 * room,
+    )
+
+
+def _data(experiment: Experiment) -> Check:
+    size, remedy = 0, "Mount the data on this node, and let this user read it."
+    try:
+        entries = list_entries(experiment, "data.files") + list_entries(experiment, "data.eval_files")
+        paths = [path for _, paths, _ in entries for path in paths]
+        for path in paths + [path.with_suffix(".bin") for path in paths if path.suffix == ".idx"]:
+            with path.open("rb") as stream:
+                stream.read(1)
+                size += os.fstat(stream.fileno()).st_size
+    except (PrimusError, OSError) as error:
+        return Check("data", "fail", str(error), remedy)
+    return Check("data", "pass", f"{len(paths)} file(s) readable, {gib(size)}" if paths else "needs no files")
+
+
+def _output(experiment: Experiment, folder: Path) -> Check:
+    existing, saving = (
+        next(path for path in (folder, *folder.parents) if path.exists()),
+        experiment.checkpoint,
+    )
+    try:
+        with tempfile.TemporaryFile(dir=existing) as stream:
+            stream.write(b"\0")
+    except OSError as error:
+        return Check(
+            "output", "fail", f"cannot write in {existing}: {error.strerror}", "Choose another output."
+        )
+    saves = -(-experiment.train.steps // saving.every) if saving.every else 1
+    # An old checkpoint goes only once the new one is whole.
+    most = min(saving.keep + 1, saves) if saving.keep else saves
+    more = max(most - len(complete_checkpoints(folder)), 1) if saving.enabled else 0
+    need, free = more * count_parameters(experiment.model) * _SAVED_BYTES, shutil.disk_usage(existing).free
+    return judged(
+        "output",
+        f"{shown(folder)} is writable; {more} checkpoint(s) need about {gib(need)} of {gib(free)} free",
+        "Make room, lower checkpoint.keep, or choose another output.",
+        fail=need > free,
+        warn=need > 0.8 * free,
+    )

@@ -1,0 +1,77 @@
+"""Starting a probe process for each device, and collecting what all the nodes measured."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from primus_core.backend.plan import Machine
+from primus_core.config.experiment import Experiment
+from primus_core.errors import ConfigError, PrimusError
+from primus_core.launch.environment import worker_environment
+from primus_core.launch.local import die_with_parent
+from primus_core.launch.place import Place, is_loopback
+
+type Probe = dict[str, Any]
+"""`op` names a function of `probes.ops`, and the rest are its arguments."""
+
+
+def measure(
+    experiment: Experiment, machine: Machine, place: Place, each: int, probes: list[Probe], note: Any = None
+) -> list[dict[str, Any]]:
+    """For every rank, its node's `note` and its `timings` of the probes. `each` ranks share a node.
+
+    A timing is `{"seconds": [...]}`, or `{"error": ...}`.
+    """
+    if find_spec("torch") is None:
+        raise PrimusError("measuring needs PyTorch, which is not installed")
+    if place.local_rank is not None and each > 1:
+        raise ConfigError("this command starts its own ranks. Run one copy of it on each node.")
+    env = os.environ | worker_environment(experiment, machine, each, {})
+    with tempfile.TemporaryDirectory(prefix="primus-") as name:
+        scratch = Path(name)
+        job = {
+            "device": "cuda" if machine.gpus else "cpu",
+            "each": each,
+            "world": each * place.launchers,
+            "master": place.master if place.launchers > 1 else None,
+            "port": place.port,
+            "loopback": is_loopback(place.master),
+            "timeout": experiment.launch.join_timeout,
+            "probes": probes,
+            "note": note,
+        }
+        (scratch / "job.json").write_text(json.dumps(job))
+        ranks = range(place.index * each, (place.index + 1) * each)
+        processes = {rank: _start(scratch, rank, env) for rank in ranks}
+        try:
+            _wait(processes, scratch)
+        finally:
+            for process in processes.values():
+                process.kill()
+                process.wait()
+        found: list[dict[str, Any]] = json.loads((scratch / "results.json").read_text())
+        return found
+
+
+def _start(scratch: Path, rank: int, env: dict[str, str]) -> subprocess.Popen[bytes]:
+    command = [sys.executable, "-P", "-m", "primus_core.probes.rank", str(scratch), str(rank)]
+    with (scratch / f"{rank}.log").open("wb") as log:
+        return subprocess.Popen(
+            command, env=env, stdin=subprocess.DEVNULL, stdout=log, stderr=log, preexec_fn=die_with_parent
+        )
+
+
+def _wait(processes: dict[int, subprocess.Popen[bytes]], scratch: Path) -> None:
+    while {process.poll() for process in processes.values()} != {0}:
+        for rank, process in processes.items():
+            if process.returncode:
+                lines = (scratch / f"{rank}.log").read_text(errors="replace").strip().splitlines()
+                cause = lines[-1] if lines else f"exit code {process.returncode}"
+                raise PrimusError(f"the probe of rank {rank} failed: {cause}")
+        time.sleep(0.05)

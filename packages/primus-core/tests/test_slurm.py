@@ -1,0 +1,85 @@
+"""Against a real Slurm of two nodes, which `.ci/slurm start` provides."""
+
+import json
+import os
+import re
+import signal
+from pathlib import Path
+
+import pytest
+from harness.commands import curve, events, wait_for
+from harness.toy_backend import losses
+
+pytestmark = [
+    pytest.mark.e2e,
+    pytest.mark.slow,
+    pytest.mark.skipif("TEST_SLURM" not in os.environ, reason='needs Slurm: eval "$(.ci/slurm start)"'),
+]
+
+AWKWARD = "Et*1|t*2 $(touch pwned) `id` 'a' \"b\"\n#SBATCH --x ; %j"
+
+
+@pytest.fixture
+def cli(cli):
+    home = Path(os.environ["TEST_SLURM"])
+    cli.prefix = ["nsenter", f"--net=/proc/{(home / 'holder.pid').read_text().strip()}/ns/net"]
+    # Both nodes are this machine.
+    cli.env |= {"SLURM_CONF": str(home / "slurm.conf"), "GLOO_SOCKET_IFNAME": "lo"}
+    yield cli
+    cli.start(["scancel", "--name=run"]).ends()
+
+
+def test_a_job_saves_before_its_time_limit_requeues_and_ends_with_the_loss_of_an_unbroken_run(cli, train):
+    same = "--train.steps 150 --eval.steps 0 --train.global_batch_size 2 --model.num_layers 1"
+    submitted = cli(
+        f"train small.yaml --backend megatron {same} --output run launch.mode=slurm launch.slurm.time=30"
+    )
+    job = re.search(r"Submitted job (\d+)", submitted.ends().out)[1]
+    Path("small.yaml").rename("edited.yaml")  # the job has its own copy
+    wait_for(lambda: events("step"))
+    # The ranks are held while Slurm comes round to the warning, which it looks at twice a minute.
+    rank = events("rank_started")[0]["pid"]
+    os.kill(rank, signal.SIGSTOP)
+    cli.start(["scontrol", "update", f"job={job}", "TimeLimit=5"]).ends()
+    wait_for(lambda: events("stop_requested"))
+    os.kill(rank, signal.SIGCONT)
+    wait_for(lambda: "PENDING" in cli.start(["squeue", "-h", "-j", job, "-o", "%T"]).ends().out)
+    # Slurm holds a requeued job for two minutes.
+    cli.start(["scontrol", "update", f"job={job}", "StartTime=now", "TimeLimit=30"]).ends()
+    wait_for(lambda: len(events("run_ended")) == 2, 600)
+    first, second = events("run_ended")
+    assert (first["exit_code"], first["cause"][:7], second["status"]) == (75, "SIGUSR1", "ok")
+    assert events("run_started")[1]["plan"]["resume"]["step"] == first["step"]
+    assert curve() == train(same, output="unbroken", file="edited.yaml").column("loss")
+
+
+def test_two_nodes_get_their_text_unchanged_and_the_exit_code_comes_back(cli):
+    folder = "a b%j $(x)/run"
+    line = "train toy.yaml launch.mode=slurm launch.nodes=2 launch.slurm.wait=true"
+    cli(line, f"output={folder}", f"env.TOY_TEXT={AWKWARD}", TOY_FAULT="raise 1 5").ends(1)
+    assert curve(folder) == losses(4, ranks=2)
+    assert AWKWARD in Path(folder, "logs/rank-1.log").read_text()
+    assert "rank 1: ValueError" in next(Path(folder).glob("logs/slurm-*.log")).read_text()
+    assert not Path("pwned").exists()
+
+
+def test_inside_an_allocation_a_run_takes_its_nodes(cli):
+    done = cli("train toy.yaml --output run launch.mode=slurm", under=["salloc", "-J", "run", "-N2"]).ends()
+    assert "Training completed" in done.out
+    assert curve() == losses(6, ranks=2)
+
+
+def test_srun_may_start_each_rank(cli):
+    cli("train toy.yaml --output run", under=["srun", "-J", "run", "-N1", "-n2"]).ends()
+    assert curve() == losses(6, ranks=2)
+
+
+def test_what_slurm_refuses_is_reported(cli):
+    done = cli("train toy.yaml --output run launch.mode=slurm launch.slurm.partition=none").ends(1)
+    assert "invalid partition" in done.err.lower()
+    assert "Slurm refused the job" in done.err
+
+
+def test_preflight_reaches_every_node(cli):
+    found = json.loads(cli("preflight toy.yaml --json --quick launch.mode=slurm launch.nodes=2").ends().out)
+    assert [check["node"] for check in found["checks"] if check["name"] == "route"] == ["localhost", "other"]
