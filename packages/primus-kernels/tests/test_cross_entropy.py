@@ -45,6 +45,12 @@ def test_matches_fp64(reduction, dtype, impl, device, assert_matches):
     assert_matches(ours, partial(oracle, reduction=reduction), *problem(device, dtype))
 
 
+def test_a_vocabulary_of_several_blocks_with_large_logits(impl, device, assert_matches):
+    hidden, weight, target = problem(device, tokens=(4,), vocab=70_001 if device.type == "cuda" else 1536)
+    hidden = (10 * hidden).detach().requires_grad_()
+    assert_matches(partial(linear_cross_entropy, impl=impl), oracle, hidden, weight, target)
+
+
 @pytest.mark.parametrize("frozen", [0, 1])
 def test_a_frozen_input_and_an_ignore_index_inside_the_vocabulary(frozen, impl, device, assert_matches):
     inputs = problem(device)

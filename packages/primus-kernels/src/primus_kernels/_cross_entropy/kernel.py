@@ -3,6 +3,9 @@
     loss = logsumexp(z) - z[t]        dz = weight · (exp(z - logsumexp(z)) - onehot(t))
 
 dz overwrites z. Columns from `VALID` on are padding: they stay out of the sum and get a zero gradient.
+
+With two exponentials for every two bytes, instructions limit this kernel as much as memory does. So the loops
+work in base 2, only the blocks that reach the padding have masks, and the target is put right afterwards.
 """
 
 import triton
@@ -10,6 +13,19 @@ import triton.language as tl
 
 _LOG2_E = tl.constexpr(1.4426950408889634)
 _LOWEST = tl.constexpr(-3.0e38)  # stands in for -inf, whose difference from itself is NaN
+
+
+@triton.jit
+def _load_edge(logits_ptr, columns, STRIDE: tl.constexpr, VALID: tl.constexpr):
+    z = tl.load(logits_ptr + columns, mask=columns < STRIDE).to(tl.float32)
+    return tl.where(columns < VALID, z, float("-inf"))
+
+
+@triton.jit
+def _add_block(tops, sums, z):
+    """A lane is one thread's vector load. Each keeps its own maximum, so threads meet only at the end."""
+    higher = tl.maximum(tops, tl.max(z, axis=1) * _LOG2_E)
+    return higher, sums * tl.exp2(tops - higher) + tl.sum(tl.exp2(z * _LOG2_E - higher[:, None]), axis=1)
 
 
 @triton.jit
@@ -23,39 +39,39 @@ def cross_entropy_rows(
     With `GRADIENT`, overwrite the row, using the logsumexp just found or else the one given.
     """
     BLOCK: tl.constexpr = LANES * RUN
-    BLOCKS: tl.constexpr = (STRIDE + BLOCK - 1) // BLOCK
+    EDGE: tl.constexpr = VALID // BLOCK * BLOCK
     row = tl.program_id(0)
     logits_ptr += row.to(tl.int64) * STRIDE
     target = tl.load(target_ptr + row) - first_id
-    target = tl.where((target >= 0) & (target < VALID), target, -1).to(tl.int32)
-    # A lane is one thread's vector load. Each keeps its own maximum, so threads meet only after the loop.
+    held = (target >= 0) & (target < VALID)
+    picked = tl.load(logits_ptr + target, mask=held, other=0.0).to(tl.float32)
     tile = tl.arange(0, LANES)[:, None] * RUN + tl.arange(0, RUN)[None, :]
 
     if STATISTICS:
-        tl.store(picked_ptr + row, tl.load(logits_ptr + target, mask=target >= 0, other=0.0).to(tl.float32))
         tops = tl.full([LANES], _LOWEST, tl.float32)
         sums = tl.zeros([LANES], tl.float32)
-        for block in range(BLOCKS):
-            columns = block * BLOCK + tile
-            z = tl.load(logits_ptr + columns, mask=columns < STRIDE).to(tl.float32)
-            z = tl.where(columns < VALID, z, float("-inf"))
-            higher = tl.maximum(tops, tl.max(z, axis=1))
-            sums *= tl.exp2((tops - higher) * _LOG2_E)
-            sums += tl.sum(tl.exp2((z - higher[:, None]) * _LOG2_E), axis=1)
-            tops = higher
+        for start in range(0, EDGE, BLOCK):
+            tops, sums = _add_block(tops, sums, tl.load(logits_ptr + start + tile).to(tl.float32))
+        if EDGE < VALID:
+            tops, sums = _add_block(tops, sums, _load_edge(logits_ptr, EDGE + tile, STRIDE, VALID))
         top = tl.max(tops, axis=0)
-        logsumexp = top + tl.log(tl.sum(sums * tl.exp(tops - top), axis=0))
-        tl.store(logsumexp_ptr + row, logsumexp)
+        shift = top + tl.log2(tl.sum(sums * tl.exp2(tops - top), axis=0))
+        tl.store(logsumexp_ptr + row, shift / _LOG2_E)
+        tl.store(picked_ptr + row, picked)
     else:
-        logsumexp = tl.load(logsumexp_ptr + row)
+        shift = tl.load(logsumexp_ptr + row) * _LOG2_E
 
     if GRADIENT:
         weight = tl.load(weight_ptr + row)
-        tl.debug_barrier()  # the target's logit must have been read before any thread overwrites it
-        for block in range(BLOCKS):
-            # Last block first: the end of the row is the part most likely to be still in the cache.
-            columns = (BLOCKS - 1 - block) * BLOCK + tile
-            z = tl.load(logits_ptr + columns, mask=columns < STRIDE, eviction_policy="evict_first")
-            p = tl.exp2((z.to(tl.float32) - logsumexp) * _LOG2_E)
-            dz = tl.where(columns < VALID, weight * tl.where(columns == target, p - 1.0, p), 0.0)
-            tl.store(logits_ptr + columns, dz, mask=columns < STRIDE, cache_modifier=".cs")
+        tl.debug_barrier()  # every thread has read the target's logit
+        # Backwards, because the end of the row is the part most likely to be still in the cache.
+        for start in range(EDGE, STRIDE, BLOCK):
+            z = _load_edge(logits_ptr, start + tile, STRIDE, VALID)
+            dz = weight * tl.exp2(z * _LOG2_E - shift)
+            tl.store(logits_ptr + start + tile, dz, mask=start + tile < STRIDE, cache_modifier=".cs")
+        for done in range(0, EDGE, BLOCK):
+            block_ptr = logits_ptr + (EDGE - BLOCK - done) + tile
+            z = tl.load(block_ptr, eviction_policy="evict_first").to(tl.float32)
+            tl.store(block_ptr, weight * tl.exp2(z * _LOG2_E - shift), cache_modifier=".cs")
+        tl.debug_barrier()  # the loops have written the target's column
+        tl.store(logits_ptr + target, weight * (tl.exp2(picked * _LOG2_E - shift) - 1.0), mask=held)

@@ -13,7 +13,8 @@ class _Settings(NamedTuple):
     per_thread: int
 
 
-_SETTINGS = {"default": _Settings(4096, 32)}
+# One warp for a token: each further one would work out the same sines and cosines again.
+_SETTINGS = {"default": _Settings(2048, 64)}
 
 
 def rotary_arguments(
