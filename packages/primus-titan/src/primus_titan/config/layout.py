@@ -30,10 +30,12 @@ def layout_settings(request: Request) -> dict[str, Any]:
     parallel, layout = request.experiment.parallel, request.layout
     own = request.experiment.native
     _check_splits(request)
+    _check_parts(request)
     settings = {
         "parallelism.data_parallel_shard_degree": _shard_ranks(request),
         "parallelism.data_parallel_replicate_degree": layout.data_parallel // _shard_ranks(request),
         RESHARD: own.get(RESHARD, "default") if splits_weights(request) else "never",
+        "parallelism.expert_tensor_parallel_degree": parallel.tensor if parallel.expert > 1 else 1,
         "training.local_batch_size": layout.micro_batch_size,
     }
     if parallel.pipeline == 1:
@@ -70,6 +72,29 @@ def _check_splits(request: Request) -> None:
     if parallel.shard == "weights" and parallel.pipeline > 1:
         problem = "a pipeline keeps its stages' weights and gradients whole through a step. Use optimizer."
         raise experiment.error(problem, "parallel.shard")
+
+
+def _check_parts(request: Request) -> None:
+    experiment, parallel, model = request.experiment, request.experiment.parallel, request.experiment.model
+    if model.latent_attention and parallel.tensor > 1:
+        problem = "latent attention cannot be split by heads on TorchTitan. Use parallel.expert or context."
+        raise experiment.error(problem, "parallel.tensor")
+    if parallel.context > 1 and (model.attention_sinks or {"sliding", "chunked"} & set(model.mixers)):
+        problem = "attention with a window or sinks cannot split the context on TorchTitan"
+        raise experiment.error(problem, "parallel.context")
+    if not model.moe:
+        return
+    if model.moe.linear_bias and parallel.tensor > 1:
+        problem = "experts with biases cannot be split by width on TorchTitan. Use parallel.expert."
+        raise experiment.error(problem, "parallel.tensor")
+    for width in (model.moe.ffn_hidden_size, model.moe.shared_ffn_hidden_size):
+        require_divisor(experiment, "parallel.tensor", parallel.tensor, width, "an expert's width")
+    if (ranks := _shard_ranks(request) * parallel.context) % parallel.expert:
+        raise experiment.error(
+            f"TorchTitan shares the experts among the {ranks} rank(s) that split one copy of the model, "
+            f"and parallel.expert is {parallel.expert}",
+            *("parallel.shard_ranks", "parallel.shard", "parallel.expert"),
+        )
 
 
 def _check_pipeline(request: Request) -> None:

@@ -26,8 +26,32 @@ def check_limits(request: Request) -> None:
     if "loss" in own.get("compile.components", ()) and train.kernels != "stock":
         problem = "the tuned loss is a kernel already. Leave `loss` out, or set train.kernels to stock."
         raise experiment.error(problem, "titan.compile.components")
+    if experiment.model.moe and own.get("compile.enable"):
+        raise experiment.error("compiling a model with experts is not supported", "titan.compile.enable")
+    if train.kernels == "stock":
+        _check_stock(request)
     _check_values(request)
     _check_effect(request)
+
+
+def _check_stock(request: Request) -> None:
+    experiment, model = request.experiment, request.experiment.model
+    beyond = {
+        f"model.{name}": getattr(model, name)
+        for name in ("window", "attention_sinks", "qk_l2_norm", "rope_adjacent")
+    }
+    if moe := model.moe:
+        beyond |= {
+            f"model.moe.{name}": getattr(moe, name)
+            for name in ("force_balance", "linear_bias", "swiglu_limit")
+        }
+        beyond["groups of experts with no expert_bias"] = moe.top_groups < moe.groups and not moe.expert_bias
+        beyond["experts under parallel.tensor"] = experiment.parallel.tensor > 1
+    for what, asked in beyond.items():
+        if asked:
+            raise experiment.error(
+                f"only the tuned path has {what} on TorchTitan. Use auto.", "train.kernels"
+            )
 
 
 def _check_values(request: Request) -> None:

@@ -43,6 +43,7 @@ _REFUSED = {
     "metrics.*": "use the keys under `log`",
     "profiling.*": "use the keys under `profile`",
     "memory_estimation.* comm.mode": "use `primus project memory`",
+    "debug.moe_force_load_balance": "use model.moe.force_balance",
     "comm.*": "set PyTorch's TORCH_FR_* variables under `env`",
 }
 

@@ -11,9 +11,16 @@ _SUPPORTED = {
     "": f"{_CORE} model train optimizer parallel checkpoint eval profile",
     "model": (
         "preset from_ init init_std num_layers hidden_size ffn_hidden_size num_heads num_kv_heads head_dim "
-        "vocab_size max_positions tie_embeddings qkv_bias qk_norm norm_eps rope_theta rope_scaling"
+        "vocab_size max_positions tie_embeddings qkv_bias qk_norm norm_eps rope_theta rope_scaling "
+        "moe latent_attention mixers window output_bias attention_sinks qk_l2_norm rope_adjacent"
     ),
-    "model.rope_scaling": "type factor original_positions low_freq_factor high_freq_factor",
+    "model.rope_scaling": "type factor original_positions low_freq_factor high_freq_factor mscale truncate",
+    "model.moe": (
+        "experts top_k ffn_hidden_size shared_ffn_hidden_size dense_layers every score normalize scale groups "
+        "top_groups expert_bias bias_update_rate balance_loss force_balance weigh_inputs "
+        "linear_bias swiglu_limit"
+    ),
+    "model.latent_attention": "q_rank kv_rank rope_dim value_dim",
     "train": "steps global_batch_size micro_batch_size precision kernels recompute seed deterministic",
     "optimizer": (
         "lr min_lr warmup_steps schedule decay_steps cooldown_steps weight_decay beta1 beta2 eps clip_grad"
@@ -23,7 +30,10 @@ _SUPPORTED = {
     "eval": "every steps",
     "profile": "start_step steps nvtx memory",
 }
-_CHOICES = {"model.rope_scaling.type": ("linear", "llama3")}
+_CHOICES = {
+    "model.rope_scaling.type": {"linear", "llama3", "yarn"},
+    "model.mixers": {"attention", "sliding", "chunked", "unrotated"},
+}
 
 
 def check_supported(experiment: Experiment) -> None:
@@ -34,6 +44,12 @@ def check_supported(experiment: Experiment) -> None:
             f"{what} is not supported on TorchTitan. The megatron backend has it.",
             *(key, *inner, "model.preset", "model.from") if key.startswith("model.") else (key, *inner),
         )
+    model = experiment.model
+    if not (model.ffn_hidden_size or all(map(model.has_experts, range(model.num_layers)))):
+        problem = (
+            "a layer with no feed-forward block is not supported on TorchTitan. The megatron backend has it."
+        )
+        raise experiment.error(problem, "model.ffn_hidden_size")
 
 
 def _unsupported(section: Any, path: str) -> Iterator[tuple[str, Any]]:
@@ -44,5 +60,6 @@ def _unsupported(section: Any, path: str) -> Iterator[tuple[str, Any]]:
                 yield key, value
         elif key in _SUPPORTED and value is not None:
             yield from _unsupported(value, key)
-        elif value not in _CHOICES.get(key, [value]):
-            yield key, value
+        elif key in _CHOICES:
+            chosen = value if isinstance(value, tuple) else [value]
+            yield from ((key, each) for each in chosen if each not in _CHOICES[key])

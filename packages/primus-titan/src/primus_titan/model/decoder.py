@@ -1,7 +1,7 @@
 """TorchTitan's Qwen3 model, widened to every shape that the adapter supports.
 
 Of TorchTitan's models it is the one with transformers' rotary layout and a free head width. Without its
-head norms it is Llama, and with biases Qwen2.
+head norms it is Llama, and with biases Qwen2. Its layers also take TorchTitan's experts and latent attention.
 """
 
 from typing import Any
@@ -9,12 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
+from torchtitan.models.deepseek_v3.model.args import DeepSeekV3ModelArgs
+from torchtitan.models.deepseek_v3.model.model import Attention as LatentAttention
 from torchtitan.models.qwen3.model.args import Qwen3ModelArgs
 from torchtitan.models.qwen3.model.model import Qwen3Model
 
 from primus_core.backend import Model
 from primus_core.training import rotary_frequencies
 from primus_titan.config.layout import padded_vocabulary
+from primus_titan.model.experts import Mixture
 
 # What TorchTitan's initialiser gives a layer's matrices, before it scales some down with depth.
 _TITAN_STD = 0.02
@@ -49,9 +52,11 @@ class Decoder(Qwen3Model):
         super().__init__(args)
         if description.tie_embeddings:
             self.output = None
-        for layer in self.layers.values() if description.qkv_bias else ():
-            for linear in (layer.attention.wq, layer.attention.wk, layer.attention.wv):
-                linear.bias = nn.Parameter(torch.empty(linear.out_features))
+        for number, layer in enumerate(self.layers.values()):
+            _adapt_attention(layer, description, number)
+            if description.has_experts(number):
+                del layer.feed_forward
+                layer.moe_enabled, layer.moe = True, Mixture(description)
 
     @property
     def head(self) -> Tensor:
@@ -70,6 +75,8 @@ class Decoder(Qwen3Model):
         """The trainer calls this before it knows whether weights are given, so it fills only the buffers."""
         with self.rope_cache.device:
             self.rope_cache = self._precompute_rope_cache()
+        for buffer in self.layers.buffers():
+            buffer.zero_()
 
     @torch.no_grad()
     def draw_weights(self) -> None:
@@ -78,14 +85,44 @@ class Decoder(Qwen3Model):
         if self.description.tie_embeddings and self.tok_embeddings is not None:
             self.tok_embeddings.weight.mul_(self.description.hidden_size**-0.5)  # as its output layer is
         for name, weight in self.layers.named_parameters():
-            if name.endswith("bias"):
+            if name.endswith(("bias", "sinks")):
                 weight.zero_()
             elif weight.ndim > 1:
                 weight.mul_(self.description.init_std / _TITAN_STD)
 
     def _precompute_rope_cache(self) -> Tensor:
         frequencies = torch.tensor(rotary_frequencies(self.description))
-        if not self.rotary_table:
-            return frequencies
-        angles = torch.outer(torch.arange(self.model_args.max_seq_len).float(), frequencies).repeat(1, 2)
-        return torch.cat([angles.cos(), angles.sin()], -1)
+        angles = torch.outer(torch.arange(self.model_args.max_seq_len).float(), frequencies)
+        if self.description.latent_attention:
+            return torch.polar(torch.ones_like(angles), angles)
+        if self.rotary_table:
+            return torch.cat([angles.cos(), angles.cos(), angles.sin(), angles.sin()], -1)
+        return frequencies
+
+
+def _adapt_attention(layer: Any, model: Model, number: int) -> None:
+    if latent := model.latent_attention:
+        args = DeepSeekV3ModelArgs(
+            dim=model.hidden_size,
+            n_heads=model.num_heads,
+            norm_eps=1e-6,  # transformers fixes this for the latents, whatever the other norms have
+            q_lora_rank=latent.q_rank or 0,
+            kv_lora_rank=latent.kv_rank,
+            qk_nope_head_dim=model.head_dim,
+            qk_rope_head_dim=latent.rope_dim,
+            v_head_dim=latent.value_dim,
+        )
+        layer.attention = LatentAttention(args)
+        layer.attention.softmax_scale = model.attention_scale
+        return
+    attention = layer.attention
+    attention.description, attention.mixer, attention.scaling = (
+        model,
+        model.mixer(number),
+        model.attention_scale,
+    )
+    attention.sinks = nn.Parameter(torch.empty(model.num_heads)) if model.attention_sinks else None
+    for linear in [attention.wq, attention.wk, attention.wv] * model.qkv_bias + [
+        attention.wo
+    ] * model.output_bias:
+        linear.bias = nn.Parameter(torch.empty(linear.out_features))

@@ -1,26 +1,35 @@
 """Reading the weights of a checkpoint, a tensor at a time, with no model, GPU or process group."""
 
 import warnings
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed.checkpoint as dcp
 from numpy.typing import NDArray
+from torch.distributed.checkpoint.filesystem import FileSystemReader
+from torch.distributed.checkpoint.state_dict_loader import load
 
 from primus_core.backend import Model
 from primus_core.training import Weights, tensor_shapes
-from primus_titan.model.names import titan_names
+from primus_titan.model.names import places
 
 
 def checkpoint_weights(path: Path, model: Model) -> Weights:
-    names, shapes = titan_names(model), tensor_shapes(model)
-    entries: dict[str, Any] = dcp.FileSystemReader(path).read_metadata().state_dict_metadata
+    stored, shapes = places(model), tensor_shapes(model)
+    entries: dict[str, Any] = FileSystemReader(path).read_metadata().state_dict_metadata
+
+    @lru_cache(maxsize=3)  # a layer's experts come one by one, out of three stacks
+    def whole(key: str) -> NDArray[Any]:
+        state = {key: torch.empty(entries[key].size)}
+        with warnings.catch_warnings(action="ignore"):  # it notes that there is no process group
+            load(state, checkpoint_id=path, no_dist=True)
+        return state[key].numpy()
 
     def read(name: str) -> NDArray[Any]:
-        state = {names[name]: torch.empty(entries[names[name]].size)}
-        with warnings.catch_warnings(action="ignore"):  # it notes that there is no process group
-            dcp.load(state, checkpoint_id=path, no_dist=True)
-        return state[names[name]][: shapes[name][0]].numpy()  # without the vocabulary's padding
+        key, expert = stored[name]
+        # The slice leaves out the vocabulary's padding.
+        values: NDArray[Any] = whole(key)[: shapes[name][0]] if expert is None else whole(key)[expert]
+        return values
 
     return read

@@ -11,8 +11,7 @@ from torchtitan.components.loss import IGNORE_INDEX, build_cross_entropy_loss
 from primus_core.backend import Experiment
 from primus_kernels import linear_cross_entropy_into
 from primus_titan.model.decoder import Decoder
-from primus_titan.model.kernels import Impl
-from primus_titan.model.shards import local
+from primus_titan.model.shards import Impl, local
 
 
 class Loss:

@@ -3,7 +3,9 @@
 import warnings
 from typing import Any
 
+from torch import nn
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import Shard, distribute_tensor
 from torch.distributed.tensor.parallel import SequenceParallel, parallelize_module
 from torchtitan.config import TORCH_DTYPE_MAP
 from torchtitan.distributed import ParallelDims
@@ -12,6 +14,7 @@ from torchtitan.models.llama4.infra import parallelize as plans
 
 from primus_titan.model.context import GatheredAttention
 from primus_titan.model.decoder import Decoder
+from primus_titan.model.expert_layout import split_experts
 
 
 class Dims(ParallelDims):
@@ -30,8 +33,11 @@ class Dims(ParallelDims):
 def parallelize(model: Decoder, dims: Dims, job_config: Any) -> Decoder:
     if dims.tp_enabled:
         _split_layers(model, dims)
-    for layer in model.layers.values() if dims.cp_enabled else ():
-        layer.attention.inner_attention = GatheredAttention(dims.get_mesh("cp"))
+    for layer in model.layers.values():
+        if dims.cp_enabled:
+            layer.attention.inner_attention = GatheredAttention(dims.get_mesh("cp"))
+        if layer.moe_enabled:
+            split_experts(layer.moe, dims)
     compiled = job_config.compile.enable and "model" in job_config.compile.components
     if job_config.activation_checkpoint.mode != "none":
         kept = plans._op_sac_save_list
@@ -52,9 +58,12 @@ def _split_layers(model: Decoder, dims: Dims) -> None:
     mesh = dims.get_mesh("tp")
     with warnings.catch_warnings(action="ignore"):  # the plan names modules that a stage may not hold
         plans.apply_non_moe_tp(model, mesh, loss_parallel=True, enable_float8_tensorwise_tp=False)
-    for layer in model.layers.values() if model.description.qk_norm else ():
-        by_head = SequenceParallel(sequence_dim=2, use_local_output=True)
-        parallelize_module(layer.attention, mesh, {"q_norm": by_head, "k_norm": by_head})
+    for attention in (layer.attention for layer in model.layers.values()):
+        if model.description.qk_norm:
+            by_head = SequenceParallel(sequence_dim=2, use_local_output=True)
+            parallelize_module(attention, mesh, {"q_norm": by_head, "k_norm": by_head})
+        if model.description.attention_sinks:
+            attention.sinks = nn.Parameter(distribute_tensor(attention.sinks, mesh, [Shard(0)]))
 
 
 def _shard(model: Decoder, dims: Dims, job_config: Any) -> None:
@@ -66,12 +75,18 @@ def _shard(model: Decoder, dims: Dims, job_config: Any) -> None:
         reduce_dtype=TORCH_DTYPE_MAP[job_config.training.mixed_precision_reduce],
         cast_forward_inputs=False,  # the rotary frequencies must stay in fp32
     )
+    options: dict[str, Any] = {"mp_policy": policy, "reshard_after_forward": reshard}
     mesh = dims.get_mesh([*replicas, "fsdp"])
     units = list(model.layers.values())
     if model.tok_embeddings is not None and not model.description.tie_embeddings:
         units.append(model.tok_embeddings)
     for unit in units:
-        fully_shard(unit, mesh=mesh, mp_policy=policy, reshard_after_forward=reshard)
+        if dims.ep_enabled and getattr(unit, "moe_enabled", False):
+            experts, sparse = unit.moe.experts, dims.get_mesh([*replicas, "efsdp"])
+            # With fewer experts than ranks, each expert is cut.
+            cut = Shard(int(experts.num_experts < dims.ep * sparse["efsdp"].size()))
+            fully_shard(experts, mesh=sparse, shard_placement_fn=lambda _, cut=cut: cut, **options)  # type: ignore[misc]
+        fully_shard(unit, mesh=mesh, **options)
     fully_shard(model, mesh=mesh, mp_policy=policy, reshard_after_forward=False)
     for unit in fsdp_units([model]):
         # The loss is already divided by the tokens of all ranks. Only NCCL has a sum with a factor.

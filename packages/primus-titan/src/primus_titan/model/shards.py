@@ -1,7 +1,11 @@
-"""Between DTensors and the plain tensors that kernels take."""
+"""What a kernel takes: plain tensors in the place of DTensors, and the choice of implementation."""
+
+from typing import Literal
 
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial
+
+type Impl = Literal["auto", "triton", "reference"]
 
 
 def local(tensor: Tensor) -> Tensor:

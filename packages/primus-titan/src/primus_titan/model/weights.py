@@ -1,47 +1,70 @@
 """Giving the stages their first weights."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import cast
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
+from torch.distributed.tensor._random import manual_seed
 from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
+from primus_core.backend import Model
 from primus_core.training import Run, Weights
 from primus_titan.model.decoder import Decoder
-from primus_titan.model.names import plain_name, titan_names
+from primus_titan.model.names import Place, places, plain_name
+from primus_titan.model.shards import local
+
+# From TorchTitan's name for a tensor, and a range on each axis, to that part of it.
+type Parts = Callable[[str, tuple[slice, ...]], Tensor]
 
 
-def fill_first_weights(parts: list[Decoder], run: Run) -> None:
+def fill_first_weights(stages: list[Decoder], run: Run) -> None:
     if run.plan.resume:
         return
     if weights := run.first_weights():
-        _fill(parts, _from_hugging_face(weights, parts[0]))
+        _fill(stages, _from_hugging_face(weights, run.experiment.model))
     elif run.plan.machine.device == "cpu":
         # DTensor keeps the ranks' random numbers apart only on a GPU. Here every shard would be the same.
-        torch.manual_seed(run.experiment.train.seed)
-        whole = Decoder(parts[0].model_args, run.experiment.model)
-        whole.draw_weights()
-        _fill(parts, whole.get_parameter)
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(run.experiment.train.seed)
+            whole = Decoder(stages[0].model_args, run.experiment.model)
+            whole.draw_weights()
+        state = whole.state_dict()
+        _fill(stages, lambda key, spans: state[key][spans])
     else:
-        for part in parts:
-            part.draw_weights()
+        # TorchTitan seeds DTensor only where a stage has several ranks. Unseeded, it would copy rank 0's state.
+        manual_seed(torch.initial_seed(), cast(DTensor, next(stages[0].parameters())).device_mesh)
+        for stage in stages:
+            stage.draw_weights()
 
 
-def _from_hugging_face(weights: Weights, part: Decoder) -> Callable[[str], Tensor]:
-    sources = {titans: theirs for theirs, titans in titan_names(part.description).items()}
-    return lambda name: torch.from_numpy(weights(sources[name]).astype(np.float32))
+def _from_hugging_face(weights: Weights, model: Model) -> Parts:
+    names = {place: name for name, place in places(model).items()}
+
+    def part(key: str, spans: tuple[slice, ...]) -> Tensor:
+        if Place(key) in names:
+            values = weights(names[Place(key)])[spans]
+        else:
+            experts = range(spans[0].start, spans[0].stop)
+            values = np.stack([weights(names[Place(key, expert)])[spans[1:]] for expert in experts])
+        return torch.from_numpy(values.astype(np.float32))
+
+    return part
 
 
 @torch.no_grad()
-def _fill(parts: list[Decoder], whole: Callable[[str], Tensor]) -> None:
-    named: list[tuple[str, Any]] = [each for part in parts for each in part.named_parameters()]
-    for name, weight in named:
-        shape, offset = compute_local_shape_and_global_offset(
-            weight.shape, weight.device_mesh, weight.placements
-        )
-        spans = zip(offset, shape, strict=True)
-        part = whole(plain_name(name))[tuple(slice(start, start + size) for start, size in spans)]
-        weight.to_local()[: len(part)] = part
-        weight.to_local()[len(part) :] = 0  # the vocabulary's padding
+def _fill(stages: list[Decoder], parts: Parts) -> None:
+    for name, tensor in (each for stage in stages for each in stage.state_dict().items()):
+        own, offset = local(tensor), (0,) * tensor.ndim
+        if not own.numel():
+            continue
+        if isinstance(tensor, DTensor):
+            _, offset = compute_local_shape_and_global_offset(
+                tensor.shape, tensor.device_mesh, tensor.placements
+            )
+        spans = tuple(slice(start, start + size) for start, size in zip(offset, own.shape, strict=True))
+        part = parts(plain_name(name), spans)
+        own[: len(part)] = part
+        own[len(part) :] = 0  # the vocabulary's padding

@@ -14,6 +14,15 @@ def _on_gpu(request: Request) -> str | None:
     return None if request.machine.device == "cpu" else "this run is on a GPU"
 
 
+def _not_zbv(request: Request) -> str | None:
+    return None if request.experiment.parallel.schedule == "zbv" else "parallel.schedule is not zbv"
+
+
+def _no_stock_router(request: Request) -> str | None:
+    used = request.experiment.model.moe and request.experiment.train.kernels == "stock"
+    return None if used else "this run does not use TorchTitan's router"
+
+
 PATCHES = (
     Patch(
         "cpu_device",
@@ -29,14 +38,40 @@ PATCHES = (
         required=True,
     ),
     Patch(
+        "cpu_dispatch",
+        "TorchTitan orders the tokens that it sends to experts with a Triton kernel, and has a CPU form of it",
+        [Replace("torchtitan.models.moe.utils:generate_permute_indices", f"{_HERE}:cpu_form")],
+        _ENGINE,
+        skip=lambda request: (
+            _on_gpu(request) or (None if request.experiment.parallel.expert > 1 else "parallel.expert is 1")
+        ),
+        required=True,
+    ),
+    Patch(
+        "cpu_histogram",
+        "TorchTitan's router counts integers with torch.histc, which takes only floats on a CPU",
+        [Replace("torch:histc", f"{_HERE}:through_floats")],
+        _ENGINE,
+        skip=lambda request: _on_gpu(request) or _no_stock_router(request),
+        required=True,
+    ),
+    Patch(
         "cpu_pipeline",
         "a V-shaped pipeline would warm up NCCL by sending from a rank to itself, which gloo cannot",
         [Replace(f"{_STAGE}._get_init_p2p_neighbors_ops", f"{_HERE}:no_transfers")],
         _ENGINE,
-        skip=lambda request: (
-            _on_gpu(request)
-            or (None if request.experiment.parallel.schedule == "zbv" else "parallel.schedule is not zbv")
-        ),
+        skip=lambda request: _on_gpu(request) or _not_zbv(request),
+        required=True,
+    ),
+    Patch(
+        "zbv_evaluation",
+        "in evaluation, PyTorch would hand gradients that do not exist between two stages on one rank",
+        [
+            Replace(f"{_STAGE}.get_local_bwd_output", f"{_HERE}:only_in_training"),
+            Replace(f"{_STAGE}.set_local_bwd_input", f"{_HERE}:only_in_training"),
+        ],
+        _ENGINE,
+        skip=_not_zbv,
         required=True,
     ),
     Patch(

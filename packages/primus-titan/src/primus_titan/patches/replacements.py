@@ -18,8 +18,20 @@ def cpu_module(original: ModuleType) -> SimpleNamespace:
     return SimpleNamespace(**vars(torch.cpu) | {"current_device": lambda: 0})
 
 
+def cpu_form(original: Function) -> Function:
+    return lambda *args: original(*args, use_cpu=True)
+
+
+def through_floats(histc: Function) -> Function:
+    return lambda values, **options: histc(values.double(), **options).to(values.dtype)
+
+
 def no_transfers(original: Function) -> Function:
     return lambda stage: []
+
+
+def only_in_training(method: Function) -> Function:
+    return lambda stage, *args: method(stage, *args) if stage.has_backward else None
 
 
 def sleepless(time: ModuleType) -> SimpleNamespace:

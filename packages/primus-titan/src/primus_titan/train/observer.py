@@ -4,6 +4,7 @@ import math
 import resource
 import signal
 from collections import deque
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
@@ -19,6 +20,7 @@ class Observer:
     """Stands in for TorchTitan's `MetricsProcessor`. It also settles when the ranks stop early."""
 
     color = NoColor()
+    finish_balancing: Callable[[], float | None]
 
     def __init__(self, run: Run) -> None:
         self._run, self._gpu = run, run.plan.machine.device == "gpu"
@@ -47,7 +49,14 @@ class Observer:
         # A stage without the loss has a negative number in its place.
         loss, memory, signalled = self._largest(loss, self._peak_memory(), self._signalled)
         self.stopping = bool(signalled)
-        self._run.step(step, loss=loss, grad_norm=grad_norm, lr=extra_metrics["lr"], peak_memory=int(memory))
+        self._run.step(
+            step,
+            loss=loss,
+            grad_norm=grad_norm,
+            lr=extra_metrics["lr"],
+            peak_memory=int(memory),
+            balance_loss=self.finish_balancing(),
+        )
 
     def close(self) -> None:
         pass

@@ -30,9 +30,16 @@ class Optimizers(OptimizersContainer):
             "fused": config.implementation == "fused",
             "foreach": config.implementation == "foreach",
         }
+        # The experts' biases have two dimensions only because they are stacked.
+        vectors = {
+            name for name, weight in self._weights.items() if weight.ndim == 1 or name.endswith("bias")
+        }
         groups: list[dict[str, Any]] = [
-            {"params": [weight for weight in weights if weight.ndim > 1]},
-            {"params": [weight for weight in weights if weight.ndim == 1], "weight_decay": 0.0},
+            {"params": [weight for name, weight in self._weights.items() if name not in vectors]},
+            {
+                "params": [weight for name, weight in self._weights.items() if name in vectors],
+                "weight_decay": 0.0,
+            },
         ]
         self._adamw = torch.optim.AdamW(groups, **settings)
         for weight in weights:

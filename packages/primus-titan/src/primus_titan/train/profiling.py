@@ -34,7 +34,8 @@ class Profiling:
             yield
         if self._recording:
             self._recording = False
-            torch.cuda.memory._dump_snapshot(self._path(f"memory-rank-{self._run.rank}.pickle"))
+            path = self._path(f"memory-rank-{self._run.rank}.pickle")
+            torch.cuda.memory._dump_snapshot(path)
             torch.cuda.memory._record_memory_history(None)
         if step in self._traced[-1:]:
             self.finish()

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._C._distributed_c10d import FileStore
 from torchtitan.protocols.model_converter import register_model_converter
 from torchtitan.protocols.train_spec import TrainSpec, register_train_spec
 from torchtitan.train import Trainer
@@ -21,6 +22,7 @@ from primus_titan.model.loss import Loss
 from primus_titan.model.parallelize import Dims, parallelize
 from primus_titan.model.pipeline import TiedEmbedding, pipeline
 from primus_titan.model.weights import fill_first_weights
+from primus_titan.train.balancing import Balancing
 from primus_titan.train.checkpoints import Checkpoints
 from primus_titan.train.data import Loader
 from primus_titan.train.evaluation import Evaluation
@@ -40,6 +42,9 @@ class PrimusTrainer(Trainer):
             register_model_converter(partial(KernelConverter, kernels), SPEC)
         super().__init__(job_config)
         self.loss_fn.stage = self.model_parts[-1]
+        self._observer.finish_balancing = Balancing(
+            self.model_parts, self.parallel_dims, run.experiment
+        ).finish_step
         self.checkpointer = Checkpoints(self.checkpointer, run, lambda: self._observer.stopping)
         fill_first_weights(self.model_parts, run)
         if not run.plan.resume:
@@ -50,10 +55,11 @@ class PrimusTrainer(Trainer):
         if not gpu:
             self.device = torch.device("cpu")
         ranks = run.plan.layout.world_size
+        # TorchTitan's own start-up knows only env://, whose store listens on every interface.
+        store = FileStore(str(run.rendezvous_file), ranks) if run.rendezvous_file else None
         dist.init_process_group(
             "nccl" if gpu else "gloo",
-            # TorchTitan's own start-up knows only env://, whose store listens on every interface.
-            store=dist.FileStore(str(run.rendezvous_file), ranks) if run.rendezvous_file else None,
+            store=store,
             rank=run.rank,
             world_size=ranks,
             timeout=timedelta(seconds=self.job_config.comm.init_timeout_seconds),
@@ -87,8 +93,9 @@ class PrimusTrainer(Trainer):
 
     def _hold_gradients(self, hold: bool) -> None:
         """Where the weights stay whole anyway, gather and reduce once a step. A pipeline does that itself."""
-        whole = self.job_config.parallelism.fsdp_reshard_after_forward == "never"
-        if whole and not self.parallel_dims.pp_enabled:
+        dims = self.parallel_dims
+        whole = self._run.experiment.parallel.shard == "optimizer" or dims.dp_shard * dims.cp == 1
+        if whole and not dims.pp_enabled:
             (model,) = self.model_parts
             model.set_requires_gradient_sync(not hold)
             model.set_reshard_after_backward(not hold)
