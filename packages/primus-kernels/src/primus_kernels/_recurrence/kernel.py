@@ -12,8 +12,8 @@ of g, G_ij = exp(c_i - c_j) for i >= j, and vectors scaling rows:
 T and P need no state, so every chunk computes its own at once. The scans then work on transposes: each left
 operand is the last product, still in registers, and each right operand streams in from memory.
 
-No product here transposes a computed tile: Triton 3.4 to 3.7.0 is known to miscompile such kernels on Hopper.
-Where both a matrix and its transpose are needed, each gets its own product.
+Where both a computed matrix and its transpose are needed, each gets its own product. That saves a trip
+through shared memory, and fla's kernels that Triton 3.6 miscompiles on Hopper take that trip.
 
 Buffers by chunk are [slot, head, ...]: `gates` [2, CHUNK] holds c in base 2 and beta, `scores` and `inverses`
 [CHUNK, CHUNK] hold P and T, and `states` [value_dim, key_dim] holds S' at the start of the chunk.
