@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -53,13 +54,11 @@ def test_megatron_resumes_exactly_after_ctrl_c(cli, train):
 
 def test_a_second_ctrl_c_stops_at_once(cli):
     run = at_fault(cli(ONE, TOY_FAULT="hang 0 4"))
-
-    def interrupted_twice():
-        run.process.send_signal(signal.SIGINT)
-        return len(events("stop_requested")) == 2
-
-    run.until(interrupted_twice)
-    run.process.wait()
+    run.process.send_signal(signal.SIGINT)
+    run.until(lambda: events("stop_requested"))
+    time.sleep(0.6)  # any sooner, and it counts as an echo of the first
+    run.process.send_signal(signal.SIGINT)
+    run.ends(130)
     assert events("checkpoint")[-1]["step"] == 2
     assert not cli.left_behind()
 
@@ -157,6 +156,12 @@ class TestTwoNodes:
         assert "node 1 did not join within 1 s" in alone.ends(1).err
         for node in cli.nodes(f"{ONE} --train.seed ${{NODE_RANK}}"):
             assert "train.seed is 1, not 0" in node.ends(2).err
+
+    def test_when_the_first_node_is_lost_the_other_does_not_wait_for_ever(self, cli):
+        first, second = cli.nodes(ONE, TOY_FAULT="hang 0 3")
+        at_fault(first).process.kill()
+        assert "launcher 0 died, or its node did" in second.ends(1).err
+        assert not cli.left_behind()
 
     def test_the_users_own_torchrun(self, cli):
         cli.nodes("", count=0)

@@ -41,7 +41,7 @@ def test_mixed_and_busy_gpus_warn():
 def test_only_the_slow_node_fails():
     seconds = {"a": [1e-3, 1e-3], "b": [1.1e-3, 1e-3], "c": [1e-3, 2e-3]}
     timings = [(node, {"seconds": [5, each]}) for node, ranks in seconds.items() for each in ranks]
-    found = list(peers.check_rate("gemm", GEMM, [*timings, ("d", {"error": "ECC"})]))
+    found = list(peers.check_rate("gemm", GEMM, [*timings, ("d", {"error": "ECC"})], gpu=True))
     assert {check.node: check.status for check in found} == {
         "a": "pass",
         "b": "pass",

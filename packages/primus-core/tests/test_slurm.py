@@ -42,10 +42,8 @@ def test_a_job_saves_before_its_time_limit_requeues_and_ends_with_the_loss_of_an
     os.kill(rank, signal.SIGSTOP)
     cli.start(["scontrol", "update", f"job={job}", "TimeLimit=5"]).ends()
     wait_for(lambda: events("stop_requested"))
+    cli.start(["scontrol", "update", f"job={job}", "TimeLimit=30"]).ends()
     os.kill(rank, signal.SIGCONT)
-    wait_for(lambda: "PENDING" in cli.start(["squeue", "-h", "-j", job, "-o", "%T"]).ends().out)
-    # Slurm holds a requeued job for two minutes.
-    cli.start(["scontrol", "update", f"job={job}", "StartTime=now", "TimeLimit=30"]).ends()
     wait_for(lambda: len(events("run_ended")) == 2, 600)
     first, second = events("run_ended")
     assert (first["exit_code"], first["cause"][:7], second["status"]) == (75, "SIGUSR1", "ok")

@@ -79,6 +79,7 @@ def test_place(given, variables, size, place):
         ("NNODES=2 NODE_RANK=1", [], "MASTER_ADDR is not set"),
         (TORCHRUN, ["launch.processes=2"], "torchrun started this job with 4"),
         ("", ["launch.slurm.time=4h"], "expected minutes"),
+        ("", ["launch.slurm.time=4:00"], "would stop as soon as it starts"),
         ("", ["launch.container.runtime=podman"], "launch.container.image: needs a value"),
     ],
 )

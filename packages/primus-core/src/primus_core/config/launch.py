@@ -34,9 +34,20 @@ class Slurm(Section):
     def _check(self) -> Self:
         if self.time and not re.fullmatch(r"(\d+-)?\d+(:\d+){0,2}|(?i:unlimited|infinite)", self.time):
             raise Conflict(f"expected minutes, H:MM:SS or D-HH:MM:SS, got {self.time!r}", "time")
+        if self.time and self.time[0].isdigit() and 0 < _seconds(self.time) <= self.save_before:
+            problem = f"the job would stop as soon as it starts. Lower save_before ({self.save_before} s)."
+            raise Conflict(problem, "time")
         if bare := [each for each in self.options if not each.startswith("-")]:
             raise Conflict(f"expected each option as --name=value, got {bare[0]!r}", "options")
         return self
+
+
+def _seconds(time: str) -> int:
+    """Slurm reads M, M:S and H:M:S, and after `D-` it reads H, H:M and H:M:S."""
+    days, _, clock = time.rpartition("-")
+    parts = [int(part) for part in clock.split(":")]
+    units = (3600, 60, 1) if days or len(parts) == 3 else (60, 1)
+    return int(days or 0) * 86400 + sum(part * unit for part, unit in zip(parts, units, strict=False))
 
 
 class Container(Section):

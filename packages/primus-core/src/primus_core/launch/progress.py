@@ -34,6 +34,8 @@ class Progress:
     saved: int | None = None
     """The last step that this attempt saved."""
     training: bool = False
+    over: bool = False
+    """Whether the leader has recorded the end."""
     stop: Event | None = None
     """The latest request to stop."""
     ranks: dict[int, Event] = field(default_factory=dict)
@@ -53,6 +55,8 @@ class Progress:
                 self.stop = event
             case "rank_ended":
                 self.ranks.setdefault(event["rank"], event)
+            case "run_ended":
+                self.over = True
             case "launcher_ended":
                 self.finished[event["launcher"]] = event
 

@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -18,14 +19,16 @@ def stack_log(folder: Path, rank: int) -> Path:
 class Ranks:
     def __init__(self) -> None:
         self.pids: dict[int, int] = {}
-        self._oom_kills = _oom_kills()
+        # The count is the whole machine's, so only that of the last few looks says anything about a rank.
+        self._oom_kills = deque([_oom_kills()], maxlen=40)
 
     def gone(self) -> list[int]:
         """Includes those on their way out, whose peers may already have seen the connection close."""
+        self._oom_kills.append(_oom_kills())
         return [rank for rank, pid in self.pids.items() if _state(pid) != "running"]
 
     def ran_out_of_memory(self) -> bool:
-        return _oom_kills() > self._oom_kills
+        return _oom_kills() > self._oom_kills[0]
 
     def send(self, number: int) -> None:
         for pid in self.pids.values():

@@ -73,6 +73,8 @@ def submit_training(experiment: Experiment, folder: Path, *, dry_run: bool) -> i
         machine = Machine("cpu") if launch.device == "cpu" else Machine("gpu", name="GPU")
         backend.plan(make_request(_with_allocation(experiment), backend, machine, folder))
     job = make_job(experiment, folder, ["train"])
+    for note in experiment._notes:  # the resolved file no longer gives rise to them
+        print(f"note: {note}", file=sys.stderr)
     if dry_run:
         print(job.describe())
         return 0

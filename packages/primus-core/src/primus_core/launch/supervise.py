@@ -85,7 +85,7 @@ class Supervisor:
             if rank not in progress.ranks:
                 self._report_death(rank, process)
                 failed = True
-        if failed or progress.abandoned:
+        if failed or progress.abandoned or progress.over:
             return {}
         if (
             len(self._ranks.pids.keys() & progress.ranks.keys()) == self._processes
@@ -107,7 +107,7 @@ class Supervisor:
 
     def _wait_for_the_others(self) -> None:
         progress, waited = self._progress, 0.0
-        while len(progress.finished) < progress.launchers and waited < _ANSWER_SECONDS:
+        while len(progress.finished) < progress.launchers and waited < _ANSWER_SECONDS and not progress.over:
             self._pause()
             self._catch_up()
             self._pass_on_signals()

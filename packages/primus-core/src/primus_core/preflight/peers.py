@@ -37,7 +37,9 @@ def choose_probes(gpu: bool, each: int, nodes: int) -> dict[str, Probe]:
     return probes
 
 
-def check_rate(name: str, probe: Probe, timings: list[tuple[str, dict[str, Any]]]) -> Iterator[Check]:
+def check_rate(
+    name: str, probe: Probe, timings: list[tuple[str, dict[str, Any]]], *, gpu: bool
+) -> Iterator[Check]:
     """`timings` has each rank's node and timing. The best sample counts, since noise only slows."""
     unit = rate(probe, 1)[1]
     rates = [(node, rate(probe, min(each["seconds"]))[0]) for node, each in timings if "seconds" in each]
@@ -52,9 +54,13 @@ def check_rate(name: str, probe: Probe, timings: list[tuple[str, dict[str, Any]]
     if name.endswith("all nodes"):
         yield Check(name, "pass", rate_text(min(value for _, value in rates), unit))
         return
+    if not gpu:  # the ranks of a node share its cores, so only the best says what it can do
+        rates = list(dict(sorted(rates)).items())
     for node in dict.fromkeys(node for node, _ in rates if node not in errors):
         own = sorted(value for each, value in rates if each == node)
-        peers = [value for each, value in rates if each != node] or own[1:]
+        peers = [value for each, value in rates if each != node]
+        if not peers and "group" not in probe:
+            peers = own[1:]
         usual = statistics.median(peers) if peers else 0
         found = rate_text(own[0], unit) + (f", {own[0] / usual:.0%} of its peers' median" if usual else "")
         remedy = "Every step waits for this node. Exclude it, and check its clocks, cooling and links."

@@ -50,7 +50,7 @@ def survey(experiment: Experiment, place: Place, *, with_file: bool, timed: bool
     checks, names = _checks(notes), _names(notes)
     for index, (title, probe) in enumerate(probes.items()):
         timings = [(names[number // each], rank["timings"][index]) for number, rank in enumerate(ranks)]
-        checks += peers.check_rate(title, probe, timings)
+        checks += peers.check_rate(title, probe, timings, gpu=machine.gpus > 0)
     return checks
 
 

@@ -84,4 +84,4 @@ def _ticks(low: float, high: float) -> list[float]:
 
 
 def _label(value: float) -> str:
-    return count(value) if value >= 1e4 else f"{value:.1e}" if 0 < value < 0.01 else f"{value:.5g}"
+    return count(value) if value >= 1e4 else f"{value:.1e}" if 0 < value < 1e-4 else f"{value:.5g}"

@@ -105,7 +105,7 @@ def _settings(runs: Runs) -> str:
     keys = dict.fromkeys(
         key for each in values.values() for key in each if key != "output" and each[key] != {}
     )
-    rows = [[key, *(_text(each[key]) if key in each else "" for each in values.values())] for key in keys]
+    rows = [[key, *(_text(each.get(key)) for each in values.values())] for key in keys]
     differing = [row for row in rows if len(set(row[1:])) > 1]
     shared = _table(["key", "value"], [row[:2] for row in rows if row not in differing])
     if len(values) < 2:
