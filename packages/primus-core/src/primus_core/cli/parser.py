@@ -96,12 +96,48 @@ def build(backend: str | None) -> _Parser:
     preflight.add_argument("--quick", action="store_true", help="leave out the timed checks")
     preflight.add_argument("--strict", action="store_true", help="exit 1 on a warning too")
 
+    _add_project(root)
     _add_bench(root)
 
     report = root.command("report", "compare runs on one HTML page", "report:report")
     report.add_argument("runs", nargs="+", metavar="RUN", help="a run folder, or a folder of runs")
     report.add_argument("--to", default="report.html", metavar="FILE", help="default: report.html")
     return root
+
+
+def _add_project(root: _Parser) -> None:
+    project = root.command("project", "predict memory, speed and the best layout, with no GPU")
+    for name, summary in {
+        "memory": "project each rank's memory, and whether it fits",
+        "performance": "project the step time and throughput",
+        "pipeline": "simulate a pipeline's schedule, and draw it",
+        "search": "rank the layouts that fit, by projected speed",
+    }.items():
+        child = project.command(name, summary, f"project:{name}").with_experiment().with_json()
+        child.add_argument(
+            "--hardware", metavar="NAME", help="such as h200 or mi300x, or a file; default: h100"
+        )
+        child.add_argument(
+            "--gpus", type=int, metavar="N", help="default: from `launch`, else the fewest possible"
+        )
+    project.commands["search"].add_argument("--top", type=int, default=10, metavar="N", help="default: 10")
+    pipeline = project.commands["pipeline"]
+    pipeline.add_argument(
+        "--to", metavar="FILE", help="write the timeline: .svg, or .json for a Chrome trace"
+    )
+    schedules = ("1f1b", "interleaved", "zb-h1", "zb-h2", "zbv")
+    pipeline.add_argument("--schedule", choices=schedules, help="default: the experiment's, else 1f1b")
+    bare = pipeline.add_argument_group(
+        "with no experiment", "A time may also be a list, one for each rank: 1,1,2."
+    )
+    bare.add_argument("--stages", type=int, metavar="N", help="pipeline ranks")
+    bare.add_argument("--microbatches", type=int, metavar="N", help="micro-batches in a step")
+    bare.add_argument(
+        "--virtual-stages", type=int, metavar="N", help="default: 2 for interleaved and zbv, else 1"
+    )
+    for name, what in (("forward", "forward"), ("backward", "input gradient"), ("weight", "weight gradient")):
+        bare.add_argument(f"--{name}", metavar="TIME", help=f"a micro-batch's {what} on a rank; default: 1")
+    bare.add_argument("--communication", metavar="TIME", help="one transfer between ranks; default: 0")
 
 
 def _add_bench(root: _Parser) -> None:

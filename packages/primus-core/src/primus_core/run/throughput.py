@@ -5,23 +5,7 @@ from dataclasses import dataclass
 
 from primus_core.model.description import Model
 from primus_core.model.tensors import Shapes, expert_shapes, layer_shapes
-
-# Dense bf16 TFLOP/s from the vendors' datasheets. The first name found in the card's own name counts.
-_PEAKS = {
-    "H100 PCIe": 756,
-    "H100 NVL": 835,
-    "H200 NVL": 835,
-    "H100": 989,
-    "H200": 989,
-    "H800": 989,
-    "GB200": 2500,
-    "B200": 2250,
-    "A100": 312,
-    "L40S": 362,
-    "MI300X": 1307,
-    "MI325X": 1307,
-    "MI355X": 2517,
-}
+from primus_core.projection.hardware import hardware_for_card
 
 
 @dataclass(frozen=True)
@@ -38,7 +22,7 @@ def flops_per_token(model: Model, seq_length: int) -> float:
     """Forward and backward, with no recomputation. Causal attention counts as half."""
     products = model.vocab_size * model.hidden_size
     for layer in range(model.num_layers):
-        products += _matrices(layer_shapes(model, layer)) + _mixing(model, layer, seq_length)
+        products += _matrices(layer_shapes(model, layer)) + mixing_products(model, layer, seq_length)
         if model.moe and model.has_experts(layer):
             products += model.moe.top_k * _matrices(expert_shapes(model, model.moe))
     return 6.0 * products
@@ -48,7 +32,7 @@ def _matrices(shapes: Shapes) -> int:
     return sum(math.prod(shape) for shape in shapes.values() if len(shape) > 1)
 
 
-def _mixing(model: Model, layer: int, length: int) -> int:
+def mixing_products(model: Model, layer: int, length: int) -> int:
     """Multiply-adds for each token that involve no weights. A recurrence counts as if run token by token."""
     mixer, window = model.mixer(layer), min(model.window or length, length)
     if (net := model.delta_net) and mixer == "delta_net":
@@ -68,5 +52,5 @@ def throughput(flops: float, tokens: int, seconds: float, ranks: int, card: str)
     """`flops` is for one token."""
     rate = tokens / seconds
     tflops = rate * flops / ranks / 1e12
-    peak = next((peak for name, peak in _PEAKS.items() if name in card), None)
-    return Throughput(rate, tflops, tflops / peak if peak else None)
+    known = hardware_for_card(card)
+    return Throughput(rate, tflops, tflops / known.bf16_tflops if known else None)

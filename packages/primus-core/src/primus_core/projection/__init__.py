@@ -1,0 +1,1 @@
+"""Memory, speed and the best layout of an experiment, worked out with no GPU."""

@@ -1,0 +1,109 @@
+"""Bytes that one micro-batch keeps for the backward pass, tensor by tensor as the tuned layers keep them."""
+
+from functools import lru_cache
+
+from primus_core.model.parts import DeltaNet, Experts, LatentAttention, Mamba
+from primus_core.projection.layers import Share, Stage
+
+_FP32 = 4
+_INDEX = 4
+
+
+@lru_cache(maxsize=16384)
+def stage_activations(share: Share, stage: Stage) -> int:
+    full = share.recompute == "full"
+    kept = sum(count * (share.stream if full else layer_activations(share, n)) for n, count in stage.layers)
+    if stage.last:
+        # The final norm's input, and the gradient that the fused loss has already worked out.
+        kept += share.stream + share.tokens * share.model.hidden_size * share.element
+    return kept
+
+
+@lru_cache(maxsize=8192)
+def layer_activations(share: Share, layer: int) -> int:
+    """Under full recompute, what the layer keeps while it is run again."""
+    return sum(block_activations(share, layer))
+
+
+def block_activations(share: Share, layer: int) -> tuple[int, int]:
+    """Of the mixer, and of the feed-forward block. Each also keeps its norm's input and output."""
+    model = share.model
+    if model.delta_net and model.mixer(layer) == "delta_net":
+        mixer = _delta_net(share, model.delta_net)
+    elif model.mamba and model.mixer(layer) == "mamba":
+        mixer = _mamba(share, model.mamba)
+    elif model.latent_attention:
+        mixer = _latent_attention(share, model.latent_attention)
+    else:
+        mixer = _attention(share, layer)
+    if model.moe and model.has_experts(layer):
+        block = _experts(share, model.moe)
+    else:
+        block = _swiglu(share, model.ffn_hidden_size)
+    return mixer + 2 * share.stream, block and block + 2 * share.stream
+
+
+def _attention(share: Share, layer: int) -> int:
+    model, mixer = share.model, share.model.mixer(layer)
+    queries, keys = model.num_heads * model.head_dim, 2 * model.num_kv_heads * model.head_dim
+    width = 2 * queries + keys * share.context  # the queries, the output, and the whole row's keys and values
+    if model.qk_norm or (model.qk_l2_norm and mixer != "unrotated"):
+        width += queries + keys  # as they were before the norm
+    joined = share.context > 1 or (mixer == "chunked" and (model.window or 0) < share.length)
+    transposed = (mixer == "sliding" or model.attention_sinks) and share.rows > 1
+    if joined or transposed:
+        width += queries  # a copy of the output
+    if model.attention_gate:
+        width += 2 * queries
+    return share.tokens * (width * share.element + model.num_heads * _FP32) // share.tensor
+
+
+def _latent_attention(share: Share, latent: LatentAttention) -> int:
+    model = share.model
+    latents = 2 * (latent.q_rank or 0) + 2 * latent.kv_rank + latent.rope_dim
+    key, value = model.head_dim + latent.rope_dim, latent.value_dim
+    # The values are a view of the projection that also holds the keys' unrotated part.
+    head = 2 * key + (model.head_dim + value) + value
+    if share.context > 1:
+        head = key + (key + value) * share.context + 2 * value
+    heads = share.tokens * model.num_heads // share.tensor
+    return share.own_tokens * latents * share.element + heads * (head * share.element + _FP32)
+
+
+def _recurrence(share: Share, heads: int, matrices: int) -> int:
+    """For each token: its gates, and its row of each chunk's square matrices."""
+    chunk = 64 if share.element == 2 else 16
+    return heads * (2 * _FP32 + matrices * chunk * share.element)
+
+
+def _delta_net(share: Share, net: DeltaNet) -> int:
+    keys, values = 2 * net.key_heads * net.key_dim, net.value_heads * net.value_dim
+    width = (keys + 2 * values + 2 * net.value_heads) + values  # the projection, and the rule's output
+    if share.recompute != "selective":
+        width += (keys + values) + 3 * values  # the rule's inputs, and the gated norm's parts
+    return share.tokens * (width * share.element + _recurrence(share, net.value_heads, 2)) // share.tensor
+
+
+def _mamba(share: Share, mamba: Mamba) -> int:
+    inner = mamba.expand * share.model.hidden_size
+    heads, convolved = inner // mamba.head_dim, inner + 2 * mamba.groups * mamba.state_dim
+    width = (inner + convolved + heads) + convolved + inner  # the projection, convolution and scan
+    if share.recompute != "selective":
+        width += inner * (3 if mamba.groups == 1 else 4)  # the gated norm's parts
+    steps = 2 * heads * _FP32
+    return share.tokens * (width * share.element + steps + _recurrence(share, heads, 1)) // share.tensor
+
+
+def _swiglu(share: Share, inner: int) -> int:
+    tensors = 2 if share.recompute == "selective" else 3
+    return share.tokens * tensors * inner * share.element // share.tensor
+
+
+def _experts(share: Share, moe: Experts) -> int:
+    hidden = share.model.hidden_size
+    # With biases or a clamp the activation is plain PyTorch, which keeps each of its steps.
+    tensors = 7 if moe.swiglu_limit else 5 if moe.linear_bias else 3
+    row = (2 * hidden + tensors * moe.ffn_hidden_size // share.expert_split) * share.element
+    routing = share.own_tokens * (moe.experts * _FP32 + moe.top_k * (_FP32 + 3 * _INDEX))
+    shared = _swiglu(share, moe.shared_ffn_hidden_size) + moe.shared_gate * share.stream
+    return share.routed_rows * row + routing + shared

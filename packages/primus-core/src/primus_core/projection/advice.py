@@ -1,0 +1,86 @@
+"""What to tell someone whose run does not fit."""
+
+from primus_core.backend.plan import Plan
+from primus_core.backend.protocol import Backend
+from primus_core.config.experiment import Experiment
+from primus_core.projection.engines import engine_of
+from primus_core.projection.hardware import GIB, hardware_for_card, load_hardware
+from primus_core.projection.job import Job
+from primus_core.projection.memory import fits, peak
+from primus_core.projection.search import Found, Space, changed, launch_size
+
+CAVEAT = "These are projections. They have not yet been compared with GPU runs."
+_MOST_GPUS = 2**14
+
+
+def smallest_change(job: Job, backend: Backend) -> Found | None:
+    """On the same GPUs if possible, and otherwise on the fewest doublings of them that do."""
+    experiment, hardware, gpus = job.experiment, job.hardware, job.layout.world_size
+    if found := Space(experiment, gpus, hardware, backend).nearest(4):
+        return found
+    while (gpus := _more(gpus, hardware.gpus_per_node)) <= _MOST_GPUS:
+        size = launch_size(experiment, gpus, hardware)
+        if found := Space(changed(experiment, size), gpus, hardware, backend).nearest(4):
+            return Found(found.job, size | found.changes)
+        if gpus >= 64 * experiment.train.global_batch_size:
+            break
+    return None
+
+
+def _more(gpus: int, node: int) -> int:
+    return 2 * gpus if gpus >= node else min(2 * gpus, node)
+
+
+def remedy(job: Job, found: Found | None) -> str:
+    if found is None:
+        return "No nearby layout fits, on these GPUs or on more. Try a shorter data.seq_length."
+    gpus = found.job.layout.world_size
+    place = f" on {gpus} GPUs" if gpus != job.layout.world_size else ""
+    return f"It is projected to fit{place}, at {peak(found.job) / GIB:.1f} GiB, with: {' '.join(found.overrides)}"
+
+
+def planned_job(experiment: Experiment, plan: Plan) -> Job | None:
+    """None on a CPU. A card that the table lacks has its own memory, and an H100's speeds to rank changes by."""
+    machine = plan.machine
+    if not machine.memory:
+        return None
+    hardware = hardware_for_card(machine.name) or load_hardware("h100")
+    each = plan.layout.world_size // experiment.launch.nodes if experiment.launch.nodes > 1 else 0
+    found = {
+        "card": machine.name,
+        "vendor": machine.vendor,
+        "memory_gib": machine.memory / GIB,
+        "reserved_gib": min(hardware.reserved_gib, machine.memory / GIB / 10),
+        "gpus_per_node": each or machine.gpus,
+    }
+    return Job(experiment, plan.layout, hardware.model_copy(update=found), engine_of(experiment))
+
+
+def fit_warning(experiment: Experiment, plan: Plan, backend: Backend) -> str | None:
+    """For `train` to print before it starts."""
+    job = planned_job(experiment, plan)
+    if job is None or fits(job):
+        return None
+    return (
+        f"this run is projected not to fit: it needs {peak(job) / GIB:.1f} GiB of the "
+        f"{job.hardware.usable_bytes / GIB:.1f} GiB that one {job.hardware.card} has for it. "
+        f"{remedy(job, smallest_change(job, backend))}"
+    )
+
+
+def out_of_memory_advice(experiment: Experiment, plan: Plan, backend: Backend) -> str:
+    job = planned_job(experiment, plan)
+    if job is None:
+        return "Try a smaller train.micro_batch_size, or train.recompute=full."
+    needed = peak(job) / GIB
+    if fits(job):
+        # The run has just shown that this much is too much, so look for clearly less.
+        less = job.hardware.model_copy(update={"memory_gib": 0.85 * needed, "reserved_gib": 0})
+        found = Space(experiment, job.layout.world_size, less, backend).nearest(2)
+        hint = (
+            f" It would need {peak(found.job) / GIB:.1f} GiB with: {' '.join(found.overrides)}"
+            if found
+            else ""
+        )
+        return f"It was projected to fit, at {needed:.1f} GiB. Is another process using the GPU?{hint}"
+    return f"It is projected to need {needed:.1f} GiB. {remedy(job, smallest_change(job, backend))}"

@@ -1,0 +1,100 @@
+"""An experiment placed on some hardware: the input of every projection."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from primus_core.backend.plan import Machine, Request
+from primus_core.backend.protocol import Backend
+from primus_core.config.experiment import Experiment
+from primus_core.config.layout import Layout, lay_out
+from primus_core.projection.engines import Engine, engine_of, layer_counts
+from primus_core.projection.hardware import GIB, Hardware
+from primus_core.projection.layers import Share, Stage, cut_stages, share_of
+from primus_core.projection.schedules import Schedule
+
+
+@dataclass(frozen=True)
+class Job:
+    experiment: Experiment
+    layout: Layout
+    hardware: Hardware
+    engine: Engine
+
+    @classmethod
+    def of(cls, experiment: Experiment, gpus: int, hardware: Hardware) -> "Job":
+        """Raises ConfigError for a layout that no engine can run."""
+        return cls(experiment, lay_out(experiment, gpus), hardware, engine_of(experiment))
+
+    def check(self, backend: Backend) -> None:
+        """Raises ConfigError where `train` would refuse."""
+        card, gpus = self.hardware, min(self.hardware.gpus_per_node, self.layout.world_size)
+        machine = Machine("gpu", card.vendor, card.card, gpus, round(card.memory_gib * GIB))
+        backend.plan(Request(self.experiment, machine, self.layout, Path("runs")))
+
+    @cached_property
+    def share(self) -> Share:
+        experiment, parallel = self.experiment, self.experiment.parallel
+        return share_of(
+            experiment.model,
+            self.layout.micro_batch_size,
+            experiment.data.seq_length,
+            4 if experiment.train.precision == "fp32" else 2,
+            parallel.tensor,
+            parallel.context,
+            parallel.expert,
+            parallel.tensor > 1 and experiment.native.get("sequence_parallel", True),
+            self.engine.splits_experts,
+            experiment.train.recompute,
+        )
+
+    @cached_property
+    def schedule(self) -> Schedule:
+        parallel = self.experiment.parallel
+        interleaved = parallel.schedule == "1f1b" and parallel.virtual_stages > 1
+        name = "interleaved" if interleaved else parallel.schedule
+        return Schedule(name, parallel.pipeline, parallel.virtual_stages, self.layout.micro_batches)
+
+    @cached_property
+    def stages(self) -> tuple[Stage, ...]:
+        return cut_stages(self.experiment.model, layer_counts(self.experiment))
+
+    @cached_property
+    def ranks(self) -> list[tuple[Stage, ...]]:
+        """The stages of each pipeline rank."""
+        stages, schedule = self.stages, self.schedule
+        return [tuple(stages[n] for n in schedule.stages(rank)) for rank in range(schedule.ranks)]
+
+    @cached_property
+    def replicas(self) -> tuple[int, int]:
+        """Ranks that hold the same dense weights, and the same experts."""
+        share = self.share
+        dense = self.layout.data_parallel * share.context
+        return dense, dense * share.tensor // (share.expert * share.expert_split)
+
+    @cached_property
+    def sharers(self) -> tuple[int, int]:
+        """Of those, the ranks that split one copy of the optimizer's state."""
+        parallel, ranks = self.experiment.parallel, self.layout.data_parallel
+        if parallel.shard == "none":
+            return 1, 1
+        copies = ranks // (parallel.shard_ranks or ranks)
+        return self.replicas[0] // copies, max(self.replicas[1] // copies, 1)
+
+    @cached_property
+    def splits_weights(self) -> bool:
+        """A pipeline keeps its stages' weights whole through a step."""
+        parallel = self.experiment.parallel
+        asked = parallel.shard == "weights" or (parallel.shard == "auto" and self.engine.fsdp)
+        return asked and parallel.pipeline == 1 and self.sharers[0] > 1
+
+    def notes(self) -> list[str]:
+        """What the projection of this job assumes or leaves out."""
+        experiment, notes = self.experiment, []
+        if experiment.backend != "megatron":
+            notes.append(f"activations are those of Megatron's layers, and {experiment.backend}'s may differ")
+        if experiment.model.moe:
+            notes.append("the experts' load is taken to be even; an uneven one needs more memory and time")
+        if unread := sorted(set(experiment.native) - {*self.engine.split_keys, "sequence_parallel"}):
+            notes.append(f"the projection takes no account of {', '.join(unread)}")
+        return notes

@@ -1,0 +1,154 @@
+"""What one rank holds of a layer and of a stage."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import accumulate
+from typing import NamedTuple
+
+from primus_core.model.description import Model
+from primus_core.model.tensors import EXPERT_BIAS, expert_shapes, layer_shapes
+
+# Tensors that every tensor-parallel rank has whole.
+_WHOLE = ("norm", "mlp.gate.", "shared_expert_gate", "q_a_proj", "kv_a_proj", "o_proj.bias")
+_BY_ROWS = ("o_proj", "out_proj", "down_proj")
+_VOCABULARY_MULTIPLE = 128
+
+
+@dataclass(frozen=True, eq=False)
+class Share:
+    """One rank's part of a micro-batch. `share_of` gives one object for equal values, which caches key on."""
+
+    model: Model
+    rows: int
+    length: int
+    element: int
+    """Bytes in a number of the compute precision."""
+    tensor: int
+    context: int
+    expert: int
+    sequence_parallel: bool
+    splits_experts: bool
+    recompute: str
+
+    @property
+    def tokens(self) -> int:
+        """Inside a block, where tensor parallelism splits the width."""
+        return self.rows * self.length // self.context
+
+    @property
+    def own_tokens(self) -> int:
+        """Between blocks."""
+        return self.tokens // self.tensor if self.sequence_parallel else self.tokens
+
+    @property
+    def stream(self) -> int:
+        """Bytes of the residual stream."""
+        return self.own_tokens * self.model.hidden_size * self.element
+
+    @property
+    def expert_split(self) -> int:
+        return self.tensor if self.splits_experts else 1
+
+    @property
+    def routed_rows(self) -> int:
+        """Rows that reach this rank's experts, when the load is even."""
+        tokens = self.tokens if self.splits_experts else self.own_tokens
+        return tokens * self.model.moe.top_k if self.model.moe else 0
+
+    @property
+    def vocabulary(self) -> int:
+        return math.ceil(self.model.vocab_size / (_VOCABULARY_MULTIPLE * self.tensor)) * _VOCABULARY_MULTIPLE
+
+
+share_of = lru_cache(maxsize=4096)(Share)
+
+
+class Stage(NamedTuple):
+    layers: tuple[tuple[int, int], ...]
+    """For each kind of layer: the model's first of that kind, and how many are here."""
+    first: bool
+    last: bool
+
+
+class Parameters(NamedTuple):
+    dense: int
+    experts: int
+
+
+class Matmul(NamedTuple):
+    rows: float
+    inputs: int
+    outputs: int
+    groups: int = 1
+    """Matrices of this shape, each with `rows` rows of its own."""
+
+
+@lru_cache(maxsize=1024)
+def cut_stages(model: Model, counts: tuple[int, ...]) -> tuple[Stage, ...]:
+    kinds = [(model.mixer(layer), model.has_experts(layer)) for layer in range(model.num_layers)]
+    like = [kinds.index(kind) for kind in kinds]
+    return tuple(
+        Stage(tuple(Counter(like[end - count : end]).items()), n == 0, n == len(counts) - 1)
+        for n, (count, end) in enumerate(zip(counts, accumulate(counts), strict=True))
+    )
+
+
+@lru_cache(maxsize=8192)
+def layer_parameters(share: Share, layer: int) -> Parameters:
+    model = share.model
+    dense = sum(
+        math.prod(shape) // (1 if _is_whole(name) else share.tensor)
+        for name, shape in layer_shapes(model, layer).items()
+        if name != EXPERT_BIAS
+    )
+    if not (model.moe and model.has_experts(layer)):
+        return Parameters(dense, 0)
+    each = sum(map(math.prod, expert_shapes(model, model.moe).values())) // share.expert_split
+    return Parameters(dense, each * model.moe.experts // share.expert)
+
+
+@lru_cache(maxsize=8192)
+def rank_parameters(share: Share, stages: tuple[Stage, ...]) -> Parameters:
+    model = share.model
+    layers = [(layer_parameters(share, layer), count) for stage in stages for layer, count in stage.layers]
+    first, last = any(stage.first for stage in stages), any(stage.last for stage in stages)
+    tables = (first or last) if model.tie_embeddings else first + last
+    return Parameters(
+        sum(each.dense * count for each, count in layers)
+        + (tables * share.vocabulary + last) * model.hidden_size,
+        sum(each.experts * count for each, count in layers),
+    )
+
+
+@lru_cache(maxsize=8192)
+def layer_matmuls(share: Share, layer: int) -> tuple[Matmul, ...]:
+    model, found = share.model, []
+    for name, shape in layer_shapes(model, layer).items():
+        if len(shape) == 2:
+            whole = _is_whole(name)
+            found.append(
+                _matmul(
+                    name, shape, share.own_tokens if whole else share.tokens, 1 if whole else share.tensor
+                )
+            )
+    if model.moe and model.has_experts(layer):
+        here = model.moe.experts // share.expert
+        found += [
+            _matmul(name, shape, share.routed_rows / here, share.expert_split)._replace(groups=here)
+            for name, shape in expert_shapes(model, model.moe).items()
+            if len(shape) == 2
+        ]
+    return tuple(found)
+
+
+def _matmul(name: str, shape: tuple[int, ...], rows: float, split: int) -> Matmul:
+    outputs, inputs = shape
+    if any(part in name for part in _BY_ROWS):
+        return Matmul(rows, inputs // split, outputs)
+    return Matmul(rows, inputs, outputs // split)
+
+
+def _is_whole(name: str) -> bool:
+    return any(part in name for part in _WHOLE)

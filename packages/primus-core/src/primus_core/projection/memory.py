@@ -1,0 +1,90 @@
+"""The peak memory of each pipeline rank."""
+
+from functools import lru_cache
+from operator import mul
+from typing import NamedTuple
+
+from primus_core.projection.activations import block_activations, layer_activations, stage_activations
+from primus_core.projection.job import Job
+from primus_core.projection.layers import Share, Stage, layer_matmuls, layer_parameters, rank_parameters
+
+_FP32 = 4
+_LOGITS_CHUNK = 2**30  # the most that the fused loss holds
+
+
+class Memory(NamedTuple):
+    """Bytes on one GPU."""
+
+    weights: int
+    gradients: int
+    optimizer: int
+    """Adam's two moments, and the fp32 master weights where the model computes with a copy."""
+    activations: int
+    workspace: int
+
+    @property
+    def state(self) -> int:
+        return self.weights + self.gradients + self.optimizer
+
+    @property
+    def total(self) -> int:
+        return sum(self)
+
+
+def project_memory(job: Job) -> list[Memory]:
+    return [rank_memory(job, rank) for rank in range(len(job.ranks))]
+
+
+def peak(job: Job) -> int:
+    return max(memory.total for memory in project_memory(job))
+
+
+def fits(job: Job) -> bool:
+    room = job.hardware.usable_bytes
+    return all(rank_memory(job, rank).total <= room for rank in range(len(job.ranks)))
+
+
+def rank_memory(job: Job, rank: int) -> Memory:
+    share, stages = job.share, job.ranks[rank]
+    kept = [stage_activations(share, stage) for stage in stages]
+    return Memory(
+        *_state(job, stages),
+        max(sum(map(mul, kept, counts)) for counts in job.schedule.held(rank)),
+        max(_workspace(share, stage) for stage in stages),
+    )
+
+
+def _state(job: Job, stages: tuple[Stage, ...]) -> tuple[int, int, int]:
+    share = job.share
+    dense, experts = rank_parameters(share, stages)
+    whole, part = dense + experts, dense // job.sharers[0] + experts // job.sharers[1]
+    if job.splits_weights:
+        # The head stays gathered, beside the layer at work and the next one.
+        layer = max(sum(layer_parameters(share, n)) for n, _ in stages[0].layers)
+        head = share.vocabulary * share.model.hidden_size
+        return (head + 2 * layer) * share.element, (part + head + layer) * _FP32, 3 * part * _FP32
+    # FSDP's reduced gradients and master weights have storage of their own.
+    reduced = part if job.engine.fsdp and part < whole else 0
+    masters = share.element < _FP32 or bool(reduced)
+    return whole * share.element, (whole + reduced) * _FP32, (2 + masters) * part * _FP32
+
+
+@lru_cache(maxsize=16384)
+def _workspace(share: Share, stage: Stage) -> int:
+    """The most that is alive for a moment, on top of the kept activations."""
+    table = share.vocabulary * share.model.hidden_size * share.element
+    gathered = share.tokens * share.model.hidden_size * share.element
+    moments = [_backward_workspace(share, layer) + gathered for layer, _ in stage.layers]
+    if stage.last:
+        logits = min(share.tokens * share.vocabulary * share.element, _LOGITS_CHUNK)
+        moments.append(logits + gathered)
+    if stage.first or (stage.last and not share.model.tie_embeddings):
+        moments.append(table)  # its gradient, before that is added to the fp32 one
+    return max(moments, default=0)
+
+
+def _backward_workspace(share: Share, layer: int) -> int:
+    """A block's gradients are about half of what it keeps, and one weight's gradient is alive beside them."""
+    weight = max(each.inputs * each.outputs * each.groups for each in layer_matmuls(share, layer))
+    again = layer_activations(share, layer) if share.recompute == "full" else 0
+    return again + max(block_activations(share, layer)) // 2 + 2 * weight * share.element

@@ -1,0 +1,110 @@
+"""The time of a whole step: the pipeline, then what data parallelism and the optimizer add."""
+
+from typing import NamedTuple
+
+from primus_core.projection.collectives import Group
+from primus_core.projection.job import Job
+from primus_core.projection.layers import Stage, rank_parameters
+from primus_core.projection.roofline import memory_seconds, stage_times
+from primus_core.projection.simulator import Times, busy_times, step_time
+from primus_core.run.throughput import Throughput, flops_per_token
+
+_FP32 = 4
+# For each weight, the update reads its gradient twice, reads and writes three fp32 numbers and writes a copy.
+_UPDATE_BYTES = 2 * _FP32 + 6 * _FP32 + 2
+
+
+class Step(NamedTuple):
+    """Seconds."""
+
+    pipeline: float
+    """All forward and backward passes, with the bubble."""
+    synchronization: float
+    """Data parallelism's collectives, where they do not overlap those."""
+    optimizer: float
+
+    @property
+    def total(self) -> float:
+        return sum(self)
+
+
+def project_step(job: Job) -> Step:
+    times = pipeline_times(job)
+    return Step(step_time(job.schedule, times, transfer_time(job)), *_after_pipeline(job, times))
+
+
+def estimate_step(job: Job) -> float:
+    """Close to `project_step(job).total`, from the schedules' formulas, to choose what is worth simulating."""
+    times, schedule = pipeline_times(job), job.schedule
+    busy = busy_times(schedule, times)
+    others = (sum(busy) - max(busy)) / schedule.micro_batches / schedule.pieces
+    filled = 0.0 if schedule.name in ("1f1b", "interleaved") else 0.6
+    bubble = others * (1 - filled) + 2 * (schedule.ranks - 1) * transfer_time(job)
+    return max(busy) + bubble + sum(_after_pipeline(job, times))
+
+
+def rates(job: Job, seconds: float) -> Throughput:
+    experiment, length = job.experiment, job.experiment.data.seq_length
+    tokens = experiment.train.global_batch_size * length / seconds
+    tflops = tokens * flops_per_token(experiment.model, length) / job.layout.world_size / 1e12
+    return Throughput(tokens, tflops, tflops / job.hardware.bf16_tflops)
+
+
+def pipeline_times(job: Job) -> list[Times]:
+    known = {
+        each: stage_times(job.hardware, job.share, each, job.engine.tensor_overlap)
+        for each in set(job.stages)
+    }
+    times = [known[stage] for stage in job.stages]
+    if not job.splits_weights:
+        return times
+    # FSDP gathers the weights for each pass and reduces each micro-batch's gradients, a layer ahead.
+    (forward, backward, weight), (gather, reduce) = times[0], _exchanges(job, job.ranks[0])
+    layers = job.experiment.model.num_layers
+    forward += _exposed(gather, forward, layers)
+    return [Times(forward, backward + _exposed(gather + reduce, backward + weight, layers), weight)]
+
+
+def transfer_time(job: Job) -> float:
+    ranks = job.schedule.ranks
+    if ranks == 1:
+        return 0.0
+    return Group(job.hardware, ranks, job.layout.world_size // ranks).send(job.share.stream)
+
+
+def _after_pipeline(job: Job, times: list[Times]) -> tuple[float, float]:
+    """The first rank finishes last, so it has the least time to hide its collectives in."""
+    schedule, stages = job.schedule, job.ranks[0]
+    counts = [rank_parameters(job.share, each) for each in set(job.ranks)]
+    parts = [dense / job.sharers[0] + experts / job.sharers[1] for dense, experts in counts]
+    cleared = max(parts) if job.splits_weights else max(map(sum, counts))
+    optimizer = memory_seconds(job.hardware, max(parts) * _UPDATE_BYTES + cleared * _FP32)
+    if job.splits_weights:
+        return 0.0, optimizer
+    # The gather hides behind the first forward, and the reduction behind the last backward. Between those
+    # of two virtual stages lies a whole round of micro-batches.
+    passes = min(schedule.ranks, schedule.micro_batches) * (schedule.pieces - 1) + 1
+    forward, backward, weight = (each * passes for each in times[0])
+    layers = max(sum(count for stage in stages for _, count in stage.layers), 1)
+    gather, reduce = _exchanges(job, stages)
+    return _exposed(gather, forward, layers) + _exposed(reduce, backward + weight, layers), optimizer
+
+
+def _exchanges(job: Job, stages: tuple[Stage, ...]) -> tuple[float, float]:
+    """Seconds to gather a rank's weights, and to reduce its gradients."""
+    share, gather, reduce = job.share, 0.0, 0.0
+    strides = share.tensor, share.expert * share.expert_split
+    for count, replicas, sharers, stride in zip(
+        rank_parameters(share, stages), job.replicas, job.sharers, strides, strict=True
+    ):
+        if count:
+            within = Group(job.hardware, sharers, stride)
+            across = Group(job.hardware, replicas // sharers, stride * sharers)
+            gather += within.gather(count * share.element)
+            reduce += within.gather(count * _FP32) + 2 * across.gather(count * _FP32 / sharers)
+    return gather, reduce
+
+
+def _exposed(seconds: float, beside: float, layers: int) -> float:
+    """One layer's part of a collective always has nothing to hide behind."""
+    return max(seconds / layers, seconds - beside)
