@@ -53,7 +53,7 @@ def test_a_job_saves_before_its_time_limit_requeues_and_ends_with_the_loss_of_an
 
 def test_two_nodes_get_their_text_unchanged_and_the_exit_code_comes_back(cli):
     folder = "a b%j $(x)/run"
-    line = "train toy.yaml launch.mode=slurm launch.nodes=2 launch.slurm.wait=true"
+    line = "train toy.yaml launch.mode=slurm launch.nodes=2 launch.slurm.wait=true launch.slurm.cpus=2"
     cli(line, f"output={folder}", f"env.TOY_TEXT={AWKWARD}", TOY_FAULT="raise 1 5").ends(1)
     assert curve(folder) == losses(4, ranks=2)
     assert AWKWARD in Path(folder, "logs/rank-1.log").read_text()

@@ -1,4 +1,4 @@
-"""The `srun` and `sbatch` command lines, and the batch script.
+"""Slurm's command lines, and the batch script.
 
 Settings go on command lines and never into `#SBATCH` lines, which have no safe way to quote.
 """
@@ -15,8 +15,8 @@ def in_allocation() -> bool:
     return "SLURM_JOB_ID" in os.environ
 
 
-def srun(experiment: Experiment, command: list[str], *, allocate: bool = False) -> list[str]:
-    """One launcher on each node. With `allocate`, srun queues for the nodes itself."""
+def srun(experiment: Experiment, command: list[str]) -> list[str]:
+    """One launcher on each node."""
     nodes, cpus = experiment.launch.nodes, experiment.launch.slurm.cpus
     flags = [f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1", "--export=ALL", "--input=none"]
     # The launchers end together by themselves, and Ctrl-C should reach them at the first press.
@@ -24,17 +24,19 @@ def srun(experiment: Experiment, command: list[str], *, allocate: bool = False) 
     flags += [f"--cpus-per-task={cpus}"] if cpus else ["--whole", "--cpu-bind=none"]
     # A shell that srun started holds the resources that this step needs.
     flags += ["--overlap"] if "SLURM_STEP_ID" in os.environ else []
-    return ["srun", *flags, *(_resources(experiment) if allocate else []), *command]
+    return ["srun", *flags, *command]
+
+
+def salloc(experiment: Experiment, step: list[str]) -> list[str]:
+    return ["salloc", "--job-name=primus", *_resources(experiment), *step]
 
 
 def sbatch(experiment: Experiment, folder: Path, script: Path) -> list[str]:
     job, logs = experiment.launch.slurm, str(folder / "logs")
     if "\\" in logs:
         raise experiment.error("Slurm cannot write to a folder with a backslash in its name", "output")
-    flags = [f"--job-name={folder.name}", f"--nodes={experiment.launch.nodes}", "--ntasks-per-node=1"]
-    flags += [f"--output={logs.replace('%', '%%')}/slurm-%j.log", "--open-mode=append"]
-    flags += ["--export=ALL", "--parsable", "--requeue"]
-    flags += [f"--cpus-per-task={job.cpus}"] if job.cpus else []
+    flags = [f"--job-name={folder.name}", f"--output={logs.replace('%', '%%')}/slurm-%j.log"]
+    flags += ["--open-mode=append", "--export=ALL", "--parsable", "--requeue"]
     flags += [f"--signal=USR1@{job.save_before}"] if job.save_before else []
     flags += ["--wait"] if job.wait else []
     return ["sbatch", *flags, *_resources(experiment), str(script)]
@@ -42,7 +44,8 @@ def sbatch(experiment: Experiment, folder: Path, script: Path) -> list[str]:
 
 def _resources(experiment: Experiment) -> list[str]:
     launch, job = experiment.launch, experiment.launch.slurm
-    named = job.model_dump(include={"partition", "account", "time", "exclude"})
+    named = {"nodes": launch.nodes, "ntasks-per-node": 1, "cpus-per-task": job.cpus}
+    named |= job.model_dump(include={"partition", "account", "time", "exclude"})
     named["gpus-per-node"] = launch.processes if launch.device != "cpu" else None
     flags = [f"--{name}={value}" for name, value in named.items() if value]
     return [*flags, *([] if job.cpus else ["--exclusive"]), *job.options]

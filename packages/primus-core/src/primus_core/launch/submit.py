@@ -92,8 +92,10 @@ def make_job(experiment: Experiment, folder: Path, words: list[str], *, attached
     command = [python, "-P", "-m", "primus_core", *words, str(stem.with_suffix(".yaml"))]
     if launch.container:
         command = in_container(experiment, launch.container, folder, command)
-    if with_slurm and (attached or slurm.in_allocation()):
-        command = slurm.srun(experiment, command, allocate=not slurm.in_allocation())
+    if with_slurm and slurm.in_allocation():
+        command = slurm.srun(experiment, command)
+    elif with_slurm and attached:
+        command = slurm.salloc(experiment, slurm.srun(experiment, command))
     elif with_slurm:
         files[stem.with_suffix(".sh")] = slurm.batch_script(slurm.srun(experiment, command))
         command = slurm.sbatch(experiment, folder, stem.with_suffix(".sh"))

@@ -18,6 +18,7 @@ from primus_core.launch.place import Place, find_place, under_torchrun
 from primus_core.launch.planning import make_plan
 from primus_core.model.hub import fetch_weights
 from primus_core.model.weights import stored_weights
+from primus_core.projection.advice import fit_warning, out_of_memory_advice
 from primus_core.run.folder import holding, record_experiment
 from primus_core.run.sinks import check_sinks
 
@@ -41,6 +42,8 @@ def train(experiment: Experiment, backend: Backend, folder: Path, advice: list[s
                     "Raise train.steps to go on, or choose a new output."
                 )
                 return 0
+            if place.index == 0 and number == 1 and (warning := fit_warning(experiment, plan, backend)):
+                print(f"warning: {warning}", file=sys.stderr, flush=True)
             prepare(sources, experiment.data.text_field)
             batches = Batches(experiment, plan.train_tokens, plan.eval_tokens, plan.eos_token)
             if experiment.model.from_ and not plan.resume:
@@ -60,6 +63,10 @@ def train(experiment: Experiment, backend: Backend, folder: Path, advice: list[s
                 print(
                     f"warning: {ending.cause}\nRestart {number} of {restarts}.", file=sys.stderr, flush=True
                 )
+    if ending.reason == "memory" and place.index == 0:
+        raise PrimusError(
+            f"training failed: {ending.cause}\n{out_of_memory_advice(experiment, plan, backend)}"
+        )
     if ending.status == "failed":
         raise (
             ConfigError(ending.cause)
