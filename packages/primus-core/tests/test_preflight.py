@@ -5,11 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from primus_core import load_experiment
-from primus_core.backend import Machine, Request
-from primus_core.config.layout import lay_out
+from primus_core.backend import Machine
 from primus_core.preflight import gpus, network, peers
-from primus_core.preflight.experiment import state_bytes
 
 GEMM = {"op": "gemm", "m": 1000, "n": 1000, "k": 500}
 
@@ -70,13 +67,6 @@ def test_rdma_ports(tmp_path, hca, status):
         (port / "rate").write_text("400 Gb/sec (4X NDR)\n")
     (check,) = network.check_rdma(tmp_path, {"NCCL_IB_HCA": hca}, needed=True)
     assert (check.status, check.found) == (status, "1 of 2 ports active at 400 Gb/sec")
-
-
-@pytest.mark.parametrize(("shard", "each"), [("none", 16), ("optimizer", 7.5), ("weights", 2)])
-def test_the_floor_of_memory_is_zeros_arithmetic(workdir, shard, each):
-    experiment = load_experiment(None, ["model=llama3_8B"])
-    request = Request(experiment, Machine("gpu"), lay_out(experiment, 8), workdir)
-    assert state_bytes(request, shard) == 8_030_261_248 * each
 
 
 def test_a_file_that_cannot_run_fails_with_remedies(primus):

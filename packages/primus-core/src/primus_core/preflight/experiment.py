@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from primus_core.backend.plan import Machine, Request
+from primus_core.backend.protocol import Backend
 from primus_core.backend.registry import require_backend
 from primus_core.config.experiment import Experiment
 from primus_core.data.entries import list_entries
@@ -16,6 +17,8 @@ from primus_core.launch.planning import make_request
 from primus_core.model.tensors import count_parameters
 from primus_core.preflight.check import Check, gib, judged
 from primus_core.preflight.host import host_memory
+from primus_core.projection.advice import job_on, remedy, smallest_change
+from primus_core.projection.memory import project_memory
 from primus_core.run.checkpoints import complete_checkpoints
 from primus_core.run.folder import choose_folder
 
@@ -35,42 +38,31 @@ def check_experiment(experiment: Experiment, machine: Machine) -> Iterator[Check
         yield Check("settings", "fail", str(error), "Mend the file, or the job's size.")
         return
     yield Check("settings", "pass", f"{backend.name} can run this on {request.layout.world_size} rank(s)")
-    yield _fit(request)
+    yield _fit(request, backend)
 
 
-def state_bytes(request: Request, shard: str) -> float:
-    """A floor for the weights, gradients and optimizer state on one rank."""
-    parallel = request.experiment.parallel
-    sharers = parallel.shard_ranks or request.layout.data_parallel
-    sharers *= parallel.context
-    kept = 8 if request.precision == "fp32" else 6  # the weights as they are used, and fp32 gradients
-    shared = 8 if request.precision == "fp32" else 12
-    each = {"none": 16, "optimizer": min(kept + shared / sharers, 16), "weights": 16 / sharers}[shard]
-    parameters = count_parameters(request.experiment.model)
-    split = parallel.tensor * parallel.pipeline * parallel.expert
-    return max(parameters * each / split, parameters * 16 / request.layout.world_size)
-
-
-def _fit(request: Request) -> Check:
-    shard, machine = request.experiment.parallel.shard, request.machine
+def _fit(request: Request, backend: Backend) -> Check:
+    """Fails on the weights, gradients and optimizer, which are counted. Activations only warn."""
+    job = job_on(request.experiment, request.layout, request.machine)
+    if problem := job.problem():
+        return Check("model fits", "warn", f"cannot be projected: {problem}", "Try a short run.")
     ranks_here = request.layout.world_size // request.experiment.launch.nodes
-    room = machine.memory or host_memory()[1] / ranks_here
-    # What `auto` splits is the engine's choice.
-    least, likely = (
-        state_bytes(request, way if shard == "auto" else shard) for way in ("weights", "optimizer")
-    )
-    need = gib(least) if gib(least) == gib(likely) else f"{gib(least)} to {gib(likely)}"
+    room = job.hardware.usable_bytes if request.machine.memory else host_memory()[1] / ranks_here
+    ranks = project_memory(job)
+    state, total = max(each.state for each in ranks), max(each.total for each in ranks)
     return judged(
         "model fits",
-        f"weights, gradients and optimizer take at least {need} of a rank's {gib(room)}, before activations",
-        "Use more ranks, with parallel.tensor, parallel.pipeline or parallel.shard.",
-        fail=least > room,
-        warn=likely > 0.8 * room,
+        f"projected to need {gib(total)} of a rank's {gib(room)}, {gib(state)} of it before activations",
+        remedy(job, smallest_change(job, backend))
+        if request.machine.memory and total > room
+        else "Use more ranks, with parallel.tensor, parallel.pipeline or parallel.shard.",
+        fail=state > (request.machine.memory or room),
+        warn=total > room,
     )
 
 
 def _data(experiment: Experiment) -> Check:
-    size, remedy = 0, "Mount the data on this node, and let this user read it."
+    size, mend = 0, "Mount the data on this node, and let this user read it."
     try:
         entries = list_entries(experiment, "data.files") + list_entries(experiment, "data.eval_files")
         paths = [path for _, paths, _ in entries for path in paths]
@@ -79,7 +71,7 @@ def _data(experiment: Experiment) -> Check:
                 stream.read(1)
                 size += os.fstat(stream.fileno()).st_size
     except (PrimusError, OSError) as error:
-        return Check("data", "fail", str(error), remedy)
+        return Check("data", "fail", str(error), mend)
     return Check("data", "pass", f"{len(paths)} file(s) readable, {gib(size)}" if paths else "needs no files")
 
 

@@ -71,9 +71,10 @@ def _latent_attention(share: Share, latent: LatentAttention) -> int:
 
 
 def _recurrence(share: Share, heads: int, matrices: int) -> int:
-    """For each token: its gates, and its row of each chunk's square matrices."""
+    """The gates, and each chunk's square matrices."""
     chunk = 64 if share.element == 2 else 16
-    return heads * (2 * _FP32 + matrices * chunk * share.element)
+    padded = share.rows * -(-share.length // chunk) * chunk
+    return padded * heads * (2 * _FP32 + matrices * chunk * share.element)
 
 
 def _delta_net(share: Share, net: DeltaNet) -> int:
@@ -81,7 +82,7 @@ def _delta_net(share: Share, net: DeltaNet) -> int:
     width = (keys + 2 * values + 2 * net.value_heads) + values  # the projection, and the rule's output
     if share.recompute != "selective":
         width += (keys + values) + 3 * values  # the rule's inputs, and the gated norm's parts
-    return share.tokens * (width * share.element + _recurrence(share, net.value_heads, 2)) // share.tensor
+    return (share.tokens * width * share.element + _recurrence(share, net.value_heads, 2)) // share.tensor
 
 
 def _mamba(share: Share, mamba: Mamba) -> int:
@@ -91,7 +92,7 @@ def _mamba(share: Share, mamba: Mamba) -> int:
     if share.recompute != "selective":
         width += inner * (3 if mamba.groups == 1 else 4)  # the gated norm's parts
     steps = 2 * heads * _FP32
-    return share.tokens * (width * share.element + steps + _recurrence(share, heads, 1)) // share.tensor
+    return (share.tokens * (width * share.element + steps) + _recurrence(share, heads, 1)) // share.tensor
 
 
 def _swiglu(share: Share, inner: int) -> int:

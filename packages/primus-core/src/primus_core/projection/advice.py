@@ -1,8 +1,9 @@
 """What to tell someone whose run does not fit."""
 
-from primus_core.backend.plan import Plan
+from primus_core.backend.plan import Machine, Plan
 from primus_core.backend.protocol import Backend
 from primus_core.config.experiment import Experiment
+from primus_core.config.layout import Layout
 from primus_core.projection.engines import engine_of
 from primus_core.projection.hardware import GIB, hardware_for_card, load_hardware
 from primus_core.projection.job import Job
@@ -39,27 +40,29 @@ def remedy(job: Job, found: Found | None) -> str:
     return f"It is projected to fit{place}, at {peak(found.job) / GIB:.1f} GiB, with: {' '.join(found.overrides)}"
 
 
-def planned_job(experiment: Experiment, plan: Plan) -> Job | None:
-    """None on a CPU. A card that the table lacks has its own memory, and an H100's speeds to rank changes by."""
-    machine = plan.machine
-    if not machine.memory:
-        return None
-    hardware = hardware_for_card(machine.name) or load_hardware("h100")
-    each = plan.layout.world_size // experiment.launch.nodes if experiment.launch.nodes > 1 else 0
-    found = {
-        "card": machine.name,
-        "vendor": machine.vendor,
-        "memory_gib": machine.memory / GIB,
-        "reserved_gib": min(hardware.reserved_gib, machine.memory / GIB / 10),
-        "gpus_per_node": each or machine.gpus,
-    }
-    return Job(experiment, plan.layout, hardware.model_copy(update=found), engine_of(experiment))
+def job_on(experiment: Experiment, layout: Layout, machine: Machine) -> Job:
+    """A card that the table lacks has its own memory, and an H100's speeds to rank changes by."""
+    hardware, nodes = hardware_for_card(machine.name) or load_hardware("h100"), experiment.launch.nodes
+    if machine.memory:
+        found = {
+            "card": machine.name,
+            "vendor": machine.vendor,
+            "memory_gib": machine.memory / GIB,
+            "reserved_gib": min(hardware.reserved_gib, machine.memory / GIB / 10),
+            "gpus_per_node": layout.world_size // nodes if nodes > 1 else machine.gpus,
+        }
+        hardware = hardware.model_copy(update=found)
+    return Job(experiment, layout, hardware, engine_of(experiment))
 
 
 def fit_warning(experiment: Experiment, plan: Plan, backend: Backend) -> str | None:
-    """For `train` to print before it starts."""
-    job = planned_job(experiment, plan)
-    if job is None or fits(job):
+    """For `train` to print before it starts. A projection never stops a run."""
+    if not plan.machine.memory:
+        return None
+    job = job_on(experiment, plan.layout, plan.machine)
+    if problem := job.problem():
+        return f"this run's memory cannot be projected: {problem}"
+    if fits(job):
         return None
     return (
         f"this run is projected not to fit: it needs {peak(job) / GIB:.1f} GiB of the "
@@ -69,18 +72,17 @@ def fit_warning(experiment: Experiment, plan: Plan, backend: Backend) -> str | N
 
 
 def out_of_memory_advice(experiment: Experiment, plan: Plan, backend: Backend) -> str:
-    job = planned_job(experiment, plan)
-    if job is None:
+    job = job_on(experiment, plan.layout, plan.machine)
+    if not plan.machine.memory or job.problem():
         return "Try a smaller train.micro_batch_size, or train.recompute=full."
+    if experiment.train.kernels == "stock":
+        return "The engine's own layers need more memory than the tuned ones. Try train.kernels=auto."
     needed = peak(job) / GIB
-    if fits(job):
-        # The run has just shown that this much is too much, so look for clearly less.
-        less = job.hardware.model_copy(update={"memory_gib": 0.85 * needed, "reserved_gib": 0})
-        found = Space(experiment, job.layout.world_size, less, backend).nearest(2)
-        hint = (
-            f" It would need {peak(found.job) / GIB:.1f} GiB with: {' '.join(found.overrides)}"
-            if found
-            else ""
-        )
-        return f"It was projected to fit, at {needed:.1f} GiB. Is another process using the GPU?{hint}"
-    return f"It is projected to need {needed:.1f} GiB. {remedy(job, smallest_change(job, backend))}"
+    if not fits(job):
+        return f"It is projected to need {needed:.1f} GiB. {remedy(job, smallest_change(job, backend))}"
+    advice = f"It was projected to fit, at {needed:.1f} GiB. Another process may be using the GPU."
+    # The run has just shown that this much is too much, so look for clearly less.
+    less = job.hardware.model_copy(update={"memory_gib": 0.85 * needed, "reserved_gib": 0})
+    if found := Space(experiment, job.layout.world_size, less, backend).nearest(2):
+        advice += f" It would need {peak(found.job) / GIB:.1f} GiB with: {' '.join(found.overrides)}"
+    return advice

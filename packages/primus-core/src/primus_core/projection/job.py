@@ -8,6 +8,7 @@ from primus_core.backend.plan import Machine, Request
 from primus_core.backend.protocol import Backend
 from primus_core.config.experiment import Experiment
 from primus_core.config.layout import Layout, lay_out
+from primus_core.errors import ConfigError
 from primus_core.projection.engines import Engine, engine_of, layer_counts
 from primus_core.projection.hardware import GIB, Hardware
 from primus_core.projection.layers import Share, Stage, cut_stages, share_of
@@ -31,6 +32,14 @@ class Job:
         card, gpus = self.hardware, min(self.hardware.gpus_per_node, self.layout.world_size)
         machine = Machine("gpu", card.vendor, card.card, gpus, round(card.memory_gib * GIB))
         backend.plan(Request(self.experiment, machine, self.layout, Path("runs")))
+
+    def problem(self) -> str | None:
+        """Why the pipeline cannot be modelled, if an engine's own settings take it beyond the schedules here."""
+        try:
+            _ = self.ranks
+        except ConfigError as error:
+            return str(error)
+        return None
 
     @cached_property
     def share(self) -> Share:

@@ -1,24 +1,29 @@
 """Trying other layouts of an experiment: the fastest that fit, and the smallest change that does."""
 
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import combinations, islice, product
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 from typing import Any, NamedTuple
 
 from primus_core.backend.protocol import Backend
 from primus_core.config.experiment import Experiment
+from primus_core.config.layout import Layout
 from primus_core.errors import ConfigError, PrimusError
 from primus_core.model.tensors import count_parameters
 from primus_core.projection.engines import engine_of, ways_to_split
 from primus_core.projection.hardware import GIB, Hardware
 from primus_core.projection.job import Job
+from primus_core.projection.layers import cut_stages
 from primus_core.projection.memory import fits
 from primus_core.projection.performance import estimate_step, project_step
+from primus_core.projection.roofline import stage_times
 
 # By dotted key. None unsets one of the engine's own.
 type Changes = dict[str, Any]
 
+_PIPELINE, _SHARD, _ROWS = "parallel.pipeline", "parallel.shard", "train.micro_batch_size"
 _ALSO_SIMULATED = 5  # layouts beyond those that the estimate puts first
 _MOST_STAGES = 64
 _FEWEST_TOKENS = 4096  # of a row on one context rank
@@ -70,27 +75,46 @@ class Space:
 
     def fastest(self, count: int) -> list[tuple[Found, float]]:
         """Those that fit and that the backend accepts, with their step times. The command line's keys stay."""
-        fixed = {key for key in self.experiment._history if self.experiment.origin(key) == "command line"}
-        axes = [[each for each in axis if not fixed & each.keys()] or [{}] for axis in self._axes()]
-        shortlist = islice(self._usable(product(*axes)), count + _ALSO_SIMULATED)
-        timed = [(found, project_step(found.job).total) for found in shortlist]
-        return sorted(timed, key=lambda each: each[1])[:count]
+        if not self.may_fit:
+            return []
+        experiment, wanted = self.experiment, count + _ALSO_SIMULATED
+        fixed = {key for key in experiment._history if experiment.origin(key) == "command line"}
+        axes = {
+            name: [each for each in axis if not fixed & each.keys()] for name, axis in self._axes().items()
+        }
+        if experiment.train.micro_batch_size is None:
+            axes[_ROWS] = axes[_ROWS][1:] or [{_ROWS: 1}]  # the default is one of the others
+        shapes = [
+            pipeline | shard
+            for pipeline, shard in product(axes.pop(_PIPELINE), axes.pop(_SHARD))
+            # In a pipeline, `auto` and `optimizer` are the same.
+            if not shard or pipeline.get(_PIPELINE, experiment.parallel.pipeline) == 1 or self._unusual_shard
+        ]
+        floors = [(self._floor(work), work) for work in map(_merged, product(*axes.values()))]
+        best: list[tuple[float, Found]] = []
+        for floor, work in sorted(floors, key=itemgetter(0)):
+            limit = best[-1][0] if len(best) == wanted else math.inf
+            if floor >= limit:
+                break
+            more = islice(self._usable((shape | work for shape in shapes), limit), wanted)
+            best = sorted([*best, *more], key=itemgetter(0))[:wanted]
+        return sorted(((found, project_step(found.job).total) for _, found in best), key=itemgetter(1))[
+            :count
+        ]
 
     def nearest(self, most: int) -> Found | None:
         """Of those that fit with the fewest choices changed, up to `most`, the fastest."""
-        if not self.may_fit:
-            return None
-        axes = [[each for each in axis if each] for axis in self._axes()]
-        for count in range(most + 1):
-            choices = (choice for some in combinations(axes, count) for choice in product(*some))
-            if found := next(self._usable(choices), None):
+        axes = [axis[1:] for axis in self._axes().values()]
+        for count in range(most + 1) if self.may_fit else ():
+            choices = (_merged(parts) for some in combinations(axes, count) for parts in product(*some))
+            for _, found in self._usable(choices):
                 return found
         return None
 
     def why_none(self) -> PrimusError:
         """For when `fastest` finds nothing: a setting that the backend refuses on any layout, or the memory."""
         endless = replace(self, hardware=self.hardware.model_copy(update={"memory_gib": 1e9}))
-        if endless.nearest(4) is None:
+        if not endless.fastest(1):
             try:
                 Job.of(self.experiment, self.gpus, self.hardware).check(self.backend)
             except ConfigError as error:
@@ -108,27 +132,46 @@ class Space:
     def may_fit(self) -> bool:
         return count_parameters(self.experiment.model) * _STATE_BYTES < self.gpus * self.hardware.usable_bytes
 
-    def _usable(self, choices: Iterable[tuple[Changes, ...]]) -> Iterator[Found]:
-        """By estimated speed. The backend is asked last, because it is the slowest to answer."""
+    @property
+    def _unusual_shard(self) -> bool:
+        return self.experiment.parallel.shard in ("none", "weights")
+
+    def _floor(self, work: Changes) -> float:
+        """The step time with no bubble and no data parallelism to wait for, which no pipeline can beat."""
+        experiment = changed(self.experiment, work)
+        model, rows = experiment.model, experiment.train.micro_batch_size or 1
+        job = Job(experiment, Layout(self.gpus, 1, rows, 1), self.hardware, engine_of(experiment))
+        (whole,) = cut_stages(model, (model.num_layers,))
+        seconds = sum(stage_times(self.hardware, job.share, whole, job.engine.tensor_overlap))
+        return (
+            seconds
+            * experiment.train.global_batch_size
+            / rows
+            * job.share.tensor
+            * job.share.context
+            / self.gpus
+        )
+
+    def _usable(self, choices: Iterable[Changes], limit: float = math.inf) -> Iterator[tuple[float, Found]]:
+        """By estimated step time, up to `limit`. The backend is asked last, because it is slow to answer."""
         fitting: dict[object, tuple[float, Found]] = {}
-        for choice in choices:
-            changes = {key: value for part in choice for key, value in part.items()}
+        for changes in choices:
             try:
                 job = Job.of(changed(self.experiment, changes), self.gpus, self.hardware)
                 same = job.share, job.schedule, job.stages, job.splits_weights, job.sharers
             except ConfigError:
                 continue  # not a layout at all
-            if same not in fitting and fits(job):
-                fitting[same] = estimate_step(job), Found(job, changes)
-        for _, found in sorted(fitting.values(), key=lambda each: each[0]):
+            if same not in fitting and fits(job) and (seconds := estimate_step(job)) < limit:
+                fitting[same] = seconds, Found(job, changes)
+        for seconds, found in sorted(fitting.values(), key=itemgetter(0)):
             try:
                 found.job.check(self.backend)
             except ConfigError:
                 continue  # one that this engine cannot run
-            yield found
+            yield seconds, found
 
-    def _axes(self) -> list[list[Changes]]:
-        """For each choice, its values. The experiment's own is `{}`."""
+    def _axes(self) -> dict[str, list[Changes]]:
+        """For each choice, its values. The first is the experiment's own, which changes nothing."""
         experiment, model, length = self.experiment, self.experiment.model, self.experiment.data.seq_length
         fsdp, ranks = engine_of(experiment).fsdp, _divisors(self.gpus)
         choices: dict[str, Iterable[Any]] = {
@@ -137,13 +180,13 @@ class Space:
             ],
             "parallel.context": [n for n in ranks if n == 1 or length // n >= _FEWEST_TOKENS],
             "parallel.expert": [n for n in ranks if (model.moe.experts if model.moe else 1) % n == 0],
-            "parallel.shard": ("auto", "optimizer") if fsdp else ("auto",),
-            "train.micro_batch_size": [2**n for n in range(8) if n == 0 or 2**n * length <= 32768],
+            _SHARD: ("auto", "optimizer") if fsdp else ("auto",),
+            _ROWS: [2**n for n in range(8) if n == 0 or 2**n * length <= 32768],
             "train.recompute": ("none", "selective", "full"),
         }
-        axes = [[{key: value} for value in values] for key, values in choices.items()]
-        axes.insert(1, list(self._pipelines(ranks)))
-        return [[{}, *filter(None, map(self._differences, axis))] for axis in axes]
+        axes = {key: [{key: value} for value in values] for key, values in choices.items()}
+        axes = {_PIPELINE: list(self._pipelines(ranks))} | axes
+        return {name: [{}, *filter(None, map(self._differences, axis))] for name, axis in axes.items()}
 
     def _pipelines(self, divisors: list[int]) -> Iterator[Changes]:
         experiment, engine = self.experiment, engine_of(self.experiment)
@@ -158,7 +201,7 @@ class Space:
             if ranks == 1 and (pieces, schedule) != shapes[0]:
                 continue
             shape = {
-                "parallel.pipeline": ranks,
+                _PIPELINE: ranks,
                 "parallel.virtual_stages": pieces,
                 "parallel.schedule": schedule,
             }
@@ -167,6 +210,10 @@ class Space:
 
     def _differences(self, values: Changes) -> Changes:
         return {key: value for key, value in values.items() if _value(self.experiment, key) != value}
+
+
+def _merged(parts: Iterable[Changes]) -> Changes:
+    return {key: value for part in parts for key, value in part.items()}
 
 
 def _value(experiment: Experiment, key: str) -> Any:
