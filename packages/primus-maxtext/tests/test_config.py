@@ -33,7 +33,14 @@ def test_every_name_that_the_adapter_uses_is_one_of_maxtexts(plan):
     keys = {key.name: key for key in native_schema(BACKEND)}
     assert {alias.native for alias in BACKEND.aliases} | set(_ACCEPTED) <= keys.keys()
     assert {name for name, key in keys.items() if not key.refused} == set(_ACCEPTED)
-    for preset in ("llama3.2_1B", "qwen3_30B_A3B", "mixtral_8x7B", "deepseek_v3", "gpt_oss_20B"):
+    for preset in (
+        "llama3.2_1B",
+        "qwen3_30B_A3B",
+        "mixtral_8x7B",
+        "deepseek_v3",
+        "gpt_oss_20B",
+        "llama4_17B16E",
+    ):
         assert plan(f"model={preset}", H100).native.keys() <= keys.keys()
 
 
@@ -94,14 +101,14 @@ def test_the_environment_names_the_platform_and_keeps_the_users_flags(plan, monk
     ("settings", "message"),
     [
         ("model=mamba2_130M", "not supported on MaxText.*megatron"),
-        ("model=llama4_17B16E", "model.mixers .* not supported on MaxText.*megatron"),
+        ("model=llama4_17B16E model.mixers=[unrotated,chunked]", "model.mixers: .* not supported on MaxText"),
         ("model=qwen3_5_35B_A3B", "not supported on MaxText.*megatron"),
-        ("model=deepseek_v2", "model.moe.groups 8 is not supported"),
-        ("model=gpt_oss_20B model.attention_sinks=false", "model.attention_sinks false"),
-        ("model.output_bias=true", "model.output_bias true"),
-        (f"{MOE} model.moe.normalize=false", "model.moe.normalize false"),
-        (f"{MOE} model.qkv_bias=true", "model.qkv_bias true"),
-        ("parallel.pipeline=2", "parallel.pipeline 2 is not supported"),
+        ("model=deepseek_v2", "model.moe.groups: 8 is not supported"),
+        ("model=gpt_oss_20B model.attention_sinks=false", "model.attention_sinks: false"),
+        ("model.output_bias=true", "model.output_bias: true"),
+        (f"{MOE} model.moe.normalize=false", "model.moe.normalize: false"),
+        (f"{MOE} model.qkv_bias=true", "model.qkv_bias: true"),
+        ("parallel.pipeline=2", "parallel.pipeline: 2 is not supported"),
         ("train.kernels=triton", "need PyTorch"),
         ("profile.memory=true", "profile.memory"),
         ("parallel.context=2 parallel.shard=none", "always splits the weights"),

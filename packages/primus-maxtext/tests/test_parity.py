@@ -29,6 +29,11 @@ GPT_OSS = (
     f"{MIXTRAL} {YARN} model.mixers=[sliding,attention] model.window=5 model.qkv_bias=true "
     "model.output_bias=true model.attention_sinks=true model.moe.linear_bias=true model.moe.swiglu_limit=1"
 )
+LLAMA4 = (
+    f"{MIXTRAL} {LLAMA3} model.mixers=[chunked,unrotated] model.window=6 model.qk_l2_norm=true "
+    "model.rope_adjacent=true model.moe.score=sigmoid model.moe.normalize=false model.moe.weigh_inputs=true "
+    "model.head_dim=16 model.moe.top_k=1 model.moe.every=2 model.moe.shared_ffn_hidden_size=48"
+)
 
 RUNS = {
     "llama3": LLAMA3,
@@ -37,14 +42,17 @@ RUNS = {
     "qwen3-fsdp-unscanned": f"{QWEN3} launch.processes=2 scan_layers=false train.recompute=full",
 }
 WIDER = {
-    "deepseek-v2": f"{DEEPSEEK} model.moe.normalize=false",
+    "deepseek-v2-tensor-unscanned": f"{DEEPSEEK} model.moe.normalize=false parallel.tensor=2 scan_layers=false",
     "deepseek-v3": DEEPSEEK_V3,
     "gpt-oss": GPT_OSS,
-    "mixtral": MIXTRAL,
+    "llama4": LLAMA4,
+    "mixtral-dense-product": f"{MIXTRAL} parallel.expert=2 sparse_matmul=false",
     "optimizer-split": f"{QWEN2} launch.processes=2 parallel.shard=optimizer",
-    "replicated-selective": "launch.processes=2 parallel.shard=none train.recompute=selective",
+    "replicated-selective": "launch.processes=2 parallel.shard=none train.recompute=selective "
+    "remat_policy=custom mlpwo=device use_iota_embed=true",
     "context": f"{QWEN3} parallel.context=2 train.micro_batch_size=8 train.kernels=stock",
-    "hsdp-tiled-loss": f"{QWEN2} launch.processes=4 parallel.shard_ranks=2 num_vocab_tiling=2",
+    "hsdp-tiled-loss": f"{QWEN2} launch.processes=4 parallel.shard_ranks=2 num_vocab_tiling=2 "
+    "vocab_tiling_ag_once=true train.recompute=selective",
 }
 
 
@@ -104,7 +112,10 @@ def test_deepseeks_balancing_equals_megatrons(train, primus):
     """transformers has neither the balance loss nor the moving bias."""
     pytest.importorskip("primus_megatron")
     settings = DEEPSEEK_V3.replace("balance_loss=0", "balance_loss=0.1").replace("rate=0", "rate=0.01")
-    ours, theirs = train(f"{settings} parallel.expert=2"), train(settings, backend="megatron")
+    ours = train(f"{settings} parallel.expert=2 checkpoint.every=5")
+    theirs = train(settings, backend="megatron")
+    resumed = train(f"{settings} checkpoint.from={ours.folder} checkpoint.step=5 eval.steps=0")
+    assert resumed.column("loss") == pytest.approx(ours.column("loss")[5:], rel=1e-5)
     for field in ("loss", "grad_norm", "balance_loss"):
         assert ours.column(field) == pytest.approx(theirs.column(field), rel=1e-4), field
     biases = []

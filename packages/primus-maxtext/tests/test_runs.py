@@ -45,7 +45,12 @@ def test_maxtexts_own_refusals_are_reported_as_mistakes(train, monkeypatch):
 @pytest.mark.parametrize(
     ("settings", "least", "most"),
     [
-        pytest.param("train.precision=bf16 model.tie_embeddings=true", 1e-4, 0.02, id="bf16"),
+        pytest.param(
+            "train.precision=bf16 model.tie_embeddings=true ce_bf16_logits_residual=true",
+            1e-4,
+            0.02,
+            id="bf16",
+        ),
         pytest.param("train.precision=fp8", 0.01, 0.15, id="fp8", marks=pytest.mark.slow),
         pytest.param(
             "train.precision=fp8 quantization=fp8 train.micro_batch_size=8",

@@ -3,31 +3,33 @@
 from typing import Any
 
 from primus_core.backend import Model
-from primus_maxtext.config.families import DEEPSEEK_V3, GPT_OSS, family
+from primus_maxtext.config.families import DEEPSEEK_V3, GPT_OSS, LLAMA_4, cycle, family
 
 
 def architecture(model: Model) -> dict[str, Any]:
     """What the aliases do not cover."""
     plain = {
         "decoder_block": family(model).block,
+        "inhomogeneous_layer_cycle_interval": cycle(model),
         "mlp_activations": ["silu", "linear"],
         "normalize_embedding_logits": False,
         "enable_dropout": False,
         # Matched by name, because stacking the layers gives norms and biases a second dimension.
         "adamw_mask": ["(scale|bias|sinks)(/|$)"],
     }
-    return plain | _rotation(model) | _deepseek(model) | _gpt_oss(model)
+    return plain | _rotation(model) | _deepseek(model) | _gpt_oss(model) | _llama_4(model)
 
 
 def _rotation(model: Model) -> dict[str, Any]:
     """Core gives the frequencies, so these decide only the pairing of channels and YaRN's sharpening."""
     yarn = model.rope_scaling if model.rope_scaling and model.rope_scaling.type == "yarn" else None
-    if not (yarn or model.latent_attention):
+    adjacent = bool(model.latent_attention) or model.rope_adjacent
+    if not (yarn or adjacent):
         return {}
     return {
         "rope_type": "yarn",
         "rope_direct_position_freqs": True,
-        "rope_interleave": bool(model.latent_attention),
+        "rope_interleave": adjacent,
         "rope_attention_scaling": not model.latent_attention,  # latent attention sharpens its own logits
         "rope_factor": int(yarn.factor) if yarn else 1,
         "mscale": yarn.mscale if yarn else 1.0,
@@ -62,11 +64,23 @@ def _gpt_oss(model: Model) -> dict[str, Any]:
     if family(model) is not GPT_OSS or not model.moe:
         return {}
     return {
-        "inhomogeneous_layer_cycle_interval": 2,
         "sliding_window_size": model.window,
         "attention_sink": True,
         "routed_bias": True,
         "mlp_bias": True,
         "mlp_activations": ["sigmoid", "linear"],
         "mlp_activations_limit": model.moe.swiglu_limit,
+    }
+
+
+def _llama_4(model: Model) -> dict[str, Any]:
+    if family(model) is not LLAMA_4 or not model.moe:
+        return {}
+    return {
+        "nope_layer_interval": len(model.mixers),
+        "chunk_attn_window_size": model.window,
+        "temperature_tuning": True,
+        "use_qk_norm": model.qk_l2_norm,
+        "interleave_moe_layer_step": model.moe.every,
+        "shared_experts": model.moe.shared_ffn_hidden_size // model.moe.ffn_hidden_size,
     }

@@ -29,7 +29,7 @@ def experts(request: Request) -> dict[str, Any]:
         "num_experts_per_tok": moe.top_k,
         "base_moe_mlp_dim": width,
         # Where no layer is dense, MaxText wants the two widths equal.
-        "base_mlp_dim": model.ffn_hidden_size if moe.dense_layers else width,
+        "base_mlp_dim": model.ffn_hidden_size if moe.dense_layers or moe.every > 1 else width,
         "float32_gate_logits": True,
         # A patch has MaxText add the layers' losses up, where it would take their mean.
         "load_balance_loss_weight": moe.balance_loss,

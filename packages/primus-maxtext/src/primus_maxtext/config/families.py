@@ -1,5 +1,6 @@
 """The networks that MaxText has a block for, each as the model keys that it fixes and those that it reads."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,7 +12,7 @@ _EVERY = (
     "rope_scaling.factor rope_scaling.original_positions rope_scaling.low_freq_factor "
     "rope_scaling.high_freq_factor rope_scaling.truncate"
 )
-_ROUTED = f"{_EVERY} moe moe.experts moe.top_k moe.ffn_hidden_size moe.balance_loss"
+_ROUTED = f"{_EVERY} moe moe.experts moe.top_k moe.ffn_hidden_size moe.balance_loss moe.bias_update_rate"
 _DEEPSEEK = (
     f"{_ROUTED} moe.shared_ffn_hidden_size moe.dense_layers moe.scale rope_scaling.mscale latent_attention "
     "latent_attention.q_rank latent_attention.kv_rank latent_attention.rope_dim latent_attention.value_dim"
@@ -31,12 +32,12 @@ class Family:
 # Llama and Mixtral run on Qwen's blocks. Their own fold the attention scale into the query weights, which
 # changes what Adam and weight decay do to them.
 DENSE = Family("a dense model", "qwen2", f"{_EVERY} qkv_bias qk_norm")
-MIXTURE = Family("a model with experts", "qwen3_moe", f"{_ROUTED} qk_norm")
+MIXTURE = Family("a plain mixture of experts", "qwen3_moe", f"{_ROUTED} qk_norm")
 DEEPSEEK_V2 = Family("DeepSeek-V2's layers", "deepseek", _DEEPSEEK, {"moe.normalize": False})
 DEEPSEEK_V3 = Family(
     "DeepSeek-V3's layers",
     "deepseek",
-    f"{_DEEPSEEK} moe.groups moe.top_groups moe.bias_update_rate",
+    f"{_DEEPSEEK} moe.groups moe.top_groups",
     {"moe.score": "sigmoid", "moe.expert_bias": True},
 )
 GPT_OSS = Family(
@@ -46,6 +47,12 @@ GPT_OSS = Family(
     {"mixers": ("sliding", "attention"), "qkv_bias": True, "output_bias": True, "attention_sinks": True}
     | {"moe.linear_bias": True},
 )
+LLAMA_4 = Family(
+    "Llama 4's layers",
+    "llama4",
+    f"{_ROUTED} mixers window qk_l2_norm moe.shared_ffn_hidden_size moe.every",
+    {"rope_adjacent": True, "moe.score": "sigmoid", "moe.normalize": False, "moe.weigh_inputs": True},
+)
 
 
 def family(model: Model) -> Family:
@@ -54,4 +61,11 @@ def family(model: Model) -> Family:
         return DENSE
     if model.latent_attention:
         return DEEPSEEK_V3 if model.moe.score == "sigmoid" else DEEPSEEK_V2
+    if model.moe.weigh_inputs:
+        return LLAMA_4
     return GPT_OSS if model.moe.swiglu_limit else MIXTURE
+
+
+def cycle(model: Model) -> int:
+    """The layers after which their kinds repeat. MaxText scans over blocks of that many."""
+    return math.lcm(len(model.mixers), model.moe.every if model.moe else 1)

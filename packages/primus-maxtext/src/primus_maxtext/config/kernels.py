@@ -23,10 +23,11 @@ def attention(experiment: Experiment, machine: Machine, precision: str) -> tuple
             raise experiment.error(no_cudnn, "maxtext.attention")
         if asked == "flash" and machine.device == "cpu":
             raise experiment.error("this kernel needs a GPU", "maxtext.attention")
-        if asked == "flash" and (experiment.model.attention_sinks or experiment.parallel.context > 1):
-            raise experiment.error("this kernel takes neither sinks nor a split context", "maxtext.attention")
+        if asked == "flash" and (experiment.model.window or experiment.parallel.context > 1):
+            raise experiment.error("this kernel takes only whole rows and plain heads", "maxtext.attention")
         return asked, "maxtext.attention asks for it"
-    if experiment.train.kernels == "stock":
+    # On a GPU, MaxText's own pick would leave out Llama 4's chunks.
+    if experiment.train.kernels == "stock" and not experiment.model.window:
         return "autoselected", "train.kernels is stock"
     return ("dot_product", no_cudnn) if no_cudnn else ("cudnn_flash_jax", "cuDNN's fused attention fits")
 
@@ -37,7 +38,7 @@ def _why_no_cudnn(experiment: Experiment, machine: Machine, precision: str) -> s
         return "cuDNN attention needs an NVIDIA GPU"
     if precision == "fp32":
         return "cuDNN attention has no fp32"
-    if model.latent_attention or model.attention_sinks:
+    if model.latent_attention or model.window:
         return "MaxText's cuDNN attention takes only plain causal heads"
     if experiment.parallel.context > 1:
         return "MaxText's cuDNN attention cannot split the context"

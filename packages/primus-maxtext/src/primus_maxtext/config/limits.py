@@ -6,7 +6,7 @@ from operator import attrgetter
 from typing import Any, NoReturn
 
 from primus_core.backend import Experiment, Request
-from primus_maxtext.config.families import GPT_OSS, family
+from primus_maxtext.config.families import LLAMA_4, cycle, family
 
 # Core may be newer than the adapter, so a key that is not listed here must keep its default.
 _CARRIED_OUT = {
@@ -21,7 +21,7 @@ _CARRIED_OUT = {
 }
 _CORE = ("version", "backend", "output", "data", "launch", "log", "env")
 _HINTS = {
-    "parallel.pipeline": "MaxText's pipeline has no 1F1B schedule",
+    "parallel.pipeline": "its pipeline has no 1F1B schedule",
     "profile.nvtx": "XLA marks its own ranges under Nsight Systems, with no switch",
     "profile.memory": "JAX records no history of allocations",
 }
@@ -43,21 +43,26 @@ def _check_model(experiment: Experiment) -> None:
     model, kind = experiment.model, family(experiment.model)
     misfits = list(_changed(model, {*kind.reads.split(), *kind.fixed}, whole=set()))
     misfits += [(key, got) for key, needed in kind.fixed.items() if (got := attrgetter(key)(model)) != needed]
-    limits = {"ffn_hidden_size": model.moe or model.ffn_hidden_size}
+    limits = {
+        "ffn_hidden_size": model.ffn_hidden_size or all(map(model.has_experts, range(model.num_layers)))
+    }
     if scaling := model.rope_scaling:
         limits["rope_scaling.type"] = scaling.type in ("linear", "llama3", "yarn")
         limits["rope_scaling.factor"] = scaling.type != "yarn" or scaling.factor.is_integer()
     if moe := model.moe:
         limits["moe.experts"] = moe.experts > 1
-        limits["num_layers"] = kind is not GPT_OSS or model.num_layers % 2 == 0
-        if model.latent_attention:
+        limits["num_layers"] = model.num_layers % cycle(model) == 0
+        if "moe.shared_ffn_hidden_size" in kind.reads:
             shared = moe.shared_ffn_hidden_size
             limits["moe.shared_ffn_hidden_size"] = shared > 0 and shared % moe.ffn_hidden_size == 0
+        if model.latent_attention:
             limits["moe.dense_layers"] = moe.dense_layers
-            limits["ffn_hidden_size"] = model.ffn_hidden_size
+        if kind is LLAMA_4:
+            limits["mixers"] = set(model.mixers[:-1]) == {"chunked"} and model.mixers[-1] == "unrotated"
+            limits["rope_scaling.type"] = not scaling or scaling.type in ("linear", "llama3")
     misfits += [(key, attrgetter(key)(model)) for key, met in limits.items() if not met]
     for key, value in misfits:
-        _refuse(experiment, f"model.{key}", value, f" with {kind.name}")
+        _refuse(experiment, f"model.{key}", value, f" in {kind.name}")
 
 
 def _changed(section: Any, known: set[str], whole: set[str], path: str = "") -> Iterator[tuple[str, Any]]:
@@ -72,7 +77,7 @@ def _changed(section: Any, known: set[str], whole: set[str], path: str = "") -> 
 
 def _refuse(experiment: Experiment, key: str, value: Any, detail: str) -> NoReturn:
     inner = [f"{key}.{name}" for name in getattr(type(value), "model_fields", ())]
-    what = key if inner else f"{key} {value if isinstance(value, str) else json.dumps(value, default=str)}"
+    what = key if inner else value if isinstance(value, str) else json.dumps(value, default=str)
     raise experiment.error(
         f"{what} is not supported on MaxText{detail}. The megatron backend has it.", key, *inner
     )

@@ -7,10 +7,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from primus_core.backend import Experiment, Model
-from primus_maxtext.config.families import GPT_OSS, family
+from primus_maxtext.config.families import cycle, family
 
-_ROUTED = {"qwen3_moe": "moe_block", "deepseek": "DeepSeekMoeBlock_0.MoeBlock_0", "gpt_oss": "GptOssMlp"}
-_SHARED = "DeepSeekMoeBlock_0.shared_experts"
+_ROUTED = {
+    "qwen3_moe": "moe_block",
+    "gpt_oss": "GptOssMlp",
+    "deepseek": "DeepSeekMoeBlock_0.MoeBlock_0",
+    "llama4": "Llama4MoEBlock_0.MoeBlock_0",
+}
 
 
 @dataclass(frozen=True)
@@ -78,8 +82,8 @@ def _modules(model: Model, scanned: bool) -> dict[str, range]:
         }
     if not scanned:
         return {f"{name}_{at}": each[at : at + 1] for name, each in stacks.items() for at in range(len(each))}
-    if family(model) is GPT_OSS:
-        return {"layers.layers_0": layers[::2], "layers.layers_1": layers[1::2]}
+    if (period := cycle(model)) > 1:
+        return {f"layers.layers_{first}": layers[first::period] for first in range(period)}
     return stacks
 
 
@@ -99,7 +103,11 @@ class _Layer:
         if not (model.moe and model.has_experts(self.index)):
             return slots | _under("mlp", self._swiglu("mlp", model.ffn_hidden_size))
         shared = self._swiglu("mlp.shared_expert", model.moe.shared_ffn_hidden_size)
-        return slots | _under(_ROUTED[block], self._experts()) | _under(_SHARED, shared)
+        return (
+            slots
+            | _under(_ROUTED[block], self._experts())
+            | _under(_ROUTED[block].replace(".MoeBlock_0", ".shared_experts"), shared)
+        )
 
     def _attention(self) -> dict[str, Slot]:
         model = self.model

@@ -86,6 +86,12 @@ PATCHES = (
         },
     ),
     _patch(
+        "attention_temperature",
+        "Llama 4's unrotated attention sharpens with each model.window, where MaxText fixes that at 8,192",
+        {"maxtext.models.llama4:Attention": "arithmetic:temperature"},
+        lambda request: None if "unrotated" in request.experiment.model.mixers else "no layer is unrotated",
+    ),
+    _patch(
         "fp32_tied_output",
         "MaxText rounds a tied output layer to bf16 whatever the precision",
         {"maxtext.layers.nnx_decoders:attend_on_embedding": "arithmetic:tied_output"},

@@ -41,16 +41,27 @@ def always(original: Function) -> Function:
 
 def balance_loss(original: Function) -> Function:
     def loss(self: Any, scores: jax.Array, token_mask: jax.Array | None = None) -> Any:
+        moe = OBSERVER.get().run.experiment.model.moe
+        assert moe
         scores = steered = scores.astype(jnp.float32)
         if not self.config.routed_score_func:  # the router then hands over its logits
-            scores = jax.nn.softmax(scores)
-        elif self.config.routed_bias:
+            scores = jax.nn.softmax(scores) if moe.score == "softmax" else jax.nn.sigmoid(scores)
+        elif moe.expert_bias:
             steered = scores + self.gate.bias[...]
         # The experts that were really chosen. MaxText would choose again, with no bias or groups.
         _, chosen = self.deepseek_routing(steered, scores)
         return self.load_balance_loss(chosen, scores / scores.sum(-1, keepdims=True), token_mask=token_mask)
 
     return loss
+
+
+def temperature(original: Function) -> Function:
+    def attention(**options: Any) -> Any:
+        return original(
+            **options | {"temperature_tuning_floor_scale": options["config"].chunk_attn_window_size}
+        )
+
+    return attention
 
 
 def tied_output(original: Function) -> Function:

@@ -1,6 +1,5 @@
 """Starting JAX on this host's devices, and joining the other hosts."""
 
-import ipaddress
 import os
 import signal
 
@@ -23,11 +22,12 @@ def start_jax(run: Run) -> None:
     if hosts > 1:
         host = os.environ["MASTER_ADDR"]
         address = f"{f'[{host}]' if ':' in host else host}:{os.environ['MASTER_PORT']}"
+        local = host in ("localhost", "::1") or host.startswith("127.")
         jax.distributed.initialize(
             address,
             num_processes=hosts,
             process_id=run.rank,
-            coordinator_bind_address=address if _is_loopback(host) else None,
+            coordinator_bind_address=address if local else None,
             cluster_detection_method="deactivate",  # it would ask cloud metadata servers
             initialization_timeout=plan.native.get("jax_distributed_initialization_timeout", 300),
         )
@@ -40,14 +40,6 @@ def start_jax(run: Run) -> None:
         ) from error
     if found != plan.layout.world_size:
         raise ConfigError(f"this run needs {plan.layout.world_size} device(s), and JAX has {found}")
-
-
-def _is_loopback(address: str) -> bool:
-    """Only when the address says so itself. A host's own name often resolves to loopback on that host."""
-    try:
-        return ipaddress.ip_address(address).is_loopback
-    except ValueError:
-        return address == "localhost"
 
 
 class StopRequest:
