@@ -113,7 +113,7 @@ def _add_project(root: _Parser) -> None:
         "pipeline": "simulate a pipeline's schedule, and draw it",
         "search": "rank the layouts that fit, by projected speed",
     }.items():
-        child = project.command(name, summary, f"project:{name}").with_experiment().with_json()
+        child = project.command(name, summary, f"project.{name}:{name}").with_experiment().with_json()
         child.add_argument(
             "--hardware", metavar="NAME", help="such as h200 or mi300x, or a file; default: h100"
         )

@@ -7,12 +7,14 @@ from primus_core.projection.layers import Share, Stage
 
 _FP32 = 4
 _INDEX = 4
+_ID = 8
 
 
 @lru_cache(maxsize=16384)
 def stage_activations(share: Share, stage: Stage) -> int:
     full = share.recompute == "full"
     kept = sum(count * (share.stream if full else layer_activations(share, n)) for n, count in stage.layers)
+    kept += share.tokens * _ID * (1 + stage.first)  # the positions, and the tokens themselves
     if stage.last:
         # The final norm's input, and the gradient that the fused loss has already worked out.
         kept += share.stream + share.tokens * share.model.hidden_size * share.element
@@ -105,6 +107,6 @@ def _experts(share: Share, moe: Experts) -> int:
     # With biases or a clamp the activation is plain PyTorch, which keeps each of its steps.
     tensors = 7 if moe.swiglu_limit else 5 if moe.linear_bias else 3
     row = (2 * hidden + tensors * moe.ffn_hidden_size // share.expert_split) * share.element
-    routing = share.own_tokens * (moe.experts * _FP32 + moe.top_k * (_FP32 + 3 * _INDEX))
+    routing = share.own_tokens * (moe.experts * _FP32 + moe.top_k * (_FP32 + _INDEX + _ID))
     shared = _swiglu(share, moe.shared_ffn_hidden_size) + moe.shared_gate * share.stream
     return share.routed_rows * row + routing + shared

@@ -1,0 +1,1 @@
+"""`primus project`: a module for each of its commands."""

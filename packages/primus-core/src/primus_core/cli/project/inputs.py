@@ -1,0 +1,45 @@
+"""The experiment, hardware and number of GPUs that a command line names."""
+
+from argparse import Namespace
+
+from primus_core.backend.protocol import Backend
+from primus_core.backend.registry import require_backend
+from primus_core.config.experiment import Experiment
+from primus_core.config.layout import smallest_world
+from primus_core.config.load import load_experiment
+from primus_core.errors import ConfigError
+from primus_core.projection.hardware import Hardware, load_hardware
+from primus_core.projection.job import Job
+
+
+def read_inputs(arguments: Namespace, timed: bool) -> tuple[Experiment, int, Hardware, Backend]:
+    experiment = load_experiment(arguments.file, arguments.overrides, backend=arguments.backend)
+    hardware, launch, train = load_hardware(arguments.hardware or "h100"), experiment.launch, experiment.train
+    if train.kernels == "stock":
+        raise experiment.error(
+            "only the tuned path's memory and time are modelled. Use auto.", "train.kernels"
+        )
+    if train.precision not in ("auto", "bf16") and (timed or train.precision != "fp32"):
+        raise experiment.error(f"{train.precision} is not modelled. Use bf16.", "train.precision")
+    gpus = arguments.gpus
+    if gpus is None and (launch.processes or launch.nodes > 1):
+        gpus = launch.nodes * (launch.processes or hardware.gpus_per_node)
+        if launch.nodes > 1 or gpus > hardware.gpus_per_node:
+            hardware = hardware.model_copy(update={"gpus_per_node": gpus // launch.nodes})
+    elif gpus is None:
+        gpus = smallest_world(experiment)
+    elif not 1 <= gpus <= 2**20 or (gpus > hardware.gpus_per_node and gpus % hardware.gpus_per_node):
+        raise ConfigError(
+            f"--gpus: expected 1 to {hardware.gpus_per_node}, or whole nodes of that many; got {gpus}"
+        )
+    return experiment, gpus, hardware, require_backend(experiment.backend)
+
+
+def read_job(arguments: Namespace, timed: bool = True) -> tuple[Job, Backend]:
+    experiment, gpus, hardware, backend = read_inputs(arguments, timed)
+    try:
+        job = Job.of(experiment, gpus, hardware)
+        job.check(backend)
+    except ConfigError as error:
+        raise ConfigError(f"{error}\n`{arguments.program} project search` lists layouts that run.") from None
+    return job, backend

@@ -1,0 +1,63 @@
+"""`primus project performance`."""
+
+from argparse import Namespace
+
+from primus_core.cli.project.inputs import read_job
+from primus_core.cli.project.output import (
+    bubble_fields,
+    gib,
+    heading,
+    job_fields,
+    judge_fit,
+    print_ending,
+    print_json,
+    print_numbers,
+    speed_fields,
+)
+from primus_core.projection.memory import project_memory
+from primus_core.projection.performance import pipeline_times, project_step
+from primus_core.projection.simulator import busy_times
+from primus_core.terminal import duration
+
+
+def performance(arguments: Namespace) -> None:
+    job, backend = read_job(arguments)
+    step, steps = project_step(job), job.experiment.train.steps
+    speed, (verdict, sentence) = speed_fields(job, step.total), judge_fit(job, backend)
+    busy = busy_times(job.schedule, pipeline_times(job))
+    ranks = [
+        bubble_fields(rank, busy[rank], step.pipeline)
+        | {"activations_bytes": each.activations, "peak_bytes": each.total}
+        for rank, each in enumerate(project_memory(job))
+    ]
+    if arguments.json:
+        parts = {f"{part}_time": seconds for part, seconds in step._asdict().items()}
+        print_json(
+            job_fields(job)
+            | speed
+            | parts
+            | {"time_to_finish": steps * step.total}
+            | verdict
+            | {"ranks": ranks}
+        )
+        return
+    print(
+        f"{heading(job)}\n\n"
+        f"step        {duration(step.total)}: {duration(step.pipeline)} forward and backward, "
+        f"{duration(step.synchronization)} waiting for data parallelism, {duration(step.optimizer)} optimizer\n"
+        f"throughput  {speed['tokens_per_second_per_gpu']:,.0f} tokens/s/GPU, {speed['tflops']:.0f} TFLOP/s/GPU, "
+        f"MFU {speed['mfu']:.1%}\n"
+        f"to finish   {duration(steps * step.total)} for {steps:,} steps\n"
+    )
+    rows = [
+        (
+            f"{each['rank']}",
+            duration(each["bubble_time"]),
+            f"{each['bubble_ratio']:.1%}",
+            gib(each["activations_bytes"]),
+            gib(each["peak_bytes"]),
+        )
+        for each in ranks
+    ]
+    print_numbers(("rank", "bubble", "of the passes", "activations GiB", "peak GiB"), rows)
+    print_ending(job.notes(), sentence)

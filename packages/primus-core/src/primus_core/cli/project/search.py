@@ -1,0 +1,71 @@
+"""`primus project search`."""
+
+from argparse import Namespace
+
+from primus_core.cli.project.inputs import read_inputs
+from primus_core.cli.project.output import (
+    gib,
+    heading,
+    is_used,
+    layout_fields,
+    print_ending,
+    print_json,
+    print_numbers,
+    speed_fields,
+    subject_fields,
+)
+from primus_core.errors import ConfigError
+from primus_core.projection.advice import CAVEAT
+from primus_core.projection.memory import peak
+from primus_core.projection.search import Found, Space, changed, launch_size
+from primus_core.terminal import duration
+
+_ROWS_FOR_A_GPU = 8
+
+
+def search(arguments: Namespace) -> None:
+    if arguments.top < 1:
+        raise ConfigError(f"--top: expected at least 1, got {arguments.top}")
+    experiment, gpus, hardware, backend = read_inputs(arguments, timed=True)
+    given, notes = launch_size(experiment, gpus, hardware), []
+    if not experiment.origin("train.global_batch_size"):
+        given["train.global_batch_size"] = _ROWS_FOR_A_GPU * gpus
+        notes.append(f"train.global_batch_size is not set, so this takes {_ROWS_FOR_A_GPU} rows for each GPU")
+    space = Space(changed(experiment, given), gpus, hardware, backend)
+    if not (best := space.fastest(arguments.top)):
+        raise space.why_none()
+    layouts = [
+        layout_fields(found.job)
+        | speed_fields(found.job, seconds)
+        | {"peak_bytes": peak(found.job), "overrides": Found(found.job, given | found.changes).overrides}
+        for found, seconds in best
+    ]
+    job = best[0][0].job
+    if arguments.json:
+        print_json(subject_fields(job) | {"layouts": layouts, "notes": [*notes, *job.notes(), CAVEAT]})
+        return
+    print(f"{heading(job).splitlines()[0]}\n")
+    shown = [
+        key
+        for key in layout_fields(job)
+        if key in ("data_parallel", "micro_batch_size") or is_used(key, layouts)
+    ]
+    rows = [
+        (
+            *(f"{each[key]}" for key in shown),
+            gib(each["peak_bytes"]),
+            duration(each["step_time"]),
+            f"{each['tokens_per_second_per_gpu']:,.0f}",
+            f"{each['mfu']:.1%}",
+        )
+        for each in layouts
+    ]
+    titles = [
+        {"data_parallel": "data", "virtual_stages": "virtual", "micro_batch_size": "rows"}.get(k, k)
+        for k in shown
+    ]
+    print_numbers((*titles, "peak GiB", "step", "tokens/s/GPU", "MFU"), rows)
+    print_ending(
+        [*notes, *job.notes()],
+        f"The overrides for the first:\n  {' '.join(layouts[0]['overrides']) or 'none'}",
+    )
