@@ -3,6 +3,7 @@
 import os
 import shlex
 import shutil
+import signal
 import subprocess
 import sys
 import time
@@ -39,11 +40,18 @@ def curve(folder="run"):
     return list({event["step"]: event["loss"] for event in events("step", folder)}.values())
 
 
+def _heed_ctrl_c():
+    """A shell has its background jobs ignore it, and the tests may be one."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
 class Command:
     def __init__(self, words, env, log):
         self._out, self._err = log.with_suffix(".out"), log.with_suffix(".err")
         with self._out.open("w") as out, self._err.open("w") as err:
-            self.process = subprocess.Popen(words, env=env, stdin=subprocess.DEVNULL, stdout=out, stderr=err)
+            self.process = subprocess.Popen(
+                words, env=env, stdin=subprocess.DEVNULL, stdout=out, stderr=err, preexec_fn=_heed_ctrl_c
+            )
 
     @property
     def out(self):
