@@ -58,7 +58,8 @@ def main():
     packages = ("torch", "triton", "megatron-core", "transformers", "liger-kernel")
     print(torch.cuda.get_device_name(), *(f"{name} {metadata.version(name)}" for name in packages), sep=", ")
     print(
-        "\n| Stack | Tokens/s | Step, median (range), ms | Peak GiB | Last loss | Primus is |\n|---|--:|--:|--:|--:|--:|"
+        "\n| Stack | Tokens/s | Median step (range), ms | Peak GiB | Last loss | Primus is |"
+        "\n|---|--:|--:|--:|--:|--:|"
     )
     results, medians = {}, {}
     for name in arguments.only:

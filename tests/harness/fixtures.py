@@ -90,9 +90,9 @@ def train(primus, workdir, warm_engine, monkeypatch):
     cold = local.start_workers
 
     def start(plan, *rest):
-        return (warm_engine(plan.backend).start_workers if plan.machine.device == "cpu" else cold)(
-            plan, *rest
-        )
+        # Muon's patch must come before Megatron is imported.
+        warm = plan.machine.device == "cpu" and plan.experiment["optimizer"]["name"] != "muon"
+        return (warm_engine(plan.backend).start_workers if warm else cold)(plan, *rest)
 
     monkeypatch.setattr(local, "start_workers", start)
 

@@ -3,6 +3,7 @@
 They run the real worker. Only torchrun is left out, and tests of the launcher use the real one.
 """
 
+import gc
 import importlib
 import json
 import os
@@ -65,6 +66,7 @@ class _Ranks:
 
 def _serve(module):
     importlib.import_module(module)
+    gc.freeze()  # or each collection in a rank would walk, and so copy, all that was imported
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     for line in sys.stdin:
         job = json.loads(line)

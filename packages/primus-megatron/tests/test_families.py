@@ -16,9 +16,17 @@ from primus_core.model.huggingface import to_config
 pytestmark = pytest.mark.e2e
 
 
+def smooth(family):
+    """A gradient jumps where gpt-oss clamps, which turns rounding into real differences over many steps.
+
+    Curves are therefore compared with the clamp out of reach, and single gradients with it at work.
+    """
+    return FAMILIES[family] + (" model.moe.swiglu_limit=7" if family == "gpt_oss" else "")
+
+
 def plain(family):
     """transformers has neither a balance loss for each row nor a moving expert bias."""
-    return FAMILIES[family] + (
+    return smooth(family) + (
         "" if family == "mamba2" else " model.moe.balance_loss=0 model.moe.bias_update_rate=0"
     )
 
@@ -104,7 +112,7 @@ def slow(*values):
     ],
 )
 def test_layouts_and_recompute_follow_the_plain_run_with_balancing_on(train, name, settings):
-    model = FAMILIES[name] + ("" if name == "mamba2" else " model.moe.balance_loss=0.1 data.mask_eos=true")
+    model = smooth(name) + ("" if name == "mamba2" else " model.moe.balance_loss=0.1 data.mask_eos=true")
     one, other = train(model), train(f"{model} {settings}")
     for field in ("loss", "grad_norm", *(() if name == "mamba2" else ("balance_loss",))):
         assert other.column(field) == pytest.approx(one.column(field), rel=2e-5), field

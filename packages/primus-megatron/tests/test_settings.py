@@ -19,7 +19,7 @@ def plan(primus):
 
 @pytest.fixture
 def parsed(plan):
-    return lambda overrides: make_parser().parse_args(command_line(plan(overrides)["native"]))
+    return lambda overrides: make_parser().parse_args(command_line(make_parser(), plan(overrides)["native"]))
 
 
 def test_values_reach_megatron_with_its_own_types(parsed):
@@ -44,7 +44,7 @@ def test_every_switch_and_choice_in_the_schema_survives_the_parser():
             if key.refused or key.many or key.name in OWN_KEYS
             else [each for each in values if each != "None"]
         ):
-            got = getattr(parser.parse_args(command_line({key.name: value})), key.name)
+            got = getattr(parser.parse_args(command_line(parser, {key.name: value})), key.name)
             got = got.name if isinstance(got, enum.Enum) else got
             assert (bool(got) if key.kind == "bool" else str(got)) == value, key.name
 
@@ -67,7 +67,8 @@ def test_native_names_are_the_neutral_keys(primus):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("micro_batchsize: 9", "exp.yaml:2: megatron.micro_batchsize: megatron has no such setting. Did you mean micro_batch_size?"),
+        ("micro_batchsize: 9", "exp.yaml:2: megatron.micro_batchsize: megatron has no such setting."),
+        ("micro_batchsize: 9", "Did you mean micro_batch_size?"),
         ("moe_use_legacy_grouped_gemm: true", "has no such setting"),
         ("batch_size: 4", "no longer reads this key"),
         ("attention_backend: fast", "expected one of flash, fused, unfused, local, auto"),

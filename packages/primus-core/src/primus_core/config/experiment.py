@@ -77,8 +77,8 @@ class Train(Section):
 class Optimizer(Section):
     """The update rule and its learning rate."""
 
-    name: Literal["adamw"] = "adamw"
-    """The update rule."""
+    name: Literal["adamw", "muon"] = "adamw"
+    """`muon` updates the layers' matrices, and leaves the rest, stacked experts included, to AdamW."""
     lr: NonNegative = 3e-4
     """The peak learning rate."""
     min_lr: NonNegative = 0.0

@@ -51,10 +51,7 @@ def dump_schema(keys: list[NativeKey]) -> str:
 
 
 def parse_schema(text: str) -> list[NativeKey]:
-    return [
-        NativeKey(**{name: tuple(value) if isinstance(value, list) else value for name, value in key.items()})
-        for key in json.loads(text)
-    ]
+    return TypeAdapter(list[NativeKey]).validate_json(text)
 
 
 def schema_name(backend: str, *versions: str) -> str:

@@ -39,7 +39,7 @@ def main(plan_file: str, rendezvous_file: str | None = None) -> int:
         )
         patches = AppliedPatches([patch for patch in backend.patches() if plan.patches[patch.id] is None])
         backend.train(run)
-    except (Exception, SystemExit) as error:  # noqa: BLE001  (reported as the run's cause)
+    except BaseException as error:  # noqa: BLE001  (reported as the run's cause)
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         traceback.print_exc()
         known = isinstance(error, PrimusError)

@@ -106,11 +106,11 @@ class DeltaNet(Section):
     """Number of query and key heads."""
     value_heads: Size = 32
     """Number of value heads, a multiple of `key_heads`."""
-    key_dim: Size = Field(128, le=256)
+    key_dim: Size = Field(default=128, le=256)
     """Width of a key head."""
-    value_dim: Size = Field(128, le=256)
+    value_dim: Size = Field(default=128, le=256)
     """Width of a value head."""
-    conv_width: Size = Field(4, le=4)
+    conv_width: Size = Field(default=4, le=4)
     """Tokens that the convolution sees."""
 
     @model_validator(mode="after")
@@ -125,11 +125,11 @@ class Mamba(Section):
 
     expand: Size = 2
     """Inner width, as a multiple of `hidden_size`."""
-    head_dim: Size = Field(64, le=256)
+    head_dim: Size = Field(default=64, le=256)
     """Width of a head."""
-    state_dim: Size = Field(128, le=256)
+    state_dim: Size = Field(default=128, le=256)
     """Size of the state for each channel."""
     groups: Size = 1
     """Groups of heads that share B and C."""
-    conv_width: Size = Field(4, le=4)
+    conv_width: Size = Field(default=4, le=4)
     """Tokens that the convolution sees."""

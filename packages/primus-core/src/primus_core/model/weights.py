@@ -44,7 +44,7 @@ def portable_weights(model: Model, seed: int) -> Weights:
     return draw
 
 
-def _first_vector(model: Model, name: str, size: int) -> float | NDArray[np.float64]:
+def _first_vector(model: Model, name: str, size: int) -> Any:
     # The heads of a recurrence start with a spread of decay rates and step sizes.
     if name.endswith("A_log"):
         return np.log(np.linspace(1, 16, size))
@@ -114,7 +114,8 @@ def write_weights(folder: Path, model: Model, weights: Weights) -> str:
         return whole
 
     sizes = {stored: math.prod(shape) * dtype.itemsize for stored, shape in shapes.items()}
-    shards, homes = _fill_shards(sizes), {}
+    shards = _fill_shards(sizes)
+    homes: dict[str, str] = {}
     for number, names in enumerate(shards, 1):
         file = f"model-{number:05}-of-{len(shards):05}.safetensors" if shards[1:] else "model.safetensors"
         save_file({stored: assemble(stored) for stored in names}, folder / file, metadata={"format": "pt"})

@@ -1,16 +1,11 @@
 """What this adapter cannot do, refused by name before a run starts."""
 
+from importlib.util import find_spec
 from typing import Any
 
 from primus_core.backend import Request, require_divisor
 from primus_megatron.config.architecture import beyond_stock
 from primus_megatron.config.refused import matching
-
-_NEEDS_TRANSFORMER_ENGINE = (
-    "fp8 fp4 fp8_param_gather fp4_param_gather tp_comm_overlap use_precision_aware_optimizer "
-    "use_te_activation_func use_transformer_engine_op_fuser te_rng_tracker te_precision_config_file "
-    "qk_clip log_max_attention_logit delay_wgrad_compute cpu_offloading_num_layers"
-)
 
 
 def check_limits(request: Request, native: dict[str, Any]) -> None:
@@ -26,8 +21,27 @@ def check_limits(request: Request, native: dict[str, Any]) -> None:
         refuse("Megatron has no zero-bubble schedule. The titan backend does.", "parallel.schedule")
     if experiment.parallel.shard == "weights":
         refuse("FSDP is not supported on Megatron. The titan backend has it.", "parallel.shard")
+    conditions = {
+        "muon_* layer_wise_*": ("optimizer.name muon", experiment.optimizer.name == "muon"),
+        "lr_wsd_*": ("optimizer.schedule wsd", experiment.optimizer.schedule == "wsd"),
+        "recompute_modules": ("train.recompute selective", train.recompute == "selective"),
+        "recompute_method recompute_num_layers": ("train.recompute full", train.recompute == "full"),
+        "*init_method_* perform_initialization": (
+            "model.init native",
+            experiment.model.init == "native" and not experiment.model.from_,
+        ),
+    }
+    for patterns, (needed, holds) in conditions.items():
+        for key in [] if holds else matching(experiment.native, patterns):
+            refuse(f"this applies only with {needed}", key)
+    if not set(native.get("recompute_modules") or []) <= {"core_attn", "layernorm", "mlp"}:
+        refuse("expected some of core_attn, layernorm and mlp", "recompute_modules")
+    if experiment.optimizer.name == "muon" and find_spec("emerging_optimizers") is None:
+        refuse("muon needs an extra: `uv run --all-packages --extra muon ...`", "optimizer.name")
     if request.resume:
         before = request.resume.experiment()
+        if before.optimizer.name != experiment.optimizer.name:
+            refuse(f"the checkpoint needs the value {before.optimizer.name}", "optimizer.name")
         if (before.parallel.shard == "none") != (experiment.parallel.shard == "none"):
             refuse(f"the checkpoint needs the value {before.parallel.shard}", "parallel.shard")
     if cpu and (experiment.profile.memory or experiment.profile.nvtx):
@@ -38,12 +52,6 @@ def check_limits(request: Request, native: dict[str, Any]) -> None:
         refuse(
             "Transformer Engine's layers are not supported. The default path needs none.", "transformer_impl"
         )
-    for key in matching(native, _NEEDS_TRANSFORMER_ENGINE):
-        if native[key]:
-            refuse("this needs Transformer Engine's layers, which are not supported", key)
-    for key in ("use_torch_fsdp2", "use_megatron_fsdp", "async_save"):
-        if native.get(key):
-            refuse("this is not supported", key)
     if native.get("ckpt_format", "torch_dist") != "torch_dist":
         refuse("resuming and exporting need the torch_dist format", "ckpt_format")
     if cpu and native["distributed_backend"] != "gloo":

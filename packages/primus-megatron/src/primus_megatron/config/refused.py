@@ -9,7 +9,8 @@ _NOT_TRAINING = "this part of Megatron is not used when training a language mode
 # Ways to speed up Megatron's own layers. The tuned path does the same work itself, and says so.
 STOCK_FUSIONS = (
     "masked_softmax_fusion apply_rope_fusion bias_*_fusion cross_entropy_loss_fusion cross_entropy_fusion_impl "
-    "fused_residual_rmsnorm attention_softmax_in_fp32 moe_grouped_gemm moe_permute_fusion moe_router_fusion "
+    "fused_residual_rmsnorm attention_softmax_in_fp32 apply_query_key_layer_scaling "
+    "moe_grouped_gemm moe_permute_fusion moe_router_fusion "
     "moe_router_dtype moe_shared_expert_overlap moe_token_dispatcher_type gdn_*_fusion mla_down_proj_fusion"
 )
 
@@ -33,7 +34,7 @@ _KEYS = {
     "the run folder holds the checkpoints. Use `output`, checkpoint.from or model.from": (
         "save load pretrained_checkpoint finetune use_checkpoint_args use_mp_args_from_checkpoint_args "
         "use_tokenizer_model_from_checkpoint_args exit_on_missing_checkpoint override_ckpt_iteration "
-        "ckpt_convert_* non_persistent_* replication* save_tokenizer_assets no_save_optim no_save_rng no_load_optim no_load_rng"
+        "ckpt_convert_* non_persistent_* replication* save_tokenizer_assets no_save_* no_load_*"
     ),
     "use checkpoint.keep": "save_retain_interval",
     "the keys under `train` and `optimizer` count in steps of one fixed batch size": (
@@ -46,6 +47,27 @@ _KEYS = {
         "validation_set_names"
     ),
     "use train.precision. fp16 is not supported": "fp16 fp16_lm_cross_entropy *loss_scale loss_scale_window hysteresis",
+    "the optimizers are adamw and muon": "sgd_* lion_*",
+    "async_save runs on a thread of Primus's own": "async_strategy async_write_* async_ckpt_* *_ckpt_worker*",
+    "this needs Transformer Engine's layers, which are not supported": (
+        "fp8* fp4* *mxfp8* first_last_layers_bf16 num_layers_at_*_in_bf16 *kitchen* tp_comm_* te_* *_te_* "
+        "use_transformer_engine_* use_precision_aware_optimizer exp_avg_*dtype main_*_dtype qk_clip* "
+        "log_max_attention_logit delay_wgrad_compute cpu_offloading_* gtp_* *_num_weight_shards *_num_sequence_shards "
+        "flash_attention_version symmetric_ar_type batch_invariant_* use_grouped_gemm_for_dense_mlp"
+    ),
+    "FSDP is not supported on Megatron. The titan backend has it": (
+        "*fsdp* *_sharding_strategy enable_full_sharding_in_hsdp init_model_with_meta_device keep_fp8_* "
+        "suggested_communication_unit_size overlap_outer_communication"
+    ),
+    "context parallelism always gathers the keys and values": "cp_comm_type hierarchical_context_* attention_cp_layout",
+    "the tuned layers do not support this": (
+        "fp32_residual_connection *cuda_graph* "
+        "offload_modules *activation_offload* delay_offload_* delta_offload_* fine_grained_* min_offloaded_* "
+        "residual_stream_* "
+        "use_fused_weighted_squared_relu freeze_all_layers test_mode fake_process_group"
+    ),
+    "Primus stops a run whose loss or gradient is not finite, and checks nothing else": "*spiky_loss*",
+    "use log.wandb, and W&B's own WANDB_* variables under `env`": "wandb_*",
     "a run has one learning rate": "decoupled_lr decoupled_min_lr",
     "use train.recompute": "recompute_activations checkpoint_activations",
     "use parallel.virtual_stages": "num_layers_per_virtual_pipeline_stage",

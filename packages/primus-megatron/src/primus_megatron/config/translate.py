@@ -56,10 +56,7 @@ def _contract(request: Request) -> dict[str, Any]:
         "calculate_per_token_loss": True,
         "override_opt_param_scheduler": True,  # on resume, the file's rate wins over the checkpoint's
         "exit_signal_handler": True,
-        # Core reads the data. Megatron needs only the size of the vocabulary.
-        "tokenizer_type": "NullTokenizer",
         "dataloader_type": "external",
-        "mock_data": True,
     }
 
 

@@ -101,8 +101,8 @@ class _Experts(MegatronModule):
             self.moe.ffn_hidden_size,
         )
         # `allreduce=False` has Megatron reduce these over the ranks that hold the same experts.
-        apart = self.ep_group.size() > 1 or pg_collection.tp.size() > 1
-        marks = {"allreduce": not apart, "sequence_parallel": False, "needs_value": False}
+        # It is set on every layout, so that the optimizer in a checkpoint always has the same parts.
+        marks = {"allreduce": False, "sequence_parallel": False, "needs_value": False}
         self.gate_up = parameter(config, count, 2 * inner, hidden, **marks)
         self.down = parameter(config, count, hidden, inner, **marks)
         # Flat, because Megatron exempts from weight decay what has one axis.
@@ -115,8 +115,9 @@ class _Experts(MegatronModule):
                     (self.down, config.output_layer_init_method),
                 ):
                     weight.copy_(init(torch.empty_like(weight, device=torch.cuda.current_device())))
-                for bias in (self.gate_up_bias, self.down_bias) if self.moe.linear_bias else ():
-                    bias.zero_()
+                for bias in (self.gate_up_bias, self.down_bias):
+                    if bias is not None:
+                        bias.zero_()
 
     def forward(self, rows: Tensor, offsets: Tensor) -> Tensor:
         limit = self.moe.swiglu_limit

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch.distributed import checkpoint
+from torch.distributed.checkpoint.filesystem import FileSystemReader
+from torch.distributed.checkpoint.state_dict_loader import load
 
 from primus_core.backend import Model
 from primus_core.training import Weights, tensor_shapes
@@ -16,7 +17,7 @@ from primus_megatron.model.names import recipes
 
 
 def checkpoint_weights(path: Path, model: Model) -> Weights:
-    reader = checkpoint.FileSystemReader(path)
+    reader = FileSystemReader(path)
     with warnings.catch_warnings(action="ignore"):  # the metadata imports Megatron, which warns of Apex
         metadata = reader.read_metadata()
     reader.read_metadata = lambda *args, **kwargs: metadata  # type: ignore[method-assign]
@@ -31,7 +32,7 @@ def checkpoint_weights(path: Path, model: Model) -> Weights:
         entry: Any = metadata.state_dict_metadata[key]
         tensor = torch.empty(entry.size, dtype=entry.properties.dtype)
         with warnings.catch_warnings(action="ignore"):  # it notes that there is no process group
-            checkpoint.load({key: tensor}, storage_reader=reader, no_dist=True)
+            load({key: tensor}, storage_reader=reader, no_dist=True)
         return tensor.view(torch.uint8).numpy().view(str(tensor.dtype).removeprefix("torch."))
 
     def read(name: str) -> NDArray[Any]:

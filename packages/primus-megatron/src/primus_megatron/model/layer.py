@@ -85,7 +85,5 @@ def why_unfused(config: TransformerConfig) -> str | None:
         "hidden_dropout": config.hidden_dropout,
         "recompute_modules": config.recompute_granularity == "selective"
         and "layernorm" in config.recompute_modules,
-        "fine_grained_activation_offloading": config.fine_grained_activation_offloading,
-        "cuda_graph_impl": config.cuda_graph_impl != "none",
     }
     return next((key for key, needed in needs.items() if needed), None)

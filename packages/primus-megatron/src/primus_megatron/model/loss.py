@@ -44,12 +44,16 @@ def fused_loss(
     else:
         hidden_states = tensor_parallel.copy_to_tensor_model_parallel_region(hidden_states, group=group)
     targets = labels.masked_fill(~loss_mask, _IGNORED).T.flatten()
-    options = {"vocab_size": context, "group": group if group.size() > 1 else None, "impl": kernel_impl()}
+    options: dict[str, Any] = {
+        "vocab_size": context,
+        "group": group if group.size() > 1 else None,
+        "impl": kernel_impl(),
+    }
     if not torch.is_grad_enabled():
         return linear_cross_entropy_into(hidden_states.flatten(0, 1), weight, targets, None, **options)[0]
     total: Tensor = _LossIntoMainGrad.apply(
         hidden_states, weight, targets, output_layer.weight is None, options
-    )  # type: ignore[no-untyped-call]
+    )
     return total
 
 

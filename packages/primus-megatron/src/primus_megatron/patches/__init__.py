@@ -10,7 +10,6 @@ _LAYERS = "megatron.core.tensor_parallel.layers"
 # With any of these, the update is no longer plain AdamW on fp32 gradients with one clipping factor.
 _OTHER_UPDATES = (
     "optimizer_cpu_offload",
-    "optimizer_cuda_graph",
     "embedding_min_norm",
     "log_num_zeros_in_grad",
 )
@@ -31,6 +30,8 @@ def _skip_weight_grad(request: Request) -> str | None:
 
 
 def _skip_adamw(request: Request) -> str | None:
+    if request.experiment.optimizer.name != "adamw":
+        return f"the optimizer is {request.experiment.optimizer.name}"
     other = next((key for key in _OTHER_UPDATES if request.experiment.native.get(key)), None)
     return _stock(request) or (f"{other} needs Megatron's own step" if other else None)
 
@@ -72,6 +73,31 @@ PATCHES = (
         ],
         _ENGINE,
         skip=_fresh,
+        required=True,
+    ),
+    Patch(
+        "background_save",
+        "writes checkpoints while training goes on, with no need for nvidia-resiliency-ext",
+        [
+            Replace(
+                "megatron.core.dist_checkpointing.strategies.torch:mcore_to_pyt_state_dict",
+                f"{_HERE}.background:from_host_copies",
+            ),
+            Replace("torch.distributed.checkpoint:save", f"{_HERE}.background:in_background"),
+        ],
+        _ENGINE,
+        skip=lambda request: None if request.experiment.native.get("async_save") else "async_save is off",
+        required=True,
+    ),
+    Patch(
+        "muon_import",
+        "gives emerging-optimizers 0.3 a module name that Megatron expects of it",
+        [Replace("emerging_optimizers:legacy_soap", f"{_HERE}.muon:legacy_soap", optional_import=True)],
+        _ENGINE,
+        phase="before_import",
+        skip=lambda request: (
+            None if request.experiment.optimizer.name == "muon" else "the optimizer is not muon"
+        ),
         required=True,
     ),
     Patch(

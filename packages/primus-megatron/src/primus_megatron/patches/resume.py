@@ -33,11 +33,11 @@ def with_adamw_state(original: Function) -> Function:
 
 def with_current_settings(original: Function) -> Function:
     def load_state_dict(self: Any, saved: Any) -> None:
-        for current in self.param_groups[:1]:
-            for group in _groups_in(saved):
-                group.update({name: current[name] for name in _SETTINGS if name in current})
+        current = {name: group[name] for group in self.param_groups for name in _SETTINGS if name in group}
+        for group in _groups_in(saved):
+            group.update({name: value for name, value in current.items() if name in group})
         original(self, saved)
-        for wrapper in self.chained_optimizers:
+        for wrapper in (each for each in self.chained_optimizers if not hasattr(each, "chained_optimizers")):
             # All tensors get one and the same step counter, which AdamW would advance once for each.
             for state in () if wrapper.is_stub_optimizer else wrapper.optimizer.state.values():
                 if "step" in state:

@@ -3,6 +3,7 @@
 import argparse
 import sys
 import traceback
+from functools import partial
 from typing import Any, NoReturn
 
 from megatron.training.argument_utils import gpt_config_from_args, pretrain_cfg_container_from_args
@@ -11,18 +12,19 @@ from megatron.training.config import PretrainConfigContainer
 from megatron.training.vocab_utils import calculate_padded_vocab_size
 
 from primus_core.backend import ConfigError
-from primus_megatron.config.schema import OWN_KEYS, make_parser
+from primus_megatron.config.schema import OWN_KEYS
 
 
 def configure(native: dict[str, Any]) -> PretrainConfigContainer:
     """Also sets Megatron's global arguments. Raises ConfigError for what Megatron refuses."""
     if native.get("attention_backend") == "local":
         native = native | {"spec": ["local"]}  # Megatron asks for this, and we bring our own spec
-    # The parser cannot be given an empty list, and knows nothing of the adapter's own keys.
-    parsed = {key: value for key, value in native.items() if value != [] and key not in OWN_KEYS}
+    # The parser cannot be given an empty list, and must not see the keys that the adapter carries out.
+    parsed = {
+        key: value for key, value in native.items() if value != [] and key not in (*OWN_KEYS, "async_save")
+    }
     try:
-        sys.argv = ["megatron", *command_line(parsed)]
-        args = parse_and_validate_args(extra_args_provider=_raising)
+        args = parse_and_validate_args(extra_args_provider=partial(_prepare, parsed))
         args.spec, args.recompute_modules = None, native.get("recompute_modules")
         args.padded_vocab_size = calculate_padded_vocab_size(
             args.vocab_size, args.make_vocab_size_divisible_by, args.tensor_model_parallel_size
@@ -37,9 +39,9 @@ def configure(native: dict[str, Any]) -> PretrainConfigContainer:
     return config
 
 
-def command_line(native: dict[str, Any]) -> list[str]:
+def command_line(parser: argparse.ArgumentParser, native: dict[str, Any]) -> list[str]:
     actions: dict[str, list[argparse.Action]] = {}
-    for action in make_parser()._actions:
+    for action in parser._actions:
         actions.setdefault(action.dest, []).append(action)
     return [word for key, value in native.items() for word in _words(actions[key], value)]
 
@@ -59,10 +61,13 @@ def _words(actions: list[argparse.Action], value: Any) -> list[str]:
     return [f"{flag}={'[' + ','.join(map(str, value)) + ']' if isinstance(value, list) else value}"]
 
 
-def _raising(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
+def _prepare(native: dict[str, Any], parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
+    """Megatron calls this between building its parser and running it on `sys.argv`."""
+
     def refuse(message: str) -> NoReturn:
         raise ValueError(message)
 
+    sys.argv = ["megatron", *command_line(parser, native)]
     parser.error = refuse  # type: ignore[method-assign]
     return parser
 

@@ -13,6 +13,7 @@ import primus_kernels
 from primus_core.training import Run
 from primus_megatron.model.router import Router
 from primus_megatron.model.softmax import CausalAttention
+from primus_megatron.patches.background import written
 from primus_megatron.train.step import LOSS
 
 
@@ -20,6 +21,7 @@ class Observer(Callback):
     def __init__(self, run: Run) -> None:
         self._run = run
         self._lr = 0.0
+        self._saving: list[int] = []
         self._attention: list[CausalAttention] = []
         self._routers: list[Router] = []
 
@@ -54,15 +56,27 @@ class Observer(Callback):
             peak_memory=memory,
             balance_loss=self._balance_loss(),
         )
+        self.finish_saves(wait=False)
 
     def on_eval_end(self, context: CallbackContext) -> None:
         self._run.evaluated(context.train_state.iteration, _loss(context.total_loss_dict))
 
     def on_checkpoint_saved(self, context: CallbackContext) -> None:
-        step = context.durable_iteration
-        self._run.saved(
-            step, Path(get_checkpoint_name(self._run.plan.native["save"], step, return_base_dir=True))
-        )
+        # A save waits for the one before it, so only the newest can still be unwritten.
+        self._report_saves()
+        self._saving.append(context.durable_iteration)
+        self.finish_saves(wait=False)
+
+    def finish_saves(self, *, wait: bool) -> None:
+        if written(wait=wait):
+            self._report_saves()
+
+    def _report_saves(self) -> None:
+        for step in self._saving:
+            self._run.saved(
+                step, Path(get_checkpoint_name(self._run.plan.native["save"], step, return_base_dir=True))
+            )
+        self._saving.clear()
 
     def _balance_loss(self) -> float | None:
         """The mean over the step's rows and the layers with experts, before its weight is applied."""

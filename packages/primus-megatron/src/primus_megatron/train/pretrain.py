@@ -1,5 +1,7 @@
 """One rank's part in a run: Megatron's `pretrain()`, given our model, data and callbacks."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -9,8 +11,10 @@ from megatron.training import get_args, pretrain
 from megatron.training.callbacks import CallbackManager
 from megatron.training.global_vars import set_run_config
 from megatron.training.training import evaluate_and_print_results
+from torch._C._distributed_c10d import FileStore
+from torch.distributed.checkpoint.api import CheckpointException
 
-from primus_core.backend import ConfigError
+from primus_core.backend import ConfigError, PrimusError
 from primus_core.training import Run
 from primus_megatron.model.build import build_stage
 from primus_megatron.model.kernels import use_kernels
@@ -35,7 +39,8 @@ def train(run: Run) -> None:
     loss = _choose_loss(run)
     forward_step = ForwardStep(loss, experiment.model.vocab_size)
     callbacks = CallbackManager()
-    callbacks.add([Observer(run), Profiling(run)])
+    observer = Observer(run)
+    callbacks.add([observer, Profiling(run)])
     context = callbacks.callback_context
     evaluated: set[int] = set()
 
@@ -54,25 +59,45 @@ def train(run: Run) -> None:
         )
 
     ranks = run.plan.layout.world_size
+    with _explaining_checkpoint_failures():
+        with _stopping_early():
+            pretrain(
+                config,
+                None,
+                ModelType.encoder_or_decoder,
+                forward_step,
+                model_provider=partial(build_stage, run, loss is fused_loss),
+                store=FileStore(str(run.rendezvous_file), ranks) if run.rendezvous_file else None,
+                callbacks=callbacks,
+                build_tokenizer=False,
+                next_train_iterator=next_batches,
+                run_eval=evaluate,
+            )
+        observer.finish_saves(wait=True)
+    torch.distributed.destroy_process_group()
+
+
+@contextmanager
+def _stopping_early() -> Iterator[None]:
+    """Megatron exits with 0 when asked to stop. Core sees for itself that steps are missing."""
     try:
-        pretrain(
-            config,
-            None,
-            ModelType.encoder_or_decoder,
-            forward_step,
-            model_provider=partial(build_stage, run, loss is fused_loss),
-            store=torch.distributed.FileStore(str(run.rendezvous_file), ranks)
-            if run.rendezvous_file
-            else None,
-            callbacks=callbacks,
-            next_train_iterator=next_batches,
-            run_eval=evaluate,
-        )
+        yield
     except SystemExit as stop:
-        # Megatron leaves this way when asked to stop early. Core sees for itself that steps are missing.
         if stop.code != 0:
             raise
-    torch.distributed.destroy_process_group()
+
+
+@contextmanager
+def _explaining_checkpoint_failures() -> Iterator[None]:
+    try:
+        yield
+    except CheckpointException as error:
+        cause = next(iter(error.failures.values()))[0]
+        # torch's writer reports a full disk as a file of the wrong length, and keeps the reason behind that.
+        reason = cause.__context__ if isinstance(cause.__context__, OSError) else cause
+        raise PrimusError(
+            f"a checkpoint could not be written or read: {reason}. Earlier ones are intact."
+        ) from error
 
 
 def _choose_loss(run: Run) -> Any:
@@ -83,7 +108,6 @@ def _choose_loss(run: Run) -> Any:
         "grad_reduce_in_bf16",
         "defer_embedding_wgrad_compute",
         "logit_dtype",
-        "freeze_all_layers",
     ):
         if getattr(args, setting):
             run.kernel(

@@ -1,0 +1,53 @@
+"""A warm Megatron whose ranks stop after one forward pass, and write down what they hold."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from harness import warm
+
+
+class MeasuringEngine(warm.WarmEngine):
+    def __init__(self):
+        self._server = subprocess.Popen(
+            [sys.executable, "-W", "ignore", "-m", __name__],
+            env=os.environ | warm.IMPORT_ENV,
+            cwd=Path(__file__).parent.parent,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+
+
+def _measuring(forward):
+    import torch
+
+    from primus_core.errors import PrimusError
+
+    def step(self, batches, model):
+        saved = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+            forward(self, batches, model)
+        weights = {each.untyped_storage().data_ptr() for each in model.parameters()}
+        # Read only now, because selective recompute empties storages that were saved earlier.
+        storages = {each.untyped_storage().data_ptr(): each.untyped_storage().nbytes() for each in saved}
+        found = {
+            "activations": sum(size for address, size in storages.items() if address not in weights),
+            "weights": sum(each.nbytes for each in model.parameters()),
+            "gradients": sum(each.main_grad.nbytes for each in model.parameters()),
+        }
+        if torch.distributed.get_rank() == 0:
+            Path(os.environ["MEASURED"]).write_text(json.dumps(found))
+        torch.distributed.barrier()
+        raise PrimusError("measured")
+
+    return step
+
+
+if __name__ == "__main__":
+    from primus_megatron.train.step import ForwardStep
+
+    ForwardStep.__call__ = _measuring(ForwardStep.__call__)
+    warm._serve("primus_megatron.train.pretrain")
