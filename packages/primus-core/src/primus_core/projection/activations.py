@@ -83,7 +83,8 @@ def _delta_net(share: Share, net: DeltaNet) -> int:
     keys, values = 2 * net.key_heads * net.key_dim, net.value_heads * net.value_dim
     width = (keys + 2 * values + 2 * net.value_heads) + values  # the projection, and the rule's output
     if share.recompute != "selective":
-        width += (keys + values) + 3 * values  # the rule's inputs, and the gated norm's parts
+        # The rule's inputs, with a query and key for each value head, and the gated norm's parts.
+        width += (2 * net.value_heads * net.key_dim + values) + 3 * values
     return (share.tokens * width * share.element + _recurrence(share, net.value_heads, 2)) // share.tensor
 
 
@@ -107,6 +108,7 @@ def _experts(share: Share, moe: Experts) -> int:
     # With biases or a clamp the activation is plain PyTorch, which keeps each of its steps.
     tensors = 7 if moe.swiglu_limit else 5 if moe.linear_bias else 3
     row = (2 * hidden + tensors * moe.ffn_hidden_size // share.expert_split) * share.element
+    row += 2 * _ID * moe.linear_bias  # whose biases to add
     routing = share.own_tokens * (moe.experts * _FP32 + moe.top_k * (_FP32 + _INDEX + _ID))
     shared = _swiglu(share, moe.shared_ffn_hidden_size) + moe.shared_gate * share.stream
     return share.routed_rows * row + routing + shared

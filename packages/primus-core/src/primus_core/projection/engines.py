@@ -20,13 +20,15 @@ class Engine:
     """Whether tensor parallelism splits an expert's width. Otherwise its ranks route their own tokens."""
     split_keys: tuple[str, ...] = ()
     """The engine's own settings that deal the layers to the stages."""
+    zero_bubble: bool = False
+    """Whether it has the zero-bubble schedules."""
     tensor_overlap: float = 0.0
     """The share of tensor parallelism's collectives that hides behind the matmuls that wait for them."""
 
 
 _ENGINES = {
     "megatron": Engine(fsdp=False, splits_experts=False, split_keys=(_FIRST, _LAST, *_ENDS, _LAYOUT)),
-    "titan": Engine(fsdp=True, splits_experts=True, split_keys=_FEWER),
+    "titan": Engine(fsdp=True, splits_experts=True, split_keys=_FEWER, zero_bubble=True),
 }
 _OTHER = Engine(fsdp=True, splits_experts=True)
 

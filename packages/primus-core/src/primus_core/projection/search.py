@@ -191,9 +191,7 @@ class Space:
     def _pipelines(self, divisors: list[int]) -> Iterator[Changes]:
         experiment, engine = self.experiment, engine_of(self.experiment)
         shapes = [(pieces, "1f1b") for pieces in (1, 2, 3, 4, 5, 6, 8)]
-        if (
-            engine.fsdp
-        ):  # only those engines may have zero-bubble schedules, and they split any number of layers
+        if engine.zero_bubble:
             shapes = [(1, "1f1b"), (2, "1f1b"), (4, "1f1b"), (1, "zb-h1"), (2, "zb-h1"), (2, "zbv")]
         for ranks, (pieces, schedule) in product(divisors, shapes):
             if ranks * pieces > min(experiment.model.num_layers, _MOST_STAGES):

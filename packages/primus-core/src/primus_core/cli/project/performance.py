@@ -43,11 +43,11 @@ def performance(arguments: Namespace) -> None:
         return
     print(
         f"{heading(job)}\n\n"
-        f"step        {duration(step.total)}: {duration(step.pipeline)} forward and backward, "
+        f"step        {step.total:.4g} s: {step.pipeline:.4g} s forward and backward, "
         f"{duration(step.synchronization)} waiting for data parallelism, {duration(step.optimizer)} optimizer\n"
         f"throughput  {speed['tokens_per_second_per_gpu']:,.0f} tokens/s/GPU, {speed['tflops']:.0f} TFLOP/s/GPU, "
         f"MFU {speed['mfu']:.1%}\n"
-        f"to finish   {duration(steps * step.total)} for {steps:,} steps\n"
+        f"to finish   {_days(steps * step.total)} for {steps:,} steps\n"
     )
     rows = [
         (
@@ -61,3 +61,8 @@ def performance(arguments: Namespace) -> None:
     ]
     print_numbers(("rank", "bubble", "of the passes", "activations GiB", "peak GiB"), rows)
     print_ending(job.notes(), sentence)
+
+
+def _days(seconds: float) -> str:
+    days = seconds / 86400
+    return f"{days:,.1f} days" if days >= 2 else duration(seconds)

@@ -1,6 +1,7 @@
 """`primus project search`."""
 
 from argparse import Namespace
+from typing import Any
 
 from primus_core.cli.project.inputs import read_inputs
 from primus_core.cli.project.output import (
@@ -18,7 +19,6 @@ from primus_core.errors import ConfigError
 from primus_core.projection.advice import CAVEAT
 from primus_core.projection.memory import peak
 from primus_core.projection.search import Found, Space, changed, launch_size
-from primus_core.terminal import duration
 
 _ROWS_FOR_A_GPU = 8
 
@@ -34,7 +34,7 @@ def search(arguments: Namespace) -> None:
     space = Space(changed(experiment, given), gpus, hardware, backend)
     if not (best := space.fastest(arguments.top)):
         raise space.why_none()
-    layouts = [
+    layouts: list[dict[str, Any]] = [
         layout_fields(found.job)
         | speed_fields(found.job, seconds)
         | {"peak_bytes": peak(found.job), "overrides": Found(found.job, given | found.changes).overrides}
@@ -54,7 +54,7 @@ def search(arguments: Namespace) -> None:
         (
             *(f"{each[key]}" for key in shown),
             gib(each["peak_bytes"]),
-            duration(each["step_time"]),
+            f"{each['step_time']:.4g} s",
             f"{each['tokens_per_second_per_gpu']:,.0f}",
             f"{each['mfu']:.1%}",
         )

@@ -1,0 +1,66 @@
+"""The memory model against what Megatron's tuned layers really hold, on the CPU."""
+
+import json
+import shlex
+
+import pytest
+from harness.families import FAMILIES
+from harness.saved_bytes import MeasuringEngine
+
+from primus_core import load_experiment
+from primus_core.projection.hardware import load_hardware
+from primus_core.projection.job import Job
+from primus_core.projection.memory import project_memory
+
+pytestmark = pytest.mark.e2e
+
+ONE_PASS = (
+    "train.kernels=triton train.precision=bf16 data.mock=true data.seq_length=8 train.global_batch_size=4"
+)
+# With values narrower than keys, PyTorch's CPU attention keeps a score matrix that no GPU kernel does.
+LATENT = f"{FAMILIES['deepseek_v3']} v_head_dim=12"
+SELECTIVE = "train.recompute=selective"
+slow = pytest.mark.slow
+CASES = [
+    pytest.param("", 1, id="dense"),
+    pytest.param("train.recompute=full", 1, id="dense-full", marks=slow),
+    pytest.param(SELECTIVE, 1, id="dense-selective", marks=slow),
+    pytest.param("train.precision=fp32", 1, id="dense-fp32", marks=slow),
+    pytest.param("parallel.tensor=2", 2, id="dense-tensor", marks=slow),
+    pytest.param("parallel.context=2", 2, id="dense-context", marks=slow),
+    pytest.param(FAMILIES["mixtral"], 1, id="mixtral", marks=slow),
+    pytest.param(FAMILIES["qwen3_moe"], 1, id="qwen3_moe", marks=slow),
+    pytest.param(
+        f"{FAMILIES['qwen3_moe']} model.moe.top_k=4 parallel.expert=2", 2, id="qwen3_moe-expert", marks=slow
+    ),
+    pytest.param(LATENT, 1, id="deepseek_v3", marks=slow),
+    pytest.param(f"{LATENT} parallel.tensor=2", 2, id="deepseek_v3-tensor"),
+    pytest.param(FAMILIES["gpt_oss"], 1, id="gpt_oss", marks=slow),
+    pytest.param(FAMILIES["llama4_scout"], 1, id="llama4", marks=slow),
+    pytest.param(FAMILIES["qwen3_5"], 1, id="qwen3_5", marks=slow),
+    pytest.param(f"{FAMILIES['qwen3_5']} {SELECTIVE}", 1, id="qwen3_5-selective"),
+    pytest.param(f"{FAMILIES['mamba2']} model.mamba.groups=1", 1, id="mamba2", marks=slow),
+    pytest.param(f"{FAMILIES['mamba2']} {SELECTIVE}", 1, id="mamba2-selective", marks=slow),
+]
+
+
+@pytest.fixture(scope="module")
+def warm_engine():
+    engine = MeasuringEngine()
+    yield lambda backend: engine
+    engine.close()
+
+
+@pytest.mark.parametrize(("overrides", "ranks"), CASES)
+def test_the_layers_hold_what_is_projected(train, workdir, overrides, ranks):
+    overrides, measured = f"{ONE_PASS} {overrides} launch.processes={ranks}", workdir / "measured.json"
+    run = train(f"{overrides} env.MEASURED={measured}", code=1)
+    assert measured.exists(), run.err
+    real = json.loads(measured.read_text())
+    experiment = load_experiment("small.yaml", shlex.split(overrides), backend="megatron")
+    job = Job.of(experiment, ranks, load_hardware("h100"))
+    (projected,) = project_memory(job)
+    print(f"activations: {projected.activations} projected, {real['activations']} held")
+    assert (projected.weights, projected.gradients) == (real["weights"], real["gradients"])
+    # Small tables of indices are not counted. A tensor as wide as the model must not be missed.
+    assert abs(projected.activations - real["activations"]) < job.share.stream
