@@ -76,7 +76,8 @@ def test_experts_are_whole_on_megatrons_tensor_ranks_and_split_on_titans(project
 def test_pipeline_ranks_hold_the_model_once_and_fewer_micro_batches_each(project):
     ranks = project(f"memory {LLAMA} parallel.pipeline=4 train.micro_batch_size=1")["ranks"]
     assert sum(rank["parameters"] for rank in ranks) == PARAMETERS
-    assert len({rank["activations_bytes"] / (4 - rank["rank"]) for rank in ranks[:3]}) == 1
+    each = [rank["activations_bytes"] / (4 - rank["rank"]) for rank in ranks[:3]]
+    assert each[0] - 8 * 2048 == each[1] == each[2]  # the first rank also keeps the tokens
 
 
 @pytest.mark.parametrize(
