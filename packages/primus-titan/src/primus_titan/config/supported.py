@@ -39,7 +39,7 @@ _CHOICES = {
 def check_supported(experiment: Experiment) -> None:
     for key, value in _unsupported(experiment, ""):
         inner = [f"{key}.{name}" for name in getattr(type(value), "model_fields", ())]
-        what = key if inner else f"{key} {value}"
+        what = "this" if inner or isinstance(value, bool) else value
         raise experiment.error(
             f"{what} is not supported on TorchTitan. The megatron backend has it.",
             *(key, *inner, "model.preset", "model.from") if key.startswith("model.") else (key, *inner),

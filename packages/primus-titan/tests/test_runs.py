@@ -1,4 +1,4 @@
-"""First weights, checkpoints across layouts, and traces, on the real TorchTitan."""
+"""First weights, checkpoints across layouts, traces and nodes, on the real TorchTitan."""
 
 import gzip
 import json
@@ -6,6 +6,7 @@ from functools import partial
 
 import numpy as np
 import pytest
+from harness.commands import curve
 from safetensors.numpy import load_file
 
 pytestmark = pytest.mark.e2e
@@ -60,3 +61,11 @@ def test_a_trace_holds_the_steps_asked_for(train):
     with gzip.open(run.folder / "profile" / "trace-rank-0.json.gz") as file:
         names = [event.get("name") for event in json.load(file)["traceEvents"]]
     assert names.count("Optimizer.step#AdamW.step") == 2
+
+
+@pytest.mark.slow
+def test_two_nodes_meet_without_a_shared_rendezvous_file(train, cli):
+    settings = "train.steps=3 eval.steps=1"
+    for node in cli.nodes(f"train small.yaml backend=titan output=nodes launch.processes=1 {settings}"):
+        node.ends()
+    assert curve("nodes") == pytest.approx(train(settings).column("loss"), abs=1e-5)
