@@ -90,7 +90,8 @@ def test_triton_kernels_follow_the_curve_under_the_interpreter(train, layout, mo
     run = train(f"{QWEN3} train.kernels=triton {small} {layout}")
     assert_follows(run, replay(run))
     ran = {event["op"] for event in run.events("kernel") if event["impl"] == "triton"}
-    assert ran == {"rms_norm", "rope", "swiglu", "linear_cross_entropy_into"}
+    # A zero-bubble schedule keeps TorchTitan's feed-forward block.
+    assert ran == {"rms_norm", "rope", "linear_cross_entropy_into", *([] if layout else ["swiglu"])}
 
 
 @pytest.mark.parametrize(
