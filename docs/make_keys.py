@@ -15,7 +15,7 @@ def choices(annotation):
 
 
 def row(key, field):
-    text = " ".join((field.description or "").split())
+    text = keys.describe(key)
     if options := choices(field.annotation):
         text += " One of " + ", ".join(f"`{each}`" for each in options) + "."
     value = None if field.is_required() else field.get_default(call_default_factory=True)

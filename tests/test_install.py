@@ -24,7 +24,14 @@ def install(workdir, *packages):
     pins = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["uv"]
     (workdir / "pins.txt").write_text("\n".join(pins["constraint-dependencies"]))
     run("uv", "venv", "--python", "3.12", workdir / "env")
-    options = ("--python", workdir / "env", "--constraint", "pins.txt", "--exclude-newer", pins["exclude-newer"])
+    options = (
+        "--python",
+        workdir / "env",
+        "--constraint",
+        "pins.txt",
+        "--exclude-newer",
+        pins["exclude-newer"],
+    )
     run("uv", "pip", "install", *options, *workdir.glob("wheels/*.whl"))
     return workdir / "env/bin"
 

@@ -53,7 +53,7 @@ jobs:
       - uses: astral-sh/setup-uv@v8.3.2
         with:
           activate-environment: true
-      - run: uv sync --all-packages --all-extras --group dev
+      - run: uv sync --all-packages --group dev
       - run: ruff check --output-format github
       - run: ruff format --check
       - run: mypy

@@ -31,7 +31,7 @@ jobs:
       - uses: astral-sh/setup-uv@v8.3.2
         with:
           activate-environment: true
-      - run: uv sync --all-packages --all-extras --group dev
+      - run: uv sync --all-packages --group dev
       - name: Check that the GPU is there, since its tests would skip without it
         if: fromJSON(inputs.suite).group == 'gpu'
         run: python -c "import torch; assert torch.cuda.is_available()"

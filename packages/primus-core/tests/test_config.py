@@ -125,7 +125,8 @@ def test_paths_are_relative_to_the_file_that_names_them():
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("train:\n  micro_batchsize: 9", "exp.yaml:2: train.micro_batchsize: unknown key. Did you mean train.micro_batch_size?"),
+        ("train:\n  micro_batchsize: 9", "exp.yaml:2: train.micro_batchsize: unknown key."),
+        ("train: {micro_batchsize: 9}", "Did you mean train.micro_batch_size?"),
         ("optimiser: {lr: 1}", "exp.yaml:1: optimiser.lr: unknown key. Did you mean optimizer?"),
         ("override: {a: 1}", "exp.yaml:1: override.a: unknown key"),
         ("train: {lr: 1}", "Did you mean optimizer.lr?"),

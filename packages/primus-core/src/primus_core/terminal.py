@@ -1,6 +1,8 @@
 """Output that suits a terminal when there is one, and a log when there is not."""
 
+import shutil
 import sys
+import textwrap
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -8,19 +10,15 @@ from contextlib import contextmanager
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[str]], *, right: Sequence[int] = ()) -> None:
     """`right` lists the columns of numbers."""
-    from rich.console import Console
-    from rich.table import Table
-
-    table = Table(box=None, pad_edge=False, header_style="bold")
-    for column, title in enumerate(header):
-        last = column == len(header) - 1
-        table.add_column(title, justify="right" if column in right else "left", no_wrap=not last)
-    for row in rows:
-        table.add_row(*row)
-    console = Console(markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else 400)
-    with console.capture() as captured:
-        console.print(table)
-    print("\n".join(line.rstrip() for line in captured.get().splitlines()))
+    # By hand, because importing rich would take a sixth of the time that a quick command has.
+    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
+    indent = sum(widths[:-1]) + 2 * (len(widths) - 1)
+    room = shutil.get_terminal_size().columns - indent if sys.stdout.isatty() else 0
+    for row in (header, *rows):
+        cells = [(str.rjust if at in right else str.ljust)(cell, widths[at]) for at, cell in enumerate(row)]
+        if 20 <= room < len(row[-1]):
+            cells[-1] = ("\n" + " " * indent).join(textwrap.wrap(row[-1], room))
+        print("  ".join(cells).rstrip())
 
 
 @contextmanager

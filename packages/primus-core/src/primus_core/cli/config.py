@@ -98,14 +98,13 @@ def _explained(experiment: Experiment, key: str, value: Any) -> dict[str, Any]:
         }
         for each in reversed(history[:-1])
     ]
-    field = keys.fields().get(key)
     return {
         "key": key,
         "value": value,
         "origin": history[-1].where if history else "default",
         "written_as": history[-1].spelling if history else key,
         "replaced": replaced,
-        "description": " ".join((field.description or "").split()) if field else "",
+        "description": keys.describe(key) if key in keys.fields() else "",
     }
 
 

@@ -1,5 +1,8 @@
 """The dotted keys of the schema."""
 
+import ast
+import inspect
+import itertools
 from collections.abc import Iterator
 from functools import cache
 from typing import Any, get_args
@@ -25,6 +28,19 @@ def sections() -> dict[str, FieldInfo]:
 def section_of(field: FieldInfo) -> type[Section] | None:
     options = get_args(field.annotation) if is_optional(field) else (field.annotation,)
     return next((each for each in options if isinstance(each, type) and issubclass(each, Section)), None)
+
+
+def describe(key: str) -> str:
+    """The docstring under a key's field. pydantic could collect them all, and would slow every command."""
+    parent, _, name = key.rpartition(".")
+    section = section_of(sections()[parent]) if parent else Experiment
+    body = getattr(ast.parse(inspect.getsource(section or Experiment)).body[0], "body", [])
+    for field, after in itertools.pairwise(body):
+        match field, after:
+            case ast.AnnAssign(target=ast.Name(id=found)), ast.Expr(value=ast.Constant(value=str(text))):
+                if found.removesuffix("_") == name:
+                    return " ".join(text.split())
+    return ""
 
 
 def is_optional(field: FieldInfo) -> bool:

@@ -1,6 +1,7 @@
 """Presets: the shipped ones, and those that users keep beside their files."""
 
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 from primus_core.config.layers import absolute
@@ -14,20 +15,29 @@ SHIPPED = Path(__file__).parent.parent / "model" / "presets"
 
 def preset_files(folder: Path) -> dict[str, Path]:
     """Presets by name, as seen from a folder. One in its `presets/` hides a shipped one."""
-    return {path.stem: path for home in (SHIPPED, folder / "presets") for path in sorted(home.glob("*.yaml"))}
+    own = sorted((folder / "presets").glob("*.yaml"))
+    return _shipped() | {path.stem: path for path in own}
 
 
 def preset_layers(named: Setting, chain: tuple[Path, ...] = ()) -> tuple[str, list[Layer]]:
     """A name for the preset that is valid from any folder, and its layers, weakest first."""
     path = _find(named, chain)
-    layer = read_file(path)
-    if path.parent == SHIPPED:
-        layer = {key: replace(value, where=f"preset {path.stem}") for key, value in layer.items()}
+    layer = dict(_read_shipped(path)) if path.parent == SHIPPED else read_file(path)
     if not any(key.partition(".")[0] == "model" for key in layer):
         layer = {f"model.{key}": value for key, value in layer.items()}
     base = layer.pop("model.preset", None) or layer.pop("model", None)
     bases = preset_layers(base, (*chain, path))[1] if base and base.value is not None else []
     return path.stem if path.parent == SHIPPED else str(path), [*bases, layer]
+
+
+@cache
+def _read_shipped(path: Path) -> Layer:
+    return {key: replace(value, where=f"preset {path.stem}") for key, value in read_file(path).items()}
+
+
+@cache
+def _shipped() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(SHIPPED.glob("*.yaml"))}
 
 
 def _find(named: Setting, chain: tuple[Path, ...]) -> Path:
@@ -39,7 +49,7 @@ def _find(named: Setting, chain: tuple[Path, ...]) -> Path:
     places = [
         *(path for each, path in known.items() if each == stem),
         # A user's preset may build on the shipped one of the same name.
-        *(path for path in SHIPPED.glob("*.yaml") if path.stem.lower() == stem.lower()),
+        *(path for each, path in _shipped().items() if each.lower() == stem.lower()),
         absolute(name, named.folder),
         absolute(name + ".yaml", named.folder),
     ]

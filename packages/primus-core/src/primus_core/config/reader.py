@@ -20,6 +20,8 @@ MAX_CHARACTERS = 4 * 2**20
 MAX_DEPTH = 32
 MAX_VALUES = 200_000  # counted after aliases are expanded
 
+# libyaml is ten times as quick. It recurses with no limit and words its errors worse, so it gets short texts.
+_FAST, _SHORT = getattr(yaml, "CSafeLoader", yaml.SafeLoader), 1000
 _NULLS = {"", "~", "null", "Null", "NULL"}
 _OWN_TAGS = "tag:yaml.org,2002:"
 
@@ -66,7 +68,9 @@ class _Reader:
 
     def compose(self, text: str) -> yaml.Node | None:
         try:
-            node: yaml.Node | None = yaml.compose(text, yaml.SafeLoader)
+            node: yaml.Node | None = yaml.compose(
+                text, _FAST if len(text) < _SHORT and "\t" not in text else yaml.SafeLoader
+            )
         except yaml.MarkedYAMLError as error:
             line = error.problem_mark.line + 1 if error.problem_mark else 1
             problem = " ".join(filter(None, [error.context, error.problem]))

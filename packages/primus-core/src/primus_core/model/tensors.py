@@ -5,6 +5,7 @@ each expert; `storage` translates for the others' files.
 """
 
 import math
+from collections import Counter
 
 from primus_core.model.description import Model
 from primus_core.model.parts import DeltaNet, Experts, LatentAttention, Mamba
@@ -36,13 +37,13 @@ def tensor_shapes(model: Model) -> Shapes:
 def count_parameters(model: Model, *, active: bool = False) -> int:
     """With `active`, only the experts that one token passes through count."""
     total = model.hidden_size * (1 + model.vocab_size * (1 if model.tie_embeddings else 2))
-    for layer in range(model.num_layers):
-        total += sum(
-            math.prod(shape) for name, shape in layer_shapes(model, layer).items() if name != EXPERT_BIAS
-        )
-        if model.moe and model.has_experts(layer):
+    kinds = [(model.mixer(layer), model.has_experts(layer)) for layer in range(model.num_layers)]
+    for kind, layers in Counter(kinds).items():
+        shapes = layer_shapes(model, kinds.index(kind))
+        total += layers * sum(math.prod(shape) for name, shape in shapes.items() if name != EXPERT_BIAS)
+        if model.moe and kind[1]:
             each = sum(map(math.prod, expert_shapes(model, model.moe).values()))
-            total += each * (model.moe.top_k if active else model.moe.experts)
+            total += layers * each * (model.moe.top_k if active else model.moe.experts)
     return total
 
 

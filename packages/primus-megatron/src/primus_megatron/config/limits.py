@@ -36,6 +36,10 @@ def check_limits(request: Request, native: dict[str, Any]) -> None:
             refuse(f"this applies only with {needed}", key)
     if not set(native.get("recompute_modules") or []) <= {"core_attn", "layernorm", "mlp"}:
         refuse("expected some of core_attn, layernorm and mlp", "recompute_modules")
+    if experiment.optimizer.name == "muon" and (
+        experiment.parallel.shard == "optimizer" or experiment.parallel.shard_ranks
+    ):
+        refuse("Muon's state is not sharded", "parallel.shard", "parallel.shard_ranks")
     if experiment.optimizer.name == "muon" and find_spec("emerging_optimizers") is None:
         refuse("muon needs an extra: `uv run --all-packages --extra muon ...`", "optimizer.name")
     if request.resume:

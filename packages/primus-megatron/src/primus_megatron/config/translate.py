@@ -66,7 +66,7 @@ def _defaults(request: Request) -> dict[str, Any]:
     tuned = experiment.train.kernels != "stock"
     replicas = request.layout.data_parallel * experiment.parallel.context
     # Also on one rank, so that its checkpoints resume on any number.
-    sharded = experiment.parallel.shard != "none"
+    sharded = experiment.parallel.shard != "none" and experiment.optimizer.name != "muon"
     groups = request.layout.data_parallel // (experiment.parallel.shard_ranks or request.layout.data_parallel)
     given = experiment.model.from_ or experiment.model.init == "portable" or request.resume
     full = experiment.train.recompute == "full"
