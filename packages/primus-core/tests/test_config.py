@@ -178,7 +178,7 @@ def test_runaway_files_are_refused_quickly():
     [
         lambda text: codecs.BOM_UTF8 + text.encode(),
         lambda text: text.replace("\n", "\r\n").encode("utf-16"),
-        lambda text: gzip.compress(text.encode()),
+        lambda text: gzip.compress(text.encode(), mtime=0),
     ],
 )
 def test_files_as_people_save_them(save):

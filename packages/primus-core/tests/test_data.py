@@ -52,7 +52,7 @@ def batches(overrides):
         ("bom.jsonl", JSONL.encode("utf-8-sig")),
         ("windows.JSONL", JSONL.replace("\n", "\r\n\r\n").encode("utf-16")),
         ("no final newline é.jsonl", JSONL.strip().encode()),
-        ("[odd].jsonl.gz", gzip.compress(JSONL.encode())),
+        ("[odd].jsonl.gz", gzip.compress(JSONL.encode(), mtime=0)),
     ],
 )
 def test_jsonl_as_people_save_it(tokens_of, name, content):
@@ -132,7 +132,7 @@ def test_a_bad_record_is_reported_with_file_and_line_and_caches_nothing(primus, 
     ("name", "content", "message"),
     [
         ("a.txt", b"", "a.txt holds no text"),
-        ("a.txt.gz", gzip.compress(b"abc" * 99)[:-9], "cannot read this file"),
+        ("a.txt.gz", gzip.compress(b"abc" * 99, mtime=0)[:-9], "cannot read this file"),
         ("a.parquet", b"nonsense", "cannot read this Parquet file"),
         ("a.docx", b"x", "cannot tell the format"),
         ("a.bin", b"xx", "a.idx is missing"),

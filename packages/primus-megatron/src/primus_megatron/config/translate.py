@@ -3,7 +3,7 @@
 from operator import attrgetter
 from typing import Any
 
-from primus_core.backend import Experiment, Request, Schedule, Translation, require_divisor
+from primus_core.backend import ConfigError, Experiment, Request, Schedule, Translation, require_divisor
 from primus_megatron.config import attention
 from primus_megatron.config.aliases import DIRECT
 from primus_megatron.config.architecture import architecture
@@ -138,7 +138,10 @@ def _check_pipeline(request: Request, native: dict[str, Any]) -> None:
     if not any(native.get(key) for key in uneven):
         ends = ("account_for_embedding_in_pipeline_split", "account_for_loss_in_pipeline_split")
         layers = experiment.model.num_layers + sum(bool(native.get(key)) for key in ends)
-        require_divisor(experiment, "parallel.pipeline", parallel.pipeline, layers, "the layers")
+        try:
+            require_divisor(experiment, "parallel.pipeline", parallel.pipeline, layers, "the layers")
+        except ConfigError as error:
+            raise ConfigError(f"{error} For uneven stages, set {uneven[-1]}.") from None
         each = layers // parallel.pipeline
         require_divisor(
             experiment, "parallel.virtual_stages", parallel.virtual_stages, each, "a rank's layers"
