@@ -22,8 +22,14 @@ class Data(Section):
     """What to train on. With neither `files` nor `mock`, half a megabyte of Python's own documentation."""
 
     files: Annotated[tuple[str | WeightedFiles, ...], Listed] = ()
-    """Text, JSONL, Parquet or Megatron `.bin`/`.idx` files, as paths or globs.
+    """Text, JSONL, JSON, CSV, Parquet or Megatron `.bin`/`.idx` files, as paths or globs.
     Write each entry as `{path, weight}` to blend them in those proportions."""
+    dataset: str | None = None
+    """A Hugging Face dataset's id or folder, in place of `files`."""
+    subset: str | None = None
+    """The configuration of `dataset`. Default: its only or default one."""
+    split: str = "train"
+    """The split of `dataset` to train on."""
     eval_files: Annotated[tuple[str, ...], Listed] = ()
     """Files to evaluate on, in place of a held-out share of `files`."""
     held_out: Fraction = 0.01
@@ -33,9 +39,11 @@ class Data(Section):
     tokenizer: str = "bytes"
     """`bytes`, or a Hugging Face folder or id. A preset or `model.from` sets it for your files."""
     text_field: str = "text"
-    """The field of a JSONL record, or the Parquet column, that holds the text."""
+    """The field or column that holds the text to pretrain on."""
     seq_length: Size = 2048
     """Tokens in a row."""
+    packing: bool = True
+    """Under `train.task: sft`, fill each row with several samples that do not see each other."""
     mask_eos: bool = False
     """Leave out of the loss the guess that follows each end-of-text token."""
     cache: str | None = None
@@ -45,6 +53,10 @@ class Data(Section):
     def _check(self) -> Self:
         if self.mock and (self.files or self.eval_files):
             raise Conflict("mock data and files exclude each other", "mock", "files", "eval_files")
+        if self.dataset and (self.files or self.mock):
+            raise Conflict("a dataset takes the place of data.files and data.mock", "dataset")
+        if not self.dataset and (self.subset or self.split != "train"):
+            raise Conflict("this applies only with data.dataset", "subset" if self.subset else "split")
         if len({isinstance(entry, str) for entry in self.files}) > 1:
             raise Conflict("give a weight to every entry or to none", "files")
         return self
@@ -53,10 +65,12 @@ class Data(Section):
 class Train(Section):
     """How long to train, and with what arithmetic."""
 
-    task: Literal["pretrain"] = "pretrain"
-    """What the loss is taken on: `pretrain` is every next token."""
+    task: Literal["pretrain", "sft"] = "pretrain"
+    """What the loss is taken on: `pretrain` is every next token, and `sft` the assistant's turns."""
     steps: Size = 100
     """Optimizer steps in the whole run, counting those before a resume."""
+    epochs: Positive | None = None
+    """Passes over the data, rounded up to whole steps. Of this and `steps`, the one set last decides."""
     global_batch_size: Size = 16
     """Rows in a step, over all ranks."""
     micro_batch_size: Size | None = None
@@ -72,6 +86,28 @@ class Train(Section):
     """Decides the first weights and the order of the data."""
     deterministic: bool = False
     """Use only algorithms that give the same bits on every run. `PRIMUS_DETERMINISTIC=1` sets it."""
+
+
+type LoraTarget = Literal[
+    "attention", "mlp", "experts", "q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"
+]
+
+
+class Lora(Section):
+    """Train low-rank adapters, and freeze the model. Setting any of these keys turns it on."""
+
+    rank: Size = 16
+    """The inner width of each adapter."""
+    alpha: Positive | None = None
+    """An adapter's output is multiplied by `alpha / rank`. Default: twice the rank."""
+    dropout: Fraction = 0.0
+    """The share of an adapter's inputs that is dropped in training."""
+    targets: Annotated[tuple[LoraTarget, ...], Listed] = ()
+    """The linear layers that get an adapter, by kind or by name. Default: all three kinds."""
+
+    @property
+    def scale(self) -> float:
+        return self.alpha / self.rank if self.alpha else 2.0
 
 
 class Optimizer(Section):
@@ -196,6 +232,7 @@ class Experiment(Section):
     model: Model
     data: Data = Field(default_factory=Data)
     train: Train = Field(default_factory=Train)
+    lora: Lora | None = None
     optimizer: Optimizer = Field(default_factory=Optimizer)
     parallel: Parallel = Field(default_factory=Parallel)
     checkpoint: Checkpoints = Field(default_factory=lambda: Checkpoints.model_validate({}))
@@ -219,7 +256,23 @@ class Experiment(Section):
                 "or set eval.steps to 0",
                 "data.held_out",
             )
+        self._check_task()
         return self
+
+    def _check_task(self) -> None:
+        data, sft = self.data, self.train.task == "sft"
+        if sft and not (data.files or data.dataset):
+            raise Conflict("sft needs records in data.files or data.dataset", "data.mock", "train.task")
+        for name in ("text_field", "mask_eos") if sft else ("packing",):
+            if getattr(data, name) != Data.model_fields[name].default:
+                raise Conflict(f"this does not apply to train.task {self.train.task}", f"data.{name}")
+        if self.train.epochs and (data.mock or any(not isinstance(entry, str) for entry in data.files)):
+            raise Conflict("mock data and weighted blends have no end. Set train.steps.", "train.epochs")
+        if self.lora and not self.model.from_ and self.model.init != "portable":
+            raise Conflict(
+                "LoRA needs weights to start from. Name them in model.from.",
+                *(f"lora.{name}" for name in Lora.model_fields),
+            )
 
     @property
     def native(self) -> dict[str, Any]:

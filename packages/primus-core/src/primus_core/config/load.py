@@ -26,7 +26,7 @@ from primus_core.model.description import Model
 type History = dict[str, list[Setting]]
 
 _PATHS = ("output", "data.files", "data.eval_files", "data.cache", "checkpoint.from")
-_PATHS_OR_IDS = ("model.from", "data.tokenizer")
+_PATHS_OR_IDS = ("model.from", "data.tokenizer", "data.dataset")
 
 
 def load_experiment(
@@ -56,14 +56,16 @@ def load_experiment(
         bases.append({key: replace(value, where="default with no file") for key, value in starter.items()})
     bases = [names.resolve(layer) for layer in bases]
     raise_all(names.problems)
-    if not chosen["model.from"] and not any(layer.get("data.files") for layer in (*bases, *own)):
+    if not chosen["model.from"] and not any(
+        layer.get("data.files") or layer.get("data.dataset") for layer in (*bases, *own)
+    ):
         # A preset's tokenizer is a download, which built-in text and mock data can do without.
         for layer in bases:
             layer.pop("data.tokenizer", None)
 
     history = _merge([*bases, *own])
     values = {key: _anchored(key, settings[-1]) for key, settings in history.items()}
-    values |= chosen | {"backend": name}
+    values |= chosen | {"backend": name} | _length(own, notes)
     engines = _engine_settings(values, history, names, notes)
     experiment = _validate(values, history, names.problems)
     experiment._engines, experiment._history, experiment._notes = engines, history, notes
@@ -103,6 +105,19 @@ def _choose_backend(files: list[Layer], flags: list[Layer], command: str | None,
         for layer in files:
             layer.pop("backend", None)
     return command or str(setting.value)
+
+
+def _length(layers: list[Layer], notes: list[str]) -> dict[str, Raw]:
+    """Steps in a stronger layer take back the epochs of a weaker one."""
+    for layer in reversed(layers):
+        steps, epochs = layer.get("train.steps"), layer.get("train.epochs")
+        if epochs and epochs.value is not None:
+            if steps:
+                notes.append(f"{steps.where}: train.steps has no effect beside train.epochs")
+            break
+        if steps:
+            return {"train.epochs": None}
+    return {}
 
 
 def _environment_layer() -> Layer:

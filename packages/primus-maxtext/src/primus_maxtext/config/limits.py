@@ -10,7 +10,7 @@ from primus_maxtext.config.families import LLAMA_4, cycle, family
 
 # Core may be newer than the adapter, so a key that is not listed here must keep its default.
 _CARRIED_OUT = {
-    "train": "steps global_batch_size micro_batch_size precision kernels recompute seed deterministic",
+    "train": "steps epochs global_batch_size micro_batch_size precision kernels recompute seed deterministic",
     "optimizer": (
         "lr min_lr warmup_steps schedule decay_steps cooldown_steps weight_decay beta1 beta2 eps clip_grad"
     ),

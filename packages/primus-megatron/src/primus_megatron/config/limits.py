@@ -17,6 +17,8 @@ def check_limits(request: Request, native: dict[str, Any]) -> None:
 
     if request.precision in ("fp8", "mxfp8"):
         refuse(f"{request.precision} is not supported on Megatron. Use bf16.", "train.precision")
+    if train.task == "sft" or experiment.lora or train.epochs or experiment.data.dataset:
+        refuse("this is not supported yet", "train.task", "train.epochs", "data.dataset", "lora.rank")
     if experiment.parallel.schedule != "1f1b":
         refuse("Megatron has no zero-bubble schedule. The titan backend does.", "parallel.schedule")
     if experiment.parallel.shard == "weights":
