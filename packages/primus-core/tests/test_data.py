@@ -41,7 +41,7 @@ def tokens_of(primus):
 def batches(overrides):
     experiment = load_experiment(None, shlex.split(f"data.cache=cache data.seq_length=8 {overrides}"))
     sources = find_sources(experiment)
-    prepare(sources, "text")
+    prepare(sources, experiment)
     return Batches(experiment, [s.tokens for s in sources.train], [s.tokens for s in sources.eval], 256)
 
 
@@ -53,9 +53,12 @@ def batches(overrides):
         ("windows.JSONL", JSONL.replace("\n", "\r\n\r\n").encode("utf-16")),
         ("no final newline é.jsonl", JSONL.strip().encode()),
         ("[odd].jsonl.gz", gzip.compress(JSONL.encode(), mtime=0)),
+        ("lines.json", JSONL.encode()),
+        ("list.json", json.dumps([{"text": text} for text in TEXTS], indent=2).encode("utf-16")),
+        ("a.csv", f'Corpus\r\n\r\nid;Text\r\n1;{TEXTS[0]}\r\n;\r\n2;"{TEXTS[1]}"'.encode("utf-8-sig")),
     ],
 )
-def test_jsonl_as_people_save_it(tokens_of, name, content):
+def test_records_as_people_save_it(tokens_of, name, content):
     Path(name).write_bytes(content)
     assert tokens_of(name) == TOKENS
 

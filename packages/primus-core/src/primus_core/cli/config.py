@@ -31,7 +31,8 @@ def check(arguments: Namespace) -> None:
     else:
         lay_out(experiment, world_size(experiment, machine))
         notes.append(f"primus-{experiment.backend} is not installed, so only the neutral keys were checked")
-    for key in ("data.files", "data.eval_files"):
+    # A dataset may be a download.
+    for key in ("data.eval_files",) if experiment.data.dataset else ("data.files", "data.eval_files"):
         try:
             list_entries(experiment, key)
         except ConfigError as error:

@@ -1,14 +1,27 @@
-"""`primus data prepare`."""
+"""`primus data prepare` and `primus data show`."""
 
+import itertools
 import json
+import sys
 from argparse import Namespace
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
 
 from primus_core.config.load import load_experiment
 from primus_core.data import prepare as tokenizing
+from primus_core.data.batch import Sample
 from primus_core.data.indexed import count_documents, read_tokens
+from primus_core.data.samples import StoredSamples, read_counts
 from primus_core.data.sources import find_sources
+from primus_core.data.tokenizer import load_tokenizer
+from primus_core.errors import ConfigError
 from primus_core.files import shown
 from primus_core.terminal import print_table
+
+# Data must not be able to drive the terminal.
+_ESCAPED = {code: f"\\x{code:02x}" for code in (*range(32), *range(127, 160)) if chr(code) not in "\n\t"}
 
 
 def prepare(arguments: Namespace) -> None:
@@ -16,7 +29,7 @@ def prepare(arguments: Namespace) -> None:
     if experiment.data.mock:
         raise experiment.error("mock data needs no preparing", "data.mock")
     sources = find_sources(experiment)
-    made = tokenizing.prepare(sources, experiment.data.text_field)
+    made = tokenizing.prepare(sources, experiment)
     found = [
         {
             "source": source.name,
@@ -41,3 +54,75 @@ def prepare(arguments: Namespace) -> None:
         for each in found
     ]
     print_table(("source", "tokens", "documents", "status", "file"), rows, right=(1, 2))
+
+
+def show(arguments: Namespace) -> None:
+    experiment = load_experiment(arguments.file, arguments.overrides, backend=arguments.backend)
+    if experiment.data.mock:
+        raise experiment.error("mock data is random tokens, with nothing to show", "data.mock")
+    if arguments.samples < 0:
+        raise ConfigError(f"--samples: expected 0 or more; got {arguments.samples}")
+    sources = find_sources(experiment)
+    batches = tokenizing.prepared_batches(sources, experiment)
+    tokenizer = (sources.tokenizer or load_tokenizer(experiment.data.tokenizer)).backend()
+    report: dict[str, Any] = {"rows": batches.train_rows, "tokens": batches.train_tokens, "sources": []}
+    lines = []
+    if sources.chat:
+        stored = [StoredSamples(source.tokens.prefix) for source in sources.train]
+        samples = (each[index] for each in stored for index in range(len(each.lengths)))
+        for source in sources.train + sources.eval:
+            counts, trained = (
+                read_counts(source.tokens.prefix),
+                StoredSamples(source.tokens.prefix).count_trained(),
+            )
+            report["sources"].append({"source": source.name, "trained_tokens": trained, **asdict(counts)})
+            lines.append(
+                f"{source.name}: {counts.total():,} records: {counts.kept:,} kept whole, {counts.truncated:,} "
+                f"truncated, {sum(counts.dropped.values()):,} dropped; {trained:,} trained tokens"
+            )
+            lines += [f"  {loss}" for loss in counts.losses()]
+        lines.append(
+            f"Chat template: {'plain, as the tokenizer has none' if sources.chat.is_plain else 'that of the tokenizer'}"
+        )
+    else:
+        rows = (batches.train([index]) for index in itertools.count())
+        samples = (Sample(row.targets[0], row.loss_mask[0]) for row in rows)
+    report["samples"] = [_runs(each, tokenizer) for each in itertools.islice(samples, arguments.samples)]
+    if arguments.json:
+        print(json.dumps(report, indent=2))
+        return
+    before, after = ("\x1b[1;32m", "\x1b[0m") if sys.stdout.isatty() else ("[[", "]]")
+    for number, runs in enumerate(report["samples"], 1):
+        trained, total = (
+            sum(run["tokens"] for run in runs if run["trained"] or every) for every in (False, True)
+        )
+        print(f"--- sample {number}: {total:,} tokens, {before}{trained:,} trained{after}")
+        texts = [run["text"].translate(_ESCAPED) for run in runs]
+        print(
+            *(
+                before + text + after if run["trained"] else text
+                for run, text in zip(runs, texts, strict=True)
+            ),
+            sep="",
+        )
+    length = experiment.data.seq_length
+    filled = min(batches.train_tokens / batches.train_rows / length, 1)
+    print(
+        "---",
+        *lines,
+        f"One pass is {batches.train_rows:,} rows of {length:,} tokens, {filled:.0%} full.",
+        sep="\n",
+    )
+
+
+def _runs(sample: Sample, tokenizer: Any) -> list[dict[str, Any]]:
+    """The stretches of a sample that are all trained, or all not."""
+    cuts = np.flatnonzero(np.diff(sample.trained)) + 1
+    return [
+        {
+            "text": tokenizer.decode(ids.tolist(), skip_special_tokens=False),
+            "tokens": len(ids),
+            "trained": bool(marks[0]),
+        }
+        for ids, marks in zip(np.split(sample.tokens, cuts), np.split(sample.trained, cuts), strict=True)
+    ]

@@ -84,11 +84,17 @@ def build(backend: str | None) -> _Parser:
     data.command(
         "prepare", "tokenize an experiment's files ahead of time", "data:prepare"
     ).with_experiment().with_json()
+    samples = data.command("show", "print samples, with the trained tokens marked", "data:show")
+    samples.with_experiment().with_json()
+    samples.add_argument("--samples", type=int, default=3, metavar="N", help="how many; default: 3")
 
     export = root.command("export", "write a run's model as a Hugging Face folder", "export:export")
     export.add_argument("run", metavar="RUN", help="a run folder")
     export.add_argument("--to", required=True, metavar="DIR", help="the folder to create")
     export.add_argument("--step", type=int, help="the checkpoint to export; default: the last")
+    export.add_argument(
+        "--merge", action="store_true", help="write a LoRA run as whole weights, not an adapter"
+    )
     export.add_argument("--no-tokenizer", action="store_true", help="leave the tokenizer's files out")
 
     preflight = root.command("preflight", "check the machines before a job", "preflight:preflight")

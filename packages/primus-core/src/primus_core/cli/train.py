@@ -4,6 +4,7 @@ from argparse import Namespace
 
 from primus_core.backend.registry import require_backend
 from primus_core.config.load import load_experiment
+from primus_core.data.prepare import with_steps
 from primus_core.files import shown
 from primus_core.launch import train as launch
 from primus_core.launch.machine import find_machine
@@ -17,11 +18,16 @@ def train(arguments: Namespace) -> int:
     experiment = sized(load_experiment(arguments.file, arguments.overrides, backend=arguments.backend))
     if runs_elsewhere(experiment):
         return submit_training(experiment, choose_folder(experiment), dry_run=arguments.dry_run)
+    experiment = with_steps(experiment)
     backend, folder = require_backend(experiment.backend), choose_folder(experiment)
     if arguments.dry_run:
         print(make_plan(experiment, backend, find_machine(experiment), folder)[0].model_dump_json(indent=2))
         return 0
-    first_try = arguments.file is None and not experiment.data.files and experiment.model.preset == "tiny"
+    first_try = (
+        arguments.file is None
+        and not (experiment.data.files or experiment.data.dataset)
+        and experiment.model.preset == "tiny"
+    )
     advice = _next_steps(
         arguments.program, shown(folder), experiment.train.steps, experiment.checkpoint.enabled
     )

@@ -1,51 +1,18 @@
-"""Batches for training and evaluation, by the global index of their samples."""
+"""Batches for training and evaluation, by the global index of their rows."""
 
-import bisect
-import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from primus_core.backend.plan import Tokens
 from primus_core.config.experiment import Experiment
-from primus_core.data.batch import Batch
+from primus_core.data.batch import Batch, Sample
 from primus_core.data.indexed import read_tokens
 from primus_core.data.order import Blend, shuffled
-from primus_core.errors import ConfigError
-from primus_core.files import shown
-
-type Row = NDArray[np.int64]
-
-
-class _Stream:
-    """Token files end to end, cut into rows that overlap by the one token that targets are shifted by."""
-
-    def __init__(self, parts: Sequence[tuple[str, NDArray[Any]]], length: int, vocab_size: int) -> None:
-        self._parts, self._length, self._vocab_size = parts, length, vocab_size
-        self._starts = [0, *itertools.accumulate(len(tokens) for _, tokens in parts)]
-        self.tokens = self._starts[-1]
-        self.full_rows = max(self.tokens - 1, 0) // length
-        self.rows = math.ceil(max(self.tokens - 1, 0) / length)
-
-    def row(self, index: int) -> Row:
-        start = index * self._length
-        end = min(start + self._length + 1, self.tokens)
-        pieces = []
-        while start < end:
-            part = bisect.bisect_right(self._starts, start) - 1
-            name, tokens = self._parts[part]
-            piece = np.asarray(tokens[start - self._starts[part] : end - self._starts[part]], np.int64)
-            if (bad := piece[(piece < 0) | (piece >= self._vocab_size)]).size:
-                raise ConfigError(
-                    f"{shown(name)}.bin holds the token {bad[0]}, and model.vocab_size is {self._vocab_size}. "
-                    "Was it written with another tokenizer?"
-                )
-            pieces.append(piece)
-            start += len(piece)
-        return np.concatenate(pieces)
+from primus_core.data.rows import SampleRows, Stream
+from primus_core.data.samples import StoredSamples, read_counts
 
 
 class Batches:
@@ -56,63 +23,120 @@ class Batches:
         self._length, self._vocab_size = data.seq_length, experiment.model.vocab_size
         self._seed, self._mock = experiment.train.seed, data.mock
         self._masked_after = eos if data.mask_eos else None
-        heads, tails = [], [(each.prefix, read_tokens(each.prefix)) for each in held]
+        self._sft = experiment.train.task == "sft"
+        self._packing = self._sft and data.packing
+        heads, tails = [], [self._split(each.prefix, 1)[1] for each in held]
         for each in train:
-            tokens = read_tokens(each.prefix)
-            cut = len(tokens) - (0 if held else math.ceil(len(tokens) * data.held_out))
-            heads.append((each.prefix, tokens[:cut]))
-            tails.append((each.prefix, tokens[cut:]))
+            head, tail = self._split(each.prefix, 0 if held else data.held_out)
+            heads.append(head)
+            tails.append(tail)
         weights = [each.weight for each in train if each.weight]
-        groups = [[head] for head in heads] if weights else [heads]
-        self._train = [_Stream(group, self._length, self._vocab_size) for group in groups]
-        self._held = _Stream(tails, self._length, self._vocab_size)
+        self._train = [self._rows(group) for group in ([[head] for head in heads] if weights else [heads])]
+        self._held = self._rows(tails)
         self._blend = Blend(weights) if weights else None
-        self.train_tokens = sum(stream.tokens for stream in self._train)
+        self.train_tokens = sum(rows.tokens for rows in self._train)
+        self.train_rows = sum(rows.training_rows for rows in self._train)
         self.eval_tokens = self._held.tokens
+        counts = [read_counts(each.prefix) for each in (*train, *held) if self._sft]
+        self.notes = [f"of {each.total():,} records, {loss}" for each in counts for loss in each.losses()]
         if not data.mock:
             self._check(experiment)
 
     def train(self, samples: Sequence[int]) -> Batch:
-        return self._batch([self._train_row(sample) for sample in samples])
+        if self._mock:
+            return self._batch([self._random_row(self._seed, 0, sample) for sample in samples])
+        return self._batch([rows.row(index) for rows, index in map(self._locate, samples)])
 
     def eval(self, samples: Sequence[int]) -> Batch:
         """Each held-out row comes once, whatever the seed. Past the last, rows are empty and masked."""
         return self._batch([self._eval_row(sample) for sample in samples])
 
-    def _train_row(self, sample: int) -> Row:
-        if self._mock:
-            return self._random_row(self._seed, 0, sample)
-        source, index = self._blend(sample) if self._blend else (0, sample)
-        stream = self._train[source]
-        return stream.row(shuffled(index, stream.full_rows, self._seed, source))
+    def count_tokens(self, samples: Sequence[int]) -> int:
+        """In these training rows, without their padding."""
+        if not self._sft:
+            return len(samples) * self._length
+        return sum(rows.filled(index) for rows, index in map(self._locate, samples))
 
-    def _eval_row(self, sample: int) -> Row:
+    def mean_context(self) -> int:
+        """The length of the row or sample that the average token lies in."""
+        if not self._sft:
+            return self._length
+        return sum(int(rows.lengths @ rows.lengths) for rows in self._train) // self.train_tokens
+
+    def _split(self, prefix: str, share: float) -> tuple[Any, Any]:
+        """A source without the share at its end, and that share."""
+        name: Any
+        whole: Any
+        if self._sft:
+            stored = StoredSamples(prefix)
+            name, whole = stored, range(len(stored.lengths))
+        else:
+            name, whole = prefix, read_tokens(prefix)
+        cut = len(whole) - math.ceil(len(whole) * share)
+        return (name, whole[:cut]), (name, whole[cut:])
+
+    def _rows(self, parts: list[Any]) -> Any:
+        if self._sft:
+            return SampleRows(parts, self._length, packing=self._packing)
+        return Stream(parts, self._length, self._vocab_size)
+
+    def _locate(self, sample: int) -> tuple[Any, int]:
+        source, index = self._blend(sample) if self._blend else (0, sample)
+        rows = self._train[source]
+        return rows, shuffled(index, rows.training_rows, self._seed, source)
+
+    def _eval_row(self, sample: int) -> list[Sample]:
         if self._mock:
             return self._random_row(0, 1, sample)
-        if sample >= self._held.rows:
-            return np.zeros(1, np.int64)
         # Shuffled, so that a short evaluation still sees every file.
-        return self._held.row(shuffled(sample, self._held.rows, 0))
+        return self._held.row(shuffled(sample, self._held.rows, 0)) if sample < self._held.rows else []
 
-    def _random_row(self, *key: int) -> Row:
-        return np.random.default_rng(key).integers(self._vocab_size, size=self._length + 1)
+    def _random_row(self, *key: int) -> list[Sample]:
+        return [Sample.whole(np.random.default_rng(key).integers(self._vocab_size, size=self._length + 1))]
 
-    def _batch(self, rows: list[Row]) -> Batch:
-        padded = np.zeros((len(rows), self._length + 1), np.int64)
-        for target, row in zip(padded, rows, strict=True):
-            target[: len(row)] = row
-        tokens, places = padded[:, :-1].copy(), np.arange(self._length)
-        mask = places < np.array([len(row) - 1 for row in rows])[:, None]
+    def _batch(self, rows: list[list[Sample]]) -> Batch:
+        shape, places = (len(rows), self._length), np.arange(self._length)
+        tokens, targets = np.zeros(shape, np.int64), np.zeros(shape, np.int64)
+        mask, padding = np.zeros(shape, np.bool_), np.ones(shape, np.bool_)
+        three_axes = any(sample.positions is not None for row in rows for sample in row)
+        positions = np.tile(places, (3, len(rows), 1) if three_axes else (len(rows), 1))
+        segments = np.zeros(shape, np.int32)
+        for number, row in enumerate(rows):
+            start = 0
+            for sample in row:
+                size = len(sample.tokens) - 1
+                span = number, slice(start, start + size)
+                tokens[span], targets[span] = sample.tokens[:-1], sample.tokens[1:]
+                mask[span], padding[span] = sample.trained[1:], False
+                positions[..., *span] = (
+                    places[:size] if sample.positions is None else sample.positions[:, :-1]
+                )
+                start += size
+                segments[number, start:] += 1
+            if self._packing:
+                positions[..., number, start:] = places[: self._length - start]
         if self._masked_after is not None:
             mask &= tokens != self._masked_after
-        return Batch(tokens, padded[:, 1:].copy(), mask, np.tile(places, (len(rows), 1)))
+        return Batch(
+            tokens,
+            targets,
+            mask,
+            positions,
+            segments if self._packing else None,
+            padding if self._sft else None,
+        )
 
     def _check(self, experiment: Experiment) -> None:
-        for number, stream in enumerate(self._train, 1):
-            if not stream.full_rows:
-                which = f"entry {number} of the blend" if self._blend else "the data"
+        for number, rows in enumerate(self._train, 1):
+            which = f"entry {number} of the blend" if self._blend else "the data"
+            if self._sft and not rows.training_rows:
                 raise experiment.error(
-                    f"{which} has {stream.tokens:,} tokens to train on, and one row needs "
+                    f"every sample of {which} is held out. Add records, or set data.held_out and eval.steps to 0.",
+                    *("data.held_out", "data.files", "data.dataset"),
+                )
+            if not rows.training_rows:
+                raise experiment.error(
+                    f"{which} has {rows.tokens:,} tokens to train on, and one row needs "
                     f"{self._length + 1:,}. Add data, or lower data.seq_length.",
                     *("data.files", "data.seq_length"),
                 )

@@ -51,6 +51,13 @@ def read_tokens(prefix: str) -> NDArray[Any]:
     return np.memmap(data, dtype, "r")
 
 
+def read_lengths(prefix: str) -> NDArray[np.int64]:
+    """The length of each sequence."""
+    with Path(prefix + ".idx").open("rb") as stream:
+        sequences = _HEADER.unpack(stream.read(_HEADER.size))[3]
+        return np.fromfile(stream, "<i4", sequences).astype(np.int64)
+
+
 def count_documents(prefix: str) -> int:
     with Path(prefix + ".idx").open("rb") as stream:
         return int(_HEADER.unpack(stream.read(_HEADER.size))[4]) - 1

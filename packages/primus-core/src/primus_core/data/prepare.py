@@ -1,16 +1,22 @@
 """Tokenizing text files, in parallel and in bounded memory."""
 
+import math
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from fractions import Fraction
 from pathlib import Path
 
 import numpy as np
 from filelock import FileLock
 
+from primus_core.config.experiment import Experiment
+from primus_core.data.batches import Batches
+from primus_core.data.chat import Chat
 from primus_core.data.indexed import Block, write_tokens
-from primus_core.data.records import Piece, read_pieces
-from primus_core.data.sources import Source, Sources
+from primus_core.data.pieces import Piece, read_pieces
+from primus_core.data.samples import write_samples
+from primus_core.data.sources import Source, Sources, find_sources
 from primus_core.data.tokenizer import Tokenizer
 from primus_core.errors import ConfigError
 from primus_core.terminal import byte_progress
@@ -21,7 +27,7 @@ _BLOCK_PIECES = 2**13
 _IN_FLIGHT = 2
 
 
-def prepare(sources: Sources, field: str) -> list[Source]:
+def prepare(sources: Sources, experiment: Experiment) -> list[Source]:
     """Tokenize whatever the cache lacks, and return those sources."""
     made = []
     for source in sources.train + sources.eval:
@@ -31,16 +37,36 @@ def prepare(sources: Sources, field: str) -> list[Source]:
         # Runs that start together share the work of the first.
         with FileLock(source.tokens.prefix + ".lock"):
             if not index.exists():
-                _tokenize(source, sources.tokenizer, field)
+                _tokenize(source, sources.tokenizer, sources.chat, experiment)
                 made.append(source)
     return made
 
 
-def _tokenize(source: Source, tokenizer: Tokenizer, field: str) -> None:
-    total = sum(path.stat().st_size for path in source.texts)
+def prepared_batches(sources: Sources, experiment: Experiment) -> Batches:
+    prepare(sources, experiment)
+    train, held = ([source.tokens for source in each] for each in (sources.train, sources.eval))
+    return Batches(experiment, train, held, sources.tokenizer.eos if sources.tokenizer else None)
+
+
+def with_steps(experiment: Experiment) -> Experiment:
+    """The experiment with `train.steps` worked out from `train.epochs`, which takes tokenizing its data."""
+    train = experiment.train
+    if not train.epochs:
+        return experiment
+    rows = prepared_batches(find_sources(experiment), experiment).train_rows
+    steps = math.ceil(Fraction(str(train.epochs)) * rows / train.global_batch_size)
+    return experiment.model_copy(update={"train": train.model_copy(update={"steps": steps})})
+
+
+def _tokenize(source: Source, tokenizer: Tokenizer, chat: Chat | None, experiment: Experiment) -> None:
+    total, prefix = sum(path.stat().st_size for path in source.texts), source.tokens.prefix
     with byte_progress(f"Tokenizing {source.name}", total) as advance:
+        if chat:
+            write_samples(prefix, source.name, source.texts, chat, experiment, advance)
+            return
+        field = experiment.data.text_field
         pieces = (piece for path in source.texts for piece in read_pieces(path, field, advance))
-        write_tokens(source.tokens.prefix, _blocks(pieces, tokenizer, source.name), tokenizer.vocab_size)
+        write_tokens(prefix, _blocks(pieces, tokenizer, source.name), tokenizer.vocab_size)
 
 
 def _blocks(pieces: Iterable[Piece], tokenizer: Tokenizer, name: str) -> Iterator[Block]:

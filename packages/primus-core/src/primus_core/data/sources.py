@@ -7,6 +7,7 @@ from pathlib import Path
 
 from primus_core.backend.plan import Tokens
 from primus_core.config.experiment import Experiment
+from primus_core.data.chat import Chat
 from primus_core.data.entries import list_entries
 from primus_core.data.records import format_of
 from primus_core.data.tokenizer import Tokenizer, load_tokenizer
@@ -30,6 +31,8 @@ class Sources:
     train: list[Source]
     eval: list[Source]
     tokenizer: Tokenizer | None
+    chat: Chat | None = None
+    """Under `train.task: sft`."""
 
 
 def find_sources(experiment: Experiment) -> Sources:
@@ -44,6 +47,14 @@ def find_sources(experiment: Experiment) -> Sources:
     held = list_entries(experiment, "data.eval_files")
     has_text = any(path.suffix != ".idx" for _, paths, _ in train + held for path in paths)
     tokenizer = _checked_tokenizer(experiment) if has_text or data.mask_eos else None
+    chat = Chat(data.tokenizer, tokenizer) if tokenizer and experiment.train.task == "sft" else None
+    model = experiment.model
+    # What decides the tokens, beside the files and the tokenizer.
+    recipe = (
+        [chat.fingerprint, data.seq_length, model.vocab_size, bool(model.rope_sections)]
+        if chat
+        else data.text_field
+    )
 
     def sources(name: str, paths: list[Path], weight: float | None) -> list[Source]:
         texts = tuple(path for path in paths if path.suffix != ".idx")
@@ -56,7 +67,7 @@ def find_sources(experiment: Experiment) -> Sources:
         found = [Source(shown(prefix), Tokens(prefix, weight)) for prefix in prefixes]
         if texts and tokenizer:
             contents = [(format_of(path), _digest(path, cache)) for path in texts]
-            key = hashlib.sha256(json.dumps([tokenizer.fingerprint, data.text_field, contents]).encode())
+            key = hashlib.sha256(json.dumps([tokenizer.fingerprint, recipe, contents]).encode())
             found.append(Source(name, Tokens(str(cache / key.hexdigest()[:32]), weight), texts))
         return found
 
@@ -64,6 +75,7 @@ def find_sources(experiment: Experiment) -> Sources:
         [source for entry in train for source in sources(*entry)],
         [source for entry in held for source in sources(*entry)],
         tokenizer,
+        chat,
     )
 
 

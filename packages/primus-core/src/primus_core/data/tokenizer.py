@@ -5,7 +5,7 @@ import itertools
 import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,6 +26,9 @@ class Tokenizer(Protocol):
     def encode(self, texts: list[str]) -> tuple[NDArray[np.int32], NDArray[np.int64]]:
         """The texts' tokens end to end, with no special ones added, and the count for each text."""
 
+    def backend(self) -> Any:
+        """The same tokenizer as an object of the `tokenizers` library."""
+
 
 class Bytes:
     """UTF-8 bytes, and 256 for the end of a text."""
@@ -37,6 +40,18 @@ class Bytes:
         encoded = [text.encode() for text in texts]
         lengths = np.array([len(each) for each in encoded], np.int64)
         return np.frombuffer(b"".join(encoded), np.uint8).astype(np.int32), lengths
+
+    def backend(self) -> Any:
+        import tokenizers
+
+        # With no merges, every character falls back to its bytes.
+        vocabulary = {f"<0x{byte:02X}>": byte for byte in range(256)}
+        tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], byte_fallback=True))
+        tokenizer.decoder = tokenizers.decoders.Sequence(
+            [tokenizers.decoders.ByteFallback(), tokenizers.decoders.Fuse()]
+        )
+        tokenizer.add_special_tokens(["<|endoftext|>"])
+        return tokenizer
 
 
 class Pretrained:
@@ -54,6 +69,8 @@ class Pretrained:
         self.eos = self._find_eos(source)
         probe = self._tokenizer.encode("a")
         self.bos: Sequence[int] = probe.ids[: [*probe.special_tokens_mask, 0].index(0)]
+        # It has nothing left to add, and some trim the spaces off each token's offsets.
+        self._tokenizer.post_processor = tokenizers.processors.Sequence([])
         self.fingerprint = f"{hashlib.sha256(text).hexdigest()}/{self.eos}"
 
     def encode(self, texts: list[str]) -> tuple[NDArray[np.int32], NDArray[np.int64]]:
@@ -61,6 +78,9 @@ class Pretrained:
         lengths = np.array([len(each) for each in encoded], np.int64)
         ids = itertools.chain.from_iterable(each.ids for each in encoded)
         return np.fromiter(ids, np.int32, lengths.sum()), lengths
+
+    def backend(self) -> Any:
+        return self._tokenizer
 
     def _find_eos(self, source: str) -> int:
         for file in ("tokenizer_config.json", "special_tokens_map.json"):
@@ -80,15 +100,6 @@ def load_tokenizer(name: str) -> Tokenizer:
 
 def write_byte_tokenizer(folder: Path) -> None:
     """`Bytes` in the files that transformers reads."""
-    import tokenizers
-
-    # With no merges, every character falls back to its bytes.
-    vocabulary = {f"<0x{byte:02X}>": byte for byte in range(256)}
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], byte_fallback=True))
-    tokenizer.decoder = tokenizers.decoders.Sequence(
-        [tokenizers.decoders.ByteFallback(), tokenizers.decoders.Fuse()]
-    )
-    tokenizer.add_special_tokens(["<|endoftext|>"])
-    tokenizer.save(str(folder / "tokenizer.json"))
+    Bytes().backend().save(str(folder / "tokenizer.json"))
     config = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<|endoftext|>"}
     (folder / "tokenizer_config.json").write_text(json.dumps(config, indent=2) + "\n")

@@ -107,12 +107,12 @@ def _announce(plan: Plan, backend: Backend, batches: Batches) -> None:
         "run_started",
         versions=versions(backend) | {"python": platform.python_version()},
         hardware=asdict(plan.machine) | {"host": platform.node()},
-        data={"train_tokens": batches.train_tokens, "eval_tokens": batches.eval_tokens},
+        data={name: getattr(batches, name) for name in ("train_tokens", "train_rows", "eval_tokens")},
         plan=plan.model_dump(mode="json"),
     )
     for patch in backend.patches():
         skipped = plan.patches[patch.id]
         status = "skipped" if skipped else "applied"
         append_event(plan.output, "patch", id=patch.id, status=status, reason=skipped or patch.reason)
-    for note in plan.notes:
+    for note in (*plan.notes, *batches.notes):
         append_event(plan.output, "note", text=note)

@@ -8,8 +8,7 @@ from pathlib import Path
 from primus_core.backend.plan import Plan
 from primus_core.backend.protocol import Backend
 from primus_core.config.experiment import Experiment
-from primus_core.data.batches import Batches
-from primus_core.data.prepare import prepare
+from primus_core.data.prepare import prepared_batches
 from primus_core.errors import ConfigError, PrimusError
 from primus_core.files import shown
 from primus_core.launch.attempt import Attempt
@@ -39,14 +38,13 @@ def train(experiment: Experiment, backend: Backend, folder: Path, advice: list[s
             if plan.resume and plan.resume.step >= experiment.train.steps:
                 print(
                     f"Training completed earlier: {shown(plan.resume.path)} is at step {plan.resume.step}. "
-                    "Raise train.steps to go on, or choose a new output."
+                    f"Raise train.{'epochs' if experiment.train.epochs else 'steps'} to go on, or choose a new output."
                 )
                 return 0
             if place.index == 0 and number == 1 and (warning := fit_warning(experiment, plan, backend)):
                 print(f"warning: {warning}", file=sys.stderr, flush=True)
-            prepare(sources, experiment.data.text_field)
-            batches = Batches(experiment, plan.train_tokens, plan.eval_tokens, plan.eos_token)
-            if experiment.model.from_ and not plan.resume:
+            batches = prepared_batches(sources, experiment)
+            if experiment.model.from_ and (experiment.lora or not plan.resume):
                 stored_weights(fetch_weights(experiment.model.from_), experiment.model)
             attempt = Attempt(experiment, place, env)
             if place.index:

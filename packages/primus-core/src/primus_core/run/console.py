@@ -37,7 +37,7 @@ class RunConsole:
         self._last: Event | None = None
         self._eval: Event | None = None
         self._saved = plan.resume.step if plan.resume else None
-        self._seen, self._timed, self._seconds = 0, 0, 0.0
+        self._seen, self._timed, self._tokens, self._seconds = 0, 0, 0, 0.0
         self._began = 0.0
         self._kernels: dict[str, list[str]] = {}
 
@@ -100,10 +100,15 @@ class RunConsole:
         if self._experiment.data.mock:
             return "random tokens"
         train = self._experiment.train
-        passes = (
-            train.steps * train.global_batch_size * self._experiment.data.seq_length / data["train_tokens"]
+        passes = train.steps * train.global_batch_size / data["train_rows"]
+        what = (
+            ""
+            if self._experiment.data.files or self._experiment.data.dataset
+            else " of Python's documentation"
         )
-        what = "" if self._experiment.data.files else " of Python's documentation"
+        if train.task == "sft":
+            filled = data["train_tokens"] / data["train_rows"] / self._experiment.data.seq_length
+            what = f" in {data['train_rows']:,} rows, {filled:.0%} full"
         held = f"{count(data['eval_tokens'])} held out"
         return f"{count(data['train_tokens'])} tokens{what} ({passes:,.2f} passes), {held}"
 
@@ -113,6 +118,7 @@ class RunConsole:
         self._seen += 1
         if self._seen > log.skip_steps:
             self._timed += 1
+            self._tokens += event["tokens"]
             self._seconds += event["seconds"]
         average = self._seconds / self._timed if self._timed else None
         eta = f"ETA {duration(max((total - step) * average, 1))}" if average and step < total else ""
@@ -152,7 +158,7 @@ class RunConsole:
             if self._eval:
                 facts.append(f"held-out loss {_number(self._eval['loss']):.3f}")
             if self._timed:
-                facts.append(f"{self._last['tokens'] * self._timed / self._seconds:,.0f} tokens/s")
+                facts.append(f"{self._tokens / self._seconds:,.0f} tokens/s")
             self.say(
                 f"Training completed: {self._last['step']:,} steps in {took}, {', '.join(facts)}.",
                 "bold green",

@@ -33,7 +33,9 @@ class Run:
         self.experiment = Experiment.from_dict(plan.experiment)
         self.batches = Batches(self.experiment, plan.train_tokens, plan.eval_tokens, plan.eos_token)
         self._reports = rank == processes - 1
-        self._flops = flops_per_token(self.experiment.model, self.experiment.data.seq_length)
+        self._flops = flops_per_token(self.experiment.model, self.batches.mean_context())
+        if self.experiment.lora:
+            self._flops *= 2 / 3  # frozen weights get no gradient
         self._kernels: set[tuple[str, str]] = set()
         self._clock = time.perf_counter()
 
@@ -82,7 +84,7 @@ class Run:
     ) -> None:
         """Report a finished step. Raises when it diverged, before anything can be saved."""
         seconds = time.perf_counter() - self._clock
-        tokens = self.experiment.train.global_batch_size * self.experiment.data.seq_length
+        tokens = self.batches.count_tokens(range(self.samples_before(step), self.samples_before(step + 1)))
         speed = throughput(self._flops, tokens, seconds, self.plan.layout.world_size, self.plan.machine.name)
         values = {"step": step, "loss": loss, "grad_norm": grad_norm, "lr": lr, "tokens": tokens}
         if balance_loss is not None:
