@@ -9,7 +9,7 @@ import transformers
 from torch.utils.flop_counter import FlopCounterMode
 
 from primus_core import ConfigError, load_experiment
-from primus_core.config.load import load_preset
+from primus_core.config.assemble import load_preset
 from primus_core.model import weights as weights_module
 from primus_core.model.huggingface import to_config
 from primus_core.model.rotary import rotary_frequencies

@@ -1,26 +1,26 @@
-"""`primus config check`, `show` and `explain`."""
+"""`primus config check`, `show` and `convert`."""
 
 import json
+import sys
 from argparse import Namespace
 from pathlib import Path
-from typing import Any
 
 from primus_core.backend.plan import Machine
 from primus_core.backend.registry import find_backend
-from primus_core.config import keys
-from primus_core.config.experiment import Experiment
 from primus_core.config.layout import lay_out, smallest_world
 from primus_core.config.load import load_experiment
-from primus_core.config.writer import is_secret, masked, to_yaml
+from primus_core.config.writer import masked, to_short_yaml, to_yaml
 from primus_core.data.entries import list_entries
-from primus_core.errors import ConfigError, suggest
+from primus_core.errors import ConfigError
+from primus_core.files import shown, write_whole
+from primus_core.launch.place import sized
 from primus_core.launch.planning import make_request, world_size
 from primus_core.model.tensors import count_parameters
-from primus_core.terminal import count, print_table
+from primus_core.terminal import count
 
 
 def check(arguments: Namespace) -> None:
-    experiment = load_experiment(arguments.file, arguments.overrides, backend=arguments.backend)
+    experiment = sized(load_experiment(arguments.file, arguments.overrides, backend=arguments.backend))
     # Judged for the machine that the file asks for, not for this one.
     machine = Machine("cpu") if experiment.launch.device == "cpu" else Machine("gpu", name="GPU")
     notes = list(experiment._notes)
@@ -55,66 +55,14 @@ def show(arguments: Namespace) -> None:
     print(json.dumps(masked(experiment), indent=2) if arguments.json else to_yaml(experiment).rstrip())
 
 
-def explain(arguments: Namespace) -> None:
-    file, asked = arguments.file, list(arguments.keys)
-    if file and not Path(file).is_file() and not file.endswith((".yaml", ".yml")):
-        file, asked = None, [file, *asked]
-    experiment = load_experiment(file, arguments.overrides, backend=arguments.backend)
-    values = keys.flatten(masked(experiment))
-    chosen = [key for name in asked for key in _matching(experiment, name, values)]
-    rows = [
-        _explained(experiment, key, values[key])
-        for key in chosen or values
-        if chosen or experiment.origin(key)
-    ]
-    if arguments.json:
-        print(json.dumps(rows, indent=2))
-        return
-    print_table(("key", "value", "set by"), [(row["key"], _text(row["value"]), _story(row)) for row in rows])
-    if len(rows) == 1 and rows[0]["description"]:
-        print(f"\n{rows[0]['description']}")
-
-
-def _matching(experiment: Experiment, name: str, values: dict[str, Any]) -> list[str]:
-    name = name if name.startswith("env.") else name.replace("-", "_")
-    backend = find_backend(experiment.backend)
-    native = name.removeprefix(experiment.backend + ".")
-    name = (
-        next((each.neutral for each in backend.aliases if each.native == native), name) if backend else name
-    )
-    found = [
-        key for key in values if key in (name, f"{experiment.backend}.{name}") or key.startswith(name + ".")
-    ]
-    if not found:
-        raise ConfigError(f"this experiment has no key {name}.{suggest(name, values)}")
-    return found
-
-
-def _explained(experiment: Experiment, key: str, value: Any) -> dict[str, Any]:
-    history = experiment._history.get(key, [])
-    replaced = [
-        {
-            "value": "***" if key.startswith("env.") and is_secret(key[4:], each.value) else each.value,
-            "origin": each.where,
-        }
-        for each in reversed(history[:-1])
-    ]
-    return {
-        "key": key,
-        "value": value,
-        "origin": history[-1].where if history else "default",
-        "written_as": history[-1].spelling if history else key,
-        "replaced": replaced,
-        "description": keys.describe(key) if key in keys.fields() else "",
-    }
-
-
-def _story(row: dict[str, Any]) -> str:
-    spelled = f" as {row['written_as']}" if row["written_as"].replace("-", "_") != row["key"] else ""
-    return f"{row['origin']}{spelled}" + "".join(
-        f", over {_text(old['value'])} ({old['origin']})" for old in row["replaced"]
-    )
-
-
-def _text(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+def convert(arguments: Namespace) -> None:
+    experiment = load_experiment(arguments.file, arguments.overrides, backend=arguments.backend)
+    target = Path(arguments.to).absolute() if arguments.to else None
+    if target and target.exists():
+        raise ConfigError(f"{shown(target)} exists already. Name a new file.")
+    text = to_short_yaml(experiment, target.parent if target else Path.cwd())
+    for note in experiment._notes:
+        print(f"note: {note}", file=sys.stderr)
+    if target:
+        write_whole(target, text)
+    print(f"Wrote {shown(target)}." if target else text.rstrip())

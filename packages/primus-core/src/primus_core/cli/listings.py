@@ -6,7 +6,8 @@ from importlib import metadata
 from pathlib import Path
 
 from primus_core.backend.registry import require_backend
-from primus_core.config.load import load_experiment, load_preset
+from primus_core.config.assemble import load_preset
+from primus_core.config.load import load_experiment
 from primus_core.config.presets import preset_files
 from primus_core.model.tensors import count_parameters
 from primus_core.terminal import count, print_table

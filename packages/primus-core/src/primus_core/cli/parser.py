@@ -64,16 +64,30 @@ def build(backend: str | None) -> _Parser:
         "--dry-run", action="store_true", help="print the workers' plan, or the job's script and commands"
     )
 
+    for stage, module in (("pretrain", "pre_trainer"), ("posttrain", "post_trainer")):
+        # As AMD's Primus is run. Not argparse's own subcommands, which cannot stand where a file may.
+        child = train.commands[stage] = _Parser(
+            prog=f"{train.prog} {stage}", description=f"Train modules.{module} of a file of AMD's Primus"
+        )
+        child.add_argument("--config", dest="file", required=True, metavar="FILE", help="the experiment file")
+        child.add_argument("--dry-run", action="store_true", help="print the workers' plan")
+        child.set_defaults(handler="train:train", stage=stage)
+        child.epilog = _OVERRIDES
+    train.set_defaults(stage=None)
+    train.usage = f"{train.usage}\n       {train.prog} pretrain|posttrain --config FILE [options] [overrides]"
+
     config = root.command("config", "check and inspect an experiment")
     config.command(
         "check", "validate an experiment, on any machine", "config:check"
     ).with_experiment().with_json()
     config.command("show", "print the resolved experiment", "config:show").with_experiment().with_json()
-    explain = config.command("explain", "say where values came from", "config:explain")
+    explain = config.command("explain", "say where values came from", "explain:explain")
     explain.with_experiment("[KEY ...]").with_json()
     explain.add_argument(
         "keys", nargs="*", metavar="KEY", help="a key or section; default: every key that was set"
     )
+    convert = config.command("convert", "rewrite a file of AMD's Primus in the short form", "config:convert")
+    convert.with_experiment().add_argument("--to", metavar="FILE", help="a new file; default: print it")
 
     root.command("models", "list the presets", "listings:models").with_json()
     root.command(

@@ -3,7 +3,8 @@
 from argparse import Namespace
 
 from primus_core.backend.registry import require_backend
-from primus_core.config.load import load_experiment
+from primus_core.config.load import load_stage
+from primus_core.config.published import check_preset_fits_weights
 from primus_core.data.prepare import with_steps
 from primus_core.files import shown
 from primus_core.launch import train as launch
@@ -15,7 +16,8 @@ from primus_core.run.folder import choose_folder
 
 
 def train(arguments: Namespace) -> int:
-    experiment = sized(load_experiment(arguments.file, arguments.overrides, backend=arguments.backend))
+    experiment = sized(load_stage(arguments.file, arguments.overrides, arguments.backend, arguments.stage))
+    check_preset_fits_weights(experiment)
     if runs_elsewhere(experiment):
         return submit_training(experiment, choose_folder(experiment), dry_run=arguments.dry_run)
     experiment = with_steps(experiment)

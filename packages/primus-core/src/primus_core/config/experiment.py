@@ -7,6 +7,7 @@ from pydantic import Field, PrivateAttr, model_validator
 from primus_core.config.launch import Launch
 from primus_core.config.section import Conflict, Count, Fraction, Listed, NonNegative, Positive, Section, Size
 from primus_core.config.settings import Setting
+from primus_core.config.verdicts import Verdict
 from primus_core.errors import ConfigError
 from primus_core.model.description import Model
 
@@ -246,6 +247,7 @@ class Experiment(Section):
     _engines: dict[str, dict[str, Any]] = PrivateAttr(default_factory=dict)
     _history: dict[str, list[Setting]] = PrivateAttr(default_factory=dict)
     _notes: list[str] = PrivateAttr(default_factory=list)
+    _verdicts: dict[str, Verdict] = PrivateAttr(default_factory=dict)
 
     @model_validator(mode="after")
     def _check(self) -> Self:

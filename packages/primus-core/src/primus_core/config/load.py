@@ -1,32 +1,13 @@
-"""File, presets and overrides in; a checked Experiment out."""
+"""A file and a command line in; a checked Experiment out."""
 
 import os
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from pydantic import ValidationError
-from pydantic_core import ErrorDetails
-
-from primus_core.backend.registry import backend_names, default_backend, find_backend
-from primus_core.config import keys
-from primus_core.config.experiment import FORMAT_VERSION, Experiment
+from primus_core.amd import is_amd_file
+from primus_core.config.assemble import assemble
+from primus_core.config.experiment import Experiment
 from primus_core.config.layers import absolute, file_layers, override_layers
-from primus_core.config.names import Names
-from primus_core.config.native import convert
-from primus_core.config.presets import preset_layers
-from primus_core.config.problems import expected
-from primus_core.config.reader import read_file
-from primus_core.config.section import Conflict
-from primus_core.config.settings import Layer, Raw, Setting, raise_all
-from primus_core.errors import ConfigError, suggest
-from primus_core.model.description import Model
-
-type History = dict[str, list[Setting]]
-
-_PATHS = ("output", "data.files", "data.eval_files", "data.cache", "checkpoint.from")
-_PATHS_OR_IDS = ("model.from", "data.tokenizer", "data.dataset")
 
 
 def load_experiment(
@@ -36,196 +17,21 @@ def load_experiment(
 
     `backend` wins over the file's own, as `primus-<backend>` does.
     """
+    return load_stage(file, overrides, backend, None)
+
+
+def load_stage(
+    file: str | os.PathLike[str] | None, overrides: Sequence[str], backend: str | None, stage: str | None
+) -> Experiment:
+    """`stage` is `pretrain` or `posttrain`, where the command line has that word."""
     files = file_layers(absolute(Path(file), Path.cwd())) if file is not None else []
     flags = override_layers(overrides)
-    for layer in files:
-        _check_version(layer)
-    notes: list[str] = []
-    name = _choose_backend(files, flags, backend, notes)
-    names = Names(name, find_backend(name))
-    own = [
-        *(names.resolve(layer) for layer in files),
-        _environment_layer(),
-        *(names.resolve(layer, command_line=True) for layer in flags),
-    ]
-    raise_all(names.problems)
+    if is_amd_file(files):
+        from primus_core.amd.read import read
 
-    chosen, bases = _model_layers(own)
-    if file is None and chosen == {"model.preset": "tiny", "model.from": None}:
-        starter = read_file(Path(__file__).with_name("starter.yaml"))
-        bases.append({key: replace(value, where="default with no file") for key, value in starter.items()})
-    bases = [names.resolve(layer) for layer in bases]
-    raise_all(names.problems)
-    if not chosen["model.from"] and not any(
-        layer.get("data.files") or layer.get("data.dataset") for layer in (*bases, *own)
-    ):
-        # A preset's tokenizer is a download, which built-in text and mock data can do without.
-        for layer in bases:
-            layer.pop("data.tokenizer", None)
-
-    history = _merge([*bases, *own])
-    values = {key: _anchored(key, settings[-1]) for key, settings in history.items()}
-    values |= chosen | {"backend": name} | _length(own, notes)
-    engines = _engine_settings(values, history, names, notes)
-    experiment = _validate(values, history, names.problems)
-    experiment._engines, experiment._history, experiment._notes = engines, history, notes
+        return read(files, flags, backend, stage)
+    experiment = assemble(files, flags, backend)
+    if stage and (stage == "pretrain") != (experiment.train.task == "pretrain"):
+        problem = f"this is {experiment.train.task}, which `train {stage}` does not run. Use `train FILE`."
+        raise experiment.error(problem, "train.task")
     return experiment
-
-
-def load_preset(name: str) -> Model:
-    """Only the model, which is quicker than a whole experiment."""
-    names = Names("", None)
-    _, layers = preset_layers(Setting(name, "command line", Path.cwd(), "model"))
-    history = _merge([names.resolve(layer) for layer in layers])
-    values = {key: settings[-1].value for key, settings in history.items() if key.startswith("model.")}
-    return _validate(values, history, names.problems).model
-
-
-def _check_version(layer: Layer) -> None:
-    version = layer.get("version")
-    if version and str(version.value).isdecimal() and int(version.value) > FORMAT_VERSION:
-        raise version.error(f"this Primus reads files up to version {FORMAT_VERSION}. Upgrade primus-core.")
-
-
-def _last(key: str, layers: list[Layer]) -> Setting | None:
-    return next((layer[key] for layer in reversed(layers) if key in layer), None)
-
-
-def _choose_backend(files: list[Layer], flags: list[Layer], command: str | None, notes: list[str]) -> str:
-    setting = _last("backend", files + flags)
-    if setting is None or setting.value is None:
-        return command or default_backend()
-    if setting.value not in backend_names():
-        hint = suggest(str(setting.value), backend_names())
-        raise setting.error(f"expected one of {', '.join(backend_names())}; got {setting.value!r}.{hint}")
-    if command and command != setting.value:
-        if _last("backend", flags):
-            raise setting.error(f"primus-{command} runs {command}. Use primus-{setting.value} or primus.")
-        notes.append(f"{setting.where} names the backend {setting.value}, and this command runs {command}")
-        for layer in files:
-            layer.pop("backend", None)
-    return command or str(setting.value)
-
-
-def _length(layers: list[Layer], notes: list[str]) -> dict[str, Raw]:
-    """Steps in a stronger layer take back the epochs of a weaker one."""
-    for layer in reversed(layers):
-        steps, epochs = layer.get("train.steps"), layer.get("train.epochs")
-        if epochs and epochs.value is not None:
-            if steps:
-                notes.append(f"{steps.where}: train.steps has no effect beside train.epochs")
-            break
-        if steps:
-            return {"train.epochs": None}
-    return {}
-
-
-def _environment_layer() -> Layer:
-    value = os.environ.get("PRIMUS_DETERMINISTIC")
-    setting = Setting(value, "environment", Path.cwd(), "PRIMUS_DETERMINISTIC")
-    return {"train.deterministic": setting} if value else {}
-
-
-def _model_layers(own: list[Layer]) -> tuple[dict[str, str | None], list[Layer]]:
-    """The preset or Hugging Face model that the strongest layer names, and the layers that it brings."""
-    preset: Setting | None = Setting("tiny", "default", Path(__file__).parent, "model.preset")
-    source: Setting | None = None
-    for layer in own:
-        named, hub = layer.get("model.preset"), layer.get("model.from")
-        if named and hub and named.value and hub.value:
-            raise hub.error(f"a model has a preset or a `from`, not both ({named.where} names a preset)")
-        if hub:
-            source = hub if hub.value else None
-        if named:
-            preset, source = (named, None) if named.value else (None, source)
-    if source:
-        from primus_core.model.huggingface import imported_layer
-
-        location = _anchored("model.from", source)
-        return {"model.preset": None, "model.from": location}, [imported_layer(source, location)]
-    name, layers = preset_layers(preset) if preset else (None, [])
-    return {"model.preset": name, "model.from": None}, layers
-
-
-def _merge(layers: list[Layer]) -> History:
-    history: History = {}
-    for layer in layers:
-        for key, setting in layer.items():
-            if key in keys.sections():  # `section: null` switches an optional section off
-                history = {k: v for k, v in history.items() if not k.startswith(key + ".")}
-            history.pop(key.rpartition(".")[0], None)
-            history.setdefault(key, []).append(setting)
-    return history
-
-
-def _anchored(key: str, setting: Setting) -> Raw:
-    """The value, with paths made absolute from the file that names them."""
-
-    def anchor(value: Raw) -> Raw:
-        if isinstance(value, list):
-            return [anchor(item) for item in value]
-        if isinstance(value, dict):
-            return {name: anchor(item) if name == "path" else item for name, item in value.items()}
-        return str(absolute(value, setting.folder)) if isinstance(value, str) else value
-
-    value = setting.value
-    if key in _PATHS_OR_IDS and isinstance(value, str) and value != "bytes":
-        is_path = value.startswith((".", "~")) or absolute(value, setting.folder).exists()
-        return anchor(value) if is_path else value
-    return anchor(value) if key in _PATHS else value
-
-
-def _engine_settings(
-    values: dict[str, Raw], history: History, names: Names, notes: list[str]
-) -> dict[str, dict[str, Any]]:
-    """Take the engines' own sections out of `values`, and type the one that will run."""
-    engines: dict[str, dict[str, Any]] = {}
-    for key in [key for key in values if key.partition(".")[0] in backend_names()]:
-        engine, _, name = key.partition(".")
-        value = values.pop(key)
-        if engine == names.name and names.backend:
-            if value is None:
-                continue
-            try:
-                value = convert(names.schema[name], history[key][-1])
-            except ConfigError as problem:
-                names.problems.append(problem)
-        engines.setdefault(engine, {})[name] = value
-    notes += [
-        f"the settings under `{engine}:` are for another backend, and are not used"
-        for engine in engines
-        if engine != names.name
-    ]
-    return engines
-
-
-def _validate(values: dict[str, Raw], history: History, problems: list[ConfigError]) -> Experiment:
-    # `null` takes back what a weaker layer set, where the schema has a way to work the value out.
-    derived = {"model.num_kv_heads", "model.head_dim"}
-    values = {k: v for k, v in values.items() if v is not None or not (k in derived or k.startswith("env."))}
-    try:
-        experiment = Experiment.model_validate(keys.nest(values))
-    except ValidationError as error:
-        # A list entry that fits neither of its forms is reported once, for the form it resembles.
-        details = [d for d in error.errors() if d["loc"][-1:] != ("str",) or not isinstance(d["input"], dict)]
-        problems += [_placed(detail, history) for detail in details]
-    raise_all(problems)
-    return experiment
-
-
-def _placed(error: ErrorDetails, history: History) -> ConfigError:
-    parts = [str(part) for part in error["loc"]]
-    cause = error.get("ctx", {}).get("error")
-    if isinstance(cause, Conflict):
-        places = [history[key][-1] for name in cause.keys if (key := ".".join([*parts, name])) in history]
-        # Blame the user's value rather than the preset's.
-        places.sort(key=lambda setting: setting.where.startswith("preset "))
-        return places[0].error(str(cause)) if places else ConfigError(f"{'.'.join(parts)}: {cause}")
-    for end in range(len(parts), 0, -1):
-        if (key := ".".join(parts[:end])) in history:
-            inside = [part for part in parts[end:] if not part[0].isupper() and part != "str"]
-            entry = "".join(
-                f"entry {int(part) + 1}: " if part.isdecimal() else f"{part}: " for part in inside
-            )
-            return history[key][-1].error(entry + expected(error))
-    return ConfigError(f"{'.'.join(parts)}: {expected(error)}")

@@ -57,6 +57,8 @@ class Names:
         head, _, rest = key.partition(".")
         if key == "model" and isinstance(setting.value, str):
             return "model.preset", setting
+        if command_line and key in self.aliases and isinstance(setting.value, str):
+            return self._native(key, setting)  # such as Megatron's `--optimizer muon`
         if key in keys.sections() or key == "env" or (not rest and key in backend_names()):
             return self._section(key, setting)
         if key in keys.fields() or head == "env":

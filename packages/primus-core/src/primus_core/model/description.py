@@ -17,7 +17,8 @@ class Model(Section):
     preset: str | None = None
     """A name from `primus models`, or a preset file. `tiny` when neither this nor `from` is given."""
     from_: str | None = Field(None, alias="from")
-    """A Hugging Face folder or id that gives the shape, the first weights and the tokenizer."""
+    """A Hugging Face folder or id that gives the shape, the first weights and the tokenizer. A `preset` beside
+    it gives the shape with no download, and `train` checks that the two agree."""
     init: Literal["portable", "native"] = "native"
     """`portable` draws each tensor from the seed and its name, the same on every engine and layout.
     `native` is the engine's own initialiser, which is quicker for large models."""

@@ -42,6 +42,8 @@ def experts(request: Request) -> dict[str, Any]:
 def grouped_product(experiment: Experiment, device: str) -> tuple[str, str]:
     """The implementation, and the reason for it."""
     own = experiment.native
+    if own.get("capacity_factor", -1) > 0:
+        return "dense", "maxtext.capacity_factor limits each expert's tokens, and drops the rest"
     if not own.get("sparse_matmul", True):
         return "dense", "maxtext.sparse_matmul is off, so every expert sees every token"
     if own.get("use_tokamax_gmm"):
@@ -60,6 +62,11 @@ def _check_switches(request: Request) -> None:
     tokamax, ring = own.get("use_tokamax_gmm"), own.get("use_ring_of_experts")
     clashes = (
         ("megablox", own.get("megablox"), "this is a TPU kernel, which other devices only interpret"),
+        (
+            "capacity_factor",
+            own.get("capacity_factor", -1) > 0 and own.get("sparse_matmul", True),
+            "only `sparse_matmul: false` drops tokens",
+        ),
         ("use_tokamax_gmm", tokamax and not own.get("sparse_matmul", True), "this needs sparse_matmul"),
         ("use_tokamax_gmm", tokamax and request.machine.vendor != "nvidia", "this needs an NVIDIA GPU"),
         ("use_tokamax_gmm", tokamax and request.precision != "bf16", "this needs train.precision bf16"),

@@ -12,7 +12,10 @@ REMAT_TENSORS = (
     *("mlpwi_0", "mlpwi_1", "mlpwo", "moe_mlpwi_0", "moe_mlpwi_1", "moe_mlpwo"),
 )
 CALIBRATION = tuple(f"{part}_quantization_calibration_method" for part in ("weight", "act", "bwd"))
-EXPERTS = ("sparse_matmul", "megablox", "use_tokamax_gmm", "use_ring_of_experts", "float32_gate_logits")
+EXPERTS = (
+    *("sparse_matmul", "capacity_factor", "megablox", "use_tokamax_gmm", "use_ring_of_experts"),
+    "float32_gate_logits",
+)
 _ACCEPTED = (
     *("attention", "scan_layers", "remat_policy", *REMAT_TENSORS),
     *("num_vocab_tiling", "vocab_tiling_ag_once", "ce_bf16_logits_residual", "use_iota_embed"),
@@ -39,7 +42,7 @@ _KEYS = {
     "use optimizer.cooldown_steps": "wsd_*",
     "use train.seed": "*data_shuffl*",
     "use model.moe.balance_loss": "load_balance_loss_weight",
-    "no token is ever dropped": "capacity_factor *ragged_buffer_factor",
+    "the sparse path drops no token": "*ragged_buffer_factor",
     "use model.rope_scaling": "rope_*",
     "use parallel.shard and parallel.shard_ranks": (
         "?c?_data_parallelism ?c?_fsdp*_parallelism shard_optimizer_over_data"

@@ -8,12 +8,13 @@ from primus_core.config.experiment import Experiment
 from primus_core.config.layout import smallest_world
 from primus_core.config.load import load_experiment
 from primus_core.errors import ConfigError
+from primus_core.launch.place import sized
 from primus_core.projection.hardware import Hardware, load_hardware
 from primus_core.projection.job import Job
 
 
 def read_inputs(arguments: Namespace, timed: bool) -> tuple[Experiment, int, Hardware, Backend]:
-    experiment = load_experiment(arguments.file, arguments.overrides, backend=arguments.backend)
+    experiment = sized(load_experiment(arguments.file, arguments.overrides, backend=arguments.backend))
     hardware, launch, train = load_hardware(arguments.hardware or "h100"), experiment.launch, experiment.train
     if train.kernels == "stock":
         raise experiment.error(

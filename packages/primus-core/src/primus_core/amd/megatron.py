@@ -1,0 +1,265 @@
+"""The overrides of `framework: megatron` and `megatron_bridge`."""
+
+import re
+from dataclasses import replace
+
+from primus_core.amd import megatron_inputs, megatron_outputs
+from primus_core.amd.job import Framework, Job
+from primus_core.config.experiment import Experiment
+
+_DEFAULTS = {
+    "bf16": "true",
+    "micro_batch_size": "2",
+    "global_batch_size": "128",
+    "seq_length": "4096",
+    "lr": "2.5e-4",
+    "min_lr": "2.5e-5",
+    "lr_warmup_iters": "0",
+    "weight_decay": "0.01",
+    "save_interval": "20000",
+    "eval_iters": "32",
+    "eval_interval": "2000",
+    "disable_wandb": "true",
+}
+_TUNING_DEFAULTS = {
+    "stage": "sft",
+    "train_iters": "1000",
+    "micro_batch_size": "1",
+    "seq_length": "2048",
+    "lr": "1e-5",
+    "min_lr": "0",
+    "lr_warmup_iters": "50",
+    "weight_decay": "0.1",
+    "save_interval": "100",
+    "eval_iters": "10",
+    "eval_interval": "50",
+    "sft_dataset_name": "tatsu-lab/alpaca",
+    "enable_packed_sequences": "false",
+    "lora.dim": "32",
+    "lora.alpha": "32",
+}
+
+_RENAMED = {
+    "train_iters": "train.steps",
+    "global_batch_size": "train.global_batch_size",
+    "micro_batch_size": "train.micro_batch_size",
+    "seed": "train.seed",
+    "seq_length": "data.seq_length",
+    "data_cache_path": "data.cache",
+    "tokenizer_model": "data.tokenizer",
+    "max_position_embeddings": "model.max_positions",
+    "num_layers": "model.num_layers",
+    "init_method_std": "model.init_std",
+    "lr": "optimizer.lr",
+    "min_lr": "optimizer.min_lr",
+    "lr_warmup_iters": "optimizer.warmup_steps",
+    "lr_decay_iters": "optimizer.decay_steps",
+    "weight_decay": "optimizer.weight_decay",
+    "adam_beta1": "optimizer.beta1",
+    "adam_beta2": "optimizer.beta2",
+    "adam_eps": "optimizer.eps",
+    "clip_grad": "optimizer.clip_grad",
+    "tensor_model_parallel_size": "parallel.tensor",
+    "pipeline_model_parallel_size": "parallel.pipeline",
+    "context_parallel_size": "parallel.context",
+    "expert_model_parallel_size": "parallel.expert",
+    "save_interval": "checkpoint.every",
+    "eval_iters": "eval.steps",
+    "eval_interval": "eval.every",
+    "log_interval": "log.every",
+    "log_avg_skip_iterations": "log.skip_steps",
+    "norm_epsilon": "model.norm_eps",
+    "layernorm_epsilon": "model.norm_eps",
+    "finetune_lr": "optimizer.lr",
+}
+
+_IDLE = {
+    "this tunes DeepEP or Primus-Turbo, which are not used": (
+        "use_turbo_deepep turbo_deepep_* turbo_sync_free_moe_stage moe_flex_dispatcher_backend "
+        "moe_enable_deepep use_turbo_autotune turbo_*gemm_backend"
+    ),
+    "this tunes Transformer Engine, which is not used": (
+        "no_fp8_weight_transpose_cache disable_delayed_scaling_patches comm_overlap_config"
+    ),
+    "this picks among kernels for the same mathematics, and the tuned path has its own": (
+        "moe_use_legacy_grouped_gemm moe_use_fused_router_with_aux_score use_turbo_gemm use_flash_attn "
+        "use_turbo_parallel_linear use_turbo_fused_act_with_probs fused_ce_mode "
+        "use_fla_fused_* use_fla_triton_* use_fla_short_conv"
+    ),
+    "Primus reads the data itself, with no loader to tune": (
+        "num_workers create_attention_mask_in_dataloader dataloader_type mmap_bin_files"
+    ),
+    "the run ends with an evaluation, and has no separate test": "test_data_path",
+    "the average step time covers the whole run": "log_avg_reset_interval",
+    "no stage is run ahead to warm it up": "pp_warmup",
+    "stages pass activations on in the run's precision": "pipeline_dtype",
+    "the model comes from `model`, and Megatron-Bridge's recipes are not used": "flavor",
+}
+
+_LACKING = {
+    "attention in FP8 is not supported": "enable_turbo_attention_float8",
+    "multi-token prediction is not supported": "mtp_num_layers",
+    "fp16 and fp4 are not supported. Use bf16 or fp8": "fp16 fp4",
+    "flash-linear-attention's data order is not supported. Use train_data_path": "use_fla_data",
+    "Megatron-Bridge's placing of BOS tokens is not supported": "sft_bridge_compat_inline_bos",
+    "pretraining rows are not split at documents": "reset_position_ids reset_attention_mask",
+}
+
+_OUR_KERNELS = (
+    "enable_primus_turbo use_turbo_attention use_turbo_grouped_gemm use_turbo_grouped_mlp use_turbo_rms_norm"
+)
+_STOCK_FUSIONS = (
+    "cross_entropy_loss_fusion masked_softmax_fusion apply_rope_fusion bias_*_fusion attention_softmax_in_fp32 "
+    "moe_permute_fusion moe_router_fusion moe_grouped_gemm moe_router_dtype moe_shared_expert_overlap "
+    "moe_token_dispatcher_type"
+)
+
+
+def _rules(job: Job) -> None:
+    _precision(job)
+    megatron_inputs.judge(job)
+    draft = job.experiment()
+    _architecture(job, draft)
+    _kernels(job, draft)
+    _recompute(job)
+    _layout(job, draft)
+    _optimizer(job)
+    megatron_outputs.judge(job, draft)
+
+
+def _precision(job: Job) -> None:
+    recipe, named = job.read("fp8_recipe", "text"), job.read("precision_config", "text", "bf16_mixed")
+    if job.raw("fp8") not in (None, "hybrid", "e4m3"):
+        job.refuse("fp8", f"expected hybrid, e4m3 or null; got {job.raw('fp8')!r}")
+    elif job.raw("fp8"):
+        job.set("fp8", {"train.precision": "mxfp8" if recipe == "mxfp8" else "fp8"})
+        if recipe == "delayed":
+            job.differs(
+                "fp8_recipe", {}, "FP8 takes its scales from the present step, and not from a history"
+            )
+        job.require("fp8_recipe", "tensorwise mxfp8", "FP8 has one scale for each tensor. Use tensorwise")
+    elif "fp8" in named and "mxfp8" not in named:
+        job.differs(
+            "precision_config", {"train.precision": "fp8"}, "FP8 takes its scales from the present step"
+        )
+    elif "train.precision" not in job.verdicts["model"].sets:
+        job.set("bf16", {"train.precision": "bf16" if job.on("bf16") else "fp32"})
+    if not job.raw("fp8"):
+        job.idle("fp8_*", "fp8 is off")
+    job.require("precision_config", "bf16_mixed", "expected bf16_mixed, or one of the FP8 recipes")
+    job.agree("bf16 fp8")
+
+
+def _architecture(job: Job, draft: Experiment) -> None:
+    model = draft.model
+    plain = job.read("multi_latent_attention", "bool") is False and model.latent_attention
+    if plain:
+        # Megatron applies YaRN only inside latent attention.
+        parts = {"model.latent_attention": None, "model.rope_scaling": None}
+        job.set("multi_latent_attention", parts, "plain attention, with unscaled rotary positions")
+    elif job.on("multi_latent_attention") and not model.latent_attention:
+        job.refuse("multi_latent_attention", "this model has no latent attention. Give kv_lora_rank too")
+    job.agree("multi_latent_attention")
+    if model.moe:
+        job.copy("moe_router_force_load_balancing", "model.moe.force_balance")
+        _expert_layers(job, draft)
+    job.idle("moe_router_force_load_balancing moe_layer_freq", "this model has no experts")
+    if model.rope_scaling and model.rope_scaling.type == "yarn" and not plain:
+        job.copy("original_max_position_embeddings", "model.rope_scaling.original_positions")
+    job.idle("original_max_position_embeddings", "only YaRN reads this, and this model has none")
+    if spec := job.raw("spec"):
+        stack = str(spec[-1] if isinstance(spec, list) else spec).rpartition(" ")[2]
+        if stack in ("mamba_stack_spec", "hybrid_stack_spec") and (model.mamba or model.delta_net):
+            job.set("spec", {}, "the preset describes these layers, and no module is imported")
+        else:
+            job.refuse("spec", f"layers are not imported from a module ({stack}). Use the keys under `model`")
+    job.agree("spec")
+    _sinks(job)
+
+
+def _expert_layers(job: Job, draft: Experiment) -> None:
+    pattern = str(job.raw("moe_layer_freq") or "").replace(" ", "")
+    first = re.fullmatch(r"\(?\[0\]\*(\d+)\+\[1\]\*(\d+)\)?", pattern)
+    if pattern == "1":
+        job.set("moe_layer_freq", {"model.moe.dense_layers": 0, "model.moe.every": 1})
+    elif first and int(first[1]) + int(first[2]) == draft.model.num_layers:
+        job.set("moe_layer_freq", {"model.moe.dense_layers": first[1], "model.moe.every": 1})
+    expected = f"expected 1, or [0]*A+[1]*B where A + B is {draft.model.num_layers}. Or use model.moe.every"
+    job.require("moe_layer_freq", "", expected)
+
+
+def _sinks(job: Job) -> None:
+    if job.read("use_sink_attention", "bool") is not None:
+        job.set("use_sink_attention", {"model.attention_sinks": job.on("use_sink_attention")})
+    if job.on("use_sink_attention") and (window := job.read("sink_sliding_window", "int")) is not None:
+        alternate = job.read("sink_window_even_layers_only", "bool", True)
+        mixers = ["attention"] if not window else ["sliding", "attention"] if alternate else ["sliding"]
+        job.set("sink_sliding_window", {"model.window": window or None, "model.mixers": mixers})
+        job.agree("sink_window_even_layers_only")
+    job.idle("sink_sliding_window sink_window_*", "this needs use_sink_attention and sink_sliding_window")
+
+
+def _kernels(job: Job, draft: Experiment) -> None:
+    if draft.train.kernels == "stock":
+        job.idle(_OUR_KERNELS, "train.kernels is stock")
+        job.to_engine(_STOCK_FUSIONS)
+    for key in job.pending(_OUR_KERNELS):
+        if job.on(key):
+            job.set(key, {}, "the tuned path's own kernels, which are on by default")
+    job.idle(_OUR_KERNELS, "the tuned path's kernels stand in for Transformer Engine's too")
+    job.idle(f"{_STOCK_FUSIONS} cross_entropy_fusion_impl", "the tuned path has its own kernel for this")
+    if job.raw("transformer_impl") == "transformer_engine":
+        job.differs("transformer_impl", {}, "the tuned layers take the place of Transformer Engine's")
+
+
+def _recompute(job: Job) -> None:
+    kind, details = job.raw("recompute_granularity"), "recompute_method recompute_num_layers"
+    if kind == "full" and job.read("recompute_num_layers", "int") == 0:
+        job.set("recompute_granularity", {"train.recompute": "none"}, "recompute_num_layers is 0")
+        job.agree(details)
+        return
+    job.copy("recompute_granularity", "train.recompute")
+    if job.experiment().train.recompute != "full":
+        job.idle(details, "only full recomputation reads this")
+
+
+def _layout(job: Job, draft: Experiment) -> None:
+    fsdp = next((key for key in ("use_torch_fsdp2", "use_megatron_fsdp") if job.on(key)), None)
+    if fsdp and draft.backend != "megatron":
+        job.set(fsdp, {"parallel.shard": "weights"})
+    elif fsdp:
+        job.differs(
+            fsdp,
+            {"parallel.shard": "optimizer"},
+            "only the optimizer's state is split, so each rank needs room for all its weights and gradients. "
+            "`primus project memory` says whether they fit, and `--backend titan` has FSDP.",
+        )
+    if fsdp:
+        job.idle("use_distributed_optimizer data_parallel_sharding_strategy", f"{fsdp} decides what is split")
+    job.agree("use_torch_fsdp2 use_megatron_fsdp")
+    stages = "virtual_pipeline_model_parallel_size num_virtual_stages_per_pipeline_rank"
+    if draft.parallel.pipeline == 1:
+        job.idle(f"{stages} pipeline_model_parallel_layout", "there is one pipeline stage")
+    for key in job.pending(stages):
+        job.copy(key, "parallel.virtual_stages")
+    if draft.parallel.tensor == 1:
+        job.idle("sequence_parallel", "there is one tensor-parallel rank")
+    if job.on("ddp_average_in_collective"):
+        job.idle("ddp_average_in_collective", "gradients are summed, and divided once by the count of tokens")
+
+
+def _optimizer(job: Job) -> None:
+    lower = "optimizer state and its gradients are always fp32. Set this to fp32, which takes more memory"
+    states = "exp_avg_dtype exp_avg_sq_dtype main_grads_dtype main_params_dtype"
+    if job.on("use_precision_aware_optimizer"):
+        job.require(states, "fp32", lower)
+    job.idle(states, "use_precision_aware_optimizer is off")
+    job.idle("use_precision_aware_optimizer", "with its state in fp32, this is plain AdamW")
+
+
+MEGATRON = Framework("megatron", _DEFAULTS, _RENAMED, _IDLE, _LACKING, _rules, _TUNING_DEFAULTS)
+BRIDGE = replace(
+    MEGATRON,
+    defaults=_DEFAULTS | {"weight_decay": "0.1", "disable_wandb": "false"},
+    tuning_defaults=_TUNING_DEFAULTS | {"sft_dataset_name": "rajpurkar/squad"},
+)

@@ -1,0 +1,76 @@
+"""AMD's names for models, which differ by framework, as our presets."""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from primus_core.amd.job import Job
+from primus_core.config.presets import preset_files, preset_layers
+from primus_core.errors import suggest
+
+# A preset, and what differs from it.
+type Variant = tuple[str, dict[str, Any]]
+
+# Names that spelling alone does not place.
+_OTHER_NAMES: dict[str, Variant] = {
+    "deepseek_v2_16B": ("deepseek_v2_lite", {}),
+    # TorchTitan files all three sizes under V3.
+    "deepseek_v3_16b": ("deepseek_v2_lite", {}),
+    "deepseek_v3_236b": ("deepseek_v2", {}),
+    "deepseek_v3_671b": ("deepseek_v3", {}),
+    "deepseek_r1_distill_qwen_1.5B": (
+        "qwen2.5_1.5B",
+        {
+            "model.tie_embeddings": False,
+            "model.rope_theta": 10000,
+            "data.tokenizer": "deepseek-ai/DeepSeek-R1-Distill-Qwen-1.5B",
+        },
+    ),
+    "llama4_17Bx16E": ("llama4_17B16E", {}),
+    "llama4_17Bx128E": ("llama4_17B128E", {}),
+    "mamba_130M": ("mamba2_130M", {}),
+    "mamba_370M": ("mamba2_370M", {}),
+    "mixtral_8x7B_v0.1": ("mixtral_8x7B", {}),
+    "mixtral_8x22B_v0.1": ("mixtral_8x22B", {}),
+    "qwen3_235B_A22B_4layer": ("qwen3_235B_A22B", {"model.num_layers": 4}),
+}
+
+
+def choose(job: Job) -> None:
+    written = job.read("model", "text")
+    stem = re.sub(r"\.ya?ml$", "", written)
+    name = re.sub(r"(?i)-fp8$", "", stem)
+    known: dict[str, Variant] = {each: (each, {}) for each in preset_files(Path.cwd())} | _OTHER_NAMES
+    found = next((entry for each, entry in known.items() if _plain(each) == _plain(name)), None)
+    if found is None and job.typed("model") and Path(written).is_file():
+        found = written, {}
+    if found is None:
+        hint = suggest(name, (each for each in known if _family(each) == _family(name)))
+        job.refuse("model", f"there is no model {name!r} here.{hint} `primus models` lists the presets.")
+        return
+    preset, changes = found
+    precision = {"train.precision": "fp8"} if name != stem else {}
+    job.set("model", {"model.preset": preset, **changes, **precision})
+
+
+def take_published_weights(job: Job) -> None:
+    """A preset names its tokenizer, and that repository usually holds its weights as well."""
+    chosen = job.values_of("model")
+    name, layers = preset_layers(replace(job.given["model"], value=chosen["model.preset"]))
+    tokenizer = layers[-1].get("data.tokenizer")
+    source = chosen.get("data.tokenizer") or (tokenizer.value if tokenizer else "")
+    if _family(name) in source.lower():
+        job.set("model", chosen | {"model.from": source}, "the published weights")
+    elif job.typed("model"):
+        job.differs("model", chosen, "no weights are named, so fine-tuning starts from random ones")
+    else:
+        job.refuse_missing("hf_path", "fine-tuning this model needs the folder or id of its weights")
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[._-]", "", name).lower()
+
+
+def _family(name: str) -> str:
+    return re.split(r"[^a-z]", name.lower())[0]

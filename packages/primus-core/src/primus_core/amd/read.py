@@ -1,0 +1,171 @@
+"""From a file's layers and the command line to an Experiment, with a verdict on every key."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from primus_core.amd import RUN_FOLDER, maxtext, megatron, models, titan
+from primus_core.amd.job import TRAINER_PRESET, Framework, Job
+from primus_core.backend.registry import backend_names, find_backend
+from primus_core.config import keys
+from primus_core.config.experiment import Experiment
+from primus_core.config.names import Names
+from primus_core.config.settings import Layer, Setting, raise_all
+from primus_core.config.verdicts import Refused
+from primus_core.errors import ConfigError, suggest
+
+FRAMEWORKS = {
+    "megatron": megatron.MEGATRON,
+    "megatron_bridge": megatron.BRIDGE,
+    "torchtitan": titan.TORCHTITAN,
+    "maxtext": maxtext.MAXTEXT,
+}
+_MODULES = {"pretrain": "pre_trainer", "posttrain": "post_trainer"}
+_MODULE_KEYS = ("framework", "config", "model", "overrides")
+_TRAINERS = ("pre_trainer", "pretrain_trainer", "post_trainer", "sft_trainer")
+_OFF = "false no off 0 0.0 none"
+
+
+def read(layers: list[Layer], flags: list[Layer], command: str | None, stage: str | None) -> Experiment:
+    """`command` is the backend that the command chose, and `stage` the word after `train`, if any."""
+    top = {key: setting for layer in layers for key, setting in layer.items()}
+    name, module = _take_module(top, stage)
+    framework = _framework(name, module)
+    job = Job(framework.backend, command)
+    _gather(job, framework, name, top, module, flags)
+    problems = []
+    try:
+        _judge(job, framework)
+        experiment = job.experiment()
+    except ConfigError as problem:
+        problems.append(problem)
+    verdicts = {key: job.verdicts[key] for key in job.given if key in job.verdicts}
+    refusals = [each.setting.error(each.why) for each in verdicts.values() if each.status == "refused"]
+    try:
+        raise_all(refusals or problems)
+    except ConfigError as error:
+        raise Refused(str(error), verdicts) from None
+    idle = [key for key, each in verdicts.items() if each.status == "no effect"]
+    if own := [key for key in idle if job.given[key].where != TRAINER_PRESET]:
+        job.notes.append(f"these have no effect here, and `config explain` says why: {', '.join(own)}")
+    experiment._notes += job.notes
+    experiment._verdicts = verdicts
+    return experiment
+
+
+def _take_module(top: Layer, stage: str | None) -> tuple[str, Layer]:
+    """Remove the modules from `top`, and return the name and the keys of the one to run."""
+    anywhere = next(iter(top.values()))
+    modules: dict[str, Layer] = {}
+    for key in [key for key in top if key.partition(".")[0] == "modules"]:
+        setting = top.pop(key)
+        name, _, rest = key.removeprefix("modules").lstrip(".").partition(".")
+        if name not in _MODULES.values() or not rest:
+            hint = "" if name in _MODULES.values() else suggest(name, _MODULES.values())
+            raise setting.error(f"expected the keys of modules.pre_trainer or modules.post_trainer.{hint}")
+        if (head := rest.partition(".")[0]) not in _MODULE_KEYS:
+            hint = suggest(head, _MODULE_KEYS) or f" A module has: {', '.join(_MODULE_KEYS)}."
+            raise replace(setting, spelling=f"modules.{name}.{head}").error(f"unknown key.{hint}")
+        modules.setdefault(name, {})[rest] = setting
+    file = anywhere.where.rpartition(":")[0]
+    commands = " or ".join(f"`train {word} --config FILE`" for word in _MODULES if _MODULES[word] in modules)
+    if not modules:
+        raise ConfigError(f"{file}: a file of AMD's Primus needs modules.pre_trainer or modules.post_trainer")
+    if stage and _MODULES[stage] not in modules:
+        raise ConfigError(
+            f"{file}: {stage} runs modules.{_MODULES[stage]}, and there is none. Use {commands}."
+        )
+    if not stage and len(modules) > 1:
+        raise ConfigError(f"{file}: this file has two modules. Choose one with {commands}.")
+    name = _MODULES[stage] if stage else next(iter(modules))
+    return name, modules[name]
+
+
+def _framework(name: str, module: Layer) -> Framework:
+    for key in ("framework", "model"):
+        if key not in module or not isinstance(module[key].value, str):
+            place = module.get(key) or next(iter(module.values()))
+            raise ConfigError(f"{place.where}: modules.{name}.{key}: needs a name")
+    if (named := module["framework"]).value not in FRAMEWORKS:
+        hint = suggest(named.value, FRAMEWORKS)
+        raise named.error(f"expected one of {', '.join(FRAMEWORKS)}; got {named.value!r}.{hint}")
+    return FRAMEWORKS[named.value]
+
+
+def _gather(job: Job, framework: Framework, name: str, top: Layer, module: Layer, flags: list[Layer]) -> None:
+    """Weakest first: the trainer preset, the file and the command line. Our own keys may stand in both."""
+    preset: Layer = {}
+    translated: Layer = {}
+    theirs = [key for key in top if key.partition(".")[0] in (*RUN_FOLDER, "platform")]
+    job.files = [preset, translated, {key: top[key] for key in top if key not in theirs}]
+    trainer = module["config"].value if "config" in module else None
+    tuning = name == "post_trainer" or "sft" in str(trainer)
+    if tuning and not framework.tuning_defaults:
+        raise module["framework"].error("fine-tuning in this format needs megatron or megatron_bridge")
+    for key, value in (framework.defaults | (framework.tuning_defaults if tuning else {})).items():
+        job.add(key, Setting(value, TRAINER_PRESET, Path.cwd(), key), preset)
+    if (overrides := module.pop("overrides", None)) and overrides.value:
+        raise overrides.error(f"expected a section of keys; got {overrides.value!r}")
+    for key, setting in ({key: top[key] for key in theirs} | module).items():
+        job.given.pop(key := key.removeprefix("overrides."), None)  # so that the file's order is kept
+        job.add(key, setting, translated)
+    for flag in flags:
+        home: Layer = {}
+        job.flags.append(home)
+        for typed, setting in flag.items():
+            key = typed.removeprefix(f"modules.{name}.").removeprefix("overrides.")
+            key = "model" if key == "model.preset" and setting.value else key
+            if key in job.given or not _is_ours(key, setting):
+                job.add(key, setting, home)
+            else:
+                home[key] = setting
+
+
+def _is_ours(key: str, setting: Setting) -> bool:
+    # `--optimizer muon` and `--profile true` are Megatron's keys, and not our sections.
+    emptied = key in keys.sections() and not setting.value
+    return emptied or key in keys.fields() or key.partition(".")[0] in ("env", *backend_names())
+
+
+def _judge(job: Job, framework: Framework) -> None:
+    job.set("framework", {"backend": framework.backend})
+    job.require(
+        "config",
+        " ".join(name + suffix for name in _TRAINERS for suffix in ("", ".yaml")),
+        f"the trainer presets are {', '.join(_TRAINERS)}. Put other settings under `overrides`",
+    )
+    if parts := [key for key in RUN_FOLDER if job.raw(key)]:
+        typed = [key for key in parts if job.typed(key)]
+        job.set((typed or parts)[-1], {"output": str(Path(*(job.read(key, "text") for key in parts)))})
+    job.judge(" ".join(RUN_FOLDER), "translated", "a part of `output`")
+    job.idle("platform platform.*", "the machine is described by the keys under `launch`")
+    job.idle("sink_level *_sink_level", "the console shows progress, and logs/ has each rank's whole output")
+    models.choose(job)
+    for key, target in framework.renamed.items():
+        job.copy(key, target)
+    for why, patterns in framework.idle.items():
+        job.idle(patterns, why)
+    for why, patterns in framework.lacking.items():
+        job.require(patterns, _OFF, why)
+    names = Names(framework.backend, find_backend(framework.backend))
+    # The rules look at the model, so its keys go first.
+    _ask_engine(job, names, [key for key in job.pending() if _changes_model(names, key)])
+    framework.rules(job)
+    _ask_engine(job, names, job.pending())
+
+
+def _changes_model(names: Names, key: str) -> bool:
+    target = names.aliases[key].neutral if key in names.aliases else ""
+    # Files give the last one for dense models too, where it must not switch the experts on.
+    return target.startswith("model.") and target != "model.moe.force_balance"
+
+
+def _ask_engine(job: Job, names: Names, left: list[str]) -> None:
+    """The keys that no table or rule knows are the engine's own, and its adapter judges them."""
+    for key in left:
+        setting, typed = job.given[key], job.typed(key)
+        names.problems.clear()
+        found = names.resolve({key if typed else f"{job.backend}.{key}": setting}, command_line=typed)
+        for problem in names.problems:
+            job.refuse(key, str(problem).removeprefix(str(setting.error(""))))
+        if not names.problems:
+            job.set(key, {target: each.value for target, each in found.items()}, status="applied")
