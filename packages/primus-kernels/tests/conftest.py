@@ -36,6 +36,23 @@ def _seeded_and_poisoned():
     torch.use_deterministic_algorithms(False)
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _interpreter_rounds_to_fp8():
+    """Its own conversion loses the carry when a mantissa rounds up, which can halve a value."""
+    from triton.runtime import interpreter
+
+    kinds, convert = {"fp8e4nv": torch.float8_e4m3fn, "fp8e5": torch.float8_e5m2}, interpreter._convert_float
+
+    def rounding(values, source, target, mode):
+        if target.name not in kinds:
+            return convert(values, source, target, mode)
+        return torch.tensor(values).to(kinds[target.name]).view(torch.uint8).numpy()
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(interpreter, "_convert_float", rounding)
+        yield
+
+
 @pytest.fixture
 def launches(monkeypatch):
     """The names of this package's Triton kernels that the test has launched so far."""

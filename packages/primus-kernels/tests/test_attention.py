@@ -81,7 +81,9 @@ def test_nothing_crosses_a_boundary(lengths, window, dim, dtype, impl, device, a
         return torch.cat([oracle(*part, sinks, window=window) for part in parts], 1)
 
     cu_seqlens = torch.tensor([0, *accumulate(lengths)], device=device, dtype=torch.int32)
-    inputs = draw(device, dtype, 1, sum(lengths), sum(lengths), 2, 1, dim, dim)
+    # A sink's gradient is one sum of terms of either sign, and a relative error in bf16 needs many such sums.
+    heads = 16 if dtype == torch.bfloat16 else 2
+    inputs = draw(device, dtype, 1, sum(lengths), sum(lengths), heads, heads // 2, dim, dim)
     assert_matches(partial(ours, window=window, cu_seqlens=cu_seqlens, impl=impl), one_by_one, *inputs)
 
 

@@ -32,6 +32,27 @@ def test_matches_fp64_with_idle_experts_and_spare_rows(rows, ends, dtype, impl, 
     )
 
 
+@pytest.mark.parametrize(
+    ("dtype", "rows", "ends"),
+    [
+        (torch.float32, 43, [0, 7, 7, 40]),
+        (torch.float32, 0, [0, 0]),
+        pytest.param(torch.bfloat16, 900, [0, 1, 300, 300, 877], marks=pytest.mark.gpu),
+    ],
+    ids=str,
+)
+def test_weight_gradients_go_into_the_given_buffers(dtype, rows, ends, impl, device, assert_close):
+    x, *weights, offsets = problem(device, dtype, rows, ends)
+    totals = [torch.ones_like(weight, dtype=torch.float32) for weight in weights]
+    exact = [each.detach().double().requires_grad_() for each in (x, *weights)]
+    upstream = torch.randn_like(x)
+    moe_experts(x, *weights, offsets, weight_grads=totals, impl=impl).backward(upstream)
+    oracle(*exact, offsets).backward(upstream.double())
+    assert [weight.grad for weight in weights] == [None, None]
+    for actual, expected in zip([x.grad + 1, *totals], exact, strict=True):
+        assert_close(actual, expected.grad + 1, {torch.float32: 1e-5, torch.bfloat16: 1.2e-2}[dtype])
+
+
 def test_a_broadcast_gradient(impl, device, assert_matches):
     inputs = problem(device, torch.float32, 9, [4, 9])
     assert_matches(lambda *x: moe_experts(*x, impl=impl).sum(), lambda *x: oracle(*x).sum(), *inputs)

@@ -49,9 +49,13 @@ def delta_inputs(device, dtype, batch, length, groups, heads, key_dim, value_dim
     return [x.to(device).requires_grad_() for x in (q, k, v, g, torch.rand(batch, length, heads))]
 
 
-def mamba_inputs(device, dtype, *shape):
-    C, B, x, _, dt = delta_inputs(device, dtype, *shape)
-    A, D = -torch.logspace(-2, -0.3, x.shape[2], device=device), torch.randn(x.shape[2], device=device) / 4
+def mamba_inputs(device, dtype, batch, length, groups, heads, *dims):
+    # A head's gradient for A is one sum of terms of either sign. A relative error needs many such sums, or it
+    # shows how near to zero the largest happened to fall.
+    copies = -(-16 // heads) if device.type == "cuda" else 1
+    C, B, x, _, dt = delta_inputs(device, dtype, batch, length, groups * copies, heads * copies, *dims)
+    A = -torch.logspace(-2, -0.3, heads, device=device).repeat(copies)
+    D = torch.randn(heads * copies, device=device) / 4
     return [x, dt, A.requires_grad_(), B, C, D.requires_grad_()]
 
 

@@ -8,7 +8,9 @@ from primus_kernels._adamw.op import adamw_step
 from primus_kernels._attention.op import attention
 from primus_kernels._causal_conv1d.op import causal_conv1d
 from primus_kernels._cross_entropy.op import linear_cross_entropy, linear_cross_entropy_into
+from primus_kernels._embedding_grad.op import accumulate_embedding_grad
 from primus_kernels._experts.op import moe_experts
+from primus_kernels._fp8.op import fp8_linear, fp8_swiglu_mlp
 from primus_kernels._norm.op import add_rms_norm, rms_norm
 from primus_kernels._permute.chunks import moe_reorder_chunks
 from primus_kernels._permute.op import moe_permute, moe_unpermute
@@ -27,6 +29,7 @@ from primus_kernels._weight_grad.op import accumulate_weight_grad
 __all__ = [
     "Choice",
     "MoePlan",
+    "accumulate_embedding_grad",
     "accumulate_weight_grad",
     "adamw_step",
     "add_rms_norm",
@@ -34,6 +37,8 @@ __all__ = [
     "causal_conv1d",
     "choices",
     "context_parallel_positions",
+    "fp8_linear",
+    "fp8_swiglu_mlp",
     "gated_delta_rule",
     "linear_cross_entropy",
     "linear_cross_entropy_into",

@@ -6,7 +6,7 @@ from primus_kernels import accumulate_weight_grad, adamw_step
 def build(device, tokens, real):
     """A weight gradient, then the update that uses it. The step number and the rate follow `tokens`."""
 
-    def function(state, grad_output, x, scale):
+    def function(grad_output, x, scale, *state):
         param, grad, exp_avg, exp_avg_sq = (part.clone() for part in state)
         low = torch.empty_like(param, dtype=x.dtype)
         accumulate_weight_grad(grad, grad_output, x)
@@ -17,7 +17,8 @@ def build(device, tokens, real):
         return param, exp_avg, exp_avg_sq, low
 
     grad_output, x = (torch.randn(tokens, 40, device=device, dtype=torch.bfloat16) for _ in range(2))
-    return function, [torch.rand(4, 40, 40, device=device), grad_output, x, torch.rand((), device=device)]
+    state = [torch.rand(40, 40, device=device) for _ in range(4)]
+    return function, [grad_output, x, torch.rand((), device=device), *state]
 
 
 CALLS = {"adamw_step": build}

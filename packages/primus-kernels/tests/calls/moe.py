@@ -48,6 +48,19 @@ def experts(device, tokens, real):
     return partial(moe_experts, impl="triton"), [*tensors, offsets]
 
 
+def expert_grads(device, tokens, real):
+    """The kernel behind `weight_grads`, which writes during the backward and so returns nothing to compare."""
+    outputs, inputs, dtype = (1536, 2048, torch.bfloat16) if real else (8, 8, torch.float32)
+
+    def function(dy, x, offsets):
+        total = torch.ones(3, outputs, inputs, device=device)
+        torch.ops.primus_kernels.add_expert_grads(total, dy, x, offsets)
+        return total
+
+    dy, x = (torch.randn(tokens, width, device=device, dtype=dtype) for width in (outputs, inputs))
+    return function, [dy, x, torch.tensor([1, 1, tokens - 1], device=device, dtype=torch.int32)]
+
+
 CALLS = {
     "moe_route_softmax": partial(route, "softmax"),
     "moe_route_grouped": partial(route, "sigmoid"),
@@ -55,4 +68,5 @@ CALLS = {
     "moe_permute_masked": partial(permute, True),
     "moe_reorder_chunks": reorder,
     "moe_experts": experts,
+    "moe_expert_grads": expert_grads,
 }

@@ -1,18 +1,39 @@
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from primus_kernels._experts import kernel, reference
 from primus_kernels._runtime.checks import check_dtype, check_same_device, check_shape
-from primus_kernels._runtime.chips import chip_of
+from primus_kernels._runtime.chips import cdiv, chip_of
 from primus_kernels._runtime.dispatch import Impl, use_triton
 from primus_kernels._runtime.library import define_op
 from primus_kernels._swiglu.op import swiglu
 
 
+class _Settings(NamedTuple):
+    tile: int
+    row_bytes: int  # of one column, in each step of the loop over an expert's rows
+    warps: int
+    stages: int
+
+
+# Two programs fit a processor, so that one adds to memory while the other multiplies.
+_SETTINGS = {
+    "default": _Settings(128, 128, 8, 3),
+    "amd": _Settings(128, 64, 4, 2),
+    "interpreter": _Settings(16, 64, 1, 1),
+}
+
+
 def moe_experts(
-    x: Tensor, gate_up_weight: Tensor, down_weight: Tensor, offsets: Tensor, *, impl: Impl = "auto"
+    x: Tensor,
+    gate_up_weight: Tensor,
+    down_weight: Tensor,
+    offsets: Tensor,
+    *,
+    weight_grads: tuple[Tensor, Tensor] | None = None,
+    impl: Impl = "auto",
 ) -> Tensor:
     """Apply each expert's SwiGLU MLP to its own rows of `x`, with two grouped matrix products.
 
@@ -23,6 +44,8 @@ def moe_experts(
         gate_up_weight: [experts, 2 * ffn, width], the gate's rows first.
         down_weight: [experts, width, ffn].
         offsets: int32 [experts], the row at which each expert ends. Later rows give zeros.
+        weight_grads: contiguous fp32 tensors shaped as the two weights. The backward adds their gradients to
+            these inside the product, unrounded, and returns none.
     """
     op = "moe_experts"
     if torch.is_autocast_enabled(x.device.type):
@@ -46,8 +69,45 @@ def moe_experts(
         raise ValueError(
             f"{op}: the width ({width}) and ffn ({ffn}) must be multiples of {multiple} in {x.dtype}"
         )
-    linear = _grouped_linear if triton else reference.grouped_linear
-    return linear(swiglu(linear(x, gate_up_weight, offsets), impl=impl), down_weight, offsets)
+    totals = weight_grads or (None, None)
+    for total, weight in zip(totals, (gate_up_weight, down_weight), strict=True):
+        if total is not None:
+            check_dtype(op, "weight_grads", total, (torch.float32,))
+            check_shape(op, "weight_grads", total, weight.shape)
+            check_same_device(op, x=x, weight_grads=total)
+            if not total.is_contiguous():
+                raise ValueError(
+                    f"{op}: weight_grads must be contiguous, but one has strides {total.stride()}"
+                )
+    inner = swiglu(_linear(x, gate_up_weight, offsets, totals[0], triton), impl=impl)
+    return _linear(inner, down_weight, offsets, totals[1], triton)
+
+
+def _linear(x: Tensor, weight: Tensor, offsets: Tensor, total: Tensor | None, triton: bool) -> Tensor:
+    if total is None:
+        return _product(x, weight, offsets, True) if triton else reference.grouped_linear(x, weight, offsets)
+    y: Tensor = _LinearInto.apply(x, weight, offsets, total, triton)  # type: ignore[no-untyped-call]
+    return y
+
+
+class _LinearInto(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, offsets: Tensor, total: Tensor, triton: bool) -> Tensor:
+        ctx.save_for_backward(x, weight, offsets)
+        ctx.total, ctx.triton = total, triton
+        return _linear(x, weight, offsets, None, triton)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, offsets = ctx.saved_tensors
+        if ctx.needs_input_grad[1]:
+            (_add_grads if ctx.triton else reference.add_expert_grads)(ctx.total, dy, x, offsets)
+        dx = (
+            _product(dy, weight, offsets, False)
+            if ctx.triton
+            else reference.grouped_linear(dy, weight.mT, offsets)
+        )
+        return dx, None, None, None, None
 
 
 def _operand(tensor: Tensor) -> Tensor:
@@ -94,11 +154,16 @@ def _backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
     return dx, _weight_grad(left, right, offsets) if ctx.needs_input_grad[1] else None, None, None
 
 
-def _grouped_linear(x: Tensor, weight: Tensor, offsets: Tensor) -> Tensor:
-    return _product(x, weight, offsets, True)
+def _launch_add_grads(total: Tensor, dy: Tensor, x: Tensor, offsets: Tensor) -> None:
+    (experts, outputs, inputs), settings = total.shape, chip_of(x).select(_SETTINGS)
+    kernel.add_expert_grads[(experts * cdiv(outputs, settings.tile) * cdiv(inputs, settings.tile),)](
+        total, dy.contiguous(), x.contiguous(), offsets.contiguous(), len(x), outputs, inputs, settings.tile,
+        settings.row_bytes // x.element_size(), num_warps=settings.warps, num_stages=settings.stages,
+    )  # fmt: skip
 
 
 _product = define_op(
     "grouped_product", _launch_product, _empty_product, backward=_backward, setup_context=_save
 )
 _weight_grad = define_op("grouped_weight_grad", _launch_weight_grad, _empty_weight_grad)
+_add_grads = define_op("add_expert_grads", _launch_add_grads, lambda *_: None, mutates=["total"])

@@ -1,0 +1,1 @@
+"""An embedding's gradient, added to the rows that were looked up."""

@@ -1,0 +1,1 @@
+"""Linear layers whose matrix products run in FP8."""

@@ -1,0 +1,105 @@
+"""Rounding one operand to FP8, in the layouts that its matrix products need."""
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from primus_kernels._fp8 import kernel, reference
+from primus_kernels._fp8.formats import Format, formats
+from primus_kernels._runtime.chips import cdiv, chip_of
+from primus_kernels._runtime.layout import as_rows, row_stride
+from primus_kernels._runtime.library import define_op
+
+
+class _Settings(NamedTuple):
+    rows: int
+    block: int
+    per_thread: int
+    second_load: int  # programs for each processor in the launch that mostly has nothing to do
+
+
+_SETTINGS = {"default": _Settings(64, 64, 16, 4)}
+_GUESSES = 2**16
+
+
+class Rounded(NamedTuple):
+    """`rows * scale` is the tensor, and `columns` the transpose of `rows`. One that nobody wants is empty."""
+
+    rows: Tensor
+    columns: Tensor
+    scale: Tensor
+
+
+def cast(
+    x: Tensor,
+    role: str,
+    layer: Tensor,
+    triton: bool,
+    *,
+    rows: bool = True,
+    columns: bool = True,
+    activate: bool = False,
+    upstream: Tensor | None = None,
+) -> Rounded:
+    """Round the matrix `x`, or with `activate` its SwiGLU, or with `upstream` too the gradient of that.
+
+    `layer` is the weight of the layer that asks. Its address finds the last scale, which is the best guess.
+    """
+    form = _format(x.device, role)
+    if triton:
+        by_row, by_column, scale = _cast(x, upstream, layer, role, activate, rows, columns)
+    else:
+        by_row, by_column, scale = reference.cast(reference.values(x, upstream, activate), Format(*form))
+        by_row, by_column = (
+            each if wanted else each.new_empty(0, 0)
+            for each, wanted in ((by_row, rows), (by_column, columns))
+        )
+    return Rounded(by_row.view(form[0]), by_column.view(form[0]), scale)
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _format(device: torch.device, role: str) -> tuple[torch.dtype, int, int]:
+    dtype, top, step = formats(chip_of(torch.empty(0, device=device)))[role]
+    return dtype, top, step
+
+
+@functools.cache
+def _guesses(device: torch.device) -> Tensor:
+    """Layers that share a row only guess wrong more often. The second column stays zero."""
+    return torch.zeros(_GUESSES, 2, dtype=torch.int32, device=device)
+
+
+def _outputs(x: Tensor, upstream: Tensor | None, *options: Any) -> tuple[Tensor, Tensor, Tensor]:
+    *_, activate, rows, columns = options
+    count, width = x.shape[0], x.shape[1] // 2 if activate and upstream is None else x.shape[1]
+    return (
+        x.new_empty((count, width) if rows else (0, 0), dtype=torch.uint8),
+        x.new_empty((width, (count + 15) // 16 * 16) if columns else (0, 0), dtype=torch.uint8),
+        x.new_empty((), dtype=torch.float32),
+    )
+
+
+def _launch(
+    x: Tensor, upstream: Tensor | None, layer: Tensor, role: str, activate: bool, rows: bool, columns: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    by_row, by_column, scale = _outputs(x, upstream, activate, rows, columns)
+    x, upstream = as_rows(x), None if upstream is None else as_rows(upstream)
+    chip = chip_of(x)
+    form, settings = formats(chip)[role], chip.select(_SETTINGS)
+    count, width = x.shape[0], x.shape[1] // (1 + activate)
+    guess = _guesses(x.device)[hash((layer.data_ptr(), role)) % _GUESSES]
+    state = guess.clone()  # so that all programs see one guess, whatever another stream writes
+    targets = by_row.view(form.dtype) if rows else None, by_column.view(form.dtype) if columns else None
+    tiles = cdiv(count, settings.rows) * cdiv(width, settings.block)
+    for second, programs in ((False, tiles), (True, min(tiles, chip.processors * settings.second_load))):
+        kernel.fp8_cast[(programs,)](
+            x, upstream, *targets, state, guess, scale, x.stride(0), row_stride(upstream), count,
+            width, activate, form.top, form.step, second, settings.rows, settings.block,
+            num_warps=chip.warps(settings.rows * settings.block, settings.per_thread),
+        )  # fmt: skip
+    return by_row, by_column, scale
+
+
+_cast = define_op("fp8_cast", _launch, _outputs)

@@ -1,0 +1,185 @@
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from primus_kernels._fp8.cast import Rounded, cast
+from primus_kernels._runtime.checks import check_dtype, check_rows, check_same_device, check_shape
+from primus_kernels._runtime.dispatch import Impl, use_triton
+
+
+def fp8_linear(
+    x: Tensor, weight: Tensor, *, weight_grad: Tensor | None = None, impl: Impl = "auto"
+) -> Tensor:
+    """Return `x @ weight.T`. This product and both of the backward's take FP8 operands and add up in fp32.
+
+    Each operand has one scale, from its own largest value, so nothing is clipped and there is no state to save.
+
+    Args:
+        x: [..., in].
+        weight: [out, in], both multiples of 16.
+        weight_grad: fp32, shaped as `weight`. The backward adds the weight's gradient to it, and returns none.
+    """
+    op = "fp8_linear"
+    x, (weight,) = _autocast(x, [weight])
+    _check(op, x, "weight", weight, ["out", x.shape[-1]], weight_grad)
+    y: Tensor = _Linear.apply(x.reshape(-1, x.shape[-1]), weight, weight_grad, _mode(op, impl, x))  # type: ignore[no-untyped-call]
+    return y.view(*x.shape[:-1], -1)
+
+
+def fp8_swiglu_mlp(
+    x: Tensor,
+    gate_up_weight: Tensor | tuple[Tensor, Tensor],
+    down_weight: Tensor,
+    *,
+    weight_grads: tuple[Tensor, Tensor] | None = None,
+    recompute: bool = False,
+    impl: Impl = "auto",
+) -> Tensor:
+    """`fp8_linear`, `swiglu` and `fp8_linear`. The activation and its gradient are written only in FP8.
+
+    Args:
+        x: [..., width].
+        gate_up_weight: [2 * ffn, width], the gate's rows first, or the two halves.
+        down_weight: [width, ffn].
+        weight_grads: for the two weights, each as `fp8_linear`'s `weight_grad`.
+        recompute: keep no activation, and make it again in the backward.
+    """
+    op = "fp8_swiglu_mlp"
+    parts = [gate_up_weight] if isinstance(gate_up_weight, Tensor) else gate_up_weight
+    x, (down, *parts) = _autocast(x, [down_weight, *parts])
+    gate_up_grad, down_grad = weight_grads or (None, None)
+    _check(op, x, "down_weight", down, [x.shape[-1], "ffn"], down_grad)
+    width, ffn = down.shape
+    for part in parts:
+        _check(op, x, "gate_up_weight", part, [2 * ffn // len(parts), width], gate_up_grad)
+    if weight_grads and len(parts) > 1:
+        raise ValueError(f"{op}: weight_grads needs gate_up_weight in one piece")
+    y: Tensor = _Mlp.apply(
+        x.reshape(-1, width), gate_up_grad, down_grad, recompute, _mode(op, impl, x), down, *parts
+    )  # type: ignore[no-untyped-call]
+    return y.view(x.shape)
+
+
+def _autocast(x: Tensor, weights: Sequence[Tensor]) -> tuple[Tensor, Sequence[Tensor]]:
+    """Only the result takes autocast's dtype. The weights are rounded once, straight to FP8."""
+    if torch.is_autocast_enabled(x.device.type):
+        return x.to(torch.get_autocast_dtype(x.device.type)), weights
+    return x, weights
+
+
+def _mode(op: str, impl: Impl, x: Tensor) -> tuple[bool, bool]:
+    """Whether to use the kernel, and whether a backward can follow, which a `Function` cannot see."""
+    return use_triton(op, impl, x), torch.is_grad_enabled()
+
+
+def _check(
+    op: str, x: Tensor, name: str, weight: Tensor, shape: list[int | str], grad: Tensor | None
+) -> None:
+    check_rows(op, "x", x)
+    check_dtype(op, "x", x)
+    check_dtype(op, name, weight)
+    check_shape(op, name, weight, shape)
+    check_same_device(op, x=x, **{name: weight, f"{name}'s gradient": grad})
+    if x.numel() == 0 or weight.numel() == 0:
+        raise ValueError(
+            f"{op}: nothing may be empty, but x is {list(x.shape)} and {name} {list(weight.shape)}"
+        )
+    if weight.shape[0] % 16 or weight.shape[1] % 16:
+        raise ValueError(f"{op}: the sizes of {name} must be multiples of 16, not {list(weight.shape)}")
+    if grad is not None:
+        check_dtype(op, f"{name}'s gradient", grad, (torch.float32,))
+        check_shape(op, f"{name}'s gradient", grad, weight.shape)
+
+
+def _product(a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, dtype: torch.dtype) -> Tensor:
+    """`a @ b.T`. Hopper's fast accumulation keeps only about 14 bits, so it stays off."""
+    return torch._scaled_mm(a, b.t(), a_scale, b_scale, out_dtype=dtype, use_fast_accum=False)
+
+
+def _joined(parts: Sequence[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(list(parts))
+
+
+def _forward(x: Rounded, parts: Sequence[Tensor], dtype: torch.dtype, triton: bool) -> Tensor:
+    weight = cast(_joined(parts), "weight", parts[0], triton, columns=False)
+    return _product(x.rows, x.scale, weight.rows, weight.scale, dtype)
+
+
+def _input_grad(dy: Rounded, parts: Sequence[Tensor], dtype: torch.dtype, triton: bool) -> Tensor:
+    # Rounded again, because a saved copy would outlive a sharded weight, once for each micro-batch in flight.
+    weight = cast(_joined(parts), "weight", parts[0], triton, rows=False)
+    return _product(dy.rows, dy.scale, weight.columns, weight.scale, dtype)
+
+
+def _weight_grad(
+    dy: Rounded, columns: Tensor, scale: Tensor, weight: Tensor, total: Tensor | None
+) -> Tensor | None:
+    gradient = _product(dy.columns, dy.scale, columns, scale, weight.dtype if total is None else total.dtype)
+    if total is None:
+        return gradient
+    total.add_(gradient)
+    return None
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, total: Tensor | None, mode: tuple[bool, bool]) -> Tensor:
+        ctx.total, (ctx.triton, training) = total, mode
+        rounded = cast(x, "input", weight, ctx.triton, columns=training and weight.requires_grad)
+        ctx.save_for_backward(weight, rounded.columns, rounded.scale)
+        return _forward(rounded, [weight], x.dtype, ctx.triton)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        weight, columns, scale = ctx.saved_tensors
+        for_x, for_weight = ctx.needs_input_grad[:2]
+        dy = cast(upstream, "gradient", weight, ctx.triton, rows=for_x, columns=for_weight)
+        dx = _input_grad(dy, [weight], upstream.dtype, ctx.triton) if for_x else None
+        return dx, _weight_grad(dy, columns, scale, weight, ctx.total) if for_weight else None, None, None
+
+
+class _Mlp(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, gate_up_total: Tensor | None, down_total: Tensor | None, recompute: bool,
+        mode: tuple[bool, bool], down: Tensor, *parts: Tensor,
+    ) -> Tensor:  # fmt: skip
+        triton, training = mode
+        ctx.totals, ctx.triton, ctx.recompute = (gate_up_total, down_total), triton, recompute
+        rounded = cast(
+            x, "input", parts[0], triton, columns=training and any(part.requires_grad for part in parts)
+        )
+        gate_up = _forward(rounded, parts, x.dtype, triton)
+        inner = cast(
+            gate_up,
+            "input",
+            down,
+            triton,
+            activate=True,
+            columns=training and down.requires_grad and not recompute,
+        )
+        ctx.save_for_backward(
+            rounded.columns, rounded.scale, gate_up, inner.columns, inner.scale, down, *parts
+        )
+        return _forward(inner, [down], x.dtype, triton)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        columns, scale, gate_up, inner, inner_scale, down, *parts = ctx.saved_tensors
+        for_x, *_ = needs = ctx.needs_input_grad
+        for_down, for_parts, triton, dtype = needs[5], any(needs[6:]), ctx.triton, upstream.dtype
+        dx, ddown, dparts = None, None, [None] * len(parts)
+        dy = cast(upstream, "gradient", down, triton, columns=for_down)
+        if for_down:
+            if ctx.recompute:
+                inner = cast(gate_up, "input", down, triton, activate=True, rows=False).columns
+            ddown = _weight_grad(dy, inner, inner_scale, down, ctx.totals[1])
+        dinner = _input_grad(dy, [down], dtype, triton)
+        dy = cast(gate_up, "gradient", parts[0], triton, columns=for_parts, activate=True, upstream=dinner)
+        if for_x:
+            dx = _input_grad(dy, parts, dtype, triton)
+        if for_parts and (whole := _weight_grad(dy, columns, scale, parts[0], ctx.totals[0])) is not None:
+            return dx, None, None, None, None, ddown, *whole.chunk(len(parts))
+        return dx, None, None, None, None, ddown, *dparts
