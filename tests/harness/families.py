@@ -6,9 +6,9 @@ _SMALL = (
 _GROUPED = f"{_SMALL} model.num_kv_heads=2 model.head_dim=8"
 _LATENT = (
     f"{_SMALL} model.head_dim=8 model.moe.shared_ffn_hidden_size=32 model.moe.dense_layers=1 "
-    "kv_lora_rank=16 qk_pos_emb_head_dim=4 v_head_dim=8"
+    "model.latent_attention='{kv_rank: 16, rope_dim: 4, value_dim: 8}'"
 )
-_IN_GROUPS = "q_lora_rank=24 model.moe.groups=2 model.moe.top_groups=1"
+_IN_GROUPS = "model.latent_attention.q_rank=24 model.moe.groups=2 model.moe.top_groups=1"
 _LLAMA4 = f"{_GROUPED} model.moe.shared_ffn_hidden_size=16 model.window=6 model.mixers=[chunked,unrotated]"
 
 FAMILIES = {
@@ -16,7 +16,7 @@ FAMILIES = {
     "qwen3_moe": f"model=qwen3_30B_A3B {_GROUPED}",
     "deepseek_v2_lite": f"model=deepseek_v2_lite {_LATENT}",
     "deepseek_v2": f"model=deepseek_v2 {_LATENT} {_IN_GROUPS}",
-    "deepseek_v3": f"model=deepseek_v3 {_LATENT} {_IN_GROUPS} num_experts=8",
+    "deepseek_v3": f"model=deepseek_v3 {_LATENT} {_IN_GROUPS} model.moe.experts=8",
     "gpt_oss": f"model=gpt_oss_20B {_GROUPED} model.window=5 model.moe.swiglu_limit=0.7",
     "llama4_scout": f"model=llama4_17B16E {_LLAMA4} model.moe.top_k=1",
     "llama4_maverick": f"model=llama4_17B128E {_LLAMA4}",

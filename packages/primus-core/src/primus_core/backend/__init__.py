@@ -4,6 +4,7 @@ What it needs inside a worker is in `primus_core.training`.
 """
 
 from primus_core.backend.plan import Machine, Plan, Request, Translation
+from primus_core.backend.precision import check_fp8
 from primus_core.backend.protocol import Backend
 from primus_core.cli import main
 from primus_core.config.experiment import Experiment
@@ -33,6 +34,7 @@ __all__ = [
     "Schedule",
     "Translation",
     "as_bool",
+    "check_fp8",
     "main",
     "require_divisor",
 ]

@@ -3,7 +3,7 @@
 from importlib.util import find_spec
 from typing import Any
 
-from primus_core.backend import Request, require_divisor
+from primus_core.backend import Request, check_fp8, require_divisor
 from primus_megatron.config.architecture import beyond_stock
 from primus_megatron.config.refused import matching
 
@@ -15,8 +15,7 @@ def check_limits(request: Request, native: dict[str, Any]) -> None:
     def refuse(problem: str, *keys: str) -> None:
         raise experiment.error(problem, *(key if "." in key else f"megatron.{key}" for key in keys))
 
-    if request.precision in ("fp8", "mxfp8"):
-        refuse(f"{request.precision} is not supported on Megatron. Use bf16.", "train.precision")
+    check_fp8(request, "Megatron")
     if train.task == "sft" or experiment.lora or train.epochs or experiment.data.dataset:
         refuse("this is not supported yet", "train.task", "train.epochs", "data.dataset", "lora.rank")
     if experiment.parallel.schedule != "1f1b":

@@ -49,8 +49,9 @@ _KEYS = {
     "use train.precision. fp16 is not supported": "fp16 fp16_lm_cross_entropy *loss_scale loss_scale_window hysteresis",
     "the optimizers are adamw and muon": "sgd_* lion_*",
     "async_save runs on a thread of Primus's own": "async_strategy async_write_* async_ckpt_* *_ckpt_worker*",
+    "use train.precision fp8, which has one recipe and needs no Transformer Engine": "fp8*",
     "this needs Transformer Engine's layers, which are not supported": (
-        "fp8* fp4* *mxfp8* first_last_layers_bf16 num_layers_at_*_in_bf16 *kitchen* tp_comm_* te_* *_te_* "
+        "fp4* *mxfp8* first_last_layers_bf16 num_layers_at_*_in_bf16 *kitchen* tp_comm_* te_* *_te_* "
         "use_transformer_engine_* use_precision_aware_optimizer exp_avg_*dtype main_*_dtype qk_clip* "
         "log_max_attention_logit delay_wgrad_compute cpu_offloading_* gtp_* *_num_weight_shards *_num_sequence_shards "
         "flash_attention_version symmetric_ar_type batch_invariant_* use_grouped_gemm_for_dense_mlp"

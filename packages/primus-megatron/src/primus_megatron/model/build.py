@@ -11,6 +11,7 @@ from megatron.training import get_args
 from torch import Tensor
 
 from primus_core.training import Run, rotary_frequencies
+from primus_megatron.model.fp8 import use_fp8
 from primus_megatron.model.layer import RMSNorm
 from primus_megatron.model.spec import stock_spec, tuned_spec
 from primus_megatron.model.weights import load_weights
@@ -60,6 +61,8 @@ def build_stage(
             )
     else:
         stage.rotary_pos_emb.inv_freq = frequencies
+    if run.plan.precision == "fp8":
+        use_fp8(run, stage.decoder)
     if fused_loss and pre_process:
         # The flag makes a tied embedding build a dense gradient, to join one that the fused loss never makes.
         vars(stage.embedding.word_embeddings.weight).pop("zero_out_wgrad", None)

@@ -22,6 +22,7 @@ from primus_core.backend import Model
 from primus_kernels import moe_experts, moe_permute, moe_plan, moe_reorder_chunks, moe_unpermute
 from primus_megatron.model.kernels import kernel_impl
 from primus_megatron.model.layer import GatedMLP
+from primus_megatron.model.main_grad import with_buffers
 from primus_megatron.model.parameters import parameter
 from primus_megatron.model.router import Router
 
@@ -122,7 +123,8 @@ class _Experts(MegatronModule):
     def forward(self, rows: Tensor, offsets: Tensor) -> Tensor:
         limit = self.moe.swiglu_limit
         if not (limit or self.moe.linear_bias):
-            return moe_experts(rows, self.gate_up, self.down, offsets, impl=kernel_impl())
+            (gate_up, down), buffers = with_buffers(self.config, self.gate_up, self.down)
+            return moe_experts(rows, gate_up, down, offsets, weight_grads=buffers, impl=kernel_impl())
         gate, up = _biased_product(rows, self.gate_up, self.gate_up_bias, offsets).chunk(2, -1)
         if limit:
             gate, up = gate.clamp(max=limit), up.clamp(-limit, limit) + 1

@@ -7,11 +7,13 @@ _ENGINE = ">=0.21,<0.22"
 _HERE = "primus_megatron.patches"
 _OPTIMIZER = "megatron.core.optimizer.optimizer"
 _LAYERS = "megatron.core.tensor_parallel.layers"
+_EMBEDDING = "megatron.core.fusions.fused_embedding_wgrad"
 # With any of these, the update is no longer plain AdamW on fp32 gradients with one clipping factor.
 _OTHER_UPDATES = (
     "optimizer_cpu_offload",
     "embedding_min_norm",
     "log_num_zeros_in_grad",
+    "save_wgrads_interval",
 )
 
 
@@ -133,6 +135,8 @@ PATCHES = (
                 f"{_LAYERS}:fused_weight_gradient_mlp_cuda.wgrad_gemm_accum_fp32",
                 f"{_HERE}.weight_grad:accumulate",
             ),
+            Replace(f"{_EMBEDDING}:can_accumulate_embedding_wgrad", f"{_HERE}.weight_grad:any_length"),
+            Replace(f"{_EMBEDDING}:accumulate_embedding_wgrad", f"{_HERE}.weight_grad:accumulate_rows"),
         ],
         _ENGINE,
         skip=_skip_weight_grad,
@@ -146,8 +150,13 @@ PATCHES = (
     ),
     Patch(
         "fused_adamw",
-        "clips, updates and writes the bf16 weights in one pass over the parameters",
+        "divides by the tokens, clips, updates and writes the bf16 weights in one pass over the parameters",
         [
+            Replace(
+                "megatron.core.distributed:DistributedDataParallel.scale_gradients",
+                f"{_HERE}.optimizer:defer_scaling",
+            ),
+            Replace(f"{_OPTIMIZER}:get_grad_norm_fp32", f"{_HERE}.optimizer:scaled_norm"),
             Replace(f"{_OPTIMIZER}:clip_grad_by_total_norm_fp32", f"{_HERE}.optimizer:defer_clipping"),
             Replace(
                 f"{_OPTIMIZER}:MixedPrecisionOptimizer.step_with_ready_grads", f"{_HERE}.optimizer:fused_step"

@@ -13,6 +13,25 @@ from primus_megatron.model.kernels import kernel_impl
 
 type Function = Callable[..., Any]
 
+_token_share: Tensor
+"""One over the step's tokens. The gradients stay sums, and whoever reads them multiplies by this."""
+
+
+def defer_scaling(original: Function) -> Function:
+    def scale(self: Any, factor: Tensor) -> None:
+        global _token_share
+        _token_share = factor.float().reshape(())
+
+    return scale
+
+
+def scaled_norm(original: Function) -> Function:
+    def norm(*args: Any, **kwargs: Any) -> float | Tensor:
+        total: float | Tensor = original(*args, **kwargs)
+        return total * (_token_share if isinstance(total, Tensor) else _token_share.item())
+
+    return norm
+
 
 def l2_norm(original: Function) -> Function:
     def norm(chunk_size: int, overflow: Tensor, tensor_lists: list[list[Tensor]], *args: Any) -> Any:
@@ -27,9 +46,9 @@ def defer_clipping(original: Function) -> Function:
 
     def clip(parameters: list[Any], max_norm: float, total_norm: float | Tensor, **kwargs: Any) -> None:
         factor = torch.as_tensor(max_norm / (total_norm + 1e-6), dtype=torch.float32).clamp(max=1).reshape(())
-        factor = factor.to(parameters[0].device)
+        factor = factor.to(parameters[0].device) * _token_share
         for parameter in parameters:
-            parameter.clip_factor = factor
+            parameter.grad_scale = factor
 
     return clip
 
@@ -56,7 +75,7 @@ def fused_step(original: Function) -> Function:
                     betas=group["betas"],
                     eps=group["eps"],
                     weight_decay=group["weight_decay"],
-                    grad_scale=vars(parameter).pop("clip_factor", None),
+                    grad_scale=vars(parameter).pop("grad_scale", _token_share),
                     model_param=copies.get(id(parameter)),
                     impl=impl,
                 )

@@ -1,16 +1,13 @@
 """What this adapter cannot do, and native settings that would have no effect, refused before a run starts."""
 
-from primus_core.backend import Request
+from primus_core.backend import Request, check_fp8
 from primus_titan.config.layout import RESHARD, splits_weights
 
 
 def check_limits(request: Request) -> None:
     experiment, own = request.experiment, request.experiment.native
     train, profile = experiment.train, experiment.profile
-    if request.precision not in ("fp32", "bf16"):
-        raise experiment.error(
-            f"{request.precision} is not supported on TorchTitan. Use bf16.", "train.precision"
-        )
+    check_fp8(request, "TorchTitan")
     for key in ("memory", "nvtx"):
         if getattr(profile, key) and request.machine.device == "cpu":
             raise experiment.error("this needs a GPU", f"profile.{key}")
@@ -20,6 +17,9 @@ def check_limits(request: Request) -> None:
         if own.get("compile.enable"):
             problem = "PyTorch cannot split a compiled backward pass, as zero-bubble schedules must"
             raise experiment.error(problem, "titan.compile.enable")
+        if request.precision == "fp8":
+            problem = "PyTorch cannot split the backward pass of an FP8 layer, as zero-bubble schedules must"
+            raise experiment.error(problem, "train.precision")
         if train.recompute == "selective":
             problem = "a zero-bubble schedule goes backward twice, which selective cannot. Use full or none."
             raise experiment.error(problem, "train.recompute")

@@ -19,7 +19,7 @@ _REFUSED = {
     "model.name model.flavor": "use model.preset, or the other keys under `model`",
     "model.hf_assets_path model.tokenizer_path": "use data.tokenizer or model.from",
     "model.converters": "use train.kernels",
-    "quantize.*": "quantized training is not supported on TorchTitan. Use train.precision bf16",
+    "quantize.*": "TorchTitan's own quantization is not used. Set train.precision to fp8",
     "training.dtype training.mixed_precision_reduce": (
         "use train.precision. Weights, gradients and optimizer state are always kept in fp32"
     ),

@@ -13,10 +13,12 @@ from torch.distributed.tensor import DTensor
 from torchtitan.models.moe.moe import GroupedExperts
 from torchtitan.models.qwen3.model.model import Attention, FeedForward
 
+from primus_core.training import Run
 from primus_kernels import rms_norm, swiglu
 from primus_titan.model.attention import TunedAttention
 from primus_titan.model.decoder import Decoder
 from primus_titan.model.experts import Mixture
+from primus_titan.model.fp8 import use_fp8
 from primus_titan.model.shards import Impl, local
 from primus_titan.model.tuned_experts import TunedExperts, TunedMixture
 
@@ -57,8 +59,8 @@ _gate_and_up: Callable[..., Tensor] = _GateAndUp.apply
 
 
 class KernelConverter:
-    def __init__(self, impl: Impl, job_config: Any, parallel_dims: Any) -> None:
-        self._impl = impl
+    def __init__(self, run: Run, impl: Impl, job_config: Any, parallel_dims: Any) -> None:
+        self._run, self._impl = run, impl
         self._tuned: dict[type, type] = {
             nn.RMSNorm: TunedNorm,
             Attention: TunedAttention,
@@ -74,6 +76,8 @@ class KernelConverter:
         for module in model.modules():
             if tuned := self._tuned.get(type(module)):
                 module.__class__, module.impl = tuned, self._impl
+        if self._run.plan.precision == "fp8":
+            use_fp8(self._run, model, self._impl)
 
     def post_optimizer_hook(self, model: Any) -> None:
         """The kernels keep nothing between steps."""

@@ -39,7 +39,7 @@ class PrimusTrainer(Trainer):
         self._started, self._micro_batch = False, 0
         register_train_spec(SPEC, self._spec())
         if (kernels := run.experiment.train.kernels) != "stock":
-            register_model_converter(partial(KernelConverter, kernels), SPEC)
+            register_model_converter(partial(KernelConverter, run, kernels), SPEC)
         super().__init__(job_config)
         self.loss_fn.stage = self.model_parts[-1]
         self._observer.finish_balancing = Balancing(

@@ -1,0 +1,18 @@
+"""What FP8 asks of an experiment on the PyTorch backends."""
+
+from primus_core.backend.plan import Request
+
+
+def check_fp8(request: Request, engine: str) -> None:
+    experiment = request.experiment
+    if request.precision == "mxfp8":
+        problem = f"mxfp8 needs Transformer Engine's layers, which Primus does not run on {engine}. Use fp8 or bf16."
+        raise experiment.error(problem, "train.precision")
+    if request.precision != "fp8":
+        return
+    if experiment.train.kernels == "stock":
+        raise experiment.error(f"fp8 on {engine} needs the tuned path. Use auto.", "train.kernels")
+    if (width := experiment.model.hidden_size) % 16:
+        raise experiment.error(
+            f"fp8 needs a model.hidden_size that is a multiple of 16, not {width}", "train.precision"
+        )
