@@ -1,10 +1,12 @@
-"""Does the tuned path learn what Megatron's own layers learn? Trains on the installed torch's source.
+"""Does the tuned path learn what Megatron's own layers learn, and FP8 what bf16 does?
 
-uv run benchmarks/convergence.py [overrides]
+uv run benchmarks/convergence.py [--compare fp8] [overrides]
 
-Passes when the held-out losses differ by under 1%, or by no more than two seeds do.
+Trains on the installed torch's source. Passes when the held-out losses differ by under 1%, or for the kernels,
+by no more than two seeds do.
 """
 
+import argparse
 import json
 import random
 import sys
@@ -15,7 +17,11 @@ from pathlib import Path
 
 from runs import WORKLOADS, train
 
-RUNS = {"tuned": (), "stock": ("train.kernels=stock",), "tuned, another seed": ("train.seed=4321",)}
+# The run on trial, the one to match, and that first one with another seed.
+COMPARISONS = {
+    "kernels": {"tuned": (), "stock": ("train.kernels=stock",), "tuned, another seed": ("train.seed=4321",)},
+    "fp8": {"fp8": ("train.steps=500", "train.precision=fp8"), "bf16": ("train.steps=500",)},
+}
 
 
 def write_corpus(path):
@@ -27,18 +33,24 @@ def write_corpus(path):
 
 
 def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("overrides", nargs="*", help="settings for every run")
+    parser.add_argument("--compare", choices=COMPARISONS, default="kernels")
+    parser.add_argument("--output", type=Path, help="keep the runs in this folder")
+    arguments = parser.parse_args()
+    runs = COMPARISONS[arguments.compare]
     with tempfile.TemporaryDirectory() as scratch:
         corpus = Path(scratch, "torch.jsonl")
         size = write_corpus(corpus)
 
         def run(name):
-            overrides = (f"data.files={corpus}", *RUNS[name], *sys.argv[1:])
-            return train(WORKLOADS / "convergence.yaml", Path(scratch, name), *overrides)
+            overrides = (f"data.files={corpus}", *runs[name], *arguments.overrides)
+            return train(WORKLOADS / "convergence.yaml", Path(arguments.output or scratch, name), *overrides)
 
         with ThreadPoolExecutor() as pool:  # nothing is timed, so the runs share the GPU
-            results = dict(zip(RUNS, pool.map(run, RUNS), strict=True))
+            results = dict(zip(runs, pool.map(run, runs), strict=True))
 
-    started = results["tuned"]["run_started"][0]
+    started = next(iter(results.values()))["run_started"][0]
     print(
         f"{started['hardware']['name']}, {size / 1e6:.1f} MB of text, {started['data']['train_tokens']:,} tokens"
     )
@@ -46,10 +58,10 @@ def main():
     for name, events in results.items():
         losses = events["step"][0]["loss"], events["step"][-1]["loss"], events["eval"][-1]["loss"]
         print(f"| {name} |", *(f"{loss:.4f} |" for loss in losses))
-    tuned, stock, reseeded = (events["eval"][-1]["loss"] for events in results.values())
-    paths, seeds = abs(tuned - stock) / stock, abs(tuned - reseeded) / stock
-    print(f"\nThe paths differ by {paths:.2%}, and the seeds by {seeds:.2%}.")
-    sys.exit(not (paths < 0.01 or paths <= seeds))
+    tried, wanted, *reseeded = (events["eval"][-1]["loss"] for events in results.values())
+    gap, noise = abs(tried - wanted) / wanted, [abs(tried - other) / wanted for other in reseeded]
+    print(f"\nThe first two differ by {gap:.2%}.", *(f"The seeds differ by {each:.2%}." for each in noise))
+    sys.exit(not (gap < 0.01 or any(gap <= each for each in noise)))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
-"""Whole training steps on one GPU: Primus beside stock Megatron, compiled transformers and Liger.
+"""Whole training steps on one GPU: Primus beside its peers, one after another.
 
-uv run --group bench benchmarks/training.py
+uv run --all-packages --group bench benchmarks/training.py [--workload moe] [--only primus titan-stock]
 """
 
 import argparse
@@ -9,6 +9,8 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import time
+from functools import partial
 from importlib import metadata
 from pathlib import Path
 
@@ -17,69 +19,126 @@ from runs import WORKLOADS, train
 from primus_core import load_experiment
 
 WARMUP_STEPS = 2
-# Its attention keeps the whole score matrix, so only one row at a time fits. Its steps are long and steady.
-STOCK = ("train.kernels=stock", "train.micro_batch_size=1", "train.steps=6")
+PACKAGES = ("torch", "triton", "megatron-core", "torchtitan", "maxtext", "transformers", "liger-kernel")
 
 
-def on_primus(workload, *overrides):
+def on_primus(*settings, workload, overrides):
     with tempfile.TemporaryDirectory() as scratch:
-        return train(workload, Path(scratch, "run"), *overrides)["step"]
+        began = time.time()
+        steps = train(workload, Path(scratch, "run"), *overrides, *settings)["step"]
+    steps[0]["since_command"] = steps[0]["time"] - began
+    return steps
 
 
-def on_transformers(workload, variant):
-    command = [sys.executable, str(Path(__file__).with_name("transformers_peer.py")), variant, str(workload)]
-    done = subprocess.run(command, capture_output=True, text=True, check=False)
+def on_transformers(variant, *, workload, overrides):
+    script = Path(__file__).with_name("transformers_peer.py")
+    done = subprocess.run(
+        [sys.executable, script, variant, workload, *overrides], capture_output=True, text=True, check=False
+    )
     if done.returncode:
         raise RuntimeError(done.stderr.strip()[-2000:])
     return json.loads(done.stdout.splitlines()[-1])
 
 
+def on_titan(*settings, workload, overrides):
+    """Compiled, where the adapter allows it."""
+    dense = load_experiment(workload, overrides).model.moe is None
+    return on_primus(
+        "backend=titan", f"titan.compile.enable={dense}", *settings, workload=workload, overrides=overrides
+    )
+
+
 STACKS = {
     "primus": on_primus,
-    "megatron-stock": lambda workload: on_primus(workload, *STOCK),
-    "transformers-compiled": lambda workload: on_transformers(workload, "compiled"),
-    "transformers-liger": lambda workload: on_transformers(workload, "liger"),
+    "transformers-compiled": partial(on_transformers, "compiled"),
+    "transformers-liger": partial(on_transformers, "liger"),
+    # Its attention keeps the whole score matrix, so only one row at a time fits. Its steps are long and steady.
+    "megatron-stock": partial(on_primus, "train.kernels=stock", "train.micro_batch_size=1", "train.steps=6"),
+    "primus-fp8": partial(on_primus, "train.precision=fp8"),
+    "primus-unfused": partial(on_primus, "pre_gated_delta_rule_impl=unfused"),
+    "transformers-eager": partial(on_transformers, "eager"),
+    "titan-stock": partial(on_titan, "train.kernels=stock"),
+    "primus-titan": partial(on_primus, "backend=titan"),
+    "primus-titan-compiled": on_titan,
+    "primus-titan-fp8": partial(on_primus, "backend=titan", "train.precision=fp8"),
+    "primus-maxtext": partial(on_primus, "backend=maxtext"),
 }
+USUAL = {
+    "dense": ["primus", "transformers-compiled", "transformers-liger", "megatron-stock"],
+    "moe": ["primus", "transformers-compiled", "titan-stock"],
+    "wide": ["primus", "transformers-compiled", "transformers-liger", "titan-stock"],
+    "hybrid": ["primus", "primus-unfused", "transformers-eager"],
+}
+
+
+def milliseconds(steps):
+    return [step["seconds"] * 1000 for step in steps[WARMUP_STEPS:]]
+
+
+def draw(speeds, title, path):
+    from matplotlib import pyplot
+
+    pyplot.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "primus"}
+    names = sorted(speeds, key=speeds.get)
+    figure, axes = pyplot.subplots(figsize=(7, 0.9 + 0.35 * len(names)), layout="constrained")
+    colors = ["#1f6feb" if name.startswith("primus") else "#8c959f" for name in names]
+    axes.bar_label(axes.barh(names, [speeds[name] for name in names], color=colors), fmt="{:,.0f}", padding=3)
+    axes.set(title=title, xlabel="tokens/s", xlim=(0, 1.12 * max(speeds.values())))
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(path, metadata={"Date": None, "Creator": None})
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--workload", type=Path, default=WORKLOADS / "dense.yaml", help="an experiment file")
-    parser.add_argument("--only", nargs="+", choices=STACKS, default=list(STACKS))
+    parser.add_argument(
+        "overrides", nargs="*", help="settings for every stack, such as train.micro_batch_size=2"
+    )
+    parser.add_argument("--workload", choices=USUAL, default="dense")
+    parser.add_argument("--only", nargs="+", choices=STACKS, help="default: those that suit the workload")
     parser.add_argument("--json", type=Path, help="also write every step's figures here")
+    parser.add_argument("--chart", type=Path, help="also draw the speeds, as an SVG file")
     arguments = parser.parse_args()
-    experiment = load_experiment(arguments.workload)
+    workload = WORKLOADS / f"{arguments.workload}.yaml"
+    experiment = load_experiment(workload, arguments.overrides)
     tokens = experiment.train.global_batch_size * experiment.data.seq_length
 
     import torch
 
     if not torch.cuda.is_available():
         sys.exit("This benchmark needs a GPU.")
-    packages = ("torch", "triton", "megatron-core", "transformers", "liger-kernel")
-    print(torch.cuda.get_device_name(), *(f"{name} {metadata.version(name)}" for name in packages), sep=", ")
-    print(
-        "\n| Stack | Tokens/s | Median step (range), ms | Peak GiB | Last loss | Primus is |"
-        "\n|---|--:|--:|--:|--:|--:|"
+    card, installed = (
+        torch.cuda.get_device_name(),
+        {each.name: each.version for each in metadata.distributions()},
     )
-    results, medians = {}, {}
-    for name in arguments.only:
+    versions = {name.replace("_", "-"): version for name, version in installed.items()}
+    print(card, *(f"{name} {versions[name]}" for name in PACKAGES if name in versions), sep=", ")
+    print(
+        "\n| Stack | Tokens/s | Median step (range), ms | Peak GiB | Last loss | First step after, s | The first is |"
+        "\n|---|--:|--:|--:|--:|--:|--:|"
+    )
+    names, results, speeds = arguments.only or USUAL[arguments.workload], {}, {}
+    for name in names:
         try:
-            steps = results[name] = STACKS[name](arguments.workload)
+            steps = results[name] = STACKS[name](workload=workload, overrides=arguments.overrides)
         except RuntimeError as error:
-            print(f"| {name} | failed | | | | |")
+            print(f"| {name} | failed | | | | | |")
             print(error, file=sys.stderr)
             continue
-        times = [step["seconds"] * 1000 for step in steps[WARMUP_STEPS:]]
-        median = medians[name] = statistics.median(times)
-        ratio = f"{median / medians['primus']:.2f}x" if "primus" in medians else ""
+        times = milliseconds(steps)
+        median = statistics.median(times)
+        speeds[name] = tokens / median * 1000
+        start = f"{steps[0]['since_command']:.0f}" if "since_command" in steps[0] else ""
+        ratio = f"{speeds[names[0]] / speeds[name]:.3f}x" if names[0] in speeds else ""
         print(
-            f"| {name} | {tokens / median * 1000:,.0f} | {median:,.0f} ({min(times):,.0f} to {max(times):,.0f}) "
-            f"| {steps[-1]['peak_memory'] / 2**30:.1f} | {steps[-1]['loss']:.2f} | {ratio} |",
+            f"| {name} | {speeds[name]:,.0f} | {median:,.0f} ({min(times):,.0f} to {max(times):,.0f}) "
+            f"| {steps[-1]['peak_memory'] / 2**30:.1f} | {steps[-1]['loss']:.2f} | {start} | {ratio} |",
             flush=True,
         )
-    if arguments.json:
-        arguments.json.write_text(json.dumps(results, indent=1))
-    sys.exit(len(results) < len(arguments.only))
+        if arguments.json:
+            arguments.json.write_text(json.dumps(results, indent=1))
+    if arguments.chart and speeds:
+        draw(speeds, f"{experiment.model.preset}, {card}", arguments.chart)
+    sys.exit(len(results) < len(names))
 
 
 if __name__ == "__main__":

@@ -22,14 +22,15 @@ def build(config, variant):
         from liger_kernel.transformers import LigerFusedLinearCrossEntropyLoss, monkey_patch
 
         monkey_patch.MODEL_TYPE_TO_APPLY_LIGER_FN[config.model_type]()
+    experts = {"experts_implementation": "grouped_mm"} if hasattr(config, "num_experts") else {}
     with torch.device("cuda"):
         model = transformers.AutoModelForCausalLM.from_config(
-            config, dtype=torch.bfloat16, attn_implementation="sdpa"
+            config, dtype=torch.bfloat16, attn_implementation="sdpa", **experts
         )
     if variant == "liger":
         fused = LigerFusedLinearCrossEntropyLoss(reduction="sum")
         return model, lambda hidden, targets: fused(model.lm_head.weight, hidden, targets)
-    for layer in model.model.layers:
+    for layer in model.model.layers if variant == "compiled" else []:
         layer.compile(dynamic=False)
 
     @torch.compile(dynamic=False)
