@@ -180,6 +180,15 @@ def test_however_it_was_saved(ci, save):
     assert done == ci("junit", "-", stdin=text)
 
 
+@pytest.mark.parametrize("save", [bytes, gzip.compress])
+def test_a_report_past_the_size_limit_is_refused(ci, monkeypatch, save):
+    monkeypatch.setattr("primus_ci.inputs.MAX_MEBIBYTES", 1)
+    report = suite(PASS).encode().ljust(2**20)
+    assert ci("junit", "-", stdin=save(report)).status == 0
+    refused = ci("junit", "-", stdin=save(report + b" "))
+    assert (refused.status, "more than 1 MiB" in refused.err) == (2, True)
+
+
 def test_rows_times_and_slowest(ci, write):
     write(
         {

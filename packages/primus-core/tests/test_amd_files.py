@@ -1,6 +1,7 @@
 """Experiment files of AMD's Primus."""
 
 import json
+import re
 import shlex
 from pathlib import Path
 
@@ -257,13 +258,19 @@ SMALL = {
 
 @pytest.mark.e2e
 @pytest.mark.parametrize("framework", SMALL)
-def test_each_framework_trains(train, framework):
+def test_each_framework_trains_and_stores_no_token(train, framework, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "from-the-shell")
     file = write(SMALL[framework], framework)
     shrink = (
         "num_layers: 1, hidden_size: 32, ffn_hidden_size: 32, num_heads: 2, num_kv_heads: 1, vocab_size: 300"
     )
     result = train(
-        f"--model '{{{shrink}}}' --launch.device cpu", backend=None, file=f"pretrain --config {file}"
+        f"--model '{{{shrink}}}' --model.init portable --launch.device cpu env.WANDB_API_KEY=from-a-flag",
+        backend=None,
+        file=f"pretrain --config {file}",
     )
     assert result.events("run_started")[0]["plan"]["backend"] == FRAMEWORKS[framework].backend
     assert result.column("loss") == pytest.approx([5.7] * 3, abs=0.2)  # ln(300): the tokens are random
+    stored = b"".join(path.read_bytes() for path in result.folder.rglob("*") if path.is_file())
+    assert b"WANDB_API_KEY" in stored
+    assert not re.search(rb"from-the-shell|from-a-flag", stored + (result.out + result.err).encode())

@@ -2,8 +2,10 @@
 
 import codecs
 import gzip
+import json
 import shlex
 import time
+from collections import ChainMap
 from pathlib import Path
 
 import pytest
@@ -11,7 +13,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from primus_core import ConfigError, load_experiment
-from primus_core.config.writer import to_yaml
+from primus_core.config.keys import flatten, nest
+from primus_core.config.writer import to_short_yaml, to_yaml
 
 pytestmark = pytest.mark.usefixtures("workdir")
 
@@ -98,20 +101,38 @@ def test_precedence_and_origins():
     assert [experiment.origin(key) for key in keys] == origins
 
 
-@settings(max_examples=25, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+# Values whose keys do not constrain each other, with the default of each.
+_MERGED = {
+    "train.steps": (st.integers(1, 99), 100),
+    "train.micro_batch_size": (st.none() | st.integers(1, 9), None),
+    "data.mask_eos": (st.booleans(), False),
+    "model.num_layers": (st.integers(1, 9), 16),
+    "launch.slurm.options": (st.lists(st.sampled_from(["--a", "--b"]), min_size=1, max_size=3), []),
+}
+_LAYER = st.fixed_dictionaries({}, optional={key: values for key, (values, _) in _MERGED.items()})
+
+
+@settings(max_examples=40, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 @given(
-    st.lists(st.dictionaries(st.sampled_from(["steps", "seed"]), st.integers(1, 99)), min_size=4, max_size=4)
+    st.lists(_LAYER, min_size=6, max_size=6), st.booleans(), st.sampled_from(["--{} {}", "--{}={}", "{}={}"])
 )
-def test_the_strongest_layer_that_sets_a_key_wins(layers):
-    first, second, own, flags = layers
-    overrides = " ".join(f"train.{key}={value}" for key, value in flags.items())
-    train = load(
-        f"extends: [a.yaml, b.yaml]\ntrain: {own}", overrides, a=f"train: {first}", b=f"train: {second}"
-    ).train
-    assert {"steps": train.steps, "seed": train.seed} == {
-        "steps": 100,
-        "seed": 1234,
-    } | first | second | own | flags
+def test_the_strongest_layer_that_sets_a_key_wins(layers, dotted, form):
+    deep, first, second, own = (json.dumps(each if dotted else nest(each))[1:-1] for each in layers[:4])
+    flags = [
+        form.format(key, shlex.quote(json.dumps(value))) for each in layers[4:] for key, value in each.items()
+    ]
+    experiment = load(
+        f"{{extends: [a.yaml, b.yaml], {own}}}",
+        " ".join(flags),
+        a=f"{{extends: deep.yaml, {first}}}",
+        b=f"{{{second}}}",
+        deep=f"{{model.preset: llama3.2_1B, {deep}}}",
+    )
+    expected = {key: default for key, (_, default) in _MERGED.items()} | dict(ChainMap(*reversed(layers)))
+    values = flatten(experiment.to_dict())
+    assert {key: values[key] for key in _MERGED} == expected
+    for text in (to_yaml(experiment), to_short_yaml(experiment, Path.cwd())):
+        assert load(text).to_dict() == experiment.to_dict()
 
 
 def test_paths_are_relative_to_the_file_that_names_them():
@@ -150,6 +171,8 @@ def test_paths_are_relative_to_the_file_that_names_them():
         ("extends: exp.yaml", "exp.yaml:1: extends: this is a cycle: exp.yaml -> exp.yaml"),
         ("extends: none.yaml", "there is no file none.yaml"),
         ("train:\n\tsteps: 1", "exp.yaml:2: not valid YAML: YAML is indented with spaces"),
+        ("train:\n\xa0\xa0steps: 1", "exp.yaml:2: this line has a no-break space"),
+        ("```yaml\noutput: a\n```", "remove the Markdown fence"),
         ("- a", "expected settings in the form"),
         ("output: !!python/object/apply:os.getcwd []", "is not supported"),
     ],
@@ -191,6 +214,18 @@ def test_another_encoding_is_named_with_its_line():
     Path("exp.yaml").write_bytes("\nlog: {wandb: café}".encode("cp1252"))
     with pytest.raises(ConfigError, match=r"exp\.yaml:2: this is not UTF-8"):
         load_experiment("exp.yaml")
+
+
+def test_an_ascii_locale_shows_any_name(cli):
+    Path("exp.yaml").write_text("log: {wandb: Zoë}")
+    shown = cli("config show exp.yaml", LC_ALL="C", PYTHONUTF8=0, PYTHONCOERCECLOCALE=0).ends()
+    assert "wandb: Zo\\xeb" in shown.out
+
+
+def test_check_judges_the_layout_that_the_environment_gives(primus, monkeypatch):
+    monkeypatch.setenv("NNODES", "3")
+    monkeypatch.setenv("GPUS_PER_NODE", "2")
+    assert "on 6 data-parallel rank(s)" in primus("config check").err
 
 
 def test_users_presets_lie_beside_their_files():

@@ -121,7 +121,11 @@ def test_defaults_follow_the_hardware_and_yield_to_the_user(given, monkeypatch, 
     exact = variables("amd", "AMD MI355X", "train.deterministic=true")
     assert (exact["NCCL_ALGO"], exact["NCCL_SOCKET_IFNAME"]) == ("Ring", "lo")
     assert not {"PYTORCH_TUNABLEOP_ENABLED", "NCCL_IB_USE_INLINE", "HIP_FORCE_DEV_KERNARG"} & exact.keys()
-    assert set(variables("nvidia", "H100", "launch.nodes=2")) == {"OMP_NUM_THREADS", "NCCL_DEBUG"}
+    assert set(variables("nvidia", "H100", "launch.nodes=2")) == {
+        "OMP_NUM_THREADS",
+        "NCCL_DEBUG",
+        "TORCH_FORCE_WEIGHTS_ONLY_LOAD",
+    }
 
 
 @pytest.mark.parametrize(
@@ -160,10 +164,10 @@ def test_a_dry_run_shows_the_job_and_no_secret(given, primus, workdir, runtime, 
     assert [path.name for path in workdir.iterdir()] == ["job.yaml"]
 
 
-def test_a_secret_among_a_runtimes_options_is_masked(given, primus):
+def test_a_secret_among_a_runtimes_options_is_refused(given, primus):
     done = primus("train --dry-run launch.container.image=own launch.container.options=--env=API_KEY=hush")
-    assert "--env=API_KEY=..." in done.out
-    assert "hush" not in done.out
+    assert "Give API_KEY under `env`" in done.err
+    assert "hush" not in done.out + done.err
 
 
 def test_a_layout_that_cannot_run_is_refused_before_it_queues(given, primus):

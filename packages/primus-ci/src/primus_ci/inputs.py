@@ -7,9 +7,13 @@ import io
 import re
 import sys
 from collections.abc import Iterable
+from contextlib import nullcontext
 from pathlib import Path
+from typing import IO
 
 from primus_ci.result import InputError
+
+MAX_MEBIBYTES = 1024
 
 _COMPRESSED = {b"\x1f\x8b": "gzip", b"BZh": "bz2", b"\xfd7zXZ\x00": "lzma"}
 _MARKS = {
@@ -35,7 +39,8 @@ def expand(names: Iterable[str]) -> list[str]:
 def read_text(name: str) -> str:
     """Errors leave out the name, which the caller shows."""
     try:
-        data = sys.stdin.buffer.read() if name == "-" else Path(name).read_bytes()
+        with nullcontext(sys.stdin.buffer) if name == "-" else Path(name).open("rb") as stream:
+            data = _read(stream)
     except FileNotFoundError as error:
         raise InputError("no file matches" if "*" in name else "no such file") from error
     except IsADirectoryError as error:
@@ -66,16 +71,28 @@ def _unpack(data: bytes) -> bytes:
     if module is None and not data.startswith(b"PK\x03\x04"):
         return data
     try:
-        return bytes(importlib.import_module(module).decompress(data)) if module else _only_member(data)
+        with (
+            importlib.import_module(module).open(io.BytesIO(data)) if module else _only_member(data) as stream
+        ):
+            return _read(stream)
     except Exception as error:  # each format has exception types of its own
         raise InputError(f"cannot unpack the file: {error}") from error
 
 
-def _only_member(data: bytes) -> bytes:
+def _only_member(data: bytes) -> IO[bytes]:
     import zipfile
 
-    with zipfile.ZipFile(io.BytesIO(data)) as archive:
-        names = [name for name in archive.namelist() if not name.endswith("/") and "__MACOSX" not in name]
-        if len(names) != 1:
-            raise InputError(f"the zip holds {len(names)} files; unpack it and name the reports")
-        return archive.read(names[0])
+    archive = zipfile.ZipFile(io.BytesIO(data))
+    names = [name for name in archive.namelist() if not name.endswith("/") and "__MACOSX" not in name]
+    if len(names) != 1:
+        raise InputError(f"the zip holds {len(names)} files; unpack it and name the reports")
+    return archive.open(names[0])
+
+
+def _read(stream: IO[bytes]) -> bytes:
+    pieces: list[bytes] = []
+    while piece := stream.read(2**20):
+        if len(pieces) == MAX_MEBIBYTES:
+            raise InputError(f"it holds more than {MAX_MEBIBYTES} MiB; split the report")
+        pieces.append(piece)
+    return b"".join(pieces)

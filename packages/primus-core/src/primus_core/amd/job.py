@@ -14,6 +14,7 @@ from primus_core.config.verdicts import Status, Verdict
 from primus_core.launch.place import sized
 
 TRAINER_PRESET = "trainer preset"
+OUR_FP8 = "FP8 has one recipe here: scales from the present step, E5M2 gradients, and routed experts in bf16"
 # AMD's launcher assumes this when GPUS_PER_NODE is not set.
 _GPUS_PER_NODE = 8
 

@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 
 from primus_core.amd import megatron_inputs, megatron_outputs
-from primus_core.amd.job import Framework, Job
+from primus_core.amd.job import OUR_FP8, Framework, Job
 from primus_core.config.experiment import Experiment
 
 _DEFAULTS = {
@@ -132,16 +132,12 @@ def _precision(job: Job) -> None:
     if job.raw("fp8") not in (None, "hybrid", "e4m3"):
         job.refuse("fp8", f"expected hybrid, e4m3 or null; got {job.raw('fp8')!r}")
     elif job.raw("fp8"):
-        job.set("fp8", {"train.precision": "mxfp8" if recipe == "mxfp8" else "fp8"})
+        job.differs("fp8", {"train.precision": "mxfp8" if recipe == "mxfp8" else "fp8"}, OUR_FP8)
         if recipe == "delayed":
-            job.differs(
-                "fp8_recipe", {}, "FP8 takes its scales from the present step, and not from a history"
-            )
+            job.set("fp8_recipe", {}, OUR_FP8)
         job.require("fp8_recipe", "tensorwise mxfp8", "FP8 has one scale for each tensor. Use tensorwise")
     elif "fp8" in named and "mxfp8" not in named:
-        job.differs(
-            "precision_config", {"train.precision": "fp8"}, "FP8 takes its scales from the present step"
-        )
+        job.differs("precision_config", {"train.precision": "fp8"}, OUR_FP8)
     elif "train.precision" not in job.verdicts["model"].sets:
         job.set("bf16", {"train.precision": "bf16" if job.on("bf16") else "fp32"})
     if not job.raw("fp8"):

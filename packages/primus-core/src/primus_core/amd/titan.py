@@ -2,7 +2,7 @@
 
 import os
 
-from primus_core.amd.job import Framework, Job
+from primus_core.amd.job import OUR_FP8, Framework, Job
 from primus_core.config.experiment import Experiment
 
 _DEFAULTS = {
@@ -51,8 +51,7 @@ _IDLE = {
     "a save is finished before the next step": "checkpoint.async_mode",
     "the console follows NO_COLOR": "metrics.disable_color_printing",
     "this picks among kernels for the same mathematics, and the tuned path has its own": (
-        "primus_turbo.use_classic_attention primus_turbo.use_turbo_float8_linear primus_turbo.use_turbo_mx_linear "
-        "primus_turbo.use_turbo_async_tp parallelism.enable_async_tensor_parallel"
+        "primus_turbo.use_classic_attention primus_turbo.use_turbo_async_tp parallelism.enable_async_tensor_parallel"
     ),
     "weights are gathered in bf16, and then cast to FP8": (
         "quantize.linear.float8.enable_fsdp_float8_all_gather quantize.linear.float8.precompute_*"
@@ -91,12 +90,13 @@ def _rules(job: Job) -> None:
 
 def _precision(job: Job) -> None:
     if "train.precision" in job.verdicts["model"].sets and not job.typed("training.mixed_precision_param"):
+        job.differs("model", job.values_of("model"), OUR_FP8)
         job.agree("training.mixed_precision_param")
         if set(job.raw("quantize.linear.float8.filter_fqns") or ()) - {"output", "router.gate"}:
             problem = "only the output layer and the routers stay out of FP8"
             job.refuse("quantize.linear.float8.filter_fqns", problem)
         job.agree("quantize.linear.float8.filter_fqns")
-        job.idle("primus_turbo.use_moe_fp8", "train.precision decides what runs in FP8")
+        job.judge("primus_turbo.use_moe_fp8 primus_turbo.use_turbo_*_linear", "translated", OUR_FP8)
     else:
         precision = {"bfloat16": "bf16", "float32": "fp32"}.get(
             job.read("training.mixed_precision_param", "text")
@@ -104,7 +104,10 @@ def _precision(job: Job) -> None:
         if precision:
             job.set("training.mixed_precision_param", {"train.precision": precision})
         job.require("training.mixed_precision_param", "", "expected bfloat16 or float32")
-        job.idle("quantize.* primus_turbo.use_moe_fp8", "the model's name does not end in -fp8")
+        job.idle(
+            "quantize.* primus_turbo.use_moe_fp8 primus_turbo.use_turbo_*_linear",
+            "the model's name does not end in -fp8",
+        )
 
 
 def _data(job: Job) -> None:

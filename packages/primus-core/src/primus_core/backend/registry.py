@@ -6,6 +6,7 @@ from functools import cache
 from importlib import metadata
 from pathlib import Path
 
+from primus_core.backend.install import install_command
 from primus_core.backend.protocol import Backend
 from primus_core.config.native import NativeKey, dump_schema, parse_schema, schema_name
 from primus_core.errors import ConfigError, PrimusError
@@ -36,10 +37,9 @@ def find_backend(name: str) -> Backend | None:
 def require_backend(name: str) -> Backend:
     if backend := find_backend(name):
         return backend
-    raise ConfigError(
-        f"the {name} backend is not installed. In a checkout of Primus, run "
-        f"`uv run --package primus-{name} primus-{name} ...`."
-    )
+    if name not in _OURS:
+        raise ConfigError(f"the {name} backend is not installed")
+    raise ConfigError(f"the {name} backend is not installed. To get it, run `{install_command(name)}`")
 
 
 def versions(backend: Backend) -> dict[str, str]:

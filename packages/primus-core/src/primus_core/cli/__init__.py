@@ -1,5 +1,6 @@
 """The `primus` command. Each subcommand's module is imported only when it runs."""
 
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -11,6 +12,9 @@ from primus_core.errors import PrimusError
 
 def main(argv: Sequence[str] | None = None, *, backend: str | None = None) -> int:
     """Run a command line and return its exit code. `backend` makes it `primus-<backend>`."""
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors in ("strict", "surrogateescape"):
+        # An ASCII locale must not end a run over a name that it cannot show.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         arguments = parse(sys.argv[1:] if argv is None else argv, backend)
         module, function = arguments.handler.split(":")

@@ -9,8 +9,9 @@ from primus_core.backend.registry import find_backend
 from primus_core.config import keys
 from primus_core.config.experiment import Experiment
 from primus_core.config.load import load_experiment
+from primus_core.config.secrets import is_secret
 from primus_core.config.verdicts import Refused, Verdict
-from primus_core.config.writer import is_secret, masked
+from primus_core.config.writer import masked
 from primus_core.errors import ConfigError, suggest
 from primus_core.terminal import print_table
 

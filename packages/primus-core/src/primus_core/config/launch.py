@@ -3,11 +3,23 @@
 import re
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
+from primus_core.config.secrets import is_secret
 from primus_core.config.section import Conflict, Count, Listed, Section, Size
 
+
+def _without_secrets(options: tuple[str, ...]) -> tuple[str, ...]:
+    for name, value in re.findall(r"(?<![\w-])(?=(\w+)=([^\s,]+))", " ".join(options)):
+        if is_secret(name, value):
+            raise ValueError(
+                f"options are stored in the run folder. Give {name} under `env`, where it is masked"
+            )
+    return options
+
+
 Words = Annotated[tuple[str, ...], Listed]
+Options = Annotated[Words, AfterValidator(_without_secrets)]
 
 
 class Slurm(Section):
@@ -27,7 +39,7 @@ class Slurm(Section):
     """Seconds before the time limit at which the job saves and goes back in the queue; 0 turns that off."""
     wait: bool = False
     """Return when the job has ended, with its exit code."""
-    options: Words = ()
+    options: Options = ()
     """More arguments for `sbatch`, such as `--qos=high`."""
 
     @model_validator(mode="after")
@@ -61,7 +73,7 @@ class Container(Section):
     """Whose GPUs to pass in. Default: those of the machine that the command is typed on."""
     mounts: Words = ()
     """More folders, each as `/path` or `/outside:/inside[:ro]`. The experiment's own are always mounted."""
-    options: Words = ()
+    options: Options = ()
     """More arguments for the runtime, placed before the image."""
 
     @model_validator(mode="after")

@@ -31,6 +31,8 @@ def load_stage(
 
         return read(files, flags, backend, stage)
     experiment = assemble(files, flags, backend)
+    if files and not any(files):
+        experiment._notes.append(f"{file} has no settings, so the defaults are used")
     if stage and (stage == "pretrain") != (experiment.train.task == "pretrain"):
         problem = f"this is {experiment.train.task}, which `train {stage}` does not run. Use `train FILE`."
         raise experiment.error(problem, "train.task")

@@ -23,6 +23,8 @@ MAX_VALUES = 200_000  # counted after aliases are expanded
 # libyaml is ten times as quick. It recurses with no limit and words its errors worse, so it gets short texts.
 _FAST, _SHORT = getattr(yaml, "CSafeLoader", yaml.SafeLoader), 1000
 _NULLS = {"", "~", "null", "Null", "NULL"}
+# As in text copied from a web page. YAML would take one in an indent or after a key for part of a word.
+_NO_BREAK_SPACE = re.compile(r"^[ -]*(?:[\w.-]+:)?\xa0", re.MULTILINE)
 _OWN_TAGS = "tag:yaml.org,2002:"
 
 
@@ -36,6 +38,9 @@ def read_file(path: Path) -> Layer:
     if len(text) > MAX_CHARACTERS:
         raise ConfigError(f"{shown(path)}: too large for an experiment file (the limit is 4 MiB)")
     check_decoded(text, path)
+    if "\xa0" in text and (found := _NO_BREAK_SPACE.search(text)):
+        line = text.count("\n", 0, found.start()) + 1
+        raise ConfigError(f"{shown(path)}:{line}: this line has a no-break space. Use a plain one.")
     reader = _Reader(shown(path), path.parent, numbered=True)
     root = reader.compose(text)
     if root is None or (isinstance(root, yaml.ScalarNode) and not root.value):
@@ -76,6 +81,8 @@ class _Reader:
             problem = " ".join(filter(None, [error.context, error.problem]))
             if "'\\t'" in problem:
                 problem = "YAML is indented with spaces, and this line has a tab"
+            elif text.lstrip().startswith("```"):
+                problem = "remove the Markdown fence (```) around the settings"
             raise ConfigError(f"{self.name}:{line}: not valid YAML: {problem}") from error
         except yaml.YAMLError as error:
             raise ConfigError(f"{self.name}: not valid YAML: {str(error).splitlines()[0]}") from error

@@ -1,8 +1,6 @@
 """An experiment as it is shown and stored: resolved, loadable, and with secrets masked."""
 
 import os
-import re
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,19 +9,8 @@ import yaml
 from primus_core.config import keys
 from primus_core.config.assemble import PATHS, PATHS_OR_IDS, load_preset
 from primus_core.config.experiment import Experiment
+from primus_core.config.secrets import mask
 from primus_core.config.variables import escape
-
-_SECRET_NAME = re.compile(r"(^|_)(TOKEN|SECRET|PASS(WORD|WD)?|(API)?KEY|CREDENTIALS?|AUTH)(_|$)", re.I)
-_SECRET_VALUE = re.compile(r"://[^/\s]*@|\bhf_\w{30,}")
-
-
-def is_secret(name: str, value: object) -> bool:
-    return bool(_SECRET_NAME.search(name) or _SECRET_VALUE.search(str(value)))
-
-
-def mask(env: Mapping[str, str]) -> dict[str, str]:
-    """A secret becomes a reference to itself, so that a stored file reads it from the environment."""
-    return {name: f"${{{name}}}" if is_secret(name, value) else value for name, value in env.items()}
 
 
 def masked(experiment: Experiment) -> dict[str, Any]:

@@ -22,6 +22,7 @@ class Default:
 
 
 DEFAULTS = (
+    Default("TORCH_FORCE_WEIGHTS_ONLY_LOAD", "1", "", "loading a checkpoint then runs no code from it"),
     Default("GLOO_SOCKET_IFNAME", "lo", "one-machine", "ranks on one machine need not listen to the network"),
     Default("NCCL_SOCKET_IFNAME", "lo", "one-machine", "ranks on one machine need not listen to the network"),
     Default("OMP_WAIT_POLICY", "PASSIVE", "cpu", "threads that spin crawl on a busy machine"),

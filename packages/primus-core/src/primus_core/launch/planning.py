@@ -8,7 +8,8 @@ from primus_core.backend.protocol import Backend
 from primus_core.backend.registry import versions
 from primus_core.config.experiment import Experiment
 from primus_core.config.layout import lay_out, smallest_world
-from primus_core.config.writer import mask, masked
+from primus_core.config.secrets import mask
+from primus_core.config.writer import masked
 from primus_core.launch.environment import worker_environment
 from primus_core.patches.patch import decide, unselected
 from primus_core.run.checkpoints import Checkpoint, starting_point

@@ -6,7 +6,6 @@ user's settings passes through a shell.
 
 import hashlib
 import os
-import re
 import shlex
 import shutil
 import subprocess
@@ -17,7 +16,8 @@ from pathlib import Path
 from primus_core.backend.plan import Machine
 from primus_core.backend.registry import find_backend, require_backend
 from primus_core.config.experiment import Experiment
-from primus_core.config.writer import is_secret, to_yaml
+from primus_core.config.secrets import is_secret
+from primus_core.config.writer import to_yaml
 from primus_core.errors import PrimusError
 from primus_core.files import cache_root, shown, write_whole
 from primus_core.launch import slurm
@@ -36,9 +36,7 @@ class Job:
     def describe(self) -> str:
         variables = "".join(f"export {name}=...\n" for name in self.env if name != INSIDE)
         files = "".join(f"# {path}\n{text}\n" for path, text in self.files.items())
-        text = f"{files}# The command\n{variables}{INSIDE}=1 {shlex.join(self.command)}"
-        # A token may also stand among the options of a container or of sbatch.
-        return re.sub(r"(\w+)=(?=([^\s'=]+)(?:[\s']|$))\2", _masked, text)
+        return f"{files}# The command\n{variables}{INSIDE}=1 {shlex.join(self.command)}"
 
     def run(self) -> int:
         if not shutil.which(program := self.command[0]):
@@ -113,7 +111,3 @@ def _with_allocation(experiment: Experiment) -> Experiment:
     if told or not (_needs_slurm(experiment) and slurm.in_allocation()):
         return experiment
     return with_launch(experiment, nodes=int(os.environ.get("SLURM_JOB_NUM_NODES", "1")))
-
-
-def _masked(match: re.Match[str]) -> str:
-    return f"{match[1]}=..." if is_secret(match[1], match[2]) else match[0]

@@ -13,6 +13,7 @@ from primus_core.config.experiment import Experiment
 from primus_core.config.keys import flatten
 from primus_core.errors import ConfigError
 from primus_core.files import shown, write_whole
+from primus_core.run.pickles import check_index
 
 FORMAT_VERSION = 1
 _MARK = "primus.json"
@@ -82,6 +83,7 @@ def starting_point(experiment: Experiment, output: Path) -> tuple[Checkpoint | N
             f"{shown(output / 'checkpoints')} holds no complete checkpoint, so this run starts from {weights}"
         )
         return None, [note] if (output / "checkpoints").exists() else []
+    check_index(found.path)
     return found, _compare(found, experiment)
 
 

@@ -13,12 +13,14 @@ from primus_core.model.hub import TOKENIZER_FILES, fetch
 from primus_core.model.huggingface import to_config
 from primus_core.model.weights import write_weights
 from primus_core.run.checkpoints import Checkpoint
+from primus_core.run.pickles import check_index
 
 
 def export(checkpoint: Checkpoint, target: Path, *, tokenizer: bool = True) -> None:
     """`target` appears whole or not at all."""
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise ConfigError(f"{shown(target)} already exists and is not empty. Choose another folder.")
+    check_index(checkpoint.path)
     experiment = checkpoint.experiment()
     config = to_config(experiment.model)
     backend = require_backend(experiment.backend)

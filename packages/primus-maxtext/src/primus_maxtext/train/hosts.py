@@ -35,8 +35,9 @@ def start_jax(run: Run) -> None:
         found = jax.device_count()
     except RuntimeError as error:
         raise ConfigError(
-            f"JAX {jax.__version__} cannot use the {plan.machine.name}. Install primus-maxtext[cuda] or "
-            f"JAX's ROCm plugin, or set launch.device to cpu. JAX says: {error}"
+            f"JAX {jax.__version__} cannot use the {plan.machine.name}. For NVIDIA, add `--extra cuda` to "
+            f"`uv run`, or run `pip install 'jax[cuda13]=={jax.__version__}'`. For AMD, install JAX's ROCm plugin. "
+            f"Or set launch.device to cpu. JAX says: {error}"
         ) from error
     if found != plan.layout.world_size:
         raise ConfigError(f"this run needs {plan.layout.world_size} device(s), and JAX has {found}")

@@ -42,7 +42,11 @@ def check_limits(request: Request, native: dict[str, Any]) -> None:
     ):
         refuse("Muon's state is not sharded", "parallel.shard", "parallel.shard_ranks")
     if experiment.optimizer.name == "muon" and find_spec("emerging_optimizers") is None:
-        refuse("muon needs an extra: `uv run --all-packages --extra muon ...`", "optimizer.name")
+        refuse(
+            "muon needs the extra of that name: `uv run --all-packages --extra muon ...` "
+            "or `pip install 'emerging-optimizers>=0.3,<0.4'`",
+            "optimizer.name",
+        )
     if request.resume:
         before = request.resume.experiment()
         if before.optimizer.name != experiment.optimizer.name:
