@@ -2,12 +2,53 @@
 
 import re
 import runpy
+import shlex
+import tomllib
 from pathlib import Path
 
 import pytest
 
+from primus_ci.cli import _parser as ci_parser
+from primus_core import load_experiment
+from primus_core.cli.parser import parse
+
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("packages/*/README.md")]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("packages/*/README.md"))]
+# What the manual's commands call their experiments, where a page shows no file of that name.
+USUAL_FILES = ("experiment.yaml", "job.yaml", "a.yaml", "b.yaml")
+_COMMAND = re.compile(r"(?:\w+=\S+ )*(?:uv run (?:--\S+ (?:\S+ )?)*?)?primus(?:-(?!ci)(\w+))? ")
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+def lines(page):
+    return [line for block in blocks(page, "sh") for line in block.replace("\\\n", "").splitlines()]
+
+
+def commands(page):
+    """The backend and the words of each `primus` command."""
+    found = ((_COMMAND.match(line), line) for line in lines(page))
+    return [(match[1], shlex.split(line[match.end() :], comments=True)) for match, line in found if match]
+
+
+def pages(having):
+    chosen = [page for page in PAGES if having(page)]
+    return pytest.mark.parametrize("page", chosen, ids=[str(page.relative_to(ROOT)) for page in chosen])
+
+
+def write_files(page):
+    """A block that starts with a comment such as `# amd.yaml` is that file."""
+    for name in ("benchmarks", "examples"):
+        Path(name).symlink_to(ROOT / name)
+    for name in USUAL_FILES:
+        Path(name).write_text("model: {preset: tiny, num_layers: 4}\ndata: {files: corpus.jsonl}")
+    Path("corpus.jsonl").write_text('{"text": "Every command in the manual is run."}\n' * 200)
+    for block in blocks(page, r"\w+"):
+        if named := re.match(r"# ([\w/]+\.\w+)\n", block):
+            Path(named[1]).parent.mkdir(exist_ok=True)
+            Path(named[1]).write_text(block)
 
 
 def test_the_list_of_keys_is_the_schemas():
@@ -15,16 +56,21 @@ def test_the_list_of_keys_is_the_schemas():
 
 
 def test_links_lead_somewhere():
-    links = [
-        (page, link) for page in PAGES for link in re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text())
-    ]
+    def exists(page, link):
+        name, _, anchor = link.partition("#")
+        if not (target := page.parent / name if name else page).exists() or not anchor:
+            return target.exists()
+        titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+        return anchor in {re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles}
+
+    links = [(page, link) for page in PAGES for link in re.findall(r"\]\((?!http)([^)]+)", page.read_text())]
     assert links
-    assert [(page.name, link) for page, link in links if not (page.parent / link).exists()] == []
+    assert [(page.name, link) for page, link in links if not exists(page, link)] == []
 
 
 @pytest.mark.parametrize(
     "path",
-    [*ROOT.glob("examples/*.yaml"), *ROOT.glob("benchmarks/workloads/*.yaml")],
+    sorted([*ROOT.glob("examples/*.yaml"), *ROOT.glob("benchmarks/workloads/*.yaml")]),
     ids=lambda path: path.stem,
 )
 def test_examples_are_valid(primus, path):
@@ -32,11 +78,68 @@ def test_examples_are_valid(primus, path):
     assert result.code == 0, result.err
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/experiments.md", "docs/data.md", "docs/models.md"])
-def test_experiments_in_the_manual_are_valid(primus, page):
-    blocks = re.findall(r"```yaml\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-    assert blocks
-    for block in blocks:
+@pages(
+    lambda page: blocks(page, "yaml") and "ci" not in (page.stem, page.parent.name.removeprefix("primus-"))
+)
+def test_files_in_the_manual_are_valid(primus, page):
+    for block in blocks(page, "yaml"):
         Path("block.yaml").write_text(block)
-        result = primus("config check block.yaml", "megatron")
+        result = primus(
+            "project memory --hardware block.yaml" if "\nbase:" in block else "config check block.yaml"
+        )
         assert result.code == 0, result.err
+
+
+@pages(lambda page: commands(page) and page.name != "extending.md")
+def test_commands_in_the_manual_run(primus, page, monkeypatch):
+    """What would train is only planned, and what needs a finished run or a cluster is only parsed."""
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    write_files(page)
+    for backend, words in commands(page):
+        arguments = parse(words, backend)
+        module = arguments.handler.partition(":")[0]
+        if arguments.handler in ("train:train", "bench:sweep") and words != ["bench"]:
+            words = [*words, "--dry-run"]
+        elif module in ("bench", "preflight", "export", "report", "data", "project.search"):
+            if hasattr(arguments, "file"):
+                load_experiment(arguments.file, arguments.overrides, backend=backend)
+            continue
+        result = primus(words, backend)
+        assert result.code == 0, (words, result.err)
+
+
+def test_the_ci_toolkits_commands_parse():
+    found = [re.search(r"(?:^|\| )primus-ci (.*)", line) for page in PAGES for line in lines(page)]
+    assert any(found)
+    for match in filter(None, found):
+        assert ci_parser().parse_args(shlex.split(match[1], comments=True)).module
+
+
+@pytest.mark.e2e
+def test_the_readmes_experiment_trains_and_exports(primus, train):
+    page = ROOT / "README.md"
+    write_files(page)
+    Path("experiment.yaml").write_text(blocks(page, "yaml")[0])
+    small = "--model tiny --data.seq_length 16 --train.steps 2 --launch.device cpu"
+    train(small, output=load_experiment("experiment.yaml").output, file="experiment.yaml")
+    export = next(words for _, words in commands(page) if words[0] == "export")
+    assert primus(export).code == 0
+    assert Path(export[-1], "model.safetensors").exists()
+
+
+@pytest.mark.e2e
+def test_the_manuals_own_preset_backend_and_patch_work(cli):
+    page = ROOT / "docs/extending.md"
+    write_files(page)
+    project = tomllib.loads(Path("pyproject.toml").read_text())["project"]
+    (info := Path("site/primus_unigram-0.1.dist-info")).mkdir()
+    (info / "METADATA").write_text(f"Name: {project['name']}\nVersion: {project['version']}\n")
+    points = "".join(f"{name} = {to}\n" for name, to in project["entry-points"]["primus.backends"].items())
+    (info / "entry_points.txt").write_text(f"[primus.backends]\n{points}")
+    Path("unigram.py").rename("site/unigram.py")
+    checked, trained, listed = (cli(shlex.join(words)).ends().out for _, words in commands(page))
+    assert "is valid: small" in checked
+    first, last = map(float, re.search(r"loss ([\d.]+) -> (\d+\.\d+)", trained).groups())
+    assert last < 0.7 * first
+    assert "never called" not in trained
+    assert re.search(r"wide +yes", listed)

@@ -1,7 +1,11 @@
-"""The wheels, installed outside the checkout."""
+"""Each package alone in a clean environment outside the checkout, from wheels and from a git URL."""
 
+import json
+import os
+import re
 import shutil
 import subprocess
+import sys
 import tomllib
 from pathlib import Path
 
@@ -10,43 +14,95 @@ import pytest
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not shutil.which("uv"), reason="needs uv")]
 
 ROOT = Path(__file__).parent.parent
+PINS = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["uv"]
+STACKS = {"megatron": ["core", "kernels"], "titan": ["core", "kernels"], "maxtext": ["core"]}
 
 
-def run(*command):
-    done = subprocess.run([*map(str, command)], capture_output=True, text=True, check=False)
-    assert done.returncode == 0, done.stderr
-    return done.stdout
+def run(*command, code=0):
+    env = {name: value for name, value in os.environ.items() if not name.startswith(("PYTHON", "COVERAGE_"))}
+    done = subprocess.run([*map(str, command)], env=env, capture_output=True, text=True, check=False)
+    assert done.returncode == code, done.stdout + done.stderr
+    return done.stdout + done.stderr * bool(code)
 
 
-def install(workdir, *packages):
-    for name in packages:
-        run("uv", "build", "--wheel", ROOT / "packages" / name, "--out-dir", workdir / "wheels")
-    pins = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["uv"]
-    (workdir / "pins.txt").write_text("\n".join(pins["constraint-dependencies"]))
-    run("uv", "venv", "--python", "3.12", workdir / "env")
-    options = (
-        "--python",
-        workdir / "env",
-        "--constraint",
-        "pins.txt",
-        "--exclude-newer",
-        pins["exclude-newer"],
-    )
-    run("uv", "pip", "install", *options, *workdir.glob("wheels/*.whl"))
-    return workdir / "env/bin"
+@pytest.fixture(scope="session")
+def repository(tmp_path_factory):
+    """The working tree's packages as a commit, with every wheel in dist/."""
+    folder = tmp_path_factory.mktemp("repository")
+    shutil.copytree(ROOT / "packages", folder / "packages", ignore=shutil.ignore_patterns("__pycache__"))
+    shutil.copy(ROOT / "pyproject.toml", folder)
+    git = ("git", "-C", folder, "-c", "user.name=test", "-c", "user.email=test@example.com")
+    for words in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "Packages"]):
+        run(*git, *words)
+    run("uv", "build", "--directory", folder, "--all-packages", "--wheel")
+    return folder
 
 
-def test_core_alone_checks_files_and_names_the_missing_backend(workdir):
-    primus = install(workdir, "primus-core") / "primus"
+@pytest.fixture(params=["wheels", "git"])
+def install(request, repository, workdir, monkeypatch):
+    """Installs packages, at the engines' tested versions, and returns the folder of their commands."""
+    (workdir / "pins.txt").write_text("\n".join(PINS["constraint-dependencies"]))
+    run("uv", "venv", "--python", sys.executable, workdir / "env")
+    monkeypatch.setenv("VIRTUAL_ENV", str(workdir / "env"))
+    monkeypatch.setenv("UV_CONSTRAINT", "pins.txt")
+    monkeypatch.setenv("UV_EXCLUDE_NEWER", PINS["exclude-newer"])
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+
+    def source(name):
+        if request.param == "git":
+            return f"git+{repository.as_uri()}#subdirectory=packages/primus-{name}"
+        return next(repository.glob(f"dist/primus_{name}-*.whl"))
+
+    def install(*names):
+        run("uv", "pip", "install", *map(source, names))
+        assert ours() == {f"primus-{name}" for name in names}
+        return workdir / "env/bin"
+
+    return install
+
+
+def installed():
+    return {each["name"] for each in json.loads(run("uv", "pip", "list", "--format", "json"))}
+
+
+def ours():
+    return {name for name in installed() if name.startswith("primus")}
+
+
+def test_core_alone_checks_files_and_gives_the_command_for_a_backend(install):
+    primus = install("core") / "primus"
+    assert not {"torch", "jax"} & installed()
     assert "llama3.1_8B" in run(primus, "models")
     assert "only the neutral keys were checked" in run(primus, "config", "check")
-    refused = subprocess.run([primus, "train"], capture_output=True, text=True, check=False)
-    assert refused.returncode == 2
-    assert "--package primus-megatron" in refused.stderr
+    command = re.search("`(uv pip install .*)`", run(primus, "train", "backend=titan", code=2))[1]
+    run("sh", "-c", command)
+    assert ours() == {"primus-core", "primus-kernels", "primus-titan"}
 
 
-def test_the_megatron_wheels_train_and_export(workdir):
-    primus = install(workdir, "primus-core", "primus-kernels", "primus-megatron") / "primus-megatron"
-    assert "Training completed" in run(primus, "train", "train.steps=3", "output=run", "launch.device=cpu")
+@pytest.mark.parametrize("backend", STACKS)
+def test_a_backend_trains_a_preset_and_exports_it(install, workdir, backend):
+    primus = install(*STACKS[backend], backend) / f"primus-{backend}"
+    shape = "num_layers: 1, hidden_size: 32, ffn_hidden_size: 32, head_dim: 8, vocab_size: 300"
+    small = (f"model={{preset: qwen3_0.6B, {shape}}}", "data.seq_length=16", "train.steps=2", "eval.steps=0")
+    assert "Training completed" in run(primus, "train", *small, "output=run", "launch.device=cpu")
     run(primus, "export", "run", "--to", "model")
     assert (workdir / "model/model.safetensors").exists()
+    assert "pip install wandb" in run(primus, "train", "log.wandb=project", code=2)
+
+
+def test_the_kernels_alone_run(install, monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    script = """
+import torch, primus_kernels
+x = torch.randn(4, 64)
+torch.testing.assert_close(primus_kernels.swiglu(x, impl="triton"), torch.nn.functional.silu(x[:, :32]) * x[:, 32:])
+print(*(choice.impl for choice in primus_kernels.choices()))
+"""
+    assert run(install("kernels") / "python", "-c", script).split() == ["triton"]
+
+
+def test_the_ci_toolkit_alone_summarises_a_report(install):
+    primus_ci = install("ci") / "primus-ci"
+    assert installed() == {"primus-ci"}
+    Path("report.xml").write_text('<testsuite><testcase name="broken"><failure/></testcase></testsuite>')
+    assert "broken" in run(primus_ci, "junit", "--check", "report.xml", code=1)
