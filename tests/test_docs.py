@@ -99,7 +99,7 @@ def test_commands_in_the_manual_run(primus, page, monkeypatch):
         arguments = parse(words, backend)
         module = arguments.handler.partition(":")[0]
         if arguments.handler in ("train:train", "bench:sweep") and words != ["bench"]:
-            words = [*words, "--dry-run"]
+            words = [*words, "--dry-run", "--launch.device=cpu"]
         elif module in ("bench", "preflight", "export", "report", "data", "project.search"):
             if hasattr(arguments, "file"):
                 load_experiment(arguments.file, arguments.overrides, backend=backend)

@@ -42,6 +42,8 @@ def repository(tmp_path_factory):
 def install(request, repository, workdir, monkeypatch):
     """Installs packages, at the engines' tested versions, and returns the folder of their commands."""
     (workdir / "pins.txt").write_text("\n".join(PINS["constraint-dependencies"]))
+    if "UV" in os.environ:  # the one that runs the tests; a version manager's may work only in the checkout
+        monkeypatch.setenv("PATH", str(Path(os.environ["UV"]).parent), prepend=os.pathsep)
     run("uv", "venv", "--python", sys.executable, workdir / "env")
     monkeypatch.setenv("VIRTUAL_ENV", str(workdir / "env"))
     monkeypatch.setenv("UV_CONSTRAINT", "pins.txt")
