@@ -94,6 +94,7 @@ def test_the_last_override_wins_in_either_vocabulary():
             "only weights in Hugging Face's format",
         ),
         ("", {"module": "post_trainer", "model": "mamba_370M"}, "hf_path: fine-tuning this model needs"),
+        ("", {"flags": "--framework maxtext"}, "--backend runs it on another engine"),
         ("", {"module": "pre_traner"}, "Did you mean pre_trainer?"),
         ("dataset_type: tfds", {"framework": "maxtext"}, "dataset_type: MaxText's own input pipelines"),
         (
@@ -142,7 +143,7 @@ def test_overrides_of_the_architecture_are_obeyed():
     assert (model.latent_attention, model.rope_scaling, model.norm_eps) == (None, None, 1e-4)
     assert load("moe_layer_freq: '[0]*3+[1]*24'", model="deepseek_v2_lite").model.moe.dense_layers == 3
     assert load("use_sink_attention: true, sink_sliding_window: 0", model="gpt_oss_20B").model.window is None
-    assert load("moe_router_force_load_balancing: true").model.moe is None
+    assert load("moe_router_force_load_balancing: true, moe_aux_loss_coeff: 0.1").model.moe is None
 
 
 def test_megatrons_data_and_checkpoints(workdir):
@@ -245,7 +246,9 @@ def test_renamed_keys_agree_with_the_adapters(framework):
 def test_project_and_bench_take_such_a_file(primus):
     file = write("expert_model_parallel_size: 8", model="mixtral_8x7B_v0.1")
     assert primus(f"project memory {file} --hardware mi300x").code == 0
-    assert "seq_length=128" in primus(f"bench {file} --sweep seq_length=64,128 --dry-run").out
+    file = write("training: {local_batch_size: 1}", "torchtitan")
+    assert "64 rows" in primus(f"project performance {file} --gpus 64").out
+    assert "seq_length=128" in primus(f"bench {file} --sweep data.seq_length=64,128 --dry-run").out
 
 
 SMALL = {

@@ -173,6 +173,8 @@ def test_paths_are_relative_to_the_file_that_names_them():
         ("train:\n\tsteps: 1", "exp.yaml:2: not valid YAML: YAML is indented with spaces"),
         ("train:\n\xa0\xa0steps: 1", "exp.yaml:2: this line has a no-break space"),
         ("```yaml\noutput: a\n```", "remove the Markdown fence"),
+        ("model: {moe: {top_k: 2}}", "exp.yaml:1: model.moe.top_k: this switches model.moe on"),
+        ("train: {step: 2}", "Did you mean train.steps?"),
         ("- a", "expected settings in the form"),
         ("output: !!python/object/apply:os.getcwd []", "is not supported"),
     ],

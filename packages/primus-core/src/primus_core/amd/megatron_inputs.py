@@ -60,11 +60,12 @@ def _corpus(job: Job) -> None:
     job.agree("mock_data mock valid_data_path")
     job.copy("eod_mask_loss", "data.mask_eos")
     if shares := re.findall(r"\d+(?:\.\d+)?", str(job.raw("split") or "")):
-        train, held, *rest = (*map(float, shares), 0.0)
-        if any(rest) or not train:
-            job.refuse("split", "there is no test share. Expected two shares, such as 99,1")
+        train, *rest = map(float, shares)
+        held = {"data.held_out": sum(rest) / (train + sum(rest)) if train else 1}
+        if any(rest[1:]):
+            job.differs("split", held, "the test share is held out together with the validation share")
         else:
-            job.set("split", {"data.held_out": held / (train + held)})
+            job.set("split", held)
 
 
 def _words(job: Job, key: str) -> list[str]:

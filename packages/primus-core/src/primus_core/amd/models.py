@@ -38,7 +38,7 @@ _OTHER_NAMES: dict[str, Variant] = {
 
 
 def choose(job: Job) -> None:
-    written = job.read("model", "text")
+    written = job.read("model", "text", "null")
     stem = re.sub(r"\.ya?ml$", "", written)
     name = re.sub(r"(?i)-fp8$", "", stem)
     known: dict[str, Variant] = {each: (each, {}) for each in preset_files(Path.cwd())} | _OTHER_NAMES

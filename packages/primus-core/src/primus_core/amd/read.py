@@ -7,6 +7,7 @@ from primus_core.amd import RUN_FOLDER, maxtext, megatron, models, titan
 from primus_core.amd.job import TRAINER_PRESET, Framework, Job
 from primus_core.backend.registry import backend_names, find_backend
 from primus_core.config import keys
+from primus_core.config.assemble import load_preset
 from primus_core.config.experiment import Experiment
 from primus_core.config.names import Names
 from primus_core.config.settings import Layer, Setting, raise_all
@@ -36,6 +37,7 @@ def read(layers: list[Layer], flags: list[Layer], command: str | None, stage: st
     try:
         _judge(job, framework)
         experiment = job.experiment()
+        _mark_unused(job, experiment.backend)
     except ConfigError as problem:
         problems.append(problem)
     verdicts = {key: job.verdicts[key] for key in job.given if key in job.verdicts}
@@ -127,6 +129,9 @@ def _is_ours(key: str, setting: Setting) -> bool:
 
 
 def _judge(job: Job, framework: Framework) -> None:
+    if job.typed("framework"):
+        job.refuse("framework", "this says how the file's keys are read. --backend runs it on another engine")
+        return
     job.set("framework", {"backend": framework.backend})
     job.require(
         "config",
@@ -148,15 +153,24 @@ def _judge(job: Job, framework: Framework) -> None:
         job.require(patterns, _OFF, why)
     names = Names(framework.backend, find_backend(framework.backend))
     # The rules look at the model, so its keys go first.
-    _ask_engine(job, names, [key for key in job.pending() if _changes_model(names, key)])
+    targets = {key: names.aliases[key].neutral for key in job.pending() if key in names.aliases}
+    experts = [key for key, target in targets.items() if target.startswith("model.moe.")]
+    if experts and not job.raw("num_experts") and not _has_experts(job):
+        job.idle(" ".join(experts), "this model has no experts")
+    _ask_engine(job, names, [key for key in job.pending() if targets.get(key, "").startswith("model.")])
     framework.rules(job)
     _ask_engine(job, names, job.pending())
 
 
-def _changes_model(names: Names, key: str) -> bool:
-    target = names.aliases[key].neutral if key in names.aliases else ""
-    # Files give the last one for dense models too, where it must not switch the experts on.
-    return target.startswith("model.") and target != "model.moe.force_balance"
+def _has_experts(job: Job) -> bool:
+    preset = job.values_of("model").get("model.preset")
+    return not preset or load_preset(preset).moe is not None
+
+
+def _mark_unused(job: Job, backend: str) -> None:
+    for key, verdict in job.verdicts.items() if backend != job.backend else ():
+        if verdict.sets and all(each.startswith(f"{job.backend}.") for each in verdict.sets):
+            job.set(key, {}, f"this is a setting of {job.backend}, and the run uses {backend}", "no effect")
 
 
 def _ask_engine(job: Job, names: Names, left: list[str]) -> None:

@@ -23,6 +23,8 @@ _DEFAULTS = {
 _RENAMED = {
     "training.steps": "train.steps",
     "training.seq_len": "data.seq_length",
+    "training.seed": "train.seed",
+    "training.deterministic": "train.deterministic",
     "training.max_norm": "optimizer.clip_grad",
     "optimizer.lr": "optimizer.lr",
     "optimizer.eps": "optimizer.eps",

@@ -225,4 +225,7 @@ def _placed(error: ErrorDetails, history: History) -> ConfigError:
                 f"entry {int(part) + 1}: " if part.isdecimal() else f"{part}: " for part in inside
             )
             return history[key][-1].error(entry + expected(error))
-    return ConfigError(f"{'.'.join(parts)}: {expected(error)}")
+    key, section = ".".join(parts), ".".join(parts[:-1])
+    if section != "model" and (named := next((k for k in history if k.startswith(section + ".")), None)):
+        return history[named][-1].error(f"this switches {section} on, so {key} {expected(error)}")
+    return ConfigError(f"{key}: {expected(error)}")

@@ -120,7 +120,9 @@ class Names:
             siblings = [each for each in keys.fields() if each.startswith(head + ".")]
             by_name = {each.removeprefix(head + "."): each for each in siblings}
             near = suggest(key.removeprefix(head + "."), by_name).replace("mean ", f"mean {head}.")
-            hint = _same_last_word(key) or near or f" {head} has: {', '.join(by_name)}."
+            hint = (
+                near if f"{key}s" in siblings else _same_last_word(key) or near
+            ) or f" {head} has: {', '.join(by_name)}."
         else:
             top = [each for each in (*keys.sections(), *keys.fields()) if "." not in each]
             top += ["extends", *backend_names()]

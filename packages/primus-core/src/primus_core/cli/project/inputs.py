@@ -15,7 +15,12 @@ from primus_core.projection.job import Job
 
 def read_inputs(arguments: Namespace, timed: bool) -> tuple[Experiment, int, Hardware, Backend]:
     experiment = sized(load_experiment(arguments.file, arguments.overrides, backend=arguments.backend))
-    hardware, launch, train = load_hardware(arguments.hardware or "h100"), experiment.launch, experiment.train
+    hardware = load_hardware(arguments.hardware or "h100")
+    if experiment._verdicts and (arguments.gpus or 0) > 0:  # AMD's files may count rows on each GPU
+        each = min(arguments.gpus, hardware.gpus_per_node)
+        size = [f"launch.nodes={arguments.gpus // each}", f"launch.processes={each}"]
+        experiment = load_experiment(arguments.file, [*size, *arguments.overrides], backend=arguments.backend)
+    launch, train = experiment.launch, experiment.train
     if train.kernels == "stock":
         raise experiment.error(
             "only the tuned path's memory and time are modelled. Use auto.", "train.kernels"
