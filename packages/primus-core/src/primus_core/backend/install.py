@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import sys
 from importlib import metadata
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
@@ -13,7 +14,7 @@ def install_command(backend: str) -> str:
     origin = json.loads(metadata.distribution("primus-core").read_text("direct_url.json") or "{}")
     url = urlsplit(origin.get("url", ""))
     beside = Path(unquote(url.path)).parent
-    if origin.get("dir_info", {}).get("editable"):
+    if "dir_info" in origin and Path(sys.prefix).parent == beside.parent:  # the checkout's own environment
         return f"uv run --package primus-{backend} primus-{backend} ..."
     if "vcs_info" in origin:
         # A password in the URL would reach the logs.
