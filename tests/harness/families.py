@@ -30,3 +30,18 @@ FAMILIES = {
         "model.mamba='{head_dim: 16, state_dim: 8, groups: 2}'"
     ),
 }  # fmt: skip
+
+
+def smooth(family):
+    """A gradient jumps where gpt-oss clamps, which turns rounding into real differences over many steps.
+
+    Curves are therefore compared with the clamp out of reach, and single gradients with it at work.
+    """
+    return FAMILIES[family] + (" model.moe.swiglu_limit=7" if family == "gpt_oss" else "")
+
+
+def plain(family):
+    """transformers has neither a balance loss for each row nor a moving expert bias."""
+    return smooth(family) + (
+        "" if family == "mamba2" else " model.moe.balance_loss=0 model.moe.bias_update_rate=0"
+    )

@@ -14,7 +14,9 @@ import transformers
 from primus_core import Experiment
 from primus_core.backend import Plan
 from primus_core.data.batches import Batches
+from primus_core.model.adapter_weights import first_adapter, write_peft
 from primus_core.model.huggingface import to_config
+from primus_core.model.lora import adapter_shapes
 from primus_core.model.weights import portable_weights, write_weights
 
 
@@ -47,7 +49,38 @@ def first_model(experiment, scratch: Path):
     return open_model(scratch)
 
 
+def with_first_adapter(model, experiment, scratch: Path):
+    """PEFT's own layers, from the values that a run starts with."""
+    import peft
+
+    lora = experiment.lora
+    shapes = adapter_shapes(experiment.model, lora.rank, lora.targets)
+    settings = {"peft_type": "LORA", "r": lora.rank, "lora_alpha": lora.alpha or 2 * lora.rank}
+    scratch.mkdir()
+    write_peft(scratch, experiment.model, first_adapter(shapes, experiment.train.seed), shapes, settings)
+    adapted = peft.PeftModel.from_pretrained(model, scratch, is_trainable=True)
+    assert adapted.get_nb_trainable_parameters()[0] == sum(map(math.prod, shapes.values()))
+    return adapted
+
+
+def samples_of(batch):
+    """The tokens, targets, mask and positions of each sample in a fine-tuning batch."""
+    for row, padding in enumerate(batch.padding):
+        segments = padding if batch.segments is None else batch.segments[row]
+        for segment in set(segments[~padding].tolist()):
+            arrays = batch.tokens, batch.targets, batch.loss_mask, batch.positions
+            yield [torch.from_numpy(each[..., row, :][..., segments == segment]) for each in arrays]
+
+
 def mean_loss(model, batch):
+    if batch.padding is not None:
+        # Each sample alone, so that nothing can cross from one to the next.
+        total = 0
+        for tokens, targets, mask, positions in samples_of(batch):
+            placed = {"position_ids": positions[:, None]} if positions.ndim == 2 else {}
+            logits = model(tokens[None], use_cache=False, **placed).logits[0]
+            total = total + torch.nn.functional.cross_entropy(logits[mask], targets[mask], reduction="sum")
+        return total / batch.loss_mask.sum()
     logits = model(torch.from_numpy(batch.tokens), use_cache=False).logits
     mask = torch.from_numpy(batch.loss_mask)
     return torch.nn.functional.cross_entropy(logits[mask], torch.from_numpy(batch.targets)[mask])
@@ -67,7 +100,9 @@ def replay(result, *, decays=lambda weight: weight.ndim >= 2, rate=cosine_rate):
     batches = Batches(experiment, plan.train_tokens, plan.eval_tokens, plan.eos_token)
     settings, rows = experiment.optimizer, experiment.train.global_batch_size
     curve = Curve(first_model(experiment, result.folder / "oracle"))
-    weights = list(curve.model.parameters())
+    if experiment.lora:
+        curve.model = with_first_adapter(curve.model, experiment, result.folder / "adapter")
+    weights = [each for each in curve.model.parameters() if each.requires_grad]
     # Some families keep the biases of all experts in one tensor. They are still biases.
     decayed = {
         each

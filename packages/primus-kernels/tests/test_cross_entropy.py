@@ -114,6 +114,8 @@ def test_into_scales_accumulates_and_leaves_padding_out(impl, device, assert_clo
     assert_close(total[:530], before[:530] + expected[2] / 4)
     assert torch.equal(total[530:], before[530:])
     assert linear_cross_entropy_into(hidden, padded, target, None, **options) == (loss, None)
+    frozen = linear_cross_entropy_into(hidden, padded, target, None, hidden_grad=True, **options)
+    assert_close(frozen[1], expected[1] / 4)
 
 
 def test_a_target_out_of_range_raises_on_a_cpu():

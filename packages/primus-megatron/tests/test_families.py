@@ -5,7 +5,7 @@ import shlex
 import pytest
 import torch
 import transformers
-from harness.families import FAMILIES
+from harness.families import FAMILIES, plain, smooth
 from harness.oracle import assert_follows, mean_loss, open_model, replay
 
 from primus_core import load_experiment
@@ -14,21 +14,6 @@ from primus_core.data.batches import Batches
 from primus_core.model.huggingface import to_config
 
 pytestmark = pytest.mark.e2e
-
-
-def smooth(family):
-    """A gradient jumps where gpt-oss clamps, which turns rounding into real differences over many steps.
-
-    Curves are therefore compared with the clamp out of reach, and single gradients with it at work.
-    """
-    return FAMILIES[family] + (" model.moe.swiglu_limit=7" if family == "gpt_oss" else "")
-
-
-def plain(family):
-    """transformers has neither a balance loss for each row nor a moving expert bias."""
-    return smooth(family) + (
-        "" if family == "mamba2" else " model.moe.balance_loss=0 model.moe.bias_update_rate=0"
-    )
 
 
 def random_model(family, folder):

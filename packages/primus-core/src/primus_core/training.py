@@ -1,9 +1,10 @@
 """What an adapter needs inside a worker. What it needs for planning is in `primus_core.backend`."""
 
 from primus_core.data.batch import Batch
+from primus_core.model.lora import adapter_shapes
 from primus_core.model.rotary import rotary_frequencies
 from primus_core.model.tensors import tensor_shapes
 from primus_core.model.weights import Weights
 from primus_core.run.worker_run import Run
 
-__all__ = ["Batch", "Run", "Weights", "rotary_frequencies", "tensor_shapes"]
+__all__ = ["Batch", "Run", "Weights", "adapter_shapes", "rotary_frequencies", "tensor_shapes"]

@@ -39,4 +39,4 @@ class Backend(Protocol):
         """Run the engine's own training loop on this rank, and report through `run`."""
 
     def export(self, checkpoint: Checkpoint, model: Model) -> "Weights":
-        """A checkpoint's tensors under Hugging Face's names."""
+        """A checkpoint's tensors under Hugging Face's names, or a LoRA run's under those of `adapter_shapes`."""

@@ -10,6 +10,7 @@ from primus_core.config.settings import Setting
 from primus_core.config.verdicts import Verdict
 from primus_core.errors import ConfigError
 from primus_core.model.description import Model
+from primus_core.model.lora import targets_in
 
 FORMAT_VERSION = 1
 
@@ -104,7 +105,8 @@ class Lora(Section):
     dropout: Fraction = 0.0
     """The share of an adapter's inputs that is dropped in training."""
     targets: Annotated[tuple[LoraTarget, ...], Listed] = ()
-    """The linear layers that get an adapter, by kind or by name. Default: all three kinds."""
+    """The linear layers that get an adapter, by kind or by name. Default: all.
+    Only `experts` selects the routed experts."""
 
     @property
     def scale(self) -> float:
@@ -275,6 +277,9 @@ class Experiment(Section):
                 "LoRA needs weights to start from. Name them in model.from.",
                 *(f"lora.{name}" for name in Lora.model_fields),
             )
+        for target in self.lora.targets if self.lora else ():
+            if target not in targets_in(self.model):
+                raise Conflict(f"this model has no {target} to adapt", "lora.targets")
 
     @property
     def native(self) -> dict[str, Any]:

@@ -40,19 +40,27 @@ class Place:
 
 def place_of(name: str, family: Family, *, stacked: bool = False) -> Place:
     """`stacked` asks for the [expert, out, in] stacks that some files hold in the place of single experts."""
-    expert = _EXPERT.fullmatch(name)
-    if expert and (stacked or family.stacked_experts):
-        prefix, number, part, kind = expert.groups()
-        stored = (
-            prefix + ("down_proj" if part == "down" else "gate_up_proj") + ("_bias" if kind == "bias" else "")
-        )
-        half = {"gate": 0, "up": 1}.get(part)
-        if family.stacked_experts:
-            return Place(
-                _renamed(stored, family), int(number), half, family.stacked_experts == "alternating", True
-            )
-        return Place(stored, int(number), half)
-    return Place(_renamed(name, family))
+    place = stack_of(name)
+    if place.expert is not None and family.stacked_experts:
+        alternating = family.stacked_experts == "alternating"
+        return Place(_renamed(place.stored, family), place.expert, place.half, alternating, True)
+    return place if place.expert is not None and stacked else Place(_renamed(name, family))
+
+
+def stack_of(name: str) -> Place:
+    """Under our own names, with the experts in [expert, out, in] stacks."""
+    if not (expert := _EXPERT.fullmatch(name)):
+        return Place(name)
+    prefix, number, part, kind = expert.groups()
+    stored = (
+        prefix + ("down_proj" if part == "down" else "gate_up_proj") + ("_bias" if kind == "bias" else "")
+    )
+    return Place(stored, int(number), {"gate": 0, "up": 1}.get(part))
+
+
+def module_name(name: str, family: Family) -> str:
+    """The name inside a loaded model. transformers renames Mixtral's files to ours as it reads them."""
+    return name if family.model_type == "mixtral" else _renamed(name, family)
 
 
 def _renamed(name: str, family: Family) -> str:

@@ -16,7 +16,7 @@ from safetensors.numpy import save_file
 from primus_core.errors import ConfigError
 from primus_core.files import shown
 from primus_core.model.description import Model
-from primus_core.model.hub import fetch_json
+from primus_core.model.hub import fetch_json, fetch_weights
 from primus_core.model.huggingface import family_in, to_config
 from primus_core.model.storage import Place, place_of
 from primus_core.model.tensors import FINAL_NORM, OUTPUT, tensor_shapes
@@ -36,12 +36,23 @@ def portable_weights(model: Model, seed: int) -> Weights:
         shape = shapes[name]
         if len(shape) == 1:
             return np.broadcast_to(_first_vector(model, name, shape[0]), shape).astype(np.float32)
-        key = int.from_bytes(hashlib.sha256(f"{seed}/{name}".encode()).digest()[:16], "little")
-        values = np.random.Generator(np.random.PCG64(key)).standard_normal(shape, dtype=np.float32)
+        values = generator_for(seed, name).standard_normal(shape, dtype=np.float32)
         values *= np.float32((3 * shape[-1]) ** -0.5 if "conv1d" in name else model.init_std)
         return values
 
     return draw
+
+
+def generator_for(seed: int, name: str) -> np.random.Generator:
+    key = int.from_bytes(hashlib.sha256(f"{seed}/{name}".encode()).digest()[:16], "little")
+    return np.random.Generator(np.random.PCG64(key))
+
+
+def base_weights(model: Model, seed: int) -> Weights | None:
+    """What a run starts from. None when that is left to the engine's own initialiser."""
+    if model.from_:
+        return stored_weights(fetch_weights(model.from_), model)
+    return portable_weights(model, seed) if model.init == "portable" else None
 
 
 def _first_vector(model: Model, name: str, size: int) -> Any:

@@ -100,12 +100,25 @@ def _compare(checkpoint: Checkpoint, experiment: Experiment) -> list[str]:
             f"{shown(checkpoint.path)} is a checkpoint of another model ({changes}). "
             "Give the settings that it was trained with, or a new output."
         )
-    sections = ("model", "data", "train", "optimizer", "parallel", experiment.backend)
+    if changes := _changes(_adapter(saved), _adapter(experiment)):
+        raise ConfigError(
+            f"{shown(checkpoint.path)} does not fit this run's LoRA settings ({changes}). Give those that it was "
+            "trained with, or export it (with --merge for an adapter) and name the export in model.from."
+        )
+    sections = ("model", "data", "train", "lora", "optimizer", "parallel", experiment.backend)
     before, after = (
         {name: each.to_dict().get(name, {}) for name in sections} for each in (saved, experiment)
     )
     changes = _changes(before, after)
     return [f"changed since the checkpoint: {changes}"] if changes else []
+
+
+def _adapter(experiment: Experiment) -> dict[str, Any]:
+    """What decides an adapter's tensors, and the frozen weights under them where those are drawn."""
+    if not (lora := experiment.lora):
+        return {}
+    drawn = {} if experiment.model.from_ else {"train.seed": experiment.train.seed}
+    return {"lora.rank": lora.rank, "lora.targets": sorted(set(lora.targets)), **drawn}
 
 
 def _changes(before: dict[str, Any], after: dict[str, Any]) -> str:

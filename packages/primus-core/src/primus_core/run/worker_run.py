@@ -12,8 +12,9 @@ from primus_core.config.experiment import Experiment
 from primus_core.data.batch import Batch
 from primus_core.data.batches import Batches
 from primus_core.errors import PrimusError
-from primus_core.model.hub import fetch_weights
-from primus_core.model.weights import Weights, portable_weights, stored_weights
+from primus_core.model.adapter_weights import first_adapter
+from primus_core.model.lora import adapter_shapes
+from primus_core.model.weights import Weights, base_weights, portable_weights
 from primus_core.run.checkpoints import Checkpoint, mark_complete
 from primus_core.run.events import append_event
 from primus_core.run.throughput import flops_per_token, throughput
@@ -40,13 +41,16 @@ class Run:
         self._clock = time.perf_counter()
 
     def first_weights(self) -> Weights | None:
-        """None when a checkpoint or the engine's own initialiser gives the weights."""
-        model = self.experiment.model
-        if self.plan.resume:
+        """None when a checkpoint or the engine's own initialiser gives them. That of a LoRA run holds none."""
+        if self.plan.resume and not self.experiment.lora:
             return None
-        if model.from_:
-            return stored_weights(fetch_weights(model.from_), model)
-        return self.portable_weights() if model.init == "portable" else None
+        return base_weights(self.experiment.model, self.experiment.train.seed)
+
+    def first_adapter(self) -> Weights:
+        """Under the names of `adapter_shapes`."""
+        experiment, lora = self.experiment, self.experiment.lora
+        assert lora
+        return first_adapter(adapter_shapes(experiment.model, lora.rank, lora.targets), experiment.train.seed)
 
     def portable_weights(self) -> Weights:
         """Also serves for the tensors that an engine has no initialiser of its own for."""

@@ -55,6 +55,7 @@ def linear_cross_entropy_into(
     target: Tensor,
     weight_grad: Tensor | None,
     *,
+    hidden_grad: bool = False,
     ignore_index: int = -100,
     grad_scale: float = 1.0,
     vocab_size: int | None = None,
@@ -67,13 +68,14 @@ def linear_cross_entropy_into(
         hidden, weight, target, ignore_index: as for `linear_cross_entropy`.
         weight_grad: fp32, shaped as `weight`. The gradient of the summed loss, times `grad_scale`, is added
             to it. With None, only the loss is computed.
+        hidden_grad: return the gradient for `hidden` also without `weight_grad`, as a frozen weight needs.
         vocab_size: rows of the whole vocabulary from this one on are padding, kept out of the softmax.
         group: ranks that hold equal, consecutive slices of the vocabulary as their `weight`, and the same
             `hidden` and `target`.
 
     Returns:
-        The fp32 sum of the losses, and the gradient for `hidden` times `grad_scale` (None without
-        `weight_grad`). With `group` the loss is the same on every rank, and the caller sums the gradient for
+        The fp32 sum of the losses, and the gradient for `hidden` times `grad_scale` (None unless
+        asked for). With `group` the loss is the same on every rank, and the caller sums the gradient for
         `hidden` over the ranks.
     """
     op = "linear_cross_entropy_into"
@@ -91,9 +93,10 @@ def linear_cross_entropy_into(
     triton = use_triton(op, impl, hidden)
     with torch.no_grad():
         rows, ids = hidden.reshape(-1, hidden.shape[-1]), target.reshape(-1)
-        arguments = (rows, weight, ids, weight_grad, ignore_index, grad_scale, vocab_size, triton)
+        for_hidden = hidden_grad or weight_grad is not None
+        arguments = (rows, weight, ids, weight_grad, for_hidden, ignore_index, grad_scale, vocab_size, triton)
         loss, dhidden = _into(*arguments) if group is None else _accumulate(*arguments, group)
-        return loss, None if weight_grad is None else dhidden.view(hidden.shape)
+        return loss, dhidden.view(hidden.shape) if for_hidden else None
 
 
 def _check(op: str, hidden: Tensor, weight: Tensor, target: Tensor) -> None:
@@ -151,14 +154,15 @@ def _accumulate(
     weight: Tensor,
     target: Tensor,
     weight_grad: Tensor | None,
+    for_hidden: bool,
     ignore_index: int,
     grad_scale: float,
     vocab_size: int,
     triton: bool,
     group: "dist.ProcessGroup | None",
 ) -> tuple[Tensor, Tensor]:
-    dhidden = hidden.new_empty(0 if weight_grad is None else hidden.shape)
-    into = Gradients(None if weight_grad is None else dhidden, weight_grad, accumulate=True, scale=grad_scale)
+    dhidden = hidden.new_empty(hidden.shape if for_hidden else 0)
+    into = Gradients(dhidden if for_hidden else None, weight_grad, accumulate=True, scale=grad_scale)
     losses = token_losses(
         hidden,
         weight,
@@ -177,13 +181,14 @@ def _launch_into(
     weight: Tensor,
     target: Tensor,
     weight_grad: Tensor | None,
+    for_hidden: bool,
     ignore_index: int,
     grad_scale: float,
     vocab_size: int,
     triton: bool,
 ) -> tuple[Tensor, Tensor]:
     return _accumulate(
-        hidden, weight, target, weight_grad, ignore_index, grad_scale, vocab_size, triton, None
+        hidden, weight, target, weight_grad, for_hidden, ignore_index, grad_scale, vocab_size, triton, None
     )
 
 
@@ -240,9 +245,9 @@ _scaled = define_op("scaled_gradient", _launch_scaled, lambda x, _, dtype: torch
 _into = define_op(
     "linear_cross_entropy_into",
     _launch_into,
-    lambda hidden, _, __, grad, *rest: (
+    lambda hidden, weight, target, grad, for_hidden, *rest: (
         _fake_loss(hidden),
-        hidden.new_empty(0 if grad is None else hidden.shape),
+        hidden.new_empty(hidden.shape if for_hidden else 0),
     ),
     mutates=["weight_grad"],
 )

@@ -16,8 +16,6 @@ def check_limits(request: Request, native: dict[str, Any]) -> None:
         raise experiment.error(problem, *(key if "." in key else f"megatron.{key}" for key in keys))
 
     check_fp8(request, "Megatron")
-    if train.task == "sft" or experiment.lora or train.epochs or experiment.data.dataset:
-        refuse("this is not supported yet", "train.task", "train.epochs", "data.dataset", "lora.rank")
     if experiment.parallel.schedule != "1f1b":
         refuse("Megatron has no zero-bubble schedule. The titan backend does.", "parallel.schedule")
     if experiment.parallel.shard == "weights":
@@ -84,6 +82,30 @@ def check_limits(request: Request, native: dict[str, Any]) -> None:
             f"each row is cut into {pieces} pieces, so data.seq_length must be a multiple of that",
             "parallel.context",
         )
+
+
+def check_finetuning(request: Request, native: dict[str, Any]) -> None:
+    experiment = request.experiment
+    stock = experiment.train.kernels == "stock"
+    not_packed = {
+        "train.kernels": stock,
+        "megatron.attention_backend": native.get("attention_backend") == "local",
+        "megatron.attention_dropout": native["attention_dropout"],
+        "parallel.context": experiment.parallel.context > 1,
+    }
+    for key, asked in not_packed.items():
+        if asked and experiment.train.task == "sft" and experiment.data.packing:
+            raise experiment.error("this cannot keep packed samples apart. Set data.packing to false.", key)
+    not_adapted = {
+        "train.kernels": stock,
+        "optimizer.name": experiment.optimizer.name == "muon",
+        "megatron.sequence_parallel": experiment.parallel.tensor > 1 and not native["sequence_parallel"],
+        "megatron.overlap_param_gather": native["overlap_param_gather"],
+        "megatron.defer_embedding_wgrad_compute": native.get("defer_embedding_wgrad_compute"),
+    }
+    for key, asked in not_adapted.items():
+        if asked and experiment.lora:
+            raise experiment.error("this value does not work with LoRA. Leave the key out.", key)
 
 
 def check_model(request: Request, native: dict[str, Any]) -> None:

@@ -7,7 +7,7 @@ from primus_core.backend import ConfigError, Experiment, Request, Schedule, Tran
 from primus_megatron.config import attention
 from primus_megatron.config.aliases import DIRECT
 from primus_megatron.config.architecture import architecture
-from primus_megatron.config.limits import check_limits, check_model
+from primus_megatron.config.limits import check_finetuning, check_limits, check_model
 from primus_megatron.config.refused import STOCK_FUSIONS, matching
 
 
@@ -25,8 +25,12 @@ def translate(request: Request) -> Translation:
     native = _defaults(request) | own | direct | fixed | _schedule(experiment) | _checkpoints(request)
     check_limits(request, native)
     check_model(request, native)
+    check_finetuning(request, native)
     _check_pipeline(request, native)
     nvte, notes = attention.reconcile(experiment)
+    if experiment.lora and native.get("moe_router_enable_expert_bias"):
+        native["moe_router_enable_expert_bias"] = False
+        notes.append("LoRA freezes the experts' bias too, so model.moe.bias_update_rate has no effect")
     if superseded:
         notes.append(f"the tuned path has its own kernels, so these have no effect: {', '.join(superseded)}")
     split = experiment.parallel.tensor > 1 or experiment.parallel.context > 1
@@ -80,7 +84,7 @@ def _defaults(request: Request) -> dict[str, Any]:
         "use_distributed_optimizer": sharded,
         "num_distributed_optimizer_instances": groups,
         "overlap_grad_reduce": replicas > 1 and gpu,
-        "overlap_param_gather": replicas > 1 and gpu and sharded,
+        "overlap_param_gather": replicas > 1 and gpu and sharded and not experiment.lora,
         "dist_ckpt_optim_fully_reshardable": True,
         "recompute_method": "uniform" if full else None,
         # The tuned attention keeps no score matrix, and our modules drop their own cheap activations.
@@ -93,6 +97,7 @@ def _defaults(request: Request) -> dict[str, Any]:
         "save_tokenizer_assets": False,
         # These need Apex or Transformer Engine, unless a patch stands in.
         "gradient_accumulation_fusion": tuned
+        and not experiment.lora
         and "weight_grad" not in request.unselected
         and not experiment.native.get("grad_reduce_in_bf16"),
         "masked_softmax_fusion": False,

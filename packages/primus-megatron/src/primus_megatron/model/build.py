@@ -13,6 +13,8 @@ from torch import Tensor
 from primus_core.training import Run, rotary_frequencies
 from primus_megatron.model.fp8 import use_fp8
 from primus_megatron.model.layer import RMSNorm
+from primus_megatron.model.lora import Adapters
+from primus_megatron.model.samples import offsets_of
 from primus_megatron.model.spec import stock_spec, tuned_spec
 from primus_megatron.model.weights import load_weights
 
@@ -21,8 +23,30 @@ class _PositionsGPT(GPTModel):
     """Hands the layers the tokens' positions, in the place of a table of rotary angles."""
 
     def _preprocess(self, input_ids: Tensor, position_ids: Tensor, **inputs: Any) -> tuple[Any, ...]:
+        if not self.pre_process and offsets_of(inputs["packed_seq_params"]) is not None:
+            arrived = self.decoder.input_tensor
+            self.decoder.input_tensor = arrived.view(-1, 1, arrived.size(-1))
         embedded, _, *rest = super()._preprocess(input_ids, position_ids, **inputs)
         return embedded, position_ids, *rest
+
+
+class _AdaptedGPT(_PositionsGPT):
+    """A frozen stage, whose checkpoints hold only its adapters."""
+
+    adapters: Adapters
+
+    def _preprocess(self, input_ids: Tensor, position_ids: Tensor, **inputs: Any) -> tuple[Any, ...]:
+        embedded, *rest = super()._preprocess(input_ids, position_ids, **inputs)
+        if embedded is not None and torch.is_grad_enabled():
+            # Megatron's recomputation goes back only through inputs that need a gradient.
+            embedded = embedded.detach().requires_grad_()
+        return embedded, *rest
+
+    def sharded_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return self.adapters.sharded()
+
+    def load_state_dict(self, state_dict: dict[str, Tensor], *args: Any, **kwargs: Any) -> None:
+        self.adapters.load(state_dict)
 
 
 def build_stage(
@@ -38,7 +62,7 @@ def build_stage(
         first = get_transformer_layer_offset(*place)
         layers = range(first, first + get_num_layers_to_build(*place))
         spec = TransformerBlockSubmodules([tuned_spec(run, config, layer) for layer in layers], RMSNorm)
-    stage = (_PositionsGPT if tuned else GPTModel)(
+    stage = (_AdaptedGPT if run.experiment.lora else _PositionsGPT if tuned else GPTModel)(
         config=config,
         transformer_layer_spec=spec,
         vocab_size=args.padded_vocab_size,
@@ -56,6 +80,10 @@ def build_stage(
     if tuned:
         for layer in stage.decoder.layers:
             layer.self_attention.frequencies = frequencies
+            # Megatron tells only such a layer's block where the samples lie.
+            layer.is_moe_layer = run.experiment.train.task == "sft" and model.has_experts(
+                layer.layer_number - 1
+            )
             layer.leaves_sum = (
                 config.recompute_granularity != "full" and layer is not stage.decoder.layers[-1]
             )
@@ -70,4 +98,6 @@ def build_stage(
         load_weights(stage, model, weights)
     elif not run.plan.resume:
         load_weights(stage, model, run.portable_weights(), only_unset=True)
+    if run.experiment.lora:
+        stage.adapters = Adapters(stage, run)
     return stage

@@ -16,12 +16,13 @@ from megatron.core.tensor_parallel import (
 from megatron.core.transformer import MegatronModule, TransformerConfig
 from megatron.core.transformer.mlp import MLPSubmodules
 from torch import Tensor
-from torch.nn.functional import grouped_mm, linear
+from torch.nn.functional import linear
 
 from primus_core.backend import Model
-from primus_kernels import moe_experts, moe_permute, moe_plan, moe_reorder_chunks, moe_unpermute
+from primus_kernels import moe_experts, moe_permute, moe_plan, moe_reorder_chunks, moe_unpermute, swiglu
 from primus_megatron.model.kernels import kernel_impl
 from primus_megatron.model.layer import GatedMLP
+from primus_megatron.model.low_rank import grouped_linear
 from primus_megatron.model.main_grad import with_buffers
 from primus_megatron.model.parameters import parameter
 from primus_megatron.model.router import Router
@@ -50,9 +51,11 @@ class ExpertBlock(MegatronModule):
             self.shared_experts = GatedMLP.as_mlp_submodule(linears, narrow, pg_collection, False)
         self.shared_gate = parameter(config, 1, config.hidden_size) if self.moe.shared_gate else None
 
-    def forward(self, hidden_states: Tensor, **unused: Any) -> tuple[Tensor, None]:
+    def forward(
+        self, hidden_states: Tensor, packed_seq_params: Any = None, **unused: Any
+    ) -> tuple[Tensor, None]:
         impl, tokens = kernel_impl(), hidden_states.flatten(0, 1)
-        weights, chosen = self.router(hidden_states)
+        weights, chosen = self.router(hidden_states, packed_seq_params.owners if packed_seq_params else None)
         plan = moe_plan(chosen, self.moe.experts, impl=impl)
         rows = moe_permute(tokens, plan, impl=impl)
         if self.moe.weigh_inputs:
@@ -122,13 +125,16 @@ class _Experts(MegatronModule):
 
     def forward(self, rows: Tensor, offsets: Tensor) -> Tensor:
         limit = self.moe.swiglu_limit
-        if not (limit or self.moe.linear_bias):
+        if not (limit or self.moe.linear_bias or hasattr(self.down, "adapter")):
             (gate_up, down), buffers = with_buffers(self.config, self.gate_up, self.down)
             return moe_experts(rows, gate_up, down, offsets, weight_grads=buffers, impl=kernel_impl())
-        gate, up = _biased_product(rows, self.gate_up, self.gate_up_bias, offsets).chunk(2, -1)
+        inner = _biased_product(rows, self.gate_up, self.gate_up_bias, offsets)
         if limit:
+            gate, up = inner.chunk(2, -1)
             gate, up = gate.clamp(max=limit), up.clamp(-limit, limit) + 1
-        inner = gate * (gate * (_GPT_OSS_SLOPE if limit else 1)).sigmoid() * up
+            inner = gate * (gate * _GPT_OSS_SLOPE).sigmoid() * up
+        else:
+            inner = swiglu(inner, impl=kernel_impl())
         return _biased_product(inner, self.down, self.down_bias, offsets)
 
     def sharded_state_dict(
@@ -142,8 +148,9 @@ class _Experts(MegatronModule):
 
 
 def _biased_product(rows: Tensor, weight: Tensor, bias: Tensor | None, offsets: Tensor) -> Tensor:
-    # With no rows, the first expert's weights still keep the result attached to every parameter.
-    product = grouped_mm(rows, weight.mT, offs=offsets) if len(rows) else rows @ weight[0].T
+    product = grouped_linear(rows, weight, offsets)
+    if hasattr(weight, "adapter"):
+        product = product + weight.adapter.change(rows, offsets)
     if bias is None:
         return product
     experts = torch.bucketize(torch.arange(len(rows), device=rows.device), offsets, right=True)

@@ -36,6 +36,8 @@ def checkpoint_weights(path: Path, model: Model) -> Weights:
         return tensor.view(torch.uint8).numpy().view(str(tensor.dtype).removeprefix("torch."))
 
     def read(name: str) -> NDArray[Any]:
+        if name not in shapes:  # an adapter's tensors are kept under their own names
+            return stored(name)
         tensor = np.empty(shapes[name], stored(keys[name][0]).dtype)
         for key in keys[name]:
             known[key].fill(name, tensor, stored(key))

@@ -6,12 +6,12 @@ import torch
 from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
 from megatron.core.transformer import MegatronModule, TransformerConfig
 from torch import Tensor
-from torch.nn.functional import linear
 
 from primus_core.backend import Model
 from primus_kernels import rope
 from primus_megatron.model.kernels import kernel_impl
 from primus_megatron.model.layer import RMSNorm
+from primus_megatron.model.low_rank import project
 from primus_megatron.model.parameters import column, parameter, row
 from primus_megatron.model.softmax import CausalAttention
 
@@ -42,15 +42,17 @@ class LatentAttention(MegatronModule):
         self.core_attention = CausalAttention(model, config, layer_number, pg_collection)
         self.linear_proj = row(config, group, heads * latent.value_dim, hidden)
 
-    def forward(self, hidden_states: Tensor, rotary_pos_emb: Tensor, **unused: Any) -> Any:
+    def forward(
+        self, hidden_states: Tensor, rotary_pos_emb: Tensor, packed_seq_params: Any, **unused: Any
+    ) -> Any:
         latent, plain = self.latent, self.plain_dim
         queried = (
-            self.q_norm(linear(hidden_states, self.q_down))
+            self.q_norm(project(hidden_states, self.q_down))
             if self.q_norm and self.q_down is not None
             else hidden_states
         )
         q = self.linear_q_up(queried)[0].unflatten(-1, (-1, plain + latent.rope_dim))
-        compressed, k_rotated = linear(hidden_states, self.kv_down).split(
+        compressed, k_rotated = project(hidden_states, self.kv_down).split(
             [latent.kv_rank, latent.rope_dim], -1
         )
         kv = self.linear_kv_up(self.kv_norm(compressed))[0].unflatten(-1, (-1, plain + latent.value_dim))
@@ -62,7 +64,9 @@ class LatentAttention(MegatronModule):
         )  # fmt: skip
         q = torch.cat([q[..., :plain], q_rotated], -1)
         k = torch.cat([kv[..., :plain], k_rotated.expand_as(q_rotated)], -1)
-        return self.linear_proj(self.core_attention(q, k, kv[..., plain:]))
+        return self.linear_proj(
+            self.core_attention(q, k, kv[..., plain:], packed_seq_params=packed_seq_params)
+        )
 
 
 def _halves(pairs: Tensor) -> Tensor:

@@ -32,9 +32,9 @@ def stock_loss(
 
 def fused_loss(
     *, hidden_states: Tensor, output_layer: Any, output_weight: Tensor | None, labels: Tensor, loss_mask: Tensor,
-    context: int, **unused: Any,
+    context: int, trained: Tensor | None, **unused: Any,
 ) -> Tensor:  # fmt: skip
-    """Never holds more than a chunk of the logits."""
+    """Never holds more than a chunk of the logits. Given the `trained` places, it makes none for the others."""
     weight = output_layer.weight if output_weight is None else output_weight
     ensure_params_ready([weight])
     group = output_layer.tp_group
@@ -43,17 +43,17 @@ def fused_loss(
         hidden_states = tensor_parallel.gather_from_sequence_parallel_region(hidden_states, group=group)
     else:
         hidden_states = tensor_parallel.copy_to_tensor_model_parallel_region(hidden_states, group=group)
-    targets = labels.masked_fill(~loss_mask, _IGNORED).T.flatten()
+    hidden, targets = hidden_states.flatten(0, 1), labels.masked_fill(~loss_mask, _IGNORED).T.flatten()
+    if trained is not None:
+        hidden, targets = hidden.index_select(0, trained), targets.index_select(0, trained)
     options: dict[str, Any] = {
         "vocab_size": context,
         "group": group if group.size() > 1 else None,
         "impl": kernel_impl(),
     }
     if not torch.is_grad_enabled():
-        return linear_cross_entropy_into(hidden_states.flatten(0, 1), weight, targets, None, **options)[0]
-    total: Tensor = _LossIntoMainGrad.apply(
-        hidden_states, weight, targets, output_layer.weight is None, options
-    )
+        return linear_cross_entropy_into(hidden, weight, targets, None, **options)[0]
+    total: Tensor = _LossIntoMainGrad.apply(hidden, weight, targets, output_layer.weight is None, options)
     return total
 
 
@@ -68,11 +68,9 @@ class _LossIntoMainGrad(torch.autograd.Function):
     def forward(
         ctx: Any, hidden: Tensor, weight: Any, targets: Tensor, tied: bool, options: dict[str, Any]
     ) -> Tensor:
-        total, grad = linear_cross_entropy_into(
-            hidden.flatten(0, 1), weight, targets, weight.main_grad, **options
-        )
-        assert grad is not None
-        ctx.save_for_backward(grad.view_as(hidden))
+        into = weight.main_grad if weight.requires_grad else None
+        total, grad = linear_cross_entropy_into(hidden, weight, targets, into, hidden_grad=True, **options)
+        ctx.save_for_backward(grad)
         ctx.weight, ctx.tied = weight, tied
         return total
 
@@ -81,7 +79,7 @@ class _LossIntoMainGrad(torch.autograd.Function):
         # Megatron's hook must fire once the weight's gradient is whole. A tied embedding on this rank fires
         # it later; otherwise a placeholder does, which the flag tells the hook not to add.
         placeholder = None
-        if not ctx.tied:
+        if ctx.weight.requires_grad and not ctx.tied:
             ctx.weight.grad_added_to_main_grad = True
             placeholder = torch.empty_like(ctx.weight)
         return ctx.saved_tensors[0], placeholder, None, None, None

@@ -12,6 +12,7 @@ from primus_kernels import causal_conv1d, gated_delta_rule, mamba2_scan, pre_gat
 from primus_megatron.model.kernels import kernel_impl
 from primus_megatron.model.parameters import column, parameter, row
 from primus_megatron.model.recompute import through
+from primus_megatron.model.samples import offsets_of
 
 
 class DeltaNet(MegatronModule):
@@ -32,8 +33,8 @@ class DeltaNet(MegatronModule):
         self.norm_weight = parameter(config, net.value_dim)
         self.out_proj = row(config, self.tp_group, values, model.hidden_size)
 
-    def forward(self, hidden_states: Tensor, **unused: Any) -> tuple[Tensor, None]:
-        net, impl = self.net, kernel_impl()
+    def forward(self, hidden_states: Tensor, packed_seq_params: Any, **unused: Any) -> tuple[Tensor, None]:
+        net, impl, offsets = self.net, kernel_impl(), offsets_of(packed_seq_params)
         projected = self.in_proj(hidden_states)[0]
 
         def prepare(projected: Tensor) -> tuple[Tensor, ...]:
@@ -42,12 +43,13 @@ class DeltaNet(MegatronModule):
                 key_heads=net.key_heads,
                 key_dim=net.key_dim,
                 value_dim=net.value_dim,
+                cu_seqlens=offsets,
                 impl=impl if self.fused else "reference",
             )
             return q.contiguous(), k.contiguous(), v.contiguous(), beta.contiguous(), g.contiguous()
 
         def scan(inputs: tuple[Tensor, ...]) -> Tensor:
-            return gated_delta_rule(*inputs[:3], beta=inputs[3], g=inputs[4], impl=impl)
+            return gated_delta_rule(*inputs[:3], beta=inputs[3], g=inputs[4], cu_seqlens=offsets, impl=impl)
 
         def gated_norm(mixed: Tensor, projected: Tensor) -> Tensor:
             gate = projected[..., self.convolved : -2 * net.value_heads]
@@ -74,10 +76,13 @@ class Mamba(MegatronModule):
         self.norm_weight = parameter(config, inner)
         self.out_proj = row(config, self.tp_group, inner, model.hidden_size)
 
-    def forward(self, hidden_states: Tensor, **unused: Any) -> tuple[Tensor, None]:
+    def forward(self, hidden_states: Tensor, packed_seq_params: Any, **unused: Any) -> tuple[Tensor, None]:
         mamba, impl, eps = self.mamba, kernel_impl(), self.config.layernorm_epsilon
+        offsets = offsets_of(packed_seq_params)
         gate, mixed, step = self.in_proj(hidden_states)[0].split(self.projected, -1)
-        mixed = causal_conv1d(mixed.transpose(0, 1), self.conv_weight[:, 0], self.conv_bias, impl=impl)
+        mixed = causal_conv1d(
+            mixed.transpose(0, 1), self.conv_weight[:, 0], self.conv_bias, cu_seqlens=offsets, impl=impl
+        )
         x, writes, reads = mixed.split(self.convolved, -1)
         scanned = mamba2_scan(
             x.unflatten(-1, (-1, mamba.head_dim)),
@@ -86,6 +91,7 @@ class Mamba(MegatronModule):
             writes.unflatten(-1, (mamba.groups, -1)),
             reads.unflatten(-1, (mamba.groups, -1)),
             self.D,
+            cu_seqlens=offsets,
             impl=impl,
         )
 

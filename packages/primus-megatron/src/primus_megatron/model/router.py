@@ -12,6 +12,7 @@ from primus_core.backend import Model
 from primus_kernels import moe_route
 from primus_megatron.model.kernels import kernel_impl
 from primus_megatron.model.parameters import parameter
+from primus_megatron.model.samples import Owners
 
 
 class Router(MegatronModule):
@@ -31,8 +32,10 @@ class Router(MegatronModule):
         self.local_tokens_per_expert = torch.zeros(experts, dtype=torch.int64, device=device)
         self.balance_sum = torch.zeros((), device=device)
         """This rank's part of the rows' balance losses, added up until the observer takes it."""
+        self.balance_weight = 0.0
+        """Likewise what that sum is over: rows, or in fine-tuning the trained tokens."""
 
-    def forward(self, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, hidden_states: Tensor, owners: Owners | None) -> tuple[Tensor, Tensor]:
         """From [sequence, batch, width] to the weights and experts of each token, both [tokens, top_k]."""
         moe = self.moe
         logits = router_gating_linear(hidden_states, self.weight, self.bias, torch.float32)
@@ -52,7 +55,8 @@ class Router(MegatronModule):
         )
         # Not in evaluation, nor in the first of a recomputed layer's two passes.
         if torch.is_grad_enabled():
-            weights = MoEAuxLossAutoScaler.apply(weights, self._balance(chosen, shares))
+            loss = self._balance_samples(chosen, shares, owners) if owners else self._balance(chosen, shares)
+            weights = MoEAuxLossAutoScaler.apply(weights, loss)
         return weights.flatten(0, 1), chosen.flatten(0, 1)
 
     def _balance(self, chosen: Tensor, shares: Tensor) -> Tensor:
@@ -66,8 +70,25 @@ class Router(MegatronModule):
             torch.distributed.all_reduce(counts, group=self.row_group)
         loss = (counts * shares.sum(0)).sum() * (moe.experts / moe.top_k / length**2)
         self.balance_sum += loss.detach()
+        self.balance_weight += len(picks) / self.row_group.size()
         # Gradients are divided by the step's tokens later, so a row weighs as much as its length.
         return loss * (moe.balance_loss * length)
+
+    def _balance_samples(self, chosen: Tensor, shares: Tensor, owners: Owners) -> Tensor:
+        """The same for each sample, which weighs as much as its trained tokens. Padding counts for nothing."""
+        moe, picks = self.moe, (owners.of_token[..., None] * self.moe.experts + chosen).flatten()
+        counts = picks.new_zeros(len(owners.weights) * moe.experts).scatter_add_(
+            0, picks, torch.ones_like(picks)
+        )
+        counts, weights = counts.view(-1, moe.experts), owners.weights[:, None]
+        if moe.expert_bias:
+            self.local_tokens_per_expert += (counts * (weights > 0)).sum(0)
+        if self.row_group.size() > 1:
+            torch.distributed.all_reduce(counts, group=self.row_group)
+        loss = ((counts * weights)[owners.of_token] * shares).sum() * (moe.experts / moe.top_k)
+        self.balance_sum += loss.detach()
+        self.balance_weight += owners.trained / self.row_group.size()
+        return loss * moe.balance_loss
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         # The bias moves in steps that bf16 would round away, so it is left out of the model's cast.

@@ -1,4 +1,4 @@
-"""Causal softmax attention: PyTorch's SDPA, or our kernel for a sliding window or sinks."""
+"""Causal softmax attention: PyTorch's kernels, or ours for a window, sinks and what those refuse."""
 
 import os
 from collections.abc import Callable
@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.backends import cuda
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right
+from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import scaled_dot_product_attention
 
 from primus_core.backend import ConfigError, Model
@@ -20,6 +21,7 @@ from primus_kernels import attention
 from primus_megatron.model.context import gather_context, query_pieces
 from primus_megatron.model.kernels import kernel_impl
 from primus_megatron.model.parameters import parameter
+from primus_megatron.model.samples import Samples, Spans
 
 # Fastest first: the name, the variable that allows it, and whether it takes these inputs.
 _BACKENDS: dict[SDPBackend, tuple[str, str, Callable[[cuda.SDPAParams], bool]]] = {
@@ -56,8 +58,21 @@ class CausalAttention(torch.nn.Module):
         self.choice: tuple[str, str] | None = None
         """The SDPA backend that runs, and why."""
         self._backend: SDPBackend | None = None
+        self._packed: str | None = None
 
-    def forward(self, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    def forward(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        *args: Any,
+        packed_seq_params: Samples | None,
+        **kwargs: Any,
+    ) -> Tensor:
+        if packed_seq_params and (
+            spans := packed_seq_params.chunks if self.chunk else packed_seq_params.spans
+        ):
+            return self._attend_packed(query, key, value, spans)
         if self.context_group.size() > 1:
             key, value = gather_context(key, self.context_group), gather_context(value, self.context_group)
             pieces = query_pieces(query, self.context_group)
@@ -105,6 +120,50 @@ class CausalAttention(torch.nn.Module):
             )
         return output.permute(2, 0, 1, 3).flatten(2)
 
+    def _attend_packed(self, query: Tensor, key: Tensor, value: Tensor, spans: Spans) -> Tensor:
+        self._packed = self._packed or self._choose_packed(query, key, value)
+        if self._packed == "each":
+            return torch.cat(
+                list(map(self._attend, *(each.split(spans.sizes) for each in (query, key, value))))
+            )
+        q, k, v = (each.squeeze(1) for each in (query, key, value))
+        if self._packed == "flash":
+            offsets, longest = spans.offsets, max(spans.sizes)
+            output: Any = varlen_attn(
+                q, k, v, offsets, offsets, longest, longest, scale=self.scale, window_size=(-1, 0)
+            )
+        else:
+            output = attention(
+                *(q[None], k[None], v[None]),
+                scale=self.scale,
+                window=self.window,
+                sinks=self.sinks,
+                cu_seqlens=spans.offsets,
+                impl=kernel_impl(),
+            )
+        return output.reshape(len(query), 1, -1)
+
+    def _choose_packed(self, query: Tensor, key: Tensor, value: Tensor) -> str:
+        """PyTorch's variable-length flash kernel, ours, or one call for each sample."""
+        asked, plain = self.config.attention_backend.name, not self.window and self.sinks is None
+        if (plain and asked == "unfused") or (not query.is_cuda and kernel_impl() != "triton"):
+            return "each"
+        if not (plain and query.is_cuda):
+            return "kernel"
+        q, k, v = (each.permute(1, 2, 0, 3) for each in (query, key, value))
+        takes = cuda.can_use_flash_attention(
+            cuda.SDPAParams(q, k, v, None, 0.0, True, q.size(1) != k.size(1))
+        )
+        allowed = os.environ["NVTE_FLASH_ATTN"] != "0" and (
+            asked == "flash" or not self.config.deterministic_mode
+        )
+        if allowed and takes and q.size(3) % 8 == 0:
+            self.choice = "flash-varlen", f"attention_backend is {asked}, and the rows are packed"
+            return "flash"
+        if asked == "flash":
+            raise self._no_kernel(q)
+        return "kernel"
+
     def _choose(self, q: Tensor, k: Tensor, v: Tensor, dropout: float) -> SDPBackend:
         asked = self.config.attention_backend.name
         if not q.is_cuda:
@@ -121,7 +180,11 @@ class CausalAttention(torch.nn.Module):
             if os.environ[variable] != "0" and not split and takes(inputs):
                 self.choice = name, f"the fastest that attention_backend {asked} allows for these inputs"
                 return backend
-        raise ConfigError(
+        raise self._no_kernel(q)
+
+    def _no_kernel(self, q: Tensor) -> ConfigError:
+        asked = self.config.attention_backend.name
+        return ConfigError(
             f"attention_backend {asked} has no kernel for {q.dtype} with heads of width {q.size(3)} on this GPU. "
             "Use auto."
         )

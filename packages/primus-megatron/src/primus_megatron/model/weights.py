@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from megatron.core.dist_checkpointing.dict_utils import nested_values
 from megatron.core.dist_checkpointing.mapping import ShardedTensor, apply_factories
+from megatron.core.models.gpt import GPTModel
 
 from primus_core.backend import Model
 from primus_core.training import Weights
@@ -22,7 +23,7 @@ def load_weights(stage: Any, model: Model, weights: Weights, *, only_unset: bool
     """With `only_unset`, what Megatron's initialiser has filled is left alone."""
     known = recipes(model)
     weights = lru_cache(maxsize=2)(weights)  # the two halves of a gated projection come one after the other
-    state = stage.sharded_state_dict(metadata={"dp_cp_group": stage.pg_collection.dp_cp})
+    state = GPTModel.sharded_state_dict(stage, metadata={"dp_cp_group": stage.pg_collection.dp_cp})
     apply_factories(state)
     for shard in nested_values(state):
         if not isinstance(shard, ShardedTensor) or (only_unset and not vars(shard.data).get("needs_value")):

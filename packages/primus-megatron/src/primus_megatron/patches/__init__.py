@@ -28,12 +28,16 @@ def _fresh(request: Request) -> str | None:
 def _skip_weight_grad(request: Request) -> str | None:
     own = request.experiment.native
     off = own.get("gradient_accumulation_fusion") is False or own.get("grad_reduce_in_bf16")
+    if request.experiment.lora and "gradient_accumulation_fusion" not in own:
+        return "LoRA freezes the weights"
     return _stock(request) or ("gradient_accumulation_fusion is off" if off else None)
 
 
 def _skip_adamw(request: Request) -> str | None:
     if request.experiment.optimizer.name != "adamw":
         return f"the optimizer is {request.experiment.optimizer.name}"
+    if request.experiment.lora:
+        return "an adapter's many small tensors take fewer launches in torch's own step"
     other = next((key for key in _OTHER_UPDATES if request.experiment.native.get(key)), None)
     return _stock(request) or (f"{other} needs Megatron's own step" if other else None)
 

@@ -79,17 +79,18 @@ class Observer(Callback):
         self._saving.clear()
 
     def _balance_loss(self) -> float | None:
-        """The mean over the step's rows and the layers with experts, before its weight is applied."""
-        experiment = self._run.experiment
-        layers = sum(map(experiment.model.has_experts, range(experiment.model.num_layers)))
-        if not layers:
+        """The mean over the step's rows or samples and the layers with experts, before its weight is applied."""
+        model = self._run.experiment.model
+        if not any(map(model.has_experts, range(model.num_layers))):
             return None
-        total = torch.zeros((), device=torch.cuda.current_device())
+        weight = sum(router.balance_weight for router in self._routers)
+        totals = torch.tensor([0.0, weight], device=torch.cuda.current_device())
         for router in self._routers:
-            total += router.balance_sum
+            totals[0] += router.balance_sum
             router.balance_sum.zero_()
-        torch.distributed.all_reduce(total)
-        return float(total) / layers / experiment.train.global_batch_size
+            router.balance_weight = 0.0
+        torch.distributed.all_reduce(totals)
+        return float(totals[0] / totals[1])
 
     def _peak_memory(self) -> int:
         """Bytes, on the rank that needed most."""

@@ -37,7 +37,7 @@ def train(run: Run) -> None:
     if experiment.train.kernels != "stock":
         use_kernels(experiment.train.kernels)
     loss = _choose_loss(run)
-    forward_step = ForwardStep(loss, experiment.model.vocab_size)
+    forward_step = ForwardStep(loss, experiment.model)
     callbacks = CallbackManager()
     observer = Observer(run)
     callbacks.add([observer, Profiling(run)])

@@ -1,16 +1,20 @@
 """Core's batches into Megatron's forward step."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
 from megatron.core import parallel_state
 from megatron.core.rerun_state_machine import RerunDataIterator
+from megatron.core.utils import make_viewless_tensor
 from numpy.typing import NDArray
 from torch import Tensor
 
+from primus_core.backend import Model
 from primus_core.training import Batch
 from primus_megatron.model.context import own_tokens
+from primus_megatron.model.samples import locate, on_device
 
 LOSS = "lm loss"
 
@@ -22,21 +26,29 @@ def iterators(batches: Callable[[int], Iterator[Batch]], stages: int) -> Any:
 
 
 class ForwardStep:
-    def __init__(self, loss: Callable[..., Tensor], vocab_size: int) -> None:
-        self._loss, self._vocab_size = loss, vocab_size
+    def __init__(self, loss: Callable[..., Tensor], model: Model) -> None:
+        self._loss, self._model = loss, model
 
     def __call__(self, batches: Iterator[Batch], model: Any) -> tuple[Tensor, Callable[[Tensor], Any]]:
-        batch = next(batches)
-        mask = _on_device(batch.loss_mask)
+        given = next(batches)
+        batch, samples = locate(given, self._model)
+        own_mask = _own(batch.loss_mask)
+        mask = on_device(own_mask)
+        trained = None if batch.padding is None else on_device(own_mask.T.flatten().nonzero().flatten())
         output = model(
-            _on_device(batch.tokens),
-            _on_device(batch.positions),
+            on_device(_own(batch.tokens)),
+            on_device(_own(batch.positions)),
             None,
-            labels=_on_device(batch.targets),
+            labels=on_device(_own(batch.targets)),
             loss_mask=mask,
-            output_processor=self._loss,
-            output_processor_context=self._vocab_size,
+            packed_seq_params=samples,
+            output_processor=partial(self._loss, trained=trained),
+            output_processor_context=self._model.vocab_size,
         )
+        if output.ndim and batch.segments is not None:
+            # Between stages Megatron expects the rows apart. The next stage joins them in the same way.
+            apart = output.view(-1, len(given.tokens), output.size(-1))
+            output = make_viewless_tensor(apart, requires_grad=apart.requires_grad, keep_graph=True)
 
         def summed(total: Tensor) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
             count = mask.sum(dtype=torch.int32)
@@ -45,7 +57,5 @@ class ForwardStep:
         return output, summed
 
 
-def _on_device(values: NDArray[Any]) -> Tensor:
-    tensor = own_tokens(torch.from_numpy(values), parallel_state.get_context_parallel_group())
-    # From pinned memory the copy is queued, where from pageable memory it would wait for the GPU.
-    return tensor.pin_memory().to(torch.cuda.current_device(), non_blocking=True)
+def _own(values: NDArray[Any]) -> Tensor:
+    return own_tokens(torch.from_numpy(values), parallel_state.get_context_parallel_group())

@@ -1,0 +1,119 @@
+"""LoRA on the real Megatron, against PEFT."""
+
+import json
+import shlex
+from pathlib import Path
+
+import peft
+import pytest
+import torch
+from harness.chats import write_chats
+from harness.families import plain
+from harness.oracle import assert_follows, first_model, open_model, replay
+from safetensors.torch import load_file
+from torch.distributed.checkpoint import FileSystemReader
+
+from primus_core import load_experiment
+
+pytestmark = pytest.mark.e2e
+
+QWEN2 = "model.qkv_bias=true model.tie_embeddings=true"
+LORA = "lora.rank=4 lora.alpha=6"
+STILL = "model.moe.balance_loss=0"
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+def base(shape):
+    """Writes the model to a folder, and returns the overrides that fine-tune that folder."""
+    first_model(load_experiment("small.yaml", shlex.split(shape)), Path("base"))
+    own = "model.ffn_hidden_size=0" if "mamba" in shape else STILL if "moe" in shape else ""
+    return f"{write_chats()} model.from=base {own} {LORA}"
+
+
+@pytest.mark.parametrize(
+    ("shape", "settings"),
+    [
+        (QWEN2, ""),
+        (QWEN2, "parallel.tensor=2 lora.targets=[q_proj,v_proj,up_proj,down_proj,o_proj]"),
+        (QWEN2, "parallel.pipeline=2 train.recompute=full"),
+        (plain("qwen3_moe"), "parallel.expert=2"),
+        slow(QWEN2, "parallel.tensor=2 parallel.pipeline=2 train.recompute=selective"),
+        slow(QWEN2, "launch.processes=2 overlap_grad_reduce=true lora.targets=mlp"),
+        slow(plain("deepseek_v3"), "parallel.tensor=2"),
+        slow(plain("deepseek_v3"), "parallel.pipeline=2 lora.targets=experts"),
+        slow(plain("deepseek_v2_lite"), "lora.targets=[attention,mlp]"),
+        slow(plain("mixtral"), ""),
+        slow(plain("gpt_oss"), ""),
+        slow(plain("llama4_maverick"), ""),
+        slow(plain("qwen3_5"), "train.recompute=selective"),
+        slow(plain("mamba2"), ""),
+    ],
+    ids=lambda text: text[:40],
+)
+def test_the_curve_and_both_exports_equal_pefts(train, primus, shape, settings):
+    run = train(f"{base(shape)} {settings}")
+    curve = replay(run)
+    assert_follows(run, curve)
+    assert "never_called" not in run.column("status", "patch")
+    assert primus(f"export {run.folder} --to adapter").code == 0
+    assert primus(f"export {run.folder} --to merged --merge").code == 0
+    tokens = torch.arange(40)[None]
+    expected = curve.model(tokens, use_cache=False).logits
+    assert (open_model("base")(tokens, use_cache=False).logits - expected).abs().max() > 0.1
+    for model in (peft.PeftModel.from_pretrained(open_model("base"), "adapter"), open_model("merged")):
+        torch.testing.assert_close(model(tokens, use_cache=False).logits, expected, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("shape", "settings"),
+    [
+        (QWEN2, "train.precision=bf16"),
+        slow(QWEN2, "parallel.tensor=2"),
+        slow(plain("qwen3_moe"), "parallel.expert=2"),
+    ],
+    ids=lambda text: text[:40],
+)
+def test_a_checkpoint_holds_only_the_adapter_and_resumes_exactly_with_dropout(train, shape, settings):
+    settings = f"{base(shape)} {settings} lora.dropout=0.3 checkpoint.every=2"
+    whole = train(settings, output="whole")
+    resumed = train(f"{settings} checkpoint.from=whole checkpoint.step=2")
+    assert resumed.column("loss") == whole.column("loss")[2:]
+    assert resumed.column("grad_norm") == whole.column("grad_norm")[2:]
+    assert train(f"{settings} lora.dropout=0").column("loss")[1:] != whole.column("loss")[1:]
+    stored = FileSystemReader(whole.column("path", "checkpoint")[-1]).read_metadata().state_dict_metadata
+    tensors = [key for key, entry in stored.items() if hasattr(entry, "size")]
+    # The value, its fp32 master and Adam's two moments, which frozen weights would have too.
+    assert len(tensors) == 4 * len([key for key in tensors if key.startswith("model.")]) > 0
+    assert all(".lora_" in key for key in tensors)
+    assert "lora.rank 4 -> 8" in train(f"{settings} lora.rank=8", output="whole", code=2).err
+    assert "lora.rank 4 -> null" in train(f"{settings} lora=null", output="whole", code=2).err
+
+
+def test_an_adapter_resumes_on_another_layout_and_opens_by_itself(train, primus):
+    settings = f"{base(QWEN2)} checkpoint.every=2 lora.targets=[q_proj,v_proj]"
+    whole = train(settings, output="whole")
+    resumed = train(f"{settings} checkpoint.from=whole checkpoint.step=2 parallel.pipeline=2")
+    assert resumed.column("loss") == pytest.approx(whole.column("loss")[2:], abs=1e-5)
+    assert "as a PEFT adapter" in primus("export whole --to adapter").out
+    assert json.loads(Path("adapter/adapter_config.json").read_text())["target_modules"] == [
+        "q_proj",
+        "v_proj",
+    ]
+    opened = peft.get_peft_model_state_dict(peft.AutoPeftModelForCausalLM.from_pretrained("adapter"))
+    torch.testing.assert_close(opened, load_file("adapter/adapter_model.safetensors"))
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ("lora.targets=experts", "this model has no experts to adapt"),
+        ("train.kernels=stock", "does not work with LoRA"),
+        ("parallel.tensor=2 sequence_parallel=false", "does not work with LoRA"),
+        ("model.init=native", "LoRA needs weights to start from"),
+    ],
+)
+def test_what_lora_cannot_do_is_refused(train, settings, message):
+    assert message in train(f"{LORA} {settings}", code=2).err
