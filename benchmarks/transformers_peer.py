@@ -40,21 +40,37 @@ def build(config, variant):
     return model, loss
 
 
+class MasterAdamW:
+    """Adds the weights' gradients up in fp32, clips them, and updates fp32 copies."""
+
+    def __init__(self, weights, settings):
+        self.weights, self.settings = weights, settings
+        self.masters = [weight.detach().to(torch.float32, copy=True) for weight in weights]
+        for weight, master in zip(weights, self.masters, strict=True):
+            master.grad = torch.zeros_like(master)
+
+            def accumulate(weight, total=master.grad):
+                total.add_(weight.grad)
+                weight.grad = None
+
+            weight.register_post_accumulate_grad_hook(accumulate)
+        self.optimizer = torch.optim.AdamW(self.masters, lr=settings.lr, betas=(0.9, 0.95), fused=True)
+
+    @torch.no_grad()
+    def step(self):
+        """Returns the gradients' norm."""
+        norm = torch.nn.utils.clip_grad_norm_(self.masters, self.settings.clip_grad)
+        self.optimizer.step()
+        torch._foreach_copy_(self.weights, self.masters)
+        self.optimizer.zero_grad(set_to_none=False)
+        return norm
+
+
 def main(variant, file, *overrides):
     experiment = load_experiment(file, overrides)
     train, length = experiment.train, experiment.data.seq_length
     model, summed_loss = build(transformers.AutoConfig.for_model(**to_config(experiment.model)), variant)
-    weights = list(model.parameters())
-    masters = [weight.detach().float() for weight in weights]
-    for weight, master in zip(weights, masters, strict=True):
-        master.grad = torch.zeros_like(master)
-
-        def accumulate(weight, total=master.grad):
-            total.add_(weight.grad)
-            weight.grad = None
-
-        weight.register_post_accumulate_grad_hook(accumulate)
-    optimizer = torch.optim.AdamW(masters, lr=experiment.optimizer.lr, betas=(0.9, 0.95), fused=True)
+    optimizer = MasterAdamW(list(model.parameters()), experiment.optimizer)
 
     steps = []
     backends = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
@@ -69,11 +85,7 @@ def main(variant, file, *overrides):
             loss = summed_loss(hidden.flatten(0, 1), batch[:, 1:].flatten()) / (len(rows) * length)
             loss.backward()
             total += loss.detach()
-        torch.nn.utils.clip_grad_norm_(masters, experiment.optimizer.clip_grad)
         optimizer.step()
-        with torch.no_grad():
-            torch._foreach_copy_(weights, masters)
-        optimizer.zero_grad(set_to_none=False)
         loss = float(total)  # waits for the GPU
         steps.append(
             {

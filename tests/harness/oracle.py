@@ -4,6 +4,7 @@ The batches come from Primus. The model, loss, clipping, decay and schedule are 
 """
 
 import math
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -93,6 +94,18 @@ def cosine_rate(step, settings, steps):
     return settings.min_lr + (settings.lr - settings.min_lr) * (1 + math.cos(math.pi * done)) / 2
 
 
+@contextmanager
+def _one_thread():
+    """The tensors are tiny, and on a busy machine threads would mostly wait for one another."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
+@_one_thread()
 def replay(result, *, decays=lambda weight: weight.ndim >= 2, rate=cosine_rate):
     """Train what `result` trained."""
     plan = Plan.model_validate(result.events("run_started")[0]["plan"])

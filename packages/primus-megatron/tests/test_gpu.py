@@ -4,7 +4,8 @@ import pickle
 
 import pytest
 import torch
-from harness.families import FAMILIES
+from harness.chats import write_chats
+from harness.families import FAMILIES, plain
 from harness.oracle import assert_follows, replay
 
 pytestmark = [
@@ -58,3 +59,20 @@ def test_deterministic_runs_give_the_same_bits_also_across_a_resume(train, model
     resumed = train(f"{settings} checkpoint.from=whole checkpoint.step=5")
     assert resumed.column("grad_norm") == whole.column("grad_norm")[5:]
     assert resumed.column("loss") == whole.column("loss")[5:]
+
+
+@pytest.mark.parametrize(
+    ("settings", "kernel", "tolerance"),
+    [
+        ("train.precision=bf16", "flash-varlen", 0.03),
+        ("train.precision=bf16 lora.rank=4", "flash-varlen", 0.03),
+        (f"{plain('qwen3_moe')} train.precision=bf16 lora.rank=4", "flash-varlen", 0.05),
+        ("lora.rank=4", "attention", 1e-4),
+        (plain("qwen3_5"), "gated_delta_rule", 1e-3),
+    ],
+    ids=["flash", "flash-lora", "experts-lora", "triton-lora", "delta-net"],
+)
+def test_packed_samples_stay_apart(train, settings, kernel, tolerance):
+    run = train(f"{write_chats()} {GPU} {settings}")
+    assert_follows(run, replay(run), tolerance)
+    assert kernel in run.column("impl", "kernel") + run.column("op", "kernel")

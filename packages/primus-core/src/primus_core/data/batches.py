@@ -37,6 +37,10 @@ class Batches:
         self.train_tokens = sum(rows.tokens for rows in self._train)
         self.train_rows = sum(rows.training_rows for rows in self._train)
         self.eval_tokens = self._held.tokens
+        self.most_segments = 1 + max(
+            rows.most_samples if self._packing else 0 for rows in (*self._train, self._held)
+        )
+        """In any row, padding included. For engines that need shapes that never change."""
         counts = [read_counts(each.prefix) for each in (*train, *held) if self._sft]
         self.notes = [f"of {each.total():,} records, {loss}" for each in counts for loss in each.losses()]
         if not data.mock:

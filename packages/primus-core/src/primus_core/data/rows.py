@@ -56,6 +56,7 @@ class SampleRows:
         self._bounds = np.concatenate([[0], np.bincount(homes).cumsum()])
         self.tokens = int(self.lengths.sum())
         self.rows = self.training_rows = len(self._bounds) - 1
+        self.most_samples = int(np.diff(self._bounds).max(initial=0))
 
     def row(self, index: int) -> list[Sample]:
         return [self.sample(each) for each in self._members_of(index)]

@@ -10,7 +10,7 @@ from primus_maxtext.config.families import LLAMA_4, cycle, family
 
 # Core may be newer than the adapter, so a key that is not listed here must keep its default.
 _CARRIED_OUT = {
-    "train": "steps epochs global_batch_size micro_batch_size precision kernels recompute seed deterministic",
+    "train": "task steps epochs global_batch_size micro_batch_size precision kernels recompute seed deterministic",
     "optimizer": (
         "lr min_lr warmup_steps schedule decay_steps cooldown_steps weight_decay beta1 beta2 eps clip_grad"
     ),
@@ -35,8 +35,21 @@ def check_limits(request: Request) -> None:
         _refuse(experiment, key, value, f": {_HINTS[key]}" if key in _HINTS else "")
     if experiment.train.kernels in ("triton", "reference"):
         _refuse(experiment, "train.kernels", experiment.train.kernels, ": those kernels need PyTorch")
+    if experiment.train.task == "sft":
+        _check_finetuning(experiment)
     if (experiment.profile.start_step or 0) > experiment.train.steps:
         raise experiment.error(f"the run ends at step {experiment.train.steps}", "profile.start_step")
+
+
+def _check_finetuning(experiment: Experiment) -> None:
+    moe = experiment.model.moe
+    if experiment.data.packing and "chunked" in experiment.model.mixers:
+        problem = "MaxText's chunks start with the row, and not with each sample. Set data.packing to false."
+        raise experiment.error(problem, "train.task")
+    if moe and (moe.balance_loss or (moe.expert_bias and moe.bias_update_rate)):
+        problem = "MaxText cannot balance the experts for each sample"
+        hint = "Set model.moe.balance_loss and model.moe.bias_update_rate to 0, or use the megatron backend."
+        raise experiment.error(f"{problem}. {hint}", "train.task")
 
 
 def _check_model(experiment: Experiment) -> None:

@@ -9,7 +9,6 @@ import numpy as np
 from maxtext.utils.sharding import get_input_data_sharding
 from numpy.typing import NDArray
 
-from primus_core.backend import PrimusError
 from primus_core.training import Batch, Run
 
 type Arrays = dict[str, jax.Array]
@@ -62,9 +61,8 @@ def iterators(run: Run, config: Any, mesh: Any) -> tuple[Iterator[Arrays], _Feed
 
 
 def _fields(batch: Batch) -> dict[str, NDArray[np.int32]]:
-    if batch.segments is not None:
-        raise PrimusError("the maxtext backend cannot train on rows of packed samples")
+    segments = np.ones_like(batch.tokens) if batch.segments is None else batch.segments + 1
     # MaxText takes segment 0 for padding, and leaves those targets out of the loss.
-    inputs = (batch.tokens, batch.positions, np.ones_like(batch.tokens))
+    inputs = (batch.tokens, batch.positions, segments)
     targets = (batch.targets, batch.positions, batch.loss_mask)
     return {name: each.astype(np.int32) for name, each in zip(_FIELDS, inputs + targets, strict=True)}

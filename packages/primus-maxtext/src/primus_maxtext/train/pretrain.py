@@ -17,7 +17,9 @@ from primus_maxtext.train.observer import OBSERVER, Observer, Stopped
 def train(run: Run) -> None:
     logging.set_verbosity(logging.INFO)
     start_jax(run)
-    config = configure(run.plan.native)
+    # Without this bound, its cuDNN attention would take a packed row for one sample.
+    most = run.batches.most_segments
+    config = configure(run.plan.native | ({"max_segments_per_seq": most} if most > 1 else {}))
     _report_kernels(run)
     observer = Observer(run, config)
     OBSERVER.set(observer)

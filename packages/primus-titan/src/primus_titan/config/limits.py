@@ -30,6 +30,8 @@ def check_limits(request: Request) -> None:
         raise experiment.error("compiling a model with experts is not supported", "titan.compile.enable")
     if train.kernels == "stock":
         _check_stock(request)
+    if train.task == "sft":
+        _check_finetuning(request)
     _check_values(request)
     _check_effect(request)
 
@@ -52,6 +54,25 @@ def _check_stock(request: Request) -> None:
             raise experiment.error(
                 f"only the tuned path has {what} on TorchTitan. Use auto.", "train.kernels"
             )
+
+
+def _check_finetuning(request: Request) -> None:
+    experiment, model = request.experiment, request.experiment.model
+    not_packed = {
+        "train.kernels stock": experiment.train.kernels == "stock",
+        "parallel.context": experiment.parallel.context > 1,
+        "model.latent_attention": model.latent_attention,
+    }
+    for what, asked in not_packed.items():
+        if asked and experiment.data.packing:
+            problem = f"with {what}, TorchTitan cannot keep packed samples apart. Set data.packing to false."
+            raise experiment.error(problem, what.split()[0], "train.task")
+    if model.moe and (model.moe.balance_loss or (model.moe.expert_bias and model.moe.bias_update_rate)):
+        raise experiment.error(
+            "TorchTitan would balance the experts over padding too. Set model.moe.balance_loss and "
+            "model.moe.bias_update_rate to 0, or use the megatron backend.",
+            "train.task",
+        )
 
 
 def _check_values(request: Request) -> None:

@@ -21,7 +21,7 @@ _SUPPORTED = {
         "linear_bias swiglu_limit"
     ),
     "model.latent_attention": "q_rank kv_rank rope_dim value_dim",
-    "train": "steps epochs global_batch_size micro_batch_size precision kernels recompute seed deterministic",
+    "train": "task steps epochs global_batch_size micro_batch_size precision kernels recompute seed deterministic",
     "optimizer": (
         "lr min_lr warmup_steps schedule decay_steps cooldown_steps weight_decay beta1 beta2 eps clip_grad"
     ),

@@ -18,13 +18,17 @@ class TunedAttention(Attention):
     mixer: str
     sinks: Tensor | None
 
-    def forward(self, x: Tensor, frequencies: Tensor, masks: None, positions: Tensor | None) -> Any:
+    def forward(
+        self, x: Tensor, frequencies: Tensor, offsets: Tensor | None, positions: Tensor | None
+    ) -> Any:
         q, k, v = (each(x).unflatten(-1, (-1, self.head_dim)) for each in (self.wq, self.wk, self.wv))
         if self.q_norm is not None:
             q, k = self.q_norm(q), self.k_norm(k)
         if positions is None:
             positions = torch.arange(x.size(1), device=x.device)[None]
         q, k = self._placed(q, k, positions, frequencies)
+        if offsets is not None:
+            return self.wo(self._attend_packed(q, k, v, offsets).reshape(*q.shape[:2], -1))
         return self.wo(self._attend(*(each.transpose(1, 2) for each in (q, k, v))).transpose(1, 2).flatten(2))
 
     def _placed(self, q: Tensor, k: Tensor, positions: Tensor, frequencies: Tensor) -> tuple[Tensor, Tensor]:
@@ -47,6 +51,20 @@ class TunedAttention(Attention):
             chunks = zip(*(each.split(window, 2) for each in (q, k, v)), strict=True)
             return torch.cat([self._softmax(q, k, v, None) for q, k, v in chunks], 2)
         return self._softmax(q, k, v, window if self.mixer == "sliding" else None)
+
+    def _attend_packed(self, q: Tensor, k: Tensor, v: Tensor, offsets: Tensor) -> Tensor:
+        """On [batch, tokens, heads, width]. `offsets` count through the rows end to end."""
+        window = self.description.window if self.mixer == "sliding" else None
+        q, k, v = (each.flatten(0, 1)[None] for each in (q, k, v))
+        if q.is_cuda or self.impl == "triton":
+            sinks = None if self.sinks is None else local(self.sinks)
+            return attention(
+                q, k, v, scale=self.scaling, window=window, sinks=sinks, cu_seqlens=offsets, impl=self.impl
+            )
+        # The kernel's reference would build one score matrix for all the samples.
+        sizes = [size for size in offsets.diff().tolist() if size]
+        samples = zip(*(each.transpose(1, 2).split(sizes, 2) for each in (q, k, v)), strict=True)
+        return torch.cat([self._softmax(q, k, v, window) for q, k, v in samples], 2).transpose(1, 2)
 
     def _softmax(self, q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Any:
         if window is None and self.sinks is None:

@@ -47,8 +47,8 @@ class Decoder(Qwen3Model):
     rotary_table = True
     """Whether the layers take a table of cosines and sines, or the frequencies themselves."""
 
-    def __init__(self, args: Qwen3ModelArgs, description: Model) -> None:
-        self.description = description
+    def __init__(self, args: Qwen3ModelArgs, description: Model, most_segments: int = 1) -> None:
+        self.description, self.most_segments = description, most_segments
         super().__init__(args)
         if description.tie_embeddings:
             self.output = None
@@ -65,11 +65,35 @@ class Decoder(Qwen3Model):
     def forward(self, tokens: Tensor, positions: Tensor | None = None) -> Tensor:
         # A later stage gets hidden states, and may hold the embedding only as its tied head.
         hidden = tokens if tokens.is_floating_point() else self.tok_embeddings(tokens)
+        offsets = self._offsets(positions) if positions is not None and self.most_segments > 1 else {}
         for layer in self.layers.values():
-            hidden = layer(hidden, self.rope_cache, None, positions)
+            hidden = layer(
+                hidden,
+                self.rope_cache,
+                offsets[layer.attention.mixer == "chunked"] if offsets else None,
+                positions,
+            )
         if self.norm is not None:
             hidden = self.norm(hidden)
         return hidden.to_local() if isinstance(hidden, DTensor) else hidden
+
+    def _offsets(self, positions: Tensor) -> dict[bool, Tensor]:
+        """Where the samples start in the rows end to end, and under True where their chunks do.
+
+        Empty samples at the end keep the shape fixed, so nothing waits for the GPU or compiles again.
+        """
+        rows, length = positions.shape
+        starts = {False: (positions == 0, self.most_segments)}
+        if (window := self.description.window) and "chunked" in self.description.mixers:
+            starts[True] = positions % window == 0, self.most_segments + length // window
+        return {
+            chunked: torch.searchsorted(
+                first.flatten().cumsum(0),
+                torch.arange(1, rows * most + 2, device=first.device),
+                out_int32=True,
+            )
+            for chunked, (first, most) in starts.items()
+        }
 
     def init_weights(self, buffer_device: Any = None) -> None:
         """The trainer calls this before it knows whether weights are given, so it fills only the buffers."""

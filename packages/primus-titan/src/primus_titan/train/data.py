@@ -10,7 +10,6 @@ from torch import Tensor
 from torchtitan.components.dataloader import BaseDataLoader
 from torchtitan.components.loss import IGNORE_INDEX
 
-from primus_core.backend import PrimusError
 from primus_core.training import Batch, Run
 
 type Inputs = tuple[dict[str, Tensor], Tensor]
@@ -41,10 +40,10 @@ class Loader(BaseDataLoader):
 
     def _inputs(self, batches: Iterator[Batch]) -> Iterator[Inputs]:
         for group in batched(batches, self._joined):
-            if any(batch.segments is not None for batch in group):
-                raise PrimusError("packed samples are not supported on TorchTitan")
-            tokens = np.concatenate([batch.tokens for batch in group])
+            inputs = {"input": torch.from_numpy(np.concatenate([batch.tokens for batch in group]))}
+            if group[0].segments is not None:
+                inputs["positions"] = torch.from_numpy(np.concatenate([batch.positions for batch in group]))
             labels = np.concatenate(
                 [np.where(batch.loss_mask, batch.targets, IGNORE_INDEX) for batch in group]
             )
-            yield {"input": torch.from_numpy(tokens)}, torch.from_numpy(labels)
+            yield inputs, torch.from_numpy(labels)

@@ -31,7 +31,7 @@ class Evaluation:
         for part in parts:
             part.eval()
         for inputs, labels in trainer.dataloader.held_out():
-            on_device = {"input": inputs["input"].to(trainer.device)}
+            on_device = {name: each.to(trainer.device) for name, each in inputs.items()}
             tokens, labels, _, options = trainer.post_dataloading_process(
                 on_device, labels.to(trainer.device)
             )

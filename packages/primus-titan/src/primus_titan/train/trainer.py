@@ -77,6 +77,11 @@ class PrimusTrainer(Trainer):
         with self._profiling.step(self.step):
             super().train_step(data_iterator)
 
+    def post_dataloading_process(self, input_dict: dict[str, Tensor], labels: Tensor) -> tuple[Any, ...]:
+        """TorchTitan would give the positions of packed rows to the first stage alone."""
+        tokens, labels, placed, options = super().post_dataloading_process(input_dict, labels)
+        return tokens, labels, {}, options | placed
+
     def forward_backward_step(self, *, global_valid_tokens: Tensor | float, **batch: Any) -> Any:
         self._micro_batch += 1
         self._hold_gradients(self._micro_batch < self.gradient_accumulation_steps)
@@ -104,7 +109,7 @@ class PrimusTrainer(Trainer):
         run, experiment = self._run, self._run.experiment
         done = run.plan.resume.step if run.plan.resume else 0
         return TrainSpec(
-            model_cls=partial(Decoder, description=experiment.model),
+            model_cls=partial(Decoder, description=experiment.model, most_segments=run.batches.most_segments),
             model_args={SPEC: model_args(experiment.model)},
             parallelize_fn=parallelize,
             pipelining_fn=partial(pipeline, experiment.parallel.virtual_stages),

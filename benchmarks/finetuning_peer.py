@@ -1,0 +1,117 @@
+"""Fine-tuning on transformers, PEFT and Liger, as fast as we know how to make it. `finetuning.py` runs this.
+
+It starts from Primus's weights and takes its rows, so the first step's loss and gradient norm must agree.
+Beyond the libraries' defaults, the adapters compute in bf16, only trained tokens reach the output layer, and
+the batches are on the device before the clock starts. Padding is left out, and attention is FlashAttention 2's
+variable-length kernel as PyTorch ships it.
+"""
+
+import json
+import sys
+import time
+
+import numpy as np
+import peft
+import torch
+import transformers
+from liger_kernel.transformers import monkey_patch
+from liger_kernel.transformers.functional import liger_fused_linear_cross_entropy
+from torch.nn.attention.varlen import varlen_attn
+from transformers_peer import MasterAdamW
+
+from primus_core import load_experiment
+from primus_core.data.prepare import prepared_batches
+from primus_core.data.sources import find_sources
+from primus_core.model.adapter_weights import first_adapter
+from primus_core.model.huggingface import to_config
+from primus_core.model.lora import adapter_shapes
+from primus_core.model.weights import portable_weights
+
+# By default Liger makes logits for about 256 tokens at a time. This gives it chunks as large as ours.
+LOSS = {"reduction": "sum", "chunk_mem_const": 16}
+
+
+def packed_attention(module, query, key, value, mask, *, scaling, offsets, longest, **unused):
+    q, k, v = (each[0].transpose(0, 1) for each in (query, key, value))
+    return varlen_attn(q, k, v, offsets, offsets, longest, longest, scale=scaling, window_size=(-1, 0))[
+        None
+    ], None
+
+
+@torch.no_grad()
+def build(experiment, device):
+    config = transformers.AutoConfig.for_model(**to_config(experiment.model))
+    monkey_patch.MODEL_TYPE_TO_APPLY_LIGER_FN[config.model_type]()
+    transformers.AttentionInterface.register("packed", packed_attention)
+    dtype = torch.float32 if experiment.train.precision == "fp32" else torch.bfloat16
+    with torch.device(device):
+        model = transformers.AutoModelForCausalLM.from_config(
+            config, dtype=dtype, attn_implementation="packed"
+        )
+    weights = portable_weights(experiment.model, experiment.train.seed)
+    for name, weight in model.named_parameters():
+        weight.copy_(torch.from_numpy(weights(name)))
+    if lora := experiment.lora:
+        shapes = adapter_shapes(experiment.model, lora.rank, lora.targets)
+        settings = peft.LoraConfig(
+            r=lora.rank,
+            lora_alpha=lora.scale * lora.rank,
+            lora_dropout=lora.dropout,
+            target_modules=list({name.split(".")[-2] for name in shapes}),
+        )
+        model = peft.get_peft_model(model, settings, autocast_adapter_dtype=False).get_base_model()
+        adapter = first_adapter(shapes, experiment.train.seed)
+        for name in shapes:
+            model.get_parameter(f"{name}.default.weight").copy_(torch.from_numpy(adapter(name)))
+    return model.train()
+
+
+def without_padding(batch, device):
+    """The model's inputs, the places that are trained, and their targets."""
+    real = ~batch.padding
+    positions, mask = batch.positions[real], batch.loss_mask[real]
+    offsets = np.append(np.flatnonzero(positions == 0), len(positions)).astype(np.int32)
+    arrays = (
+        batch.tokens[real][None],
+        positions[None],
+        offsets,
+        np.flatnonzero(mask),
+        batch.targets[real][mask],
+    )
+    tokens, places, starts, trained, targets = (torch.from_numpy(each).to(device) for each in arrays)
+    inputs = {
+        "input_ids": tokens,
+        "position_ids": places,
+        "offsets": starts,
+        "longest": int(np.diff(offsets).max()),
+    }
+    return inputs, trained, targets
+
+
+def main(file, *overrides):
+    experiment = load_experiment(file, overrides)
+    train, device = experiment.train, "cpu" if experiment.launch.device == "cpu" else "cuda"
+    batches, model = prepared_batches(find_sources(experiment), experiment), build(experiment, device)
+    optimizer = MasterAdamW([each for each in model.parameters() if each.requires_grad], experiment.optimizer)
+    steps = []
+    for step in range(train.steps):
+        rows = range(step * train.global_batch_size, (step + 1) * train.global_batch_size)
+        micro_batches = [
+            without_padding(batches.train(rows[first : first + train.micro_batch_size]), device)
+            for first in range(0, len(rows), train.micro_batch_size)
+        ]
+        count = sum(len(targets) for _, _, targets in micro_batches)
+        began, total = time.perf_counter(), 0
+        for inputs, trained, targets in micro_batches:
+            hidden = model.model(**inputs, use_cache=False).last_hidden_state[0].index_select(0, trained)
+            loss = liger_fused_linear_cross_entropy(hidden, model.lm_head.weight, targets, **LOSS) / count
+            loss.backward()
+            total += loss.detach()
+        figures = {"grad_norm": float(optimizer.step()), "loss": float(total)}  # waits for the GPU
+        figures |= {"seconds": time.perf_counter() - began, "tokens": batches.count_tokens(rows)}
+        steps.append(figures | {"peak_memory": torch.cuda.max_memory_allocated()})
+    print(json.dumps(steps))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

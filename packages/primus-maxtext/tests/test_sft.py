@@ -1,0 +1,31 @@
+"""Fine-tuning on the real MaxText, against transformers run on one sample at a time."""
+
+from pathlib import Path
+
+import pytest
+from harness.chats import write_chats
+from harness.oracle import assert_follows, replay
+
+pytestmark = pytest.mark.e2e
+
+QWEN2 = "model.qkv_bias=true model.tie_embeddings=true"
+
+
+@pytest.mark.parametrize("layout", ["", pytest.param("parallel.context=2", marks=pytest.mark.slow)])
+def test_the_curve_is_that_of_each_sample_alone(train, layout):
+    run = train(f"{write_chats()} {QWEN2} {layout} checkpoint.enabled=false")
+    assert_follows(run, replay(run))
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not Path("/dev/nvidiactl").exists(), reason="needs an NVIDIA GPU")
+def test_cudnn_keeps_packed_samples_apart(train):
+    run = train(f"{write_chats()} {QWEN2} launch.device=gpu launch.processes=1 train.precision=bf16")
+    assert "cudnn_flash_jax" in run.column("impl", "kernel")
+    assert_follows(run, replay(run), 0.02)
+
+
+def test_what_it_cannot_do_is_refused(train):
+    assert "The megatron backend has it" in train(f"{write_chats()} lora.rank=4", code=2).err
+    experts = "model.moe.experts=4 model.moe.ffn_hidden_size=48"
+    assert "cannot balance the experts" in train(f"{write_chats()} {experts}", code=2).err

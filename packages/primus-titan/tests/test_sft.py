@@ -1,0 +1,40 @@
+"""Fine-tuning on the real TorchTitan, against transformers run on one sample at a time."""
+
+import pytest
+import torch
+from harness.chats import write_chats
+from harness.families import FAMILIES, plain
+from harness.oracle import assert_follows, replay
+
+pytestmark = pytest.mark.e2e
+
+QWEN2 = "model.qkv_bias=true model.tie_embeddings=true"
+GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        pytest.param(f"{QWEN2} parallel.pipeline=2", id="pipeline"),
+        pytest.param(f"{QWEN2} parallel.tensor=2 train.recompute=full", id="tensor", marks=pytest.mark.slow),
+        pytest.param(f"{QWEN2} parallel.context=2 data.packing=false", id="unpacked", marks=pytest.mark.slow),
+        pytest.param(plain("llama4_scout"), id="chunks", marks=pytest.mark.slow),
+        pytest.param(f"{QWEN2} launch.device=gpu launch.processes=1", id="gpu", marks=GPU),
+    ],
+)
+def test_the_curve_is_that_of_each_sample_alone(train, settings):
+    run = train(f"{write_chats()} {settings}", backend="titan")
+    assert_follows(run, replay(run))
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ("parallel.context=2", "Set data.packing to false"),
+        (FAMILIES["mixtral"], "over padding too"),
+        ("lora.rank=4", "The megatron backend has it"),
+    ],
+    ids=["context", "balancing", "lora"],
+)
+def test_what_it_cannot_do_is_refused(train, settings, message):
+    assert message in train(f"{write_chats()} {settings}", backend="titan", code=2).err
