@@ -43,12 +43,13 @@ def base(shape):
         slow(QWEN2, "parallel.tensor=2 parallel.pipeline=2 train.recompute=selective"),
         slow(QWEN2, "launch.processes=2 overlap_grad_reduce=true lora.targets=mlp"),
         slow(plain("deepseek_v3"), "parallel.tensor=2"),
-        slow(plain("deepseek_v3"), "parallel.pipeline=2 lora.targets=experts"),
+        slow(plain("deepseek_v3"), "parallel.pipeline=2 lora.targets=[experts,o_proj]"),
         slow(plain("deepseek_v2_lite"), "lora.targets=[attention,mlp]"),
         slow(plain("mixtral"), ""),
         slow(plain("gpt_oss"), ""),
         slow(plain("llama4_maverick"), ""),
         slow(plain("qwen3_5"), "train.recompute=selective"),
+        slow(plain("qwen3_5"), "parallel.pipeline=2 lora.targets=q_proj"),  # the first stage has no adapter
         slow(plain("mamba2"), ""),
     ],
     ids=lambda text: text[:40],
@@ -110,10 +111,12 @@ def test_an_adapter_resumes_on_another_layout_and_opens_by_itself(train, primus)
     ("settings", "message"),
     [
         ("lora.targets=experts", "this model has no experts to adapt"),
+        (f"{plain('mixtral')} lora.targets=experts", "Add a target"),
         ("train.kernels=stock", "does not work with LoRA"),
         ("parallel.tensor=2 sequence_parallel=false", "does not work with LoRA"),
         ("model.init=native", "LoRA needs weights to start from"),
     ],
+    ids=lambda text: text[-24:],
 )
 def test_what_lora_cannot_do_is_refused(train, settings, message):
     assert message in train(f"{LORA} {settings}", code=2).err

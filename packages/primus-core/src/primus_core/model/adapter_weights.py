@@ -55,13 +55,13 @@ def write_peft(folder: Path, model: Model, adapter: Weights, shapes: Shapes, con
     """`config` holds PEFT's settings, to which this adds the targets."""
     family, tensors = family_in(to_config(model)), {}
     modules, stacks = [], []
-    for name, shape in shapes.items():
-        linear, _, part = name.rpartition(".")
-        linear, value = module_name(linear, family), adapter(name)
-        (modules if len(shape) == 2 else stacks).append(linear)
-        if len(shape) == 3:
-            linear, value = _stacked(linear, part, value, family)
-        tensors[f"{_PREFIX}{linear}.{part}.weight"] = np.ascontiguousarray(value)
+    for name in [name.removesuffix(".lora_A") for name in shapes if name.endswith(".lora_A")]:
+        linear, down, up = module_name(name, family), adapter(f"{name}.lora_A"), adapter(f"{name}.lora_B")
+        (modules if down.ndim == 2 else stacks).append(linear)
+        if down.ndim == 3:
+            linear, down, up = _stacked(linear, down, up, family)
+        tensors[f"{_PREFIX}{linear}.lora_A.weight"] = np.ascontiguousarray(down)
+        tensors[f"{_PREFIX}{linear}.lora_B.weight"] = np.ascontiguousarray(up)
     save_file(tensors, folder / "adapter_model.safetensors", metadata={"format": "pt"})
     # With experts, a bare `gate_proj` would have PEFT look for the routed ones' too.
     shortened = r"^.*\.layers\.\d+\." if model.moe else r"^.*\."
@@ -75,12 +75,15 @@ def write_peft(folder: Path, model: Model, adapter: Weights, shapes: Shapes, con
     (folder / "adapter_config.json").write_text(json.dumps(config, indent=2) + "\n")
 
 
-def _stacked(linear: str, part: str, value: NDArray[Any], family: Family) -> tuple[str, NDArray[Any]]:
+def _stacked(
+    linear: str, down: NDArray[Any], up: NDArray[Any], family: Family
+) -> tuple[str, NDArray[Any], NDArray[Any]]:
     """PEFT wraps the experts' module once for each stack, and folds the experts into the rank."""
     experts, _, stack = linear.rpartition(".")
-    wrapper = f"{experts}.base_layer" if stack == "gate_up_proj" else experts
-    if part == "lora_A":
-        return wrapper, value.reshape(-1, value.shape[-1])
     if stack == "gate_up_proj" and family.stacked_experts == "alternating":
-        value = np.stack(np.split(value, 2, 1), 2).reshape(value.shape)
-    return wrapper, value.transpose(1, 2, 0).reshape(value.shape[1], -1)
+        up = np.stack(np.split(up, 2, 1), 2).reshape(up.shape)
+    if family.model_type == "llama4_text":
+        # Its stacks are [expert, in, out] and do not say so, so PEFT takes inputs for outputs.
+        down, up = up.transpose(0, 2, 1), down.transpose(0, 2, 1)
+    wrapper = f"{experts}.base_layer" if stack == "gate_up_proj" else experts
+    return wrapper, down.reshape(-1, down.shape[-1]), up.transpose(1, 2, 0).reshape(up.shape[1], -1)

@@ -106,6 +106,9 @@ def check_finetuning(request: Request, native: dict[str, Any]) -> None:
     for key, asked in not_adapted.items():
         if asked and experiment.lora:
             raise experiment.error("this value does not work with LoRA. Leave the key out.", key)
+    if experiment.lora and set(experiment.lora.targets) == {"experts"}:
+        problem = "Megatron cannot save an optimizer that holds only experts. Add a target, such as o_proj."
+        raise experiment.error(problem, "lora.targets")
 
 
 def check_model(request: Request, native: dict[str, Any]) -> None:
