@@ -74,6 +74,7 @@ def test_the_curve_and_both_exports_equal_pefts(train, primus, shape, settings):
         (QWEN2, "train.precision=bf16"),
         slow(QWEN2, "parallel.tensor=2"),
         slow(plain("qwen3_moe"), "parallel.expert=2"),
+        slow(plain("deepseek_v3"), "parallel.pipeline=2"),  # the first stage has no experts
     ],
     ids=lambda text: text[:40],
 )
@@ -120,3 +121,12 @@ def test_an_adapter_resumes_on_another_layout_and_opens_by_itself(train, primus)
 )
 def test_what_lora_cannot_do_is_refused(train, settings, message):
     assert message in train(f"{LORA} {settings}", code=2).err
+
+
+@pytest.mark.slow
+def test_the_frozen_weights_can_compute_in_fp8(train):
+    run = train(f"{write_chats()} {LORA} train.precision=fp8 checkpoint.enabled=false")
+    assert "fp8_linear" in run.column("op", "kernel")
+    curve = replay(run)
+    assert run.column("loss") == pytest.approx(curve.loss, abs=0.1)
+    assert run.column("grad_norm") == pytest.approx(curve.grad_norm, rel=0.1)

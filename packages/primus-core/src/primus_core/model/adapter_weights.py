@@ -54,7 +54,8 @@ def merged(base: Weights, adapter: Weights, shapes: Shapes, scale: float) -> Wei
 def write_peft(folder: Path, model: Model, adapter: Weights, shapes: Shapes, config: dict[str, Any]) -> None:
     """`config` holds PEFT's settings, to which this adds the targets."""
     family, tensors = family_in(to_config(model)), {}
-    modules, stacks = [], []
+    modules: list[str] = []
+    stacks: list[str] = []
     for name in [name.removesuffix(".lora_A") for name in shapes if name.endswith(".lora_A")]:
         linear, down, up = module_name(name, family), adapter(f"{name}.lora_A"), adapter(f"{name}.lora_B")
         (modules if down.ndim == 2 else stacks).append(linear)

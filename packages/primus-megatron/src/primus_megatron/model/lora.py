@@ -80,6 +80,7 @@ class Adapters(torch.nn.Module):
         parts = [pair or recipe.rows[name] for name, pair in pairs.items()]
         weight.adapter = LowRank(self, parts, order, columns)
         if isinstance(owner, ColumnParallelLinear | RowParallelLinear):
+            weight.adapter.frozen_product = vars(owner).get("_forward_impl")
             owner._forward_impl = weight.adapter.parallel_linear
 
     def _pair(self, linear: str) -> tuple[Tensor, Tensor] | None:

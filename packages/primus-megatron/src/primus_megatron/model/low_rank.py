@@ -1,6 +1,6 @@
 """The arithmetic of an adapter: `x W' + scale * dropout(x) A' B'`, with `W` frozen."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -31,6 +31,8 @@ class LowRank:
     ) -> None:
         """A part is A and B, or the number of rows that have no adapter. `order` and `columns` pick this rank's."""
         self._settings, self._parts, self._order, self._columns = settings, parts, order, columns
+        self.frozen_product: Callable[..., Tensor] | None = None
+        """The layer's own, where that is no plain matmul, as in FP8."""
 
     def __call__(self, x: Tensor, weight: Tensor) -> Tensor:
         settings, rows = self._settings, x.reshape(-1, x.size(-1))
@@ -41,7 +43,15 @@ class LowRank:
         if self._order is not None:
             up = up.index_select(0, self._order)
         dropped = dropout(rows, settings.dropout) if settings.dropout and settings.training else None
-        output: Tensor = _Adapted.apply(rows, dropped, weight, down[:, self._columns], up, settings.scale)
+        down = down[:, self._columns]
+        if self.frozen_product:
+            whole = {"bias": None, "allreduce_dgrad": False, "sequence_parallel": False, "tp_group": None}
+            inner = linear(rows if dropped is None else dropped, down)
+            output = self.frozen_product(input=rows, weight=weight, **whole).addmm(
+                inner, up.T, alpha=settings.scale
+            )
+        else:
+            output = _Adapted.apply(rows, dropped, weight, down, up, settings.scale)
         return output.view(*x.shape[:-1], -1)
 
     def parallel_linear(

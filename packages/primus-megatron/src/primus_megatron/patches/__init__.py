@@ -25,6 +25,13 @@ def _fresh(request: Request) -> str | None:
     return None if request.resume else "this run does not resume"
 
 
+def _skip_empty_adamw(request: Request) -> str | None:
+    experiment = request.experiment
+    if experiment.parallel.shard == "none" or experiment.optimizer.name == "muon":
+        return "the optimizer is not distributed"
+    return None if experiment.checkpoint.enabled or request.resume else "this run neither saves nor resumes"
+
+
 def _skip_weight_grad(request: Request) -> str | None:
     own = request.experiment.native
     off = own.get("gradient_accumulation_fusion") is False or own.get("grad_reduce_in_bf16")
@@ -67,16 +74,21 @@ PATCHES = (
         required=True,
     ),
     Patch(
-        "load_adamw",
-        "loads the state of torch's AdamW, which Megatron cannot without Apex, also under a new learning rate",
+        "empty_adamw",
+        "lets the distributed optimizer describe its state before the first step, and on a rank that has none",
         [
             Replace(
                 "megatron.core.optimizer:DistributedOptimizer.state_dict", f"{_HERE}.resume:with_adamw_state"
-            ),
-            Replace(
-                f"{_OPTIMIZER}:ChainedOptimizer.load_state_dict", f"{_HERE}.resume:with_current_settings"
-            ),
+            )
         ],
+        _ENGINE,
+        skip=_skip_empty_adamw,
+        required=True,
+    ),
+    Patch(
+        "load_adamw",
+        "loads the state of torch's AdamW, which Megatron cannot without Apex, also under a new learning rate",
+        [Replace(f"{_OPTIMIZER}:ChainedOptimizer.load_state_dict", f"{_HERE}.resume:with_current_settings")],
         _ENGINE,
         skip=_fresh,
         required=True,

@@ -1,9 +1,10 @@
-"""Replacements that let a checkpoint load."""
+"""Replacements that let a checkpoint be saved and loaded."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from megatron.training import get_args
 
 type Function = Callable[..., Any]
 
@@ -19,14 +20,24 @@ def named_step(original: Function) -> Function:
 
 
 def with_adamw_state(original: Function) -> Function:
-    """The distributed optimizer reads torch's AdamW state to learn what to load, before any step made it."""
+    """The distributed optimizer takes its step from the state of torch's AdamW, also where there is none."""
 
     def state_dict(self: Any) -> Any:
-        if isinstance(self.optimizer, torch.optim.AdamW) and not self.optimizer.state:
-            self.init_state_fn(self.optimizer, self.config)
-            for state in self.optimizer.state.values():
+        inner = self.optimizer
+        if not isinstance(inner, torch.optim.AdamW) or inner.state:
+            return original(self)
+        if any(group["params"] for group in inner.param_groups):  # about to load, before any step
+            self.init_state_fn(inner, self.config)
+            for state in inner.state.values():
                 state["step"] = torch.tensor(0.0)
-        return original(self)
+            return original(self)
+        # A stage with no experts, or no adapters, has counted no steps.
+        stand_in: Any = "no parameter"
+        inner.state[stand_in] = {"step": torch.tensor(0.0)}
+        try:
+            return original(self)
+        finally:
+            inner.state.clear()
 
     return state_dict
 
@@ -36,6 +47,8 @@ def with_current_settings(original: Function) -> Function:
         current = {name: group[name] for group in self.param_groups for name in _SETTINGS if name in group}
         for group in _groups_in(saved):
             group.update({name: value for name, value in current.items() if name in group})
+            if group.get("step") == 0:  # only the first rank's count is saved, and it had no parameter
+                group["step"] = float(get_args().ckpt_step)
         original(self, saved)
         for wrapper in (each for each in self.chained_optimizers if not hasattr(each, "chained_optimizers")):
             # All tensors get one and the same step counter, which AdamW would advance once for each.
