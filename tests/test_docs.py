@@ -78,6 +78,14 @@ def test_examples_are_valid(primus, path):
     assert result.code == 0, result.err
 
 
+@pytest.mark.parametrize("card", ["h100", "mi300x", "mi355x"])
+def test_an_example_under_a_hardware_overlay_fits_that_card(primus, card):
+    Path("job.yaml").write_text(
+        f"extends: [{ROOT}/examples/deepseek_v3.yaml, {ROOT}/examples/hardware/{card}.yaml]"
+    )
+    assert primus(f"project memory job.yaml --hardware {card} --json").json()["fits"]
+
+
 @pages(
     lambda page: blocks(page, "yaml") and "ci" not in (page.stem, page.parent.name.removeprefix("primus-"))
 )

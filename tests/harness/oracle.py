@@ -12,6 +12,7 @@ import pytest
 import torch
 import transformers
 
+from harness.hybrid import hybrid_model
 from primus_core import Experiment
 from primus_core.backend import Plan
 from primus_core.data.batches import Batches
@@ -45,6 +46,8 @@ def open_model(folder, dtype=torch.float64):
 def first_model(experiment, scratch: Path):
     if experiment.model.from_:
         return open_model(experiment.model.from_)
+    if experiment.model.mamba and experiment.model.latent_attention:
+        return hybrid_model(experiment.model, portable_weights(experiment.model, experiment.train.seed))
     transformers.AutoConfig.for_model(**to_config(experiment.model)).save_pretrained(scratch)
     write_weights(scratch, experiment.model, portable_weights(experiment.model, experiment.train.seed))
     return open_model(scratch)

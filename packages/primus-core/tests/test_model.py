@@ -64,6 +64,11 @@ def test_presets_have_the_published_parameter_counts(name, count):
     assert count_parameters(load_preset(name)) == count
 
 
+@pytest.mark.parametrize(("name", "billions"), [("grok1", 314), ("grok2", 270)])
+def test_grok_is_within_a_percent_of_its_rounded_published_size(name, billions):
+    assert count_parameters(load_preset(name)) == pytest.approx(billions * 1e9, rel=0.01)
+
+
 @pytest.mark.parametrize(
     "name",
     ["llama4_17B16E", "llama4_17B128E", "qwen3_5_35B_A3B", "mamba2_370M", "gpt_oss_20B", "deepseek_v3"],

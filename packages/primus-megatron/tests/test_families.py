@@ -6,6 +6,7 @@ import pytest
 import torch
 import transformers
 from harness.families import FAMILIES, plain, smooth
+from harness.hybrid import ZEBRA
 from harness.oracle import assert_follows, mean_loss, open_model, replay
 
 from primus_core import load_experiment
@@ -32,6 +33,21 @@ def test_ten_steps(train, family):
     assert_follows(run, replay(run))
     assert run.column("loss")[-1] < run.column("loss")[0] - 1
     assert "never_called" not in run.column("status", "patch")
+
+
+def test_zebra_llama_follows_transformers_parts(train):
+    run = train(ZEBRA)
+    assert_follows(run, replay(run))
+    assert run.column("loss")[-1] < run.column("loss")[0] - 1
+
+
+@pytest.mark.slow
+def test_grok_follows_mixtral_and_with_a_shared_expert_learns(train):
+    shape = plain("mixtral").removeprefix("model=mixtral_8x7B")
+    run = train(f"model=grok1 {shape}")
+    assert_follows(run, replay(run))
+    losses = train(f"model=grok2 {shape} model.moe.shared_ffn_hidden_size=32").column("loss")
+    assert losses[-1] < losses[0] - 1
 
 
 def test_an_imported_model_gives_transformers_loss_and_every_gradient(train, primus, family):
