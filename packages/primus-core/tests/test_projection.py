@@ -228,7 +228,13 @@ def test_mistakes_in_a_hardware_file(primus, text, message):
         ("memory --hardware mi300", 2, "Did you mean mi300x?"),
         ("memory --gpus 12", 2, "whole nodes"),
         ("memory train.kernels=stock", 2, "only the tuned path"),
-        ("performance train.precision=fp8", 2, "fp8 is not modelled"),
+        ("performance train.precision=mxfp8", 2, "mxfp8 is not modelled"),
+        ("performance train.precision=fp8 --hardware a100", 2, "A100 has no FP8"),
+        (
+            "performance --measure --hardware mi300x launch.device=cpu",
+            2,
+            "nothing is saved for this model on MI300X",
+        ),
         ("memory --gpus 2 parallel.shard=weights", 2, "FSDP is not supported"),
         ("search --gpus 2 parallel.shard=weights", 2, "FSDP is not supported"),
         ("search --top 0", 2, "at least 1"),
@@ -246,7 +252,7 @@ def test_train_warns_before_it_starts(primus, monkeypatch, length, warns):
         raise ConfigError("stopped before the ranks start")
 
     monkeypatch.setattr(launch, "find_machine", lambda experiment: H100)
-    monkeypatch.setattr(launch, "prepare", stop)
+    monkeypatch.setattr(launch, "prepared_batches", stop)
     result = primus(f"train {LLAMA} data.mock=true data.seq_length={length}", "megatron")
     assert "stopped before" in result.err
     assert ("projected not to fit" in result.err) == ("GiB, with: " in result.err) == warns

@@ -20,12 +20,15 @@ ONE_PASS = (
 # With values narrower than keys, PyTorch's CPU attention keeps a score matrix that no GPU kernel does.
 LATENT = f"{FAMILIES['deepseek_v3']} v_head_dim=12"
 SELECTIVE = "train.recompute=selective"
+FP8 = "train.precision=fp8 model.ffn_hidden_size=64 model.head_dim=16"
 slow = pytest.mark.slow
 CASES = [
     pytest.param("", 1, id="dense"),
     pytest.param("train.recompute=full", 1, id="dense-full", marks=slow),
     pytest.param(SELECTIVE, 1, id="dense-selective", marks=slow),
     pytest.param("train.precision=fp32", 1, id="dense-fp32", marks=slow),
+    pytest.param(FP8, 1, id="dense-fp8", marks=slow),
+    pytest.param(f"{FP8} parallel.tensor=2 {SELECTIVE}", 2, id="dense-fp8-tensor-selective", marks=slow),
     pytest.param("parallel.tensor=2", 2, id="dense-tensor", marks=slow),
     pytest.param("parallel.context=2", 2, id="dense-context", marks=slow),
     pytest.param(FAMILIES["mixtral"], 1, id="mixtral", marks=slow),

@@ -85,3 +85,8 @@ class Plan(Section):
     native: dict[str, Any]
     experiment: dict[str, Any]
     notes: tuple[str, ...]
+
+    @property
+    def only_rank(self) -> int | None:
+        rank: int | None = self.experiment["launch"].get("only_rank")
+        return rank

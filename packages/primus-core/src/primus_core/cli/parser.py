@@ -140,6 +140,11 @@ def _add_project(root: _Parser) -> None:
         child.add_argument(
             "--gpus", type=int, metavar="N", help="default: from `launch`, else the fewest possible"
         )
+    project.commands["performance"].add_argument(
+        "--measure",
+        action="store_true",
+        help="time a few real layers on this machine's GPU, or reuse their saved times",
+    )
     project.commands["search"].add_argument("--top", type=int, default=10, metavar="N", help="default: 10")
     pipeline = project.commands["pipeline"]
     pipeline.add_argument(

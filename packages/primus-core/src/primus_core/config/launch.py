@@ -102,5 +102,7 @@ class Launch(Section):
     """Seconds with no step, evaluation or save after which the ranks count as hung; 0 waits for ever."""
     join_timeout: Size = 600
     """Seconds that the nodes wait for one another before a start."""
+    only_rank: Count | None = None
+    """Run just this rank of the layout, on one device, to try its memory and start-up. Its losses mean nothing."""
     slurm: Slurm = Field(default_factory=Slurm)
     container: Container | None = None

@@ -37,6 +37,7 @@ def lay_out(experiment: Experiment, world_size: int) -> Layout:
             "launch.processes",
             *(f"parallel.{name}" for name in used),
         )
+    _check_only_rank(experiment, world_size)
     replicas = world_size // (parallel.tensor * parallel.pipeline * parallel.context)
     if parallel.shard_ranks:
         require_divisor(
@@ -65,6 +66,21 @@ def require_divisor(experiment: Experiment, key: str, size: int, total: int, wha
         raise experiment.error(
             f"{size} does not divide {what} ({total}). The nearest that does is {nearest}.", key
         )
+
+
+def _check_only_rank(experiment: Experiment, world_size: int) -> None:
+    rank, key = experiment.launch.only_rank, "launch.only_rank"
+    if rank is None:
+        return
+    if rank >= world_size:
+        raise experiment.error(f"this layout has ranks 0 to {world_size - 1}", key)
+    if experiment.checkpoint.enabled or experiment.checkpoint.from_ or experiment.eval.steps:
+        problem = (
+            "one rank alone has nothing to load, save or evaluate. Set checkpoint.enabled=false eval.steps=0."
+        )
+        raise experiment.error(problem, key)
+    if experiment.launch.mode != "local":
+        raise experiment.error("one rank alone runs on this machine. Set launch.mode=local.", key)
 
 
 def _check_model(experiment: Experiment) -> None:

@@ -22,7 +22,7 @@ def die_with_parent() -> None:
 
 def process_count(plan: Plan) -> int:
     """On each node."""
-    return 1 if plan.start == "host" else plan.layout.world_size // _nodes(plan)
+    return 1 if plan.start == "host" or plan.only_rank is not None else plan.layout.world_size // _nodes(plan)
 
 
 def total_processes(plan: Plan) -> int:
@@ -88,4 +88,4 @@ def _before_start() -> None:
 
 
 def _nodes(plan: Plan) -> int:
-    return int(plan.experiment["launch"]["nodes"])
+    return int(plan.experiment["launch"]["nodes"]) if plan.only_rank is None else 1

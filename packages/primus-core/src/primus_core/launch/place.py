@@ -74,6 +74,8 @@ def find_place(experiment: Experiment) -> Place:
     """`experiment` has been through `sized`."""
     nodes, port, local_rank = experiment.launch.nodes, Place.port, None
     master = os.environ.get("MASTER_ADDR")
+    if experiment.launch.only_rank is not None:
+        return Place()
     if under_torchrun():
         index, launchers, local_rank = _number("RANK"), _number("WORLD_SIZE"), _number("LOCAL_RANK")
     elif slurm_tasks() > 1:

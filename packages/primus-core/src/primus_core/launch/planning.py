@@ -27,7 +27,7 @@ def make_request(
 
 def world_size(experiment: Experiment, machine: Machine) -> int:
     launch = experiment.launch
-    if machine.gpus and (launch.processes or 0) > machine.gpus:
+    if launch.only_rank is None and machine.gpus and (launch.processes or 0) > machine.gpus:
         raise experiment.error(
             f"{launch.processes} processes need as many GPUs, and {machine.gpus} are visible. "
             "Set launch.device to cpu to try a layout without them.",
@@ -50,7 +50,10 @@ def make_plan(
     resume, resume_notes = starting_point(experiment, output)
     request = make_request(experiment, backend, machine, output, resume)
     translation = backend.plan(request)
-    processes = 1 if translation.start == "host" else request.layout.world_size // experiment.launch.nodes
+    alone = experiment.launch.only_rank is not None
+    processes = (
+        1 if alone or translation.start == "host" else request.layout.world_size // experiment.launch.nodes
+    )
     env = worker_environment(experiment, machine, processes, translation.env) | translation.forced_env
     sources = find_sources(experiment)
     plan = Plan(

@@ -26,6 +26,8 @@ _OUT_OF_MEMORY = ("DefaultCPUAllocator", "RESOURCE_EXHAUSTED", "error: out of me
 def main(plan_file: str, rendezvous_file: str | None = None) -> int:
     die_with_parent()
     plan = Plan.model_validate_json(Path(plan_file).read_text())
+    if plan.only_rank is not None:
+        os.environ |= {"RANK": str(plan.only_rank), "WORLD_SIZE": str(plan.layout.world_size)}
     rank = int(os.environ["RANK"])
     _send_output_to(rank_log(plan.output, rank), stack_log(plan.output, rank))
     launcher = int(os.environ.get(LAUNCHER, "0"))

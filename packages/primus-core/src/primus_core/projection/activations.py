@@ -3,6 +3,7 @@
 from functools import lru_cache
 
 from primus_core.model.parts import DeltaNet, Experts, LatentAttention, Mamba
+from primus_core.model.tensors import layer_shapes
 from primus_core.projection.layers import Share, Stage
 
 _FP32 = 4
@@ -42,7 +43,37 @@ def block_activations(share: Share, layer: int) -> tuple[int, int]:
         block = _experts(share, model.moe)
     else:
         block = _swiglu(share, model.ffn_hidden_size)
+    if share.fp8:
+        mixer += _fp8_mixer(share, layer)
+        block += _fp8_block(share, layer)
     return mixer + 2 * share.stream, block and block + 2 * share.stream
+
+
+def _fp8_mixer(share: Share, layer: int) -> int:
+    """An FP8 linear keeps its input in one byte, gathered, and the two-byte one goes unless another op keeps it."""
+    model, tokens = share.model, share.tokens
+    entering = tokens * model.hidden_size - share.stream
+    if model.mixer(layer) in ("delta_net", "mamba"):
+        inner = next(shape[1] for name, shape in layer_shapes(model, layer).items() if "out_proj" in name)
+        return entering + tokens * inner * (1 if share.recompute == "selective" else -1)
+    if latent := model.latent_attention:
+        ranks = (latent.q_rank or 0) + latent.kv_rank
+        leaving = model.num_heads * latent.value_dim // share.tensor
+        return (
+            tokens * (ranks + leaving + (0 if latent.q_rank else model.hidden_size))
+            - 2 * share.own_tokens * ranks
+        )
+    leaving = tokens * model.num_heads * model.head_dim // share.tensor
+    return entering + (tokens * model.hidden_size - leaving if model.attention_gate else leaving)
+
+
+def _fp8_block(share: Share, layer: int) -> int:
+    model = share.model
+    moe = model.moe if model.has_experts(layer) else None
+    if not (inner := moe.shared_ffn_hidden_size if moe else model.ffn_hidden_size):
+        return 0
+    activation = 0 if share.recompute == "selective" else share.tokens * inner // share.tensor
+    return share.tokens * model.hidden_size - (0 if moe else share.stream) - activation
 
 
 def _attention(share: Share, layer: int) -> int:

@@ -26,6 +26,7 @@ class Hardware(Section):
     memory_gib: Positive
     reserved_gib: NonNegative = 4
     bf16_tflops: Positive
+    fp8_tflops: Positive | None = None
     memory_gb_s: Positive
     gpus_per_node: Size = 8
     link_gb_s: Positive

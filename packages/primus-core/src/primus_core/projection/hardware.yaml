@@ -1,16 +1,16 @@
 # From the vendors' datasheets. Rates are dense, and those of links are for one GPU in one direction.
 # Where a card does not fix the network, it is one 400 Gb/s adapter for each GPU.
 a100: {card: A100, memory_gib: 80, bf16_tflops: 312, memory_gb_s: 2039, link_gb_s: 300, network_gb_s: 25}
-l40s: {card: L40S, memory_gib: 45, bf16_tflops: 362, memory_gb_s: 864, link_gb_s: 32, network_gb_s: 25}
-h100: {card: H100, memory_gib: 79.6, bf16_tflops: 989, memory_gb_s: 3350, link_gb_s: 450}
-h100-pcie: {card: H100 PCIe, memory_gib: 79.6, bf16_tflops: 756, memory_gb_s: 2000, link_gb_s: 64}
-h100-nvl: {card: H100 NVL, memory_gib: 93.6, bf16_tflops: 835, memory_gb_s: 3900, link_gb_s: 64}
-h800: {card: H800, memory_gib: 79.6, bf16_tflops: 989, memory_gb_s: 3350, link_gb_s: 200}
-h200: {card: H200, memory_gib: 140.4, bf16_tflops: 989, memory_gb_s: 4800, link_gb_s: 450}
-h200-nvl: {card: H200 NVL, memory_gib: 140.4, bf16_tflops: 835, memory_gb_s: 4800, link_gb_s: 64}
-b200: {card: B200, memory_gib: 179, bf16_tflops: 2250, memory_gb_s: 8000, link_gb_s: 900}
+l40s: {card: L40S, memory_gib: 45, bf16_tflops: 362, fp8_tflops: 733, memory_gb_s: 864, link_gb_s: 32, network_gb_s: 25}
+h100: {card: H100, memory_gib: 79.6, bf16_tflops: 989, fp8_tflops: 1979, memory_gb_s: 3350, link_gb_s: 450}
+h100-pcie: {card: H100 PCIe, memory_gib: 79.6, bf16_tflops: 756, fp8_tflops: 1513, memory_gb_s: 2000, link_gb_s: 64}
+h100-nvl: {card: H100 NVL, memory_gib: 93.6, bf16_tflops: 835, fp8_tflops: 1671, memory_gb_s: 3900, link_gb_s: 64}
+h800: {card: H800, memory_gib: 79.6, bf16_tflops: 989, fp8_tflops: 1979, memory_gb_s: 3350, link_gb_s: 200}
+h200: {card: H200, memory_gib: 140.4, bf16_tflops: 989, fp8_tflops: 1979, memory_gb_s: 4800, link_gb_s: 450}
+h200-nvl: {card: H200 NVL, memory_gib: 140.4, bf16_tflops: 835, fp8_tflops: 1671, memory_gb_s: 4800, link_gb_s: 64}
+b200: {card: B200, memory_gib: 179, bf16_tflops: 2250, fp8_tflops: 4500, memory_gb_s: 8000, link_gb_s: 900}
 # Within one NVL72 rack, where NVLink also joins the nodes.
-gb200: {card: GB200, memory_gib: 185, bf16_tflops: 2500, memory_gb_s: 8000, link_gb_s: 900, network_gb_s: 900, gpus_per_node: 4}
-mi300x: {card: MI300X, vendor: amd, memory_gib: 192, bf16_tflops: 1307, memory_gb_s: 5300, link_gb_s: 448}
-mi325x: {card: MI325X, vendor: amd, memory_gib: 256, bf16_tflops: 1307, memory_gb_s: 6000, link_gb_s: 448}
-mi355x: {card: MI355X, vendor: amd, memory_gib: 288, bf16_tflops: 2517, memory_gb_s: 8000, link_gb_s: 538}
+gb200: {card: GB200, memory_gib: 185, bf16_tflops: 2500, fp8_tflops: 5000, memory_gb_s: 8000, link_gb_s: 900, network_gb_s: 900, gpus_per_node: 4}
+mi300x: {card: MI300X, vendor: amd, memory_gib: 192, bf16_tflops: 1307, fp8_tflops: 2615, memory_gb_s: 5300, link_gb_s: 448}
+mi325x: {card: MI325X, vendor: amd, memory_gib: 256, bf16_tflops: 1307, fp8_tflops: 2615, memory_gb_s: 6000, link_gb_s: 448}
+mi355x: {card: MI355X, vendor: amd, memory_gib: 288, bf16_tflops: 2517, fp8_tflops: 5033, memory_gb_s: 8000, link_gb_s: 538}

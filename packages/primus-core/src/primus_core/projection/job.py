@@ -12,6 +12,7 @@ from primus_core.errors import ConfigError
 from primus_core.projection.engines import Engine, engine_of, layer_counts
 from primus_core.projection.hardware import GIB, Hardware
 from primus_core.projection.layers import Share, Stage, cut_stages, share_of
+from primus_core.projection.roofline import Pace
 from primus_core.projection.schedules import Schedule
 
 
@@ -21,6 +22,8 @@ class Job:
     layout: Layout
     hardware: Hardware
     engine: Engine
+    pace: Pace | None = None
+    """From `--measure`."""
 
     @classmethod
     def of(cls, experiment: Experiment, gpus: int, hardware: Hardware) -> "Job":
@@ -31,6 +34,10 @@ class Job:
         """Raises ConfigError where `train` would refuse."""
         card, gpus = self.hardware, min(self.hardware.gpus_per_node, self.layout.world_size)
         machine = Machine("gpu", card.vendor, card.card, gpus, round(card.memory_gib * GIB))
+        if self.share.fp8 and not card.fp8_tflops:
+            raise self.experiment.error(
+                f"{card.card} has no FP8, or its file no fp8_tflops", "train.precision"
+            )
         backend.plan(Request(self.experiment, machine, self.layout, Path("runs")))
 
     def problem(self) -> str | None:
@@ -55,6 +62,7 @@ class Job:
             parallel.tensor > 1 and experiment.native.get("sequence_parallel", True),
             self.engine.splits_experts,
             experiment.train.recompute,
+            experiment.train.precision == "fp8",
         )
 
     @cached_property
@@ -102,6 +110,11 @@ class Job:
         experiment, notes = self.experiment, []
         if experiment.backend != "megatron":
             notes.append(f"activations are those of Megatron's layers, and {experiment.backend}'s may differ")
+        if self.pace:
+            notes.append(
+                f"measured on {self.hardware.card}: the layers take {self.pace.layers:.3g} times the roofline's time, "
+                f"and the embedding and loss {self.pace.ends:.3g} times"
+            )
         if experiment.model.moe:
             notes.append("the experts' load is taken to be even; an uneven one needs more memory and time")
         if unread := sorted(set(experiment.native) - {*self.engine.split_keys, "sequence_parallel"}):

@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from primus_core.model.description import Model
 from primus_core.model.tensors import EXPERT_BIAS, expert_shapes, layer_shapes
@@ -31,6 +31,7 @@ class Share:
     sequence_parallel: bool
     splits_experts: bool
     recompute: str
+    fp8: bool
 
     @property
     def tokens(self) -> int:
@@ -83,6 +84,9 @@ class Matmul(NamedTuple):
     outputs: int
     groups: int = 1
     """Matrices of this shape, each with `rows` rows of its own."""
+    fp8: bool = False
+    fused_cast: Literal["inputs", "outputs"] | None = None
+    """The side on which SwiGLU's kernel does the rounding to FP8."""
 
 
 @lru_cache(maxsize=1024)
@@ -128,11 +132,9 @@ def layer_matmuls(share: Share, layer: int) -> tuple[Matmul, ...]:
     for name, shape in layer_shapes(model, layer).items():
         if len(shape) == 2:
             whole = _is_whole(name)
-            found.append(
-                _matmul(
-                    name, shape, share.own_tokens if whole else share.tokens, 1 if whole else share.tensor
-                )
-            )
+            rows, split = (share.own_tokens, 1) if whole else (share.tokens, share.tensor)
+            matmul = _matmul(name, shape, rows, split)
+            found.append(_in_fp8(name, matmul) if share.fp8 and not whole else matmul)
     if model.moe and model.has_experts(layer):
         here = model.moe.experts // share.expert
         found += [
@@ -148,6 +150,12 @@ def _matmul(name: str, shape: tuple[int, ...], rows: float, split: int) -> Matmu
     if any(part in name for part in _BY_ROWS):
         return Matmul(rows, inputs // split, outputs)
     return Matmul(rows, inputs, outputs // split)
+
+
+def _in_fp8(name: str, matmul: Matmul) -> Matmul:
+    if not name.startswith("mlp."):
+        return matmul._replace(fp8=True)
+    return matmul._replace(fp8=True, fused_cast="inputs" if "down_proj" in name else "outputs")
 
 
 def _is_whole(name: str) -> bool:

@@ -78,8 +78,8 @@ def _workspace(share: Share, stage: Stage) -> int:
     if stage.last:
         logits = min(share.tokens * share.vocabulary * share.element, _LOGITS_CHUNK)
         moments.append(logits + gathered)
-    if stage.first or (stage.last and not share.model.tie_embeddings):
-        moments.append(table)  # its gradient, before that is added to the fp32 one
+    if stage.last and not share.model.tie_embeddings:
+        moments.append(table)  # a placeholder for its gradient
     return max(moments, default=0)
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from primus_core.projection.collectives import Group
 from primus_core.projection.job import Job
 from primus_core.projection.layers import Stage, rank_parameters
-from primus_core.projection.roofline import memory_seconds, stage_times
+from primus_core.projection.roofline import Pace, memory_seconds, stage_times
 from primus_core.projection.simulator import Times, busy_times, step_time
 from primus_core.run.throughput import Throughput, flops_per_token
 
@@ -52,7 +52,7 @@ def rates(job: Job, seconds: float) -> Throughput:
 
 def pipeline_times(job: Job) -> list[Times]:
     known = {
-        each: stage_times(job.hardware, job.share, each, job.engine.tensor_overlap)
+        each: stage_times(job.hardware, job.share, each, job.engine.tensor_overlap, job.pace or Pace())
         for each in set(job.stages)
     }
     times = [known[stage] for stage in job.stages]

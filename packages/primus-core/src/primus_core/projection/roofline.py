@@ -3,11 +3,12 @@
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import lru_cache
+from typing import NamedTuple
 
 from primus_core.projection.activations import layer_activations
 from primus_core.projection.collectives import Group
 from primus_core.projection.hardware import Hardware
-from primus_core.projection.layers import Matmul, Share, Stage, layer_matmuls, layer_parameters
+from primus_core.projection.layers import Matmul, Share, Stage, layer_matmuls
 from primus_core.projection.simulator import Times
 from primus_core.run.throughput import mixing_products
 
@@ -16,63 +17,79 @@ _KERNEL_SECONDS = 5e-6  # between two kernels, while the last tiles of one finis
 _SMALL_KERNELS = 8  # in a layer's forward, besides its matmuls
 
 
+class Pace(NamedTuple):
+    """Real seconds for each of the roofline's, collectives apart."""
+
+    layers: float = 1.0
+    ends: float = 1.0
+    """The embedding and the loss."""
+
+
 def memory_seconds(hardware: Hardware, moved: float) -> float:
     return moved / (hardware.memory_gb_s * 1e9 * hardware.memory_efficiency)
 
 
 @lru_cache(maxsize=16384)
-def stage_times(hardware: Hardware, share: Share, stage: Stage, tensor_overlap: float) -> Times:
-    parts = [(_layer(hardware, share, layer, tensor_overlap), count) for layer, count in stage.layers]
+def stage_times(hardware: Hardware, share: Share, stage: Stage, tensor_overlap: float, pace: Pace) -> Times:
+    parts: list[tuple[Times, float]] = []
+    for layer, count in stage.layers:
+        sent = _collectives(hardware, share, layer, tensor_overlap)
+        parts.append((_layer(hardware, share, layer), count * pace.layers))
+        parts.append((Times(sent, sent * (1 + (share.recompute == "full")), 0.0), count))
     exposed = _tensor_collective(hardware, share) * (1 - tensor_overlap)
+    parts.append((Times(exposed, exposed, 0.0), stage.first + stage.last))
     if stage.first:
         lookup = memory_seconds(hardware, 2 * share.stream)
-        table = memory_seconds(hardware, share.vocabulary * share.model.hidden_size * (2 * share.element + 8))
-        parts.append((Times(lookup + exposed, exposed, lookup + table), 1))
+        parts.append((Times(lookup, 0.0, 2 * lookup), pace.ends))
     if stage.last:
         # The fused loss works out both gradients in the forward pass.
         products = sum(
             _matmul(hardware, share, Matmul(share.tokens, share.model.hidden_size, share.vocabulary))
         )
         softmax = memory_seconds(hardware, 2 * share.tokens * share.vocabulary * share.element)
-        parts.append((Times(products + softmax + exposed, exposed, 0.0), 1))
+        parts.append((Times(products + softmax, 0.0, 0.0), pace.ends))
     return _sum(parts)
 
 
 @lru_cache(maxsize=8192)
-def _layer(hardware: Hardware, share: Share, layer: int, tensor_overlap: float) -> Times:
+def _layer(hardware: Hardware, share: Share, layer: int) -> Times:
     forward, backward, weight = _sum(
         (_matmul(hardware, share, each), 1) for each in layer_matmuls(share, layer)
     )
     products = mixing_products(share.model, layer, share.length) * share.tokens / share.tensor
     mixing = 2 * products / (hardware.bf16_tflops * 1e12 * hardware.attention_efficiency)
     # The small kernels read or write each kept tensor about once, and its gradient too on the way back.
-    kept = layer_activations(replace(share, recompute="none"), layer)
+    kept = layer_activations(replace(share, recompute="none", fp8=False), layer)
     small = memory_seconds(hardware, kept) + _SMALL_KERNELS * _KERNEL_SECONDS
-    sent = _collectives(hardware, share, layer, tensor_overlap)
-    forward += mixing + small + sent
-    backward += 2 * mixing + 2 * small + sent
-    # The experts' gradients are added to the fp32 ones in a pass of their own.
-    weight += memory_seconds(hardware, layer_parameters(share, layer).experts * (share.element + 2 * _FP32))
+    forward += mixing + small
+    backward += 2 * mixing + 2 * small
     if share.recompute == "full":
         backward += forward
     elif share.recompute == "selective":
-        backward += memory_seconds(hardware, 3 * (kept - layer_activations(share, layer)))
+        backward += memory_seconds(hardware, 3 * (kept - layer_activations(replace(share, fp8=False), layer)))
     return Times(forward, backward, weight)
 
 
 def _matmul(hardware: Hardware, share: Share, matmul: Matmul) -> Times:
-    rows, inputs, outputs, groups = matmul
-    arithmetic = (
-        2 * groups * rows * inputs * outputs / (hardware.bf16_tflops * 1e12 * hardware.matmul_efficiency)
-    )
+    rows, inputs, outputs, groups, fp8, fused_cast = matmul
+    peak = (fp8 and hardware.fp8_tflops) or hardware.bf16_tflops
+    arithmetic = 2 * groups * rows * inputs * outputs / (peak * 1e12 * hardware.matmul_efficiency)
 
     def seconds(per_weight: int) -> float:
         moved = groups * (rows * (inputs + outputs) * share.element + inputs * outputs * per_weight)
         return max(arithmetic, memory_seconds(hardware, moved)) + _KERNEL_SECONDS
 
-    return Times(
-        seconds(share.element), seconds(share.element), seconds(2 * _FP32 if groups == 1 else share.element)
+    products = Times(seconds(share.element), seconds(share.element), seconds(2 * _FP32))
+    if not fp8:
+        return products
+    # A cast reads two bytes and writes one for each layout. The weight's gradient is added in a pass of its own.
+    size = inputs * outputs
+    moved = (
+        4 * rows * inputs * (fused_cast != "inputs") + 3 * size,
+        4 * rows * outputs * (fused_cast != "outputs") + 3 * size,
+        3 * _FP32 * size,
     )
+    return _sum([(products, 1), (Times(*(memory_seconds(hardware, each) for each in moved)), 1)])
 
 
 def _tensor_collective(hardware: Hardware, share: Share) -> float:
@@ -95,7 +112,7 @@ def _collectives(hardware: Hardware, share: Share, layer: int, tensor_overlap: f
     return seconds + 2 * blocks * _tensor_collective(hardware, share) * (1 - tensor_overlap)
 
 
-def _sum(parts: Iterable[tuple[Times, int]]) -> Times:
+def _sum(parts: Iterable[tuple[Times, float]]) -> Times:
     forward = backward = weight = 0.0
     for times, count in parts:
         forward += times.forward * count

@@ -18,7 +18,7 @@ from primus_core.projection.job import Job
 from primus_core.projection.layers import cut_stages
 from primus_core.projection.memory import fits
 from primus_core.projection.performance import estimate_step, project_step
-from primus_core.projection.roofline import stage_times
+from primus_core.projection.roofline import Pace, stage_times
 
 # By dotted key. None unsets one of the engine's own.
 type Changes = dict[str, Any]
@@ -142,7 +142,7 @@ class Space:
         model, rows = experiment.model, experiment.train.micro_batch_size or 1
         job = Job(experiment, Layout(self.gpus, 1, rows, 1), self.hardware, engine_of(experiment))
         (whole,) = cut_stages(model, (model.num_layers,))
-        seconds = sum(stage_times(self.hardware, job.share, whole, job.engine.tensor_overlap))
+        seconds = sum(stage_times(self.hardware, job.share, whole, job.engine.tensor_overlap, Pace()))
         return (
             seconds
             * experiment.train.global_batch_size

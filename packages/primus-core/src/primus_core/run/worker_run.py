@@ -33,7 +33,7 @@ class Run:
         """On one machine, the ranks meet through this file and open no port to the network."""
         self.experiment = Experiment.from_dict(plan.experiment)
         self.batches = Batches(self.experiment, plan.train_tokens, plan.eval_tokens, plan.eos_token)
-        self._reports = rank == processes - 1
+        self._reports = rank == processes - 1 or plan.only_rank is not None
         self._flops = flops_per_token(self.experiment.model, self.batches.mean_context())
         if self.experiment.lora:
             self._flops *= 2 / 3  # frozen weights get no gradient

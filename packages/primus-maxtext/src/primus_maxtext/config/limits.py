@@ -33,6 +33,8 @@ def check_limits(request: Request) -> None:
     listed = {f"{section}.{name}" for section, names in _CARRIED_OUT.items() for name in names.split()}
     for key, value in _changed(experiment, {*_CARRIED_OUT, *listed}, whole={"model", *_CORE}):
         _refuse(experiment, key, value, f": {_HINTS[key]}" if key in _HINTS else "")
+    if experiment.launch.only_rank is not None:
+        _refuse(experiment, "launch.only_rank", "running one rank alone", "")
     if experiment.train.kernels in ("triton", "reference"):
         _refuse(experiment, "train.kernels", experiment.train.kernels, ": those kernels need PyTorch")
     if experiment.train.task == "sft":

@@ -116,6 +116,7 @@ INDIRECT = (
         to_neutral=lambda on: "optimizer" if as_bool(on) else "none",
     ),
     Alias("checkpoint.every", "save_interval", to_neutral=_renaming({None: 0})),
+    Alias("launch.only_rank", "fake_process_group", to_neutral=lambda on: 0 if as_bool(on) else None),
     Alias("checkpoint.step", "ckpt_step"),
     Alias("log.wandb", "wandb_project"),
 )

@@ -65,7 +65,7 @@ _KEYS = {
         "fp32_residual_connection *cuda_graph* "
         "offload_modules *activation_offload* delay_offload_* delta_offload_* fine_grained_* min_offloaded_* "
         "residual_stream_* "
-        "use_fused_weighted_squared_relu freeze_all_layers test_mode fake_process_group"
+        "use_fused_weighted_squared_relu freeze_all_layers test_mode"
     ),
     "Primus stops a run whose loss or gradient is not finite, and checks nothing else": "*spiky_loss*",
     "use log.wandb, and W&B's own WANDB_* variables under `env`": "wandb_*",

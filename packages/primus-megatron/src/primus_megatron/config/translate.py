@@ -33,6 +33,8 @@ def translate(request: Request) -> Translation:
         notes.append("LoRA freezes the experts' bias too, so model.moe.bias_update_rate has no effect")
     if superseded:
         notes.append(f"the tuned path has its own kernels, so these have no effect: {', '.join(superseded)}")
+    if (rank := experiment.launch.only_rank) is not None:
+        notes.append(f"only rank {rank} runs and nothing is sent, so the loss and the speed mean nothing")
     split = experiment.parallel.tensor > 1 or experiment.parallel.context > 1
     # Megatron orders its collectives before the kernels that they overlap through a single queue.
     env = {"CUDA_DEVICE_MAX_CONNECTIONS": "1"} if split else {}
@@ -61,6 +63,7 @@ def _contract(request: Request) -> dict[str, Any]:
         "override_opt_param_scheduler": True,  # on resume, the file's rate wins over the checkpoint's
         "exit_signal_handler": True,
         "dataloader_type": "external",
+        "fake_process_group": experiment.launch.only_rank is not None,
     }
 
 

@@ -7,6 +7,7 @@ _ENGINE = ">=0.21,<0.22"
 _HERE = "primus_megatron.patches"
 _OPTIMIZER = "megatron.core.optimizer.optimizer"
 _LAYERS = "megatron.core.tensor_parallel.layers"
+_GROUP = "torch.distributed:ProcessGroup"
 _EMBEDDING = "megatron.core.fusions.fused_embedding_wgrad"
 # With any of these, the update is no longer plain AdamW on fp32 gradients with one clipping factor.
 _OTHER_UPDATES = (
@@ -105,6 +106,20 @@ PATCHES = (
         ],
         _ENGINE,
         skip=lambda request: None if request.experiment.native.get("async_save") else "async_save is off",
+        required=True,
+    ),
+    Patch(
+        "absent_ranks",
+        "fills what the fake process group would leave unwritten, and keeps NCCL's options from it",
+        [
+            Replace(f"{_GROUP}._reduce_scatter_base", f"{_HERE}.absent_ranks:own_part"),
+            Replace(f"{_GROUP}.alltoall_base", f"{_HERE}.absent_ranks:echo"),
+            Replace(f"{_GROUP}.recv", f"{_HERE}.absent_ranks:noise"),
+            Replace("megatron.core.parallel_state:get_nccl_options", f"{_HERE}.absent_ranks:no_options"),
+            Replace("megatron.training.dist_signal_handler:get_device", f"{_HERE}.absent_ranks:host"),
+        ],
+        _ENGINE,
+        skip=lambda request: "every rank runs" if request.experiment.launch.only_rank is None else None,
         required=True,
     ),
     Patch(

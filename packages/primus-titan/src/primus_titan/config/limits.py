@@ -8,6 +8,10 @@ def check_limits(request: Request) -> None:
     experiment, own = request.experiment, request.experiment.native
     train, profile = experiment.train, experiment.profile
     check_fp8(request, "TorchTitan")
+    if experiment.launch.only_rank is not None:
+        raise experiment.error(
+            "this is not supported on TorchTitan. The megatron backend has it.", "launch.only_rank"
+        )
     for key in ("memory", "nvtx"):
         if getattr(profile, key) and request.machine.device == "cpu":
             raise experiment.error("this needs a GPU", f"profile.{key}")

@@ -8,14 +8,16 @@ from primus_core.config.experiment import Experiment
 from primus_core.config.layout import smallest_world
 from primus_core.config.load import load_experiment
 from primus_core.errors import ConfigError
+from primus_core.launch.machine import find_machine
 from primus_core.launch.place import sized
-from primus_core.projection.hardware import Hardware, load_hardware
+from primus_core.projection.hardware import Hardware, hardware_for_card, load_hardware
 from primus_core.projection.job import Job
+from primus_core.projection.measure import measured
 
 
 def read_inputs(arguments: Namespace, timed: bool) -> tuple[Experiment, int, Hardware, Backend]:
     experiment = sized(load_experiment(arguments.file, arguments.overrides, backend=arguments.backend))
-    hardware = load_hardware(arguments.hardware or "h100")
+    hardware = _hardware(arguments, experiment)
     if experiment._verdicts and (arguments.gpus or 0) > 0:  # AMD's files may count rows on each GPU
         each = min(arguments.gpus, hardware.gpus_per_node)
         size = [f"launch.nodes={arguments.gpus // each}", f"launch.processes={each}"]
@@ -28,8 +30,8 @@ def read_inputs(arguments: Namespace, timed: bool) -> tuple[Experiment, int, Har
     if lora := experiment.lora:
         keys = (f"lora.{name}" for name in type(lora).model_fields)
         raise experiment.error("LoRA is not modelled. With lora=null, the figures are an upper bound.", *keys)
-    if train.precision not in ("auto", "bf16") and (timed or train.precision != "fp32"):
-        raise experiment.error(f"{train.precision} is not modelled. Use bf16.", "train.precision")
+    if train.precision == "mxfp8" or (timed and train.precision == "fp32"):
+        raise experiment.error(f"{train.precision} is not modelled. Use bf16 or fp8.", "train.precision")
     gpus = arguments.gpus
     if gpus is None and (launch.processes or launch.nodes > 1):
         gpus = launch.nodes * (launch.processes or hardware.gpus_per_node)
@@ -51,4 +53,10 @@ def read_job(arguments: Namespace, timed: bool = True) -> tuple[Job, Backend]:
         job.check(backend)
     except ConfigError as error:
         raise ConfigError(f"{error}\n`{arguments.program} project search` lists layouts that run.") from None
-    return job, backend
+    return measured(job, backend) if getattr(arguments, "measure", False) else job, backend
+
+
+def _hardware(arguments: Namespace, experiment: Experiment) -> Hardware:
+    if getattr(arguments, "measure", False) and not arguments.hardware:
+        return hardware_for_card(find_machine(experiment).name) or load_hardware("h100")
+    return load_hardware(arguments.hardware or "h100")

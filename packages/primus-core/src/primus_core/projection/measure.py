@@ -1,0 +1,141 @@
+"""`--measure`: how fast the real layers run against the roofline, from two short runs of a few layers."""
+
+import hashlib
+import json
+import math
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+from primus_core.backend.protocol import Backend
+from primus_core.backend.registry import versions
+from primus_core.config.experiment import Experiment
+from primus_core.config.writer import to_yaml
+from primus_core.errors import ConfigError, PrimusError
+from primus_core.files import cache_root, write_whole
+from primus_core.launch.machine import find_machine
+from primus_core.projection.hardware import hardware_for_card
+from primus_core.projection.job import Job
+from primus_core.projection.performance import project_step
+from primus_core.projection.roofline import Pace
+from primus_core.run.events import read_events
+
+_FORMAT_VERSION = 1
+_WARMUP_STEPS, _TIMED_STEPS = 3, 7
+_MICRO_BATCHES = 4
+_FREE_LINKS = {"link_gb_s": math.inf, "network_gb_s": math.inf, "link_latency_us": 0, "network_latency_us": 0}
+
+
+def measured(job: Job, backend: Backend) -> Job:
+    """The job at its layers' real pace. A few layers and twice as many tell the layers from the two ends."""
+    model = job.experiment.model
+    period = math.lcm(len(model.mixers), model.moe.every if model.moe else 1)
+    dense, few = model.moe.dense_layers if model.moe else 0, max(period, 2)
+    cuts = [_cut(job, dense + few), _cut(job, dense + 2 * few)]
+    short, long = (_seconds(cut, backend) for cut in cuts)
+    # A projected time is linear in the two paces, so each cut gives one equation.
+    (rest, a, b), (rest_long, c, d) = map(_terms, cuts)
+    layers = (d * (short - rest) - b * (long - rest_long)) / (a * d - b * c)
+    ends = (short - rest - a * layers) / b
+    if min(layers, ends) <= 0:
+        for cut in cuts:
+            _file(cut, backend).unlink()
+        raise PrimusError(
+            f"--measure: steps of {short:.3g} s with {dense + few} layers and {long:.3g} s with {dense + 2 * few} do "
+            "not tell a layer's time. Try again with the GPU idle, or with a larger train.micro_batch_size."
+        )
+    return replace(job, pace=Pace(layers, ends))
+
+
+def _terms(cut: Job) -> tuple[float, float, float]:
+    """Seconds that no pace changes, and seconds for each unit of the layers' pace and of the ends'."""
+    rest, layers, ends = (
+        project_step(replace(cut, pace=Pace(*pace))).total for pace in ((0, 0), (1, 0), (0, 1))
+    )
+    return rest, layers - rest, ends - rest
+
+
+def _cut(job: Job, layers: int) -> Job:
+    """One pipeline stage's ranks with this many layers, of which one rank runs."""
+    values, layout = job.experiment.to_dict(), job.layout
+    ranks = layout.world_size // job.experiment.parallel.pipeline
+    values["model"] |= {
+        "num_layers": layers,
+        "from": None,
+        "init": "portable" if job.experiment.lora else "native",
+    }
+    if values["model"]["moe"]:
+        values["model"]["moe"]["force_balance"] = True
+    values["train"] |= {
+        "task": "pretrain",
+        "steps": _WARMUP_STEPS + _TIMED_STEPS,
+        "epochs": None,
+        "micro_batch_size": layout.micro_batch_size,
+        "global_batch_size": layout.data_parallel
+        * layout.micro_batch_size
+        * min(layout.micro_batches, _MICRO_BATCHES),
+    }
+    values["parallel"] |= {"pipeline": 1, "virtual_stages": 1, "schedule": "1f1b"}
+    native = {key: value for key, value in job.experiment.native.items() if key not in job.engine.split_keys}
+    cut = Experiment.from_dict(
+        {section: values[section] for section in ("backend", "model", "train", "lora", "parallel")}
+        | {
+            "data": {"mock": True, "seq_length": job.experiment.data.seq_length},
+            "optimizer": {
+                "name": job.experiment.optimizer.name,
+                "clip_grad": job.experiment.optimizer.clip_grad,
+            },
+            "checkpoint": {"enabled": False},
+            "eval": {"steps": 0},
+            "launch": {
+                "processes": ranks,
+                "device": job.experiment.launch.device,
+                "only_rank": 0 if ranks > 1 else None,
+            },
+            job.experiment.backend: native,
+        }
+    )
+    return Job.of(cut, ranks, job.hardware.model_copy(update=_FREE_LINKS))
+
+
+def _file(cut: Job, backend: Backend) -> Path:
+    subject = [_FORMAT_VERSION, cut.experiment.to_dict(), cut.hardware.card, versions(backend)]
+    return (
+        cache_root()
+        / "measured"
+        / f"{hashlib.sha256(json.dumps(subject, sort_keys=True).encode()).hexdigest()[:32]}.json"
+    )
+
+
+def _seconds(cut: Job, backend: Backend) -> float:
+    file = _file(cut, backend)
+    if not file.exists():
+        found = {"version": _FORMAT_VERSION, "card": cut.hardware.card, "step_seconds": _run(cut, backend)}
+        file.parent.mkdir(parents=True, exist_ok=True)
+        write_whole(file, json.dumps(found))
+    return float(statistics.median(json.loads(file.read_text())["step_seconds"]))
+
+
+def _run(cut: Job, backend: Backend) -> list[float]:
+    name, card = find_machine(cut.experiment).name, cut.hardware.card
+    known = hardware_for_card(name)
+    if card != (known.card if known else name):
+        raise ConfigError(
+            f"--measure: nothing is saved for this model on {card}, and this machine has {name}. "
+            "Run it once on that card, or name this one with --hardware."
+        )
+    cut.check(backend)
+    print(f"Timing {cut.experiment.model.num_layers} layers on {name}...", file=sys.stderr, flush=True)
+    scratch = Path(tempfile.mkdtemp(prefix="primus-measure-"))
+    (scratch / "cut.yaml").write_text(to_yaml(cut.experiment))
+    command = [sys.executable, "-P", "-m", "primus_core", "train", "cut.yaml", "output=run"]
+    done = subprocess.run(command, cwd=scratch, capture_output=True, text=True, check=False)
+    if done.returncode:
+        raise PrimusError(f"--measure: the timing run in {scratch} failed.\n{done.stderr.strip()}")
+    steps = [event["seconds"] for event in read_events(scratch / "run") if event["kind"] == "step"]
+    shutil.rmtree(scratch)
+    return steps[_WARMUP_STEPS:]

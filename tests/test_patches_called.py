@@ -1,0 +1,32 @@
+"""A patch that no run ever calls changes nothing, and may hide that the engine has moved on."""
+
+import pytest
+
+from primus_core.backend.registry import require_backend
+
+SHORT = "train.steps=2 eval.steps=1"
+# Runs into one folder, so that each after the first resumes, and then runs of their own.
+CASES = {
+    "megatron": (
+        [f"{SHORT} async_save=true", f"{SHORT} train.steps=3"],
+        [
+            f"{SHORT} optimizer.name=muon",
+            "train.steps=1 eval.steps=0 checkpoint.enabled=false launch.only_rank=1 parallel.tensor=2",
+        ],
+    ),
+    "titan": ([f"{SHORT} launch.processes=2", f"{SHORT} train.steps=3"], []),
+    "maxtext": ([SHORT, f"{SHORT} train.steps=3"], []),
+}
+
+
+@pytest.mark.e2e
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", CASES)
+def test_every_patch_is_called_in_some_run(train, backend):
+    resumed, alone = CASES[backend]
+    called = set()
+    for output, settings in [*(("one", each) for each in resumed), *((None, each) for each in alone)]:
+        events = train(settings, backend=backend, output=output).events("patch")
+        here = {event["id"] for event in events if event["status"] == "applied"}
+        called |= here - {event["id"] for event in events if event["status"] == "never_called"}
+    assert {patch.id for patch in require_backend(backend).patches()} - called == set()
