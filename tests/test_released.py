@@ -6,6 +6,7 @@ import tarfile
 from pathlib import Path
 
 import pytest
+from harness import surface
 from safetensors import safe_open
 
 from primus_core import read_events
@@ -19,6 +20,12 @@ def unpack(stored):
     with tarfile.open(RELEASED / f"{stored}.tar.xz") as files:
         files.extractall(filter="data")
     return stored.partition("-")[2]
+
+
+def test_nothing_that_was_offered_is_gone():
+    promised = set(surface.FILE.read_text().splitlines())
+    assert "flag primus train --dry-run" in promised
+    assert sorted(promised - surface.offered()) == []
 
 
 @pytest.mark.parametrize("stored", RUNS)
