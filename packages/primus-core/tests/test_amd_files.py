@@ -12,6 +12,7 @@ from primus_core import ConfigError, load_experiment
 from primus_core.amd.read import FRAMEWORKS
 from primus_core.backend import registry
 from primus_core.model.huggingface import to_config
+from primus_core.model.tensors import count_parameters
 
 pytestmark = pytest.mark.usefixtures("alone")
 
@@ -144,6 +145,8 @@ def test_overrides_of_the_architecture_are_obeyed():
     assert load("moe_layer_freq: '[0]*3+[1]*24'", model="deepseek_v2_lite").model.moe.dense_layers == 3
     assert load("use_sink_attention: true, sink_sliding_window: 0", model="gpt_oss_20B").model.window is None
     assert load("moe_router_force_load_balancing: true, moe_aux_loss_coeff: 0.1").model.moe is None
+    assert load("num_layers: 8", model="zebra_llama_1B").model.num_layers == 4
+    assert count_parameters(load(model="zebra_llama_1B_gdn_pure").model) == pytest.approx(1.2e9, rel=0.01)
 
 
 def test_megatrons_data_and_checkpoints(workdir):
@@ -192,6 +195,8 @@ def test_fine_tuning_loads_with_no_network():
     assert "use_packed_attention: packed samples never see each other here" in experiment._notes
     bridge = load("peft: lora, finetune_lr: 0.5", "megatron_bridge", "qwen3_32b", "post_trainer")
     assert (bridge.model.from_, bridge.optimizer.lr, bridge.lora.alpha) == ("Qwen/Qwen3-32B", 0.5, 32)
+    sparse = load(lora.replace("fc1", "fc1, linear_fc2"), model="qwen3_30B_A3B", module="post_trainer")
+    assert sparse.lora.targets == ("o_proj", "experts")
     assert load("lora: {enabled: false, dim: 8}", module="post_trainer").lora is None
 
 

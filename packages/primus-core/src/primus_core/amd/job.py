@@ -69,6 +69,10 @@ class Job:
     def read(self, key: str, kind: Literal["bool", "int", "float", "text"], default: Any = None) -> Any:
         return default if self.raw(key) is None else convert(NativeKey(key, kind), self.given[key])
 
+    def words(self, key: str) -> list[str]:
+        value = self.raw(key)
+        return [str(each) for each in value] if isinstance(value, list) else str(value).split()
+
     def on(self, key: str) -> bool:
         return bool(self.read(key, "bool"))
 

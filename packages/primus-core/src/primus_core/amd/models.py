@@ -12,6 +12,16 @@ from primus_core.errors import suggest
 # A preset, and what differs from it.
 type Variant = tuple[str, dict[str, Any]]
 
+_GATED_DELTA_NET = {
+    "model.mixers": ["delta_net"],
+    "model.latent_attention": None,
+    "model.mamba": None,
+    "model.delta_net.key_heads": 8,
+    "model.delta_net.value_heads": 16,
+    "model.delta_net.key_dim": 64,
+    "model.delta_net.value_dim": 64,
+}
+
 # Names that spelling alone does not place.
 _OTHER_NAMES: dict[str, Variant] = {
     "deepseek_v2_16B": ("deepseek_v2_lite", {}),
@@ -34,6 +44,8 @@ _OTHER_NAMES: dict[str, Variant] = {
     "mixtral_8x7B_v0.1": ("mixtral_8x7B", {}),
     "mixtral_8x22B_v0.1": ("mixtral_8x22B", {}),
     "qwen3_235B_A22B_4layer": ("qwen3_235B_A22B", {"model.num_layers": 4}),
+    "zebra_llama_1B_gdn": ("zebra_llama_1B", _GATED_DELTA_NET),
+    "zebra_llama_1B_gdn_pure": ("zebra_llama_1B", _GATED_DELTA_NET | {"model.norm_eps": 1e-6}),
 }
 
 

@@ -1,10 +1,9 @@
 """The overrides of `framework: megatron` and `megatron_bridge`."""
 
-import re
 from dataclasses import replace
 
-from primus_core.amd import megatron_inputs, megatron_outputs
 from primus_core.amd.job import OUR_FP8, Framework, Job
+from primus_core.amd.megatron import inputs, lora, network, outputs
 from primus_core.config.experiment import Experiment
 
 _DEFAULTS = {
@@ -117,14 +116,16 @@ _STOCK_FUSIONS = (
 
 def _rules(job: Job) -> None:
     _precision(job)
-    megatron_inputs.judge(job)
+    network.count_layers(job)
+    inputs.judge(job)
     draft = job.experiment()
-    _architecture(job, draft)
+    network.judge(job, draft)
     _kernels(job, draft)
     _recompute(job)
     _layout(job, draft)
     _optimizer(job)
-    megatron_outputs.judge(job, draft)
+    lora.judge(job, draft)
+    outputs.judge(job, draft)
 
 
 def _precision(job: Job) -> None:
@@ -144,55 +145,6 @@ def _precision(job: Job) -> None:
         job.idle("fp8_*", "fp8 is off")
     job.require("precision_config", "bf16_mixed", "expected bf16_mixed, or one of the FP8 recipes")
     job.agree("bf16 fp8")
-
-
-def _architecture(job: Job, draft: Experiment) -> None:
-    model = draft.model
-    plain = job.read("multi_latent_attention", "bool") is False and model.latent_attention
-    if plain:
-        # Megatron applies YaRN only inside latent attention.
-        parts = {"model.latent_attention": None, "model.rope_scaling": None}
-        job.set("multi_latent_attention", parts, "plain attention, with unscaled rotary positions")
-    elif job.on("multi_latent_attention") and not model.latent_attention:
-        job.refuse("multi_latent_attention", "this model has no latent attention. Give kv_lora_rank too")
-    job.agree("multi_latent_attention")
-    if model.moe:
-        job.copy("moe_router_force_load_balancing", "model.moe.force_balance")
-        _expert_layers(job, draft)
-    job.idle("moe_router_force_load_balancing moe_layer_freq", "this model has no experts")
-    if model.rope_scaling and model.rope_scaling.type == "yarn" and not plain:
-        job.copy("original_max_position_embeddings", "model.rope_scaling.original_positions")
-    job.idle("original_max_position_embeddings", "only YaRN reads this, and this model has none")
-    if spec := job.raw("spec"):
-        stack = str(spec[-1] if isinstance(spec, list) else spec).rpartition(" ")[2]
-        if stack in ("mamba_stack_spec", "hybrid_stack_spec") and (model.mamba or model.delta_net):
-            job.set("spec", {}, "the preset describes these layers, and no module is imported")
-        else:
-            job.refuse("spec", f"layers are not imported from a module ({stack}). Use the keys under `model`")
-    job.agree("spec")
-    _sinks(job)
-
-
-def _expert_layers(job: Job, draft: Experiment) -> None:
-    pattern = str(job.raw("moe_layer_freq") or "").replace(" ", "")
-    first = re.fullmatch(r"\(?\[0\]\*(\d+)\+\[1\]\*(\d+)\)?", pattern)
-    if pattern == "1":
-        job.set("moe_layer_freq", {"model.moe.dense_layers": 0, "model.moe.every": 1})
-    elif first and int(first[1]) + int(first[2]) == draft.model.num_layers:
-        job.set("moe_layer_freq", {"model.moe.dense_layers": first[1], "model.moe.every": 1})
-    expected = f"expected 1, or [0]*A+[1]*B where A + B is {draft.model.num_layers}. Or use model.moe.every"
-    job.require("moe_layer_freq", "", expected)
-
-
-def _sinks(job: Job) -> None:
-    if job.read("use_sink_attention", "bool") is not None:
-        job.set("use_sink_attention", {"model.attention_sinks": job.on("use_sink_attention")})
-    if job.on("use_sink_attention") and (window := job.read("sink_sliding_window", "int")) is not None:
-        alternate = job.read("sink_window_even_layers_only", "bool", True)
-        mixers = ["attention"] if not window else ["sliding", "attention"] if alternate else ["sliding"]
-        job.set("sink_sliding_window", {"model.window": window or None, "model.mixers": mixers})
-        job.agree("sink_window_even_layers_only")
-    job.idle("sink_sliding_window sink_window_*", "this needs use_sink_attention and sink_sliding_window")
 
 
 def _kernels(job: Job, draft: Experiment) -> None:

@@ -1,4 +1,4 @@
-"""What a Megatron job reads: its data, its first weights, and for fine-tuning its adapters."""
+"""What a Megatron job reads: its data and its first weights."""
 
 import re
 from pathlib import Path
@@ -15,12 +15,6 @@ _NOT_HUGGING_FACE = (
     "GPTSentencePieceTokenizer",
     "TikTokenizer",
 )
-_TARGETS = {
-    "linear_qkv": ("q_proj", "k_proj", "v_proj"),
-    "linear_proj": ("o_proj",),
-    "linear_fc1": ("gate_proj", "up_proj"),
-    "linear_fc2": ("down_proj",),
-}
 
 
 def judge(job: Job) -> None:
@@ -36,7 +30,6 @@ def judge(job: Job) -> None:
         job.refuse("tokenizer_type", "only Hugging Face tokenizers are read. Name one in tokenizer_model")
     job.idle("tokenizer_type", "the tokenizer's own files give its kind")
     _weights(job, tuning)
-    _adapters(job)
 
 
 def _corpus(job: Job) -> None:
@@ -53,7 +46,7 @@ def _corpus(job: Job) -> None:
     elif named:
         job.set(named, {"data.files": _blend(job, named)})
         if job.raw("valid_data_path"):
-            job.set("valid_data_path", {"data.eval_files": _words(job, "valid_data_path")})
+            job.set("valid_data_path", {"data.eval_files": job.words("valid_data_path")})
     elif not job.has_own_data():
         job.refuse_missing("train_data_path", "no corpus is downloaded for you. Name one, or set mock_data")
     job.require(" ".join(_PATHS), "", f"{named} names the data already")
@@ -68,14 +61,9 @@ def _corpus(job: Job) -> None:
             job.set("split", held)
 
 
-def _words(job: Job, key: str) -> list[str]:
-    value = job.raw(key)
-    return [str(each) for each in value] if isinstance(value, list) else str(value).split()
-
-
 def _blend(job: Job, key: str) -> list[Any]:
     """Megatron writes a blend as `weight prefix weight prefix`."""
-    words = _words(job, key)
+    words = job.words(key)
     if len(words) % 2 or not all(re.fullmatch(r"[\d.]+(e-?\d+)?", word) for word in words[::2]):
         return words
     return [{"path": path, "weight": weight} for weight, path in zip(words[::2], words[1::2], strict=True)]
@@ -129,34 +117,3 @@ def _weights(job: Job, tuning: bool) -> None:
             "no_load_*", "false", "a run resumes with all its state. For the weights alone, export it"
         )
     job.agree("load finetune hf_path pretrained_checkpoint")
-
-
-def _adapters(job: Job) -> None:
-    peft = str(job.raw("peft")).lower() == "lora"
-    job.require("peft", "lora none", "expected lora or none")
-    if not (peft or job.on("lora.enabled")):
-        job.agree("lora.enabled")
-        job.idle("lora.*", "LoRA is off")
-        return
-    job.set(
-        "peft" if peft else "lora.enabled", {"lora.dropout": 0} if "lora.dropout" not in job.given else {}
-    )
-    for theirs, ours in (("dim", "rank"), ("alpha", "alpha"), ("dropout", "dropout")):
-        job.copy(f"lora.{theirs}", f"lora.{ours}")
-    if job.raw("lora.target_modules"):
-        modules = _words(job, "lora.target_modules")
-        if unknown := [name for name in modules if name not in _TARGETS]:
-            job.refuse("lora.target_modules", f"expected some of {', '.join(_TARGETS)}; got {unknown[0]!r}")
-        else:
-            job.set(
-                "lora.target_modules", {"lora.targets": [each for name in modules for each in _TARGETS[name]]}
-            )
-    if job.read("lora.dropout", "float"):
-        job.require("lora.dropout_position", "pre", "dropout is applied to an adapter's input. Use pre")
-    job.require("lora.lora_B_init_method", "zero", "an adapter's second matrix starts at zero")
-    if job.raw("lora.lora_A_init_method") == "xavier":
-        job.differs(
-            "lora.lora_A_init_method", {}, "an adapter's first matrix is drawn as PEFT draws it (kaiming)"
-        )
-    job.require("lora.lora_A_init_method", "kaiming", "expected xavier or kaiming")
-    job.agree("lora.enabled lora.dropout_position lora.target_modules")

@@ -1,0 +1,69 @@
+"""The adapters of a Megatron job: `lora.*`, or Megatron-Bridge's `peft`."""
+
+from primus_core.amd.job import Job
+from primus_core.config.experiment import Experiment
+from primus_core.model.description import Model
+from primus_core.model.lora import targets_in
+
+_TARGETS = {
+    "linear_qkv": ("q_proj", "k_proj", "v_proj"),
+    "linear_proj": ("o_proj",),
+    "linear_fc1": ("gate_proj", "up_proj"),
+    "linear_fc2": ("down_proj",),
+}
+_LATENT = (
+    "linear_q_proj",
+    "linear_q_down_proj",
+    "linear_q_up_proj",
+    "linear_kv_down_proj",
+    "linear_kv_up_proj",
+)
+
+
+def judge(job: Job, draft: Experiment) -> None:
+    peft = str(job.raw("peft")).lower() == "lora"
+    job.require("peft", "lora none", "expected lora or none")
+    if not (peft or job.on("lora.enabled")):
+        job.agree("lora.enabled")
+        job.idle("lora.*", "LoRA is off")
+        return
+    job.set(
+        "peft" if peft else "lora.enabled", {"lora.dropout": 0} if "lora.dropout" not in job.given else {}
+    )
+    for theirs, ours in (("dim", "rank"), ("alpha", "alpha"), ("dropout", "dropout")):
+        job.copy(f"lora.{theirs}", f"lora.{ours}")
+    if job.raw("lora.target_modules"):
+        _targets(job, "lora.target_modules", draft.model)
+    if job.read("lora.dropout", "float"):
+        job.require("lora.dropout_position", "pre", "dropout is applied to an adapter's input. Use pre")
+    job.require("lora.lora_B_init_method", "zero", "an adapter's second matrix starts at zero")
+    if job.raw("lora.lora_A_init_method") == "xavier":
+        job.differs(
+            "lora.lora_A_init_method", {}, "an adapter's first matrix is drawn as PEFT draws it (kaiming)"
+        )
+    job.require("lora.lora_A_init_method", "kaiming", "expected xavier or kaiming")
+    job.agree("lora.enabled lora.dropout_position lora.target_modules")
+
+
+def _targets(job: Job, key: str, model: Model) -> None:
+    """As in Megatron, a name selects the layers of that name which the model has, its experts' included."""
+    modules = job.words(key)
+    if unknown := [name for name in modules if name not in (*_TARGETS, *_LATENT)]:
+        job.refuse(key, f"expected some of {', '.join((*_TARGETS, *_LATENT))}; got {unknown[0]!r}")
+        return
+    feed_forward = {"linear_fc1", "linear_fc2"} & set(modules)
+    if model.moe and len(feed_forward) == 1:
+        job.refuse(key, "experts take adapters on both of linear_fc1 and linear_fc2, or on neither")
+        return
+    latent = model.latent_attention is not None
+    chosen = [
+        each for name in modules if not (latent and name == "linear_qkv") for each in _TARGETS.get(name, ())
+    ]
+    chosen += ["experts"] if feed_forward else []
+    how = "projections that Megatron fuses each get an adapter of their own"
+    if latent and set(modules) & set(_LATENT):
+        chosen, how = [*chosen, "attention"], f"{how}, and so do all of latent attention's"
+    if present := [each for each in chosen if each in targets_in(model)]:
+        job.differs(key, {"lora.targets": present}, how)
+    else:
+        job.refuse(key, "this model has none of these layers")
