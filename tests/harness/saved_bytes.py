@@ -36,7 +36,7 @@ def _measuring(forward):
         found = {
             "activations": sum(size for address, size in storages.items() if address not in weights),
             "weights": sum(each.nbytes for each in model.parameters()),
-            "gradients": sum(each.main_grad.nbytes for each in model.parameters()),
+            "gradients": sum(each.main_grad.nbytes for each in model.parameters() if each.requires_grad),
         }
         if torch.distributed.get_rank() == 0:
             Path(os.environ["MEASURED"]).write_text(json.dumps(found))

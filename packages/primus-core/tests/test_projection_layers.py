@@ -29,6 +29,7 @@ CASES = [
     pytest.param("train.precision=fp32", 1, id="dense-fp32", marks=slow),
     pytest.param(FP8, 1, id="dense-fp8", marks=slow),
     pytest.param(f"{FP8} parallel.tensor=2 {SELECTIVE}", 2, id="dense-fp8-tensor-selective", marks=slow),
+    pytest.param("lora.rank=8", 1, id="dense-lora", marks=slow),
     pytest.param("parallel.tensor=2", 2, id="dense-tensor", marks=slow),
     pytest.param("parallel.context=2", 2, id="dense-context", marks=slow),
     pytest.param(FAMILIES["mixtral"], 1, id="mixtral", marks=slow),

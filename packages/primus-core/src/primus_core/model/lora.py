@@ -17,11 +17,16 @@ def adapter_shapes(model: Model, rank: int, targets: Sequence[str]) -> Shapes:
     """
     shapes: Shapes = {}
     for layer in range(model.num_layers):
-        for name, called, (*stack, outputs, inputs) in _linears(model, layer):
-            if not targets or called & set(targets):
-                shapes[f"model.layers.{layer}.{name}.lora_A"] = (*stack, rank, inputs)
-                shapes[f"model.layers.{layer}.{name}.lora_B"] = (*stack, outputs, rank)
+        for name, (*stack, outputs, inputs) in adapted_linears(model, layer, targets).items():
+            shapes[f"model.layers.{layer}.{name}.lora_A"] = (*stack, rank, inputs)
+            shapes[f"model.layers.{layer}.{name}.lora_B"] = (*stack, outputs, rank)
     return shapes
+
+
+def adapted_linears(model: Model, layer: int, targets: Sequence[str]) -> Shapes:
+    return {
+        name: shape for name, called, shape in _linears(model, layer) if not targets or called & set(targets)
+    }
 
 
 def targets_in(model: Model) -> set[str]:

@@ -2,6 +2,7 @@
 
 from functools import lru_cache
 
+from primus_core.model.lora import adapted_linears
 from primus_core.model.parts import DeltaNet, Experts, LatentAttention, Mamba
 from primus_core.model.tensors import layer_shapes
 from primus_core.projection.layers import Share, Stage
@@ -9,6 +10,12 @@ from primus_core.projection.layers import Share, Stage
 _FP32 = 4
 _INDEX = 4
 _ID = 8
+# Linears that are one weight, whose adapters are copied into one pair of matrices for each pass.
+_JOINED = (
+    (".q_proj", ".k_proj", ".v_proj"),
+    (".gate_proj", ".up_proj"),
+    ("proj_qkv", "proj_z", "proj_b", "proj_a"),
+)
 
 
 @lru_cache(maxsize=16384)
@@ -43,10 +50,33 @@ def block_activations(share: Share, layer: int) -> tuple[int, int]:
         block = _experts(share, model.moe)
     else:
         block = _swiglu(share, model.ffn_hidden_size)
-    if share.fp8:
+    if share.lora:
+        mixer += _adapters(share, layer, in_block=False)
+        block += _adapters(share, layer, in_block=True)
+    elif share.fp8:  # under LoRA the adapters still keep their inputs, and the frozen linears none
         mixer += _fp8_mixer(share, layer)
         block += _fp8_block(share, layer)
     return mixer + 2 * share.stream, block and block + 2 * share.stream
+
+
+def _adapters(share: Share, layer: int, in_block: bool) -> int:
+    """Each keeps its inner product, and the first in a block keeps its input gathered. Dropout adds a mask."""
+    assert share.lora
+    linears = adapted_linears(share.model, layer, ())
+    own = {name: shape for name, shape in linears.items() if name.startswith("mlp.") == in_block}
+    kept = 0
+    for name, (*stack, _, inputs) in own.items():
+        rows = share.routed_rows if stack else share.tokens
+        kept += rows * share.lora.rank * share.element
+        if share.lora.dropout and not name.endswith(("k_proj", "v_proj", ".up_proj")):
+            kept += rows * inputs
+    for group in _JOINED:
+        shapes = [shape for name, shape in own.items() if name.endswith(group)]
+        if len(shapes) > 1:
+            outputs = sum(shape[0] for shape in shapes) // share.tensor
+            kept += len(shapes) * share.lora.rank * (shapes[0][1] + outputs) * share.element
+    gathered = share.tokens * share.model.hidden_size * share.element - share.stream
+    return kept + (gathered if own else 0)
 
 
 def _fp8_mixer(share: Share, layer: int) -> int:

@@ -57,7 +57,7 @@ def job_on(experiment: Experiment, layout: Layout, machine: Machine) -> Job:
 
 def fit_warning(experiment: Experiment, plan: Plan, backend: Backend) -> str | None:
     """For `train` to print before it starts. A projection never stops a run."""
-    if not plan.machine.memory or experiment.lora:
+    if not plan.machine.memory:
         return None
     job = job_on(experiment, plan.layout, plan.machine)
     if problem := job.problem():
@@ -73,7 +73,7 @@ def fit_warning(experiment: Experiment, plan: Plan, backend: Backend) -> str | N
 
 def out_of_memory_advice(experiment: Experiment, plan: Plan, backend: Backend) -> str:
     job = job_on(experiment, plan.layout, plan.machine)
-    if not plan.machine.memory or experiment.lora or job.problem():
+    if not plan.machine.memory or job.problem():
         return "Try a smaller train.micro_batch_size, or train.recompute=full."
     if experiment.train.kernels == "stock":
         return "The engine's own layers need more memory than the tuned ones. Try train.kernels=auto."

@@ -63,6 +63,7 @@ class Job:
             self.engine.splits_experts,
             experiment.train.recompute,
             experiment.train.precision == "fp8",
+            experiment.lora,
         )
 
     @cached_property
@@ -115,6 +116,8 @@ class Job:
                 f"measured on {self.hardware.card}: the layers take {self.pace.layers:.3g} times the roofline's time, "
                 f"and the embedding and loss {self.pace.ends:.3g} times"
             )
+        if experiment.lora and experiment.lora.targets:
+            notes.append("activations and times are those with an adapter on every linear, an upper bound")
         if experiment.model.moe:
             notes.append("the experts' load is taken to be even; an uneven one needs more memory and time")
         if unread := sorted(set(experiment.native) - {*self.engine.split_keys, "sequence_parallel"}):

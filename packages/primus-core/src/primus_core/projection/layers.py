@@ -7,7 +7,9 @@ from functools import lru_cache
 from itertools import accumulate
 from typing import Literal, NamedTuple
 
+from primus_core.config.experiment import Lora
 from primus_core.model.description import Model
+from primus_core.model.lora import adapted_linears
 from primus_core.model.tensors import EXPERT_BIAS, expert_shapes, layer_shapes
 
 # Tensors that every tensor-parallel rank has whole.
@@ -32,6 +34,7 @@ class Share:
     splits_experts: bool
     recompute: str
     fp8: bool
+    lora: Lora | None
 
     @property
     def tokens(self) -> int:
@@ -124,6 +127,21 @@ def rank_parameters(share: Share, stages: tuple[Stage, ...]) -> Parameters:
         + (tables * share.vocabulary + last) * model.hidden_size,
         sum(each.experts * count for each, count in layers),
     )
+
+
+@lru_cache(maxsize=8192)
+def trained_parameters(share: Share, stages: tuple[Stage, ...]) -> Parameters:
+    """With LoRA, the adapters. Tensor parallelism does not split them."""
+    if not share.lora:
+        return rank_parameters(share, stages)
+    dense = experts = 0
+    for layer, count in (each for stage in stages for each in stage.layers):
+        for *stack, outputs, inputs in adapted_linears(share.model, layer, share.lora.targets).values():
+            size = count * share.lora.rank * (inputs + outputs)
+            dense, experts = (
+                (dense, experts + size * stack[0] // share.expert) if stack else (dense + size, experts)
+            )
+    return Parameters(dense, experts)
 
 
 @lru_cache(maxsize=8192)

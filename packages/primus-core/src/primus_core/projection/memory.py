@@ -6,7 +6,14 @@ from typing import NamedTuple
 
 from primus_core.projection.activations import block_activations, layer_activations, stage_activations
 from primus_core.projection.job import Job
-from primus_core.projection.layers import Share, Stage, layer_matmuls, layer_parameters, rank_parameters
+from primus_core.projection.layers import (
+    Share,
+    Stage,
+    layer_matmuls,
+    layer_parameters,
+    rank_parameters,
+    trained_parameters,
+)
 
 _FP32 = 4
 _LOGITS_CHUNK = 2**30  # the most that the fused loss holds
@@ -56,7 +63,7 @@ def rank_memory(job: Job, rank: int) -> Memory:
 
 def _state(job: Job, stages: tuple[Stage, ...]) -> tuple[int, int, int]:
     share = job.share
-    dense, experts = rank_parameters(share, stages)
+    dense, experts = trained_parameters(share, stages)
     whole, part = dense + experts, dense // job.sharers[0] + experts // job.sharers[1]
     if job.splits_weights:
         # The head stays gathered, beside the layer at work and the next one.
@@ -66,7 +73,8 @@ def _state(job: Job, stages: tuple[Stage, ...]) -> tuple[int, int, int]:
     # FSDP's reduced gradients and master weights have storage of their own.
     reduced = part if job.engine.fsdp and part < whole else 0
     masters = share.element < _FP32 or bool(reduced)
-    return whole * share.element, (whole + reduced) * _FP32, (2 + masters) * part * _FP32
+    frozen = sum(rank_parameters(share, stages)) if share.lora else 0
+    return (whole + frozen) * share.element, (whole + reduced) * _FP32, (2 + masters) * part * _FP32
 
 
 @lru_cache(maxsize=16384)
@@ -78,7 +86,7 @@ def _workspace(share: Share, stage: Stage) -> int:
     if stage.last:
         logits = min(share.tokens * share.vocabulary * share.element, _LOGITS_CHUNK)
         moments.append(logits + gathered)
-    if stage.last and not share.model.tie_embeddings:
+    if stage.last and not (share.model.tie_embeddings or share.lora):
         moments.append(table)  # a placeholder for its gradient
     return max(moments, default=0)
 
@@ -87,4 +95,6 @@ def _backward_workspace(share: Share, layer: int) -> int:
     """A block's gradients are about half of what it keeps, and one weight's gradient is alive beside them."""
     weight = max(each.inputs * each.outputs * each.groups for each in layer_matmuls(share, layer))
     again = layer_activations(share, layer) if share.recompute == "full" else 0
-    return again + max(block_activations(share, layer)) // 2 + 2 * weight * share.element
+    return (
+        again + max(block_activations(share, layer)) // 2 + (0 if share.lora else 2 * weight * share.element)
+    )

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from primus_core.projection.collectives import Group
 from primus_core.projection.job import Job
-from primus_core.projection.layers import Stage, rank_parameters
+from primus_core.projection.layers import Stage, trained_parameters
 from primus_core.projection.roofline import Pace, memory_seconds, stage_times
 from primus_core.projection.simulator import Times, busy_times, step_time
 from primus_core.run.throughput import Throughput, flops_per_token
@@ -47,6 +47,7 @@ def rates(job: Job, seconds: float) -> Throughput:
     experiment, length = job.experiment, job.experiment.data.seq_length
     tokens = experiment.train.global_batch_size * length / seconds
     tflops = tokens * flops_per_token(experiment.model, length) / job.layout.world_size / 1e12
+    tflops *= 2 / 3 if experiment.lora else 1  # frozen weights have no gradient
     return Throughput(tokens, tflops, tflops / job.hardware.bf16_tflops)
 
 
@@ -75,7 +76,7 @@ def transfer_time(job: Job) -> float:
 def _after_pipeline(job: Job, times: list[Times]) -> tuple[float, float]:
     """The first rank finishes last, so it has the least time to hide its collectives in."""
     schedule, stages = job.schedule, job.ranks[0]
-    counts = [rank_parameters(job.share, each) for each in set(job.ranks)]
+    counts = [trained_parameters(job.share, each) for each in set(job.ranks)]
     parts = [dense / job.sharers[0] + experts / job.sharers[1] for dense, experts in counts]
     cleared = max(parts) if job.splits_weights else max(map(sum, counts))
     optimizer = memory_seconds(job.hardware, max(parts) * _UPDATE_BYTES + cleared * _FP32)
@@ -95,7 +96,7 @@ def _exchanges(job: Job, stages: tuple[Stage, ...]) -> tuple[float, float]:
     share, gather, reduce = job.share, 0.0, 0.0
     strides = share.tensor, share.expert * share.expert_split
     for count, replicas, sharers, stride in zip(
-        rank_parameters(share, stages), job.replicas, job.sharers, strides, strict=True
+        trained_parameters(share, stages), job.replicas, job.sharers, strides, strict=True
     ):
         if count:
             within = Group(job.hardware, sharers, stride)

@@ -40,14 +40,21 @@ def stage_times(hardware: Hardware, share: Share, stage: Stage, tensor_overlap: 
     parts.append((Times(exposed, exposed, 0.0), stage.first + stage.last))
     if stage.first:
         lookup = memory_seconds(hardware, 2 * share.stream)
-        parts.append((Times(lookup, 0.0, 2 * lookup), pace.ends))
+        parts.append((Times(lookup, 0.0, 0.0 if share.lora else 2 * lookup), pace.ends))
     if stage.last:
         # The fused loss works out both gradients in the forward pass.
-        products = sum(
-            _matmul(hardware, share, Matmul(share.tokens, share.model.hidden_size, share.vocabulary))
-        )
+        products = _matmul(hardware, share, Matmul(share.tokens, share.model.hidden_size, share.vocabulary))
         softmax = memory_seconds(hardware, 2 * share.tokens * share.vocabulary * share.element)
-        parts.append((Times(products + softmax, 0.0, 0.0), pace.ends))
+        parts.append(
+            (
+                Times(
+                    products.forward + products.backward + products.weight * (not share.lora) + softmax,
+                    0.0,
+                    0.0,
+                ),
+                pace.ends,
+            )
+        )
     return _sum(parts)
 
 
@@ -56,6 +63,13 @@ def _layer(hardware: Hardware, share: Share, layer: int) -> Times:
     forward, backward, weight = _sum(
         (_matmul(hardware, share, each), 1) for each in layer_matmuls(share, layer)
     )
+    if share.lora:
+        # No weight has a gradient. An adapter's products are thin, so they cost their passes over the activations.
+        touched = sum(
+            each.groups * each.rows * (each.inputs + each.outputs) for each in layer_matmuls(share, layer)
+        )
+        thin = memory_seconds(hardware, touched * share.element)
+        forward, backward, weight = forward + thin, backward + thin, thin
     products = mixing_products(share.model, layer, share.length) * share.tokens / share.tensor
     mixing = 2 * products / (hardware.bf16_tflops * 1e12 * hardware.attention_efficiency)
     # The small kernels read or write each kept tensor about once, and its gradient too on the way back.

@@ -27,9 +27,6 @@ def read_inputs(arguments: Namespace, timed: bool) -> tuple[Experiment, int, Har
         raise experiment.error(
             "only the tuned path's memory and time are modelled. Use auto.", "train.kernels"
         )
-    if lora := experiment.lora:
-        keys = (f"lora.{name}" for name in type(lora).model_fields)
-        raise experiment.error("LoRA is not modelled. With lora=null, the figures are an upper bound.", *keys)
     if train.precision == "mxfp8" or (timed and train.precision == "fp32"):
         raise experiment.error(f"{train.precision} is not modelled. Use bf16 or fp8.", "train.precision")
     gpus = arguments.gpus
