@@ -12,8 +12,8 @@ from pathlib import Path
 os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 
-import harness
 import report
+import timing
 import torch
 
 PACKAGES = ["torch", "triton", "liger-kernel", "fla-core", "megatron-core", "transformer-engine"]
@@ -42,9 +42,9 @@ def main() -> int:
     found = [case for module in modules for case in module.cases()]
     cases = [case for size in args.sizes for case in found if case.size == size]
     versions = {package: installed(package) for package in PACKAGES}
-    run = {"schema": 1, **harness.measure_ceilings(), "versions": versions, "cases": []}
+    run = {"schema": 1, **timing.measure_ceilings(), "versions": versions, "cases": []}
     print(report.heading(run), flush=True)
-    for case, results in harness.measure(cases, args.jobs):
+    for case, results in timing.measure(cases, args.jobs):
         forward, backward = (
             1e3 * max(moved / run["copy_rate"], flops / run["matmul_rate"])
             for moved, flops in zip(case.bytes, case.flops, strict=True)
@@ -59,7 +59,7 @@ def main() -> int:
             (args.out / "kernels.json").write_text(json.dumps(run, indent=1) + "\n")
     if args.out:
         report.chart(run, args.out / "kernels.svg")
-    return any("error" in case["results"][harness.OURS] for case in run["cases"])
+    return any("error" in case["results"][timing.OURS] for case in run["cases"])
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
 from functools import partial
 
 import torch
-from harness import OURS, Case
+from timing import OURS, Case
 
 from primus_kernels import adamw_step
 

@@ -4,7 +4,7 @@ from itertools import accumulate
 
 import torch
 import torch.nn.functional as F
-from harness import OURS, Case, randn
+from timing import OURS, Case, randn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from primus_kernels import attention

@@ -3,7 +3,7 @@
 from functools import partial
 
 import torch
-from harness import OURS, Case, randn
+from timing import OURS, Case, randn
 from torch.nn.functional import cross_entropy, linear
 
 from primus_kernels import linear_cross_entropy

@@ -10,7 +10,7 @@ from functools import partial
 from types import ModuleType
 
 import torch
-from harness import OURS, Case, randn
+from timing import OURS, Case, randn
 from torch.nn.functional import silu
 
 from primus_kernels import moe_experts, moe_permute, moe_plan, moe_reorder_chunks, moe_route, moe_unpermute

@@ -2,7 +2,7 @@ from functools import partial
 
 import torch
 import torch.nn.functional as F
-from harness import OURS, Case, randn
+from timing import OURS, Case, randn
 
 from primus_kernels import pre_gated_delta_rule
 

@@ -3,7 +3,7 @@
 from functools import partial
 
 import torch
-from harness import OURS, Case, randn
+from timing import OURS, Case, randn
 
 from primus_kernels import rope, split_qkv_rope
 

@@ -1,7 +1,7 @@
 from functools import partial
 
 import torch
-from harness import OURS, Case, randn
+from timing import OURS, Case, randn
 from torch.nn.functional import silu
 
 from primus_kernels import swiglu
