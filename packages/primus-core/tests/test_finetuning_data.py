@@ -238,6 +238,7 @@ FILES = {
     "excel.csv": _csv(
         [["My data", ""], [], ["Prompt", " COMPLETION"]], [*PAIRS, ["", ""]], delimiter=";"
     ).encode("utf-8-sig"),
+    "typed.csv": 'prompt, completion\n"Größe; 1,5?", "Say ""hi""\nthen 🙂"\n2, two'.encode(),
     "a.tsv": _csv([RECORDS[0]], PAIRS, delimiter="\t").encode("utf-16"),
     "messages.csv": _csv([["messages"]], [[json.dumps(chat(*pair)["messages"])] for pair in PAIRS]).encode(),
 }

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, NamedTuple
 
+from primus_core.data.conversations import FORMS
 from primus_core.data.records import Advance, Record, format_of, open_text, read_records, text_in, tracked
 from primus_core.errors import suggest
 from primus_core.files import check_decoded
@@ -39,7 +40,7 @@ def _text(record: Record, field: str) -> str:
     if field not in record.fields:
         found = list(record.fields)
         chat = (
-            " For conversations, set train.task to sft." if {"messages", "conversations"} & {*found} else ""
+            " For conversations, set train.task to sft." if any({*form} <= {*found} for form in FORMS) else ""
         )
         raise record.error(
             f"no field {field!r} (found: {', '.join(found[:10]) or 'none'}).{suggest(field, found)} "

@@ -125,10 +125,10 @@ class _JsonText:
 def csv_rows(path: Path, stream: IO[str], forms: Sequence[Sequence[str]]) -> Objects:
     csv.field_size_limit(MAX_RECORD)
     lines = _lines(path, stream)
-    above, delimiter, header = _find_header(path, lines, forms)
+    above, delimiter, spaced, header = _find_header(path, lines, forms)
     if twice := [name for name in header if name and header.count(name) > 1]:
         raise _refuse(path, above, f"the column {twice[0]!r} appears twice")
-    reader, line = csv.reader(lines, delimiter=delimiter, strict=True), above + 1
+    reader, line = csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced, strict=True), above + 1
     try:
         for cells in reader:
             if any(map(str.strip, cells)):
@@ -147,8 +147,8 @@ def csv_rows(path: Path, stream: IO[str], forms: Sequence[Sequence[str]]) -> Obj
 
 def _find_header(
     path: Path, lines: Iterator[str], forms: Sequence[Sequence[str]]
-) -> tuple[int, str, list[str]]:
-    """Its line, its delimiter and its names. Letter case does not matter, and a title may stand above it."""
+) -> tuple[int, str, bool, list[str]]:
+    """Its line, its delimiter, whether a space follows that, and its names in whatever letter case."""
     known = {name.lower(): name for form in forms for name in form}
     for number, line in enumerate(itertools.islice(lines, _TITLE_LINES), 1):
         for delimiter in ",;\t|":
@@ -157,6 +157,6 @@ def _find_header(
             if any(set(form) <= set(names) for form in forms):
                 while not names[-1]:
                     names.pop()
-                return number, delimiter, names
+                return number, delimiter, delimiter + " " in line, names
     wanted = "; ".join(" and ".join(form) for form in forms)
     raise _refuse(path, 1, f"none of the first {_TITLE_LINES} lines is a header with these columns: {wanted}")

@@ -24,7 +24,7 @@ def fetch(source: str, name: str, *, required: bool = True) -> Path | None:
             raise ConfigError(f"there is no folder {shown(source)}")
         found = Path(source, name) if Path(source, name).exists() else None
     else:
-        found = _download(source, name)
+        found = _download(source, name, required)
     if found is None and required:
         raise ConfigError(f"{shown(source)} has no {name}")
     return found
@@ -54,8 +54,8 @@ def fetch_weights(source: str) -> Path:
     return next(path.parent for path in paths if path)
 
 
-def _download(repository: str, name: str) -> Path | None:
-    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+def _download(repository: str, name: str, required: bool) -> Path | None:
+    from huggingface_hub import constants, errors, hf_hub_download, try_to_load_from_cache
 
     if not re.fullmatch(r"[\w.-]+(/[\w.-]+)?", repository):
         raise ConfigError(f"{repository!r} is neither a folder nor a Hugging Face id")
@@ -69,11 +69,13 @@ def _download(repository: str, name: str) -> Path | None:
         raise ConfigError(
             f"{repository} is gated. Accept its licence on Hugging Face and set HF_TOKEN."
         ) from error
-    except (
-        errors.LocalEntryNotFoundError,
-        errors.RepositoryNotFoundError,
-        errors.HFValidationError,
-    ) as error:
+    except errors.LocalEntryNotFoundError as error:
+        # A mirror's 404 may not say what is missing. In offline mode, the cache is all there is.
+        status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
+        if not required and (status == 404 or constants.HF_HUB_OFFLINE):
+            return None
+        raise _unreachable(repository, name, error) from error
+    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
         raise _unreachable(repository, name, error) from error
     except errors.EntryNotFoundError:
         return None

@@ -1,0 +1,89 @@
+"""A published model with its own tokenizer and chat template. These tests download it."""
+
+import json
+import re
+from pathlib import Path
+
+import peft
+import pytest
+import torch
+import transformers
+from harness.chats import chat, write_records
+
+pytestmark = [pytest.mark.e2e, pytest.mark.slow]
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+EXAMPLE = Path(__file__).parents[3] / "examples/finetuning"
+
+
+def open_base():
+    return transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+
+
+@torch.no_grad()
+def assistant_loss(model, conversations):
+    """With transformers' own mask, from the model's template with tags around the assistant's turns."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
+    tagged = tokenizer.chat_template.replace(
+        " + message['content'] + '<|im_end|>' + '\n'}}",
+        "}}{% if message['role'] == 'assistant' %}{% generation %}{{ message['content'] + '<|im_end|>' }}"
+        "{% endgeneration %}{% else %}{{ message['content'] + '<|im_end|>' }}{% endif %}{{ '\n' }}",
+    )
+    total = count = 0
+    for each in conversations:
+        encoded = tokenizer.apply_chat_template(
+            each["messages"], chat_template=tagged, return_assistant_tokens_mask=True, return_tensors="pt"
+        )
+        tokens, mask = encoded["input_ids"], encoded["assistant_masks"].bool()
+        total += model(tokens, labels=tokens.masked_fill(~mask, -100)).loss.item() * mask.sum().item()
+        count += mask.sum().item()
+    return total / count
+
+
+@pytest.mark.parametrize(
+    "rows", ["train.global_batch_size=1", "train.global_batch_size=2 data.packing=false"]
+)
+def test_the_first_loss_equals_transformers(train, rows):
+    records = [
+        chat("What is 2 + 2?", "It is 4.", "And café in English?", "Coffee ☕"),
+        chat("Hi", "Hello!\nWelcome."),
+    ]
+    Path("first.yaml").write_text(
+        f"model: {{from: {MODEL}}}\ndata: {{files: {write_records('a.jsonl', records)}, seq_length: 128, held_out: 0}}"
+    )
+    settings = "train.task=sft train.epochs=1 eval.steps=0 checkpoint.enabled=false launch.device=cpu"
+    run = train(f"{settings} {rows}", file="first.yaml")
+    expected = assistant_loss(open_base(), records)
+    assert run.column("loss") == pytest.approx([expected], abs=1e-3)
+
+
+def test_the_example_teaches_the_model_and_peft_loads_it(train, primus):
+    run = train("launch.device=cpu", file=EXAMPLE / "lora.yaml")
+    assert primus(f"export {run.folder} --to adapter").code == 0
+    assert primus(f"export {run.folder} --to merged --merge").code == 0
+    held = [json.loads(line) for line in (EXAMPLE / "held_out.jsonl").read_text().splitlines()]
+    tuned = peft.PeftModel.from_pretrained(open_base(), "adapter")
+    loss = assistant_loss(tuned, [chat(*each.values()) for each in held])
+    assert run.column("loss", "eval") == pytest.approx([loss], abs=1e-4)
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained("adapter", padding_side="left")
+    prompts = tokenizer.apply_chat_template(
+        [chat(each["prompt"])["messages"] for each in held],
+        add_generation_prompt=True,
+        padding=True,
+        return_tensors="pt",
+    )
+
+    def answers():
+        said = tuned.generate(**prompts, max_new_tokens=16, do_sample=False)[
+            :, prompts["input_ids"].size(1) :
+        ]
+        return tokenizer.batch_decode(said, skip_special_tokens=True)
+
+    given = answers()
+    assert all(re.fullmatch(r"ORDER \d x \w+ \(\w+\)", answer) for answer in given)
+    assert sum(answer == each["completion"] for answer, each in zip(given, held, strict=True)) >= 6
+    with tuned.disable_adapter():
+        assert not any("ORDER" in answer for answer in answers())
+    merged, tokens = transformers.AutoModelForCausalLM.from_pretrained("merged"), prompts["input_ids"][:1]
+    torch.testing.assert_close(merged(tokens).logits, tuned(tokens).logits, atol=1e-3, rtol=0)
