@@ -64,6 +64,11 @@ def native_schema(backend: Backend) -> list[NativeKey]:
         if done.returncode:
             cause = "\n".join(done.stderr.strip().splitlines()[-5:])
             raise PrimusError(f"could not read the settings of {backend.packages[1]}:\n{cause}")
+    return _read_schema(path)
+
+
+@cache
+def _read_schema(path: Path) -> list[NativeKey]:
     return parse_schema(path.read_text())
 
 
