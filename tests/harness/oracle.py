@@ -129,7 +129,7 @@ def replay(result, *, decays=lambda weight: weight.ndim >= 2, rate=cosine_rate):
         {"params": [each for each in weights if each in decayed], "weight_decay": settings.weight_decay},
         {"params": [each for each in weights if each not in decayed], "weight_decay": 0.0},
     ]
-    optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.95), eps=1e-8)
+    optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.95), eps=settings.eps)
     for step in range(1, experiment.train.steps + 1):
         curve.lr.append(rate(step, settings, experiment.train.steps))
         for group in optimizer.param_groups:

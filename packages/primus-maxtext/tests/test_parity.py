@@ -62,7 +62,8 @@ WIDER = {
     + [pytest.param(each, id=name, marks=pytest.mark.slow) for name, each in WIDER.items()],
 )
 def test_curve_and_final_weights_equal_transformers(train, primus, settings):
-    run = train(settings)
+    # With the usual 1e-8, Adam turns the rounding of a gradient near zero into a visible step of that weight.
+    run = train(f"{settings} optimizer.eps=1e-6")
     curve = replay(run)
     assert_follows(run, curve)
     assert curve.loss[-1] < curve.loss[0] - 1
@@ -75,9 +76,7 @@ def test_curve_and_final_weights_equal_transformers(train, primus, settings):
         {name: weight for name, weight in model.state_dict().items() if "k_proj.bias" not in name}
         for model in (open_model("exported"), curve.model)
     )
-    # Likewise one query weight of this run, whose gradient is near 0, ends 1.2e-4 away.
-    tolerance = 2e-4 if settings == RUNS["qwen3-moe-expert"] else 1e-4
-    torch.testing.assert_close(exported, expected, atol=tolerance, rtol=0)
+    torch.testing.assert_close(exported, expected, atol=1e-4, rtol=0)
 
     if settings == LLAMA3:
         late = replay(run, rate=lambda step, *rest: cosine_rate(step - 1, *rest))

@@ -95,6 +95,8 @@ def test_two_hosts_follow_the_curve_and_stop_together_when_one_is_told_to(train,
         host.ends(143)
     assert [event["step"] for event in events("checkpoint")] == [len(curve())]
     assert events("run_started")[0]["plan"]["layout"]["world_size"] == 2
+    assert events("run_started")[0]["plan"]["patches"]["gloo_interface"] is None
+    assert ["gloo_interface" in event["never_called"] for event in events("rank_ended")] == [False, False]
 
     run = Result(0, "", "", workdir / "run")
     alone = train("optimizer.decay_steps=10 checkpoint.enabled=false")
