@@ -60,8 +60,10 @@ class Job:
         return assemble([dict(layer) for layer in self.files], self.flags, self._command)
 
     def pending(self, patterns: str = "*") -> list[str]:
+        names = patterns.split()
+        globs = [each for each in names if "*" in each or "?" in each]  # each costs a compiled expression
         unjudged = (key for key in self.given if key not in self.verdicts)
-        return [key for key in unjudged if any(fnmatchcase(key, each) for each in patterns.split())]
+        return [key for key in unjudged if key in names or any(fnmatchcase(key, each) for each in globs)]
 
     def raw(self, key: str) -> Raw:
         return self.given[key].value if key in self.given else None

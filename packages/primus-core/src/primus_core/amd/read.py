@@ -10,7 +10,7 @@ from primus_core.config import keys
 from primus_core.config.assemble import load_preset
 from primus_core.config.experiment import Experiment
 from primus_core.config.names import Names
-from primus_core.config.settings import Layer, Setting, raise_all
+from primus_core.config.settings import Layer, Setting
 from primus_core.config.verdicts import Refused
 from primus_core.errors import ConfigError, suggest
 
@@ -42,10 +42,8 @@ def read(layers: list[Layer], flags: list[Layer], command: str | None, stage: st
         problems.append(problem)
     verdicts = {key: job.verdicts[key] for key in job.given if key in job.verdicts}
     refusals = [each.setting.error(each.why) for each in verdicts.values() if each.status == "refused"]
-    try:
-        raise_all(refusals or problems)
-    except ConfigError as error:
-        raise Refused(str(error), verdicts) from None
+    if refusals or problems:  # after a refusal, another problem is likely to follow from it
+        raise Refused("\n".join(map(str, refusals or problems)), verdicts)
     idle = [key for key, each in verdicts.items() if each.status == "no effect"]
     if own := [key for key in idle if job.given[key].where != TRAINER_PRESET]:
         job.notes.append(f"these have no effect here, and `config explain` says why: {', '.join(own)}")

@@ -122,7 +122,7 @@ def _model_layers(own: list[Layer]) -> tuple[dict[str, str | None], list[Layer]]
     """The preset or Hugging Face model that the strongest layer names, and the layers that it brings."""
     preset: Setting | None = Setting("tiny", "default", Path(__file__).parent, "model.preset")
     source: Setting | None = None
-    beside = False
+    beside = False  # whether the layer that names the source speaks of the preset too
     for layer in own:
         named, hub = layer.get("model.preset"), layer.get("model.from")
         if named:

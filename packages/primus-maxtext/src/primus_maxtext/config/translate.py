@@ -12,7 +12,6 @@ from primus_maxtext.config.experts import experts
 from primus_maxtext.config.limits import check_limits
 from primus_maxtext.config.mesh import batch_sizes, mesh
 from primus_maxtext.config.precision import precision
-from primus_maxtext.model.names import is_scanned
 
 # The parts of MaxText that would reach the network, or do what core does for every engine.
 _SWITCHED_OFF = {
@@ -82,8 +81,12 @@ def _forced_env(request: Request) -> tuple[dict[str, str], tuple[str, ...]]:
 
 
 def _check_resume(request: Request) -> None:
+    if not request.resume:
+        return
+    from primus_maxtext.model.names import is_scanned  # it brings NumPy, which `config check` can do without
+
     experiment = request.experiment
-    if request.resume and (saved := is_scanned(request.resume.experiment())) != is_scanned(experiment):
+    if (saved := is_scanned(request.resume.experiment())) != is_scanned(experiment):
         raise experiment.error(
             f"the checkpoint was saved with scan_layers {str(saved).lower()}, which lays its tensors out in "
             "another way. Keep that value, or export it and name the export in model.from.",
