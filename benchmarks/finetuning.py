@@ -9,6 +9,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from importlib import metadata
 from pathlib import Path
 
@@ -43,8 +44,14 @@ def on_primus(*overrides):
         return train(WORKLOAD, Path(scratch, "run"), *overrides)["step"]
 
 
-def on_peer(*overrides):
-    command = [sys.executable, str(Path(__file__).with_name("finetuning_peer.py")), str(WORKLOAD), *overrides]
+def on_peer(variant, *overrides):
+    command = [
+        sys.executable,
+        str(Path(__file__).with_name("finetuning_peer.py")),
+        variant,
+        str(WORKLOAD),
+        *overrides,
+    ]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     if done.returncode:
         raise RuntimeError(done.stderr.strip()[-2000:])
@@ -52,7 +59,8 @@ def on_peer(*overrides):
 
 
 STACKS = {
-    "transformers-liger": on_peer,
+    "liger-tuned": partial(on_peer, "tuned"),
+    "liger-default": partial(on_peer, "default"),
     "primus": on_primus,
     "primus-triton-attention": lambda *overrides: on_primus(*overrides, "attention_backend=fused"),
 }
@@ -72,7 +80,7 @@ def compare(method, stacks, overrides):
             print(f"| {method} | {name} | failed | | | | |", flush=True)
             print(error, file=sys.stderr)
             continue
-        peer = results.get("transformers-liger")
+        peer = results.get("liger-tuned")
         ratio = f"{speed(steps) / speed(peer):.2f}x" if peer else ""
         print(
             f"| {method} | {name} | {speed(steps):,.0f} | {ratio} | {steps[-1]['peak_memory'] / 2**30:.1f} "
@@ -98,7 +106,9 @@ def main():
     packages = ("torch", "triton", "megatron-core", "transformers", "peft", "liger-kernel")
     card = torch.cuda.get_device_name() if gpu else "CPU"
     print(card, *(f"{name} {metadata.version(name)}" for name in packages), sep=", ")
-    print("\n| Method | Stack | Real tokens/s | Of the peer | Peak GiB | First loss | First gradient norm |")
+    print(
+        "\n| Method | Stack | Real tokens/s | Of liger-tuned | Peak GiB | First loss | First gradient norm |"
+    )
     print("|---|---|--:|--:|--:|--:|--:|")
     with tempfile.TemporaryDirectory() as scratch:
         write_samples(Path(scratch, "samples.jsonl"), experiment)

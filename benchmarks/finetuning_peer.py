@@ -1,9 +1,8 @@
 """Fine-tuning on transformers, PEFT and Liger, as fast as we know how to make it. `finetuning.py` runs this.
 
 It starts from Primus's weights and takes its rows, so the first step's loss and gradient norm must agree.
-Beyond the libraries' defaults, the adapters compute in bf16, only trained tokens reach the output layer, and
-the batches are on the device before the clock starts. Padding is left out, and attention is FlashAttention 2's
-variable-length kernel as PyTorch ships it.
+The adapters compute in bf16, and the batches are on the device before the clock starts. Padding is left out, and
+attention is FlashAttention 2's variable-length kernel as PyTorch ships it.
 """
 
 import json
@@ -28,7 +27,7 @@ from primus_core.model.lora import adapter_shapes
 from primus_core.model.weights import portable_weights
 
 # By default Liger makes logits for about 256 tokens at a time. This gives it chunks as large as ours.
-LOSS = {"reduction": "sum", "chunk_mem_const": 16}
+LARGE_CHUNKS = 16
 
 
 def packed_attention(module, query, key, value, mask, *, scaling, offsets, longest, **unused):
@@ -88,7 +87,16 @@ def without_padding(batch, device):
     return inputs, trained, targets
 
 
-def main(file, *overrides):
+def summed_loss(variant, head, hidden, trained, targets):
+    """`default` is the loss as Liger's own model takes it. `tuned` makes no logits for the prompts."""
+    if variant == "tuned":
+        hidden, chunks = hidden.index_select(0, trained), LARGE_CHUNKS
+    else:
+        targets, chunks = targets.new_full([len(hidden)], -100).index_copy(0, trained, targets), 1
+    return liger_fused_linear_cross_entropy(hidden, head, targets, reduction="sum", chunk_mem_const=chunks)
+
+
+def main(variant, file, *overrides):
     experiment = load_experiment(file, overrides)
     train, device = experiment.train, "cpu" if experiment.launch.device == "cpu" else "cuda"
     batches, model = prepared_batches(find_sources(experiment), experiment), build(experiment, device)
@@ -103,8 +111,8 @@ def main(file, *overrides):
         count = sum(len(targets) for _, _, targets in micro_batches)
         began, total = time.perf_counter(), 0
         for inputs, trained, targets in micro_batches:
-            hidden = model.model(**inputs, use_cache=False).last_hidden_state[0].index_select(0, trained)
-            loss = liger_fused_linear_cross_entropy(hidden, model.lm_head.weight, targets, **LOSS) / count
+            hidden = model.model(**inputs, use_cache=False).last_hidden_state[0]
+            loss = summed_loss(variant, model.lm_head.weight, hidden, trained, targets) / count
             loss.backward()
             total += loss.detach()
         figures = {"grad_norm": float(optimizer.step()), "loss": float(total)}  # waits for the GPU

@@ -41,7 +41,7 @@ def base(shape):
         (QWEN2, "parallel.pipeline=2 train.recompute=full"),
         (plain("qwen3_moe"), "parallel.expert=2"),
         slow(QWEN2, "parallel.tensor=2 parallel.pipeline=2 train.recompute=selective"),
-        slow(QWEN2, "launch.processes=2 overlap_grad_reduce=true lora.targets=mlp"),
+        slow(QWEN2, "parallel.context=2 data.packing=false overlap_grad_reduce=true lora.targets=mlp"),
         slow(plain("deepseek_v3"), "parallel.tensor=2"),
         slow(plain("deepseek_v3"), "parallel.pipeline=2 lora.targets=[experts,o_proj]"),
         slow(plain("deepseek_v2_lite"), "lora.targets=[attention,mlp]"),

@@ -15,6 +15,10 @@ from primus_core.data.sources import find_sources
 pytestmark = pytest.mark.e2e
 
 QWEN2 = "model.qkv_bias=true model.tie_embeddings=true"
+INTERPRETED = (
+    "model.num_layers=1 train.steps=2 train.global_batch_size=1 train.micro_batch_size=1 eval.steps=0 "
+    "lora.rank=4 train.kernels=triton"
+)
 
 
 def slow(*values):
@@ -49,6 +53,7 @@ def test_a_qwen2_learns_to_answer_and_to_stop(train, primus):
         f"{plain('mamba2')} parallel.pipeline=2",
         slow(f"{QWEN2} parallel.tensor=2 parallel.pipeline=2"),
         slow(f"{QWEN2} data.packing=false parallel.context=2"),
+        slow(f"{QWEN2} {INTERPRETED}"),
         slow(f"{plain('deepseek_v3')} parallel.tensor=2"),
         slow(plain("gpt_oss")),
         slow(plain("llama4_scout")),
@@ -71,7 +76,10 @@ def test_packed_steps_equal_unpacked_ones_with_the_experts_balanced(train, layou
     assert rows < 12
     # Each step is then two whole passes.
     packed = train(f"{settings} train.global_batch_size={2 * rows}")
-    apart = train(f"{settings} train.global_batch_size=24 train.micro_batch_size=3 data.packing=false")
+    split = "parallel.context=2" if "expert" in layout else ""
+    apart = train(
+        f"{settings} train.global_batch_size=24 train.micro_batch_size=3 data.packing=false {split}"
+    )
     for field in ("loss", "grad_norm", "balance_loss", "tokens"):
         assert packed.column(field) == pytest.approx(apart.column(field), rel=2e-5), field
 

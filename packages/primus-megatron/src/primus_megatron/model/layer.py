@@ -13,7 +13,7 @@ from torch import Tensor
 
 from primus_kernels import add_rms_norm, rms_norm, swiglu
 from primus_megatron.model.kernels import kernel_impl
-from primus_megatron.model.recompute import through
+from primus_megatron.model.recompute import remade, through
 
 
 class Sum(NamedTuple):
@@ -47,6 +47,9 @@ class RMSNorm(torch.nn.Module):
 class GatedMLP(MLP):
     def forward(self, hidden_states: Tensor, **unused: Any) -> Any:
         activate = partial(swiglu, impl=kernel_impl())
+        if hasattr(self.linear_fc2.weight, "adapter"):
+            # The widest input that a layer keeps, and only for one small gradient.
+            return remade(activate, lambda x: self.linear_fc2(x)[0], self.linear_fc1(hidden_states)[0]), None
         return through(
             self.config, activate, lambda x: self.linear_fc2(x)[0], self.linear_fc1(hidden_states)[0]
         ), None

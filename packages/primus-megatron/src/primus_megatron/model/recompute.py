@@ -1,4 +1,4 @@
-"""`train.recompute: selective`: large activations that are cheap to make again are dropped after use."""
+"""Large activations that are cheap to make again, dropped after use."""
 
 from collections.abc import Callable
 from typing import Any
@@ -19,3 +19,18 @@ def through(
     result = use(checkpoint.checkpoint(make, *inputs))
     checkpoint.discard_output_and_register_recompute(result)
     return result
+
+
+def remade(make: Callable[[Tensor], Tensor], use: Callable[[Tensor], Tensor], source: Tensor) -> Tensor:
+    """`use(make(source))`, where `use` keeps no copy of its input. The backward makes that again."""
+    made = make(source)
+    identity, source = (made.data_ptr(), made.numel()), source.detach()
+
+    def pack(saved: Tensor) -> Any:
+        return saved.shape if (saved.data_ptr(), saved.numel()) == identity else saved.detach()
+
+    def unpack(kept: Any) -> Tensor:
+        return kept if isinstance(kept, Tensor) else make(source).view(kept)
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
+        return use(made)
