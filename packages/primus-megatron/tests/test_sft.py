@@ -1,5 +1,7 @@
 """Fine-tuning on the real Megatron, against transformers run on one sample at a time."""
 
+import shlex
+
 import numpy as np
 import pytest
 import torch
@@ -71,7 +73,7 @@ def test_the_curve_is_that_of_each_sample_alone(train, settings):
 def test_packed_steps_equal_unpacked_ones_with_the_experts_balanced(train, layout):
     settings = f"{FAMILIES['deepseek_v3']} {write_chats(12)} data.held_out=0 eval.steps=0 {layout}"
     settings += " model.moe.balance_loss=0.5 model.moe.bias_update_rate=0.05 train.micro_batch_size=1"
-    experiment = load_experiment("small.yaml", settings.split())
+    experiment = load_experiment("small.yaml", shlex.split(settings))
     rows = prepared_batches(find_sources(experiment), experiment).train_rows
     assert rows < 12
     # Each step is then two whole passes.
