@@ -28,7 +28,19 @@ def _measuring(forward):
 
     def step(self, batches, model):
         saved = []
-        with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+        hooks = torch.autograd.graph.saved_tensors_hooks
+
+        def recording(pack, unpack):
+            def record(tensor):
+                if isinstance(kept := pack(tensor), torch.Tensor):
+                    saved.append(kept)
+                return kept
+
+            return hooks(record, unpack)
+
+        # Only the innermost hooks run, so a layer's own must record too.
+        torch.autograd.graph.saved_tensors_hooks = recording
+        with recording(lambda x: x, lambda x: x):
             forward(self, batches, model)
         weights = {each.untyped_storage().data_ptr() for each in model.parameters()}
         # Read only now, because selective recompute empties storages that were saved earlier.

@@ -7,7 +7,8 @@ from pathlib import Path
 import peft
 import pytest
 import torch
-from harness.chats import write_chats
+import transformers
+from harness.chats import chat, write_chats
 from harness.families import plain
 from harness.oracle import assert_follows, first_model, open_model, replay
 from safetensors.torch import load_file
@@ -130,3 +131,14 @@ def test_the_frozen_weights_can_compute_in_fp8(train):
     curve = replay(run)
     assert run.column("loss") == pytest.approx(curve.loss, abs=0.1)
     assert run.column("grad_norm") == pytest.approx(curve.grad_norm, rel=0.1)
+
+
+def test_drawn_weights_export_only_merged_and_with_the_plain_template(train, primus):
+    run = train(f"{write_chats()} data.tokenizer=bytes {LORA} train.steps=2 eval.steps=0")
+    assert "Add --merge" in primus(f"export {run.folder} --to out").err
+    assert primus(f"export {run.folder} --to out --merge").code == 0
+    tokens, expected = torch.arange(40)[None], replay(run).model
+    torch.testing.assert_close(open_model("out")(tokens).logits, expected(tokens).logits, atol=1e-3, rtol=0)
+    tokenizer = transformers.AutoTokenizer.from_pretrained("out")
+    asked = tokenizer.apply_chat_template(chat("Q")["messages"], add_generation_prompt=True)
+    assert asked["input_ids"] == [*b"User:\nQ\nAssistant:\n"]

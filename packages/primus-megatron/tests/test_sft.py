@@ -34,6 +34,7 @@ def test_a_qwen2_learns_to_answer_and_to_stop(train, primus):
     data = run.events("run_started")[0]["data"]
     assert run.column("step")[-1] == data["train_rows"] * 24 / 4
     assert sum(run.column("tokens")) == data["train_tokens"] * 24
+    assert "no adapter to merge" in primus(f"export {run.folder} --to out --merge").err
     assert primus(f"export {run.folder} --to out").code == 0
     tokenizer, model = transformers.AutoTokenizer.from_pretrained("out"), open_model("out")
     assert model.config.model_type == "qwen2"

@@ -160,14 +160,16 @@ def _mamba(share: Share, mamba: Mamba) -> int:
 
 
 def _swiglu(share: Share, inner: int) -> int:
-    tensors = 2 if share.recompute == "selective" else 3
+    # An adapter makes the activation again, unless it keeps a dropped copy.
+    remade = not share.lora.dropout if share.lora else share.recompute == "selective"
+    tensors = 2 if remade else 3
     return share.tokens * tensors * inner * share.element // share.tensor
 
 
 def _experts(share: Share, moe: Experts) -> int:
     hidden = share.model.hidden_size
-    # With biases or a clamp the activation is plain PyTorch, which keeps each of its steps.
-    tensors = 7 if moe.swiglu_limit else 5 if moe.linear_bias else 3
+    # With a clamp the activation is plain PyTorch, which keeps each of its steps.
+    tensors = 7 if moe.swiglu_limit else 3
     row = (2 * hidden + tensors * moe.ffn_hidden_size // share.expert_split) * share.element
     row += 2 * _ID * moe.linear_bias  # whose biases to add
     routing = share.own_tokens * (moe.experts * _FP32 + moe.top_k * (_FP32 + _INDEX + _ID))
