@@ -35,6 +35,11 @@ def test_ten_steps(train, family):
     assert "never_called" not in run.column("status", "patch")
 
 
+def test_selective_recompute_builds_no_extension(train, workdir):
+    train(f"train.recompute=selective train.steps=1 env.TORCH_EXTENSIONS_DIR={workdir / 'built'}")
+    assert not (workdir / "built").exists()
+
+
 def test_zebra_llama_follows_transformers_parts(train):
     run = train(ZEBRA)
     assert_follows(run, replay(run))

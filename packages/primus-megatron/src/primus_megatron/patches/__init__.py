@@ -8,6 +8,7 @@ _HERE = "primus_megatron.patches"
 _OPTIMIZER = "megatron.core.optimizer.optimizer"
 _LAYERS = "megatron.core.tensor_parallel.layers"
 _GROUP = "torch.distributed:ProcessGroup"
+_RECOMPUTE = "megatron.core.activation_policy.recompute.checkpointing"
 _EMBEDDING = "megatron.core.fusions.fused_embedding_wgrad"
 # With any of these, the update is no longer plain AdamW on fp32 gradients with one clipping factor.
 _OTHER_UPDATES = (
@@ -61,8 +62,11 @@ PATCHES = (
     ),
     Patch(
         "no_helper_build",
-        "start-up would run `make` for a library that the wheel already holds",
-        [Replace("megatron.training.initialize:_compile_dependencies", f"{_HERE}.startup:do_nothing")],
+        "start-up would run `make` for a library that the wheel holds, and selective recompute a C++ compiler",
+        [
+            Replace("megatron.training.initialize:_compile_dependencies", f"{_HERE}.startup:do_nothing"),
+            Replace(f"{_RECOMPUTE}:_get_share_storage", f"{_HERE}.startup:refill_by_copy"),
+        ],
         _ENGINE,
         required=True,
     ),

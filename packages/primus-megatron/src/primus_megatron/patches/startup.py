@@ -25,3 +25,14 @@ def keep_baked_variables(original: Function) -> Function:
         os.environ.update(chosen)
 
     return check
+
+
+def refill_by_copy(original: Any) -> Callable[[], Callable[[Any, Any], None]]:
+    """Megatron builds an extension to point a freed output at its recomputed twin. A copy needs none."""
+
+    def refill(freed: Any, recomputed: Any) -> None:
+        source = recomputed.untyped_storage()
+        freed.untyped_storage().resize_(source.nbytes())
+        freed.untyped_storage().copy_(source)
+
+    return lambda: refill
