@@ -80,7 +80,7 @@ def test_place(given, variables, size, place):
         (TORCHRUN, ["launch.processes=2"], "torchrun started this job with 4"),
         ("", ["launch.slurm.time=4h"], "expected minutes"),
         ("", ["launch.slurm.time=4:00"], "would stop as soon as it starts"),
-        ("", ["launch.container.runtime=podman"], "launch.container.image: needs a value"),
+        ("", ["launch.container.runtime=podman"], "launch.container.image needs a value"),
     ],
 )
 def test_a_wrong_job_is_refused(given, variables, overrides, message):

@@ -52,7 +52,7 @@ def delta_inputs(device, dtype, batch, length, groups, heads, key_dim, value_dim
 def mamba_inputs(device, dtype, batch, length, groups, heads, *dims):
     # A head's gradient for A is one sum of terms of either sign. A relative error needs many such sums, or it
     # shows how near to zero the largest happened to fall.
-    copies = -(-16 // heads) if device.type == "cuda" else 1
+    copies = -(-16 // heads) if torch.device(device).type == "cuda" else 1
     C, B, x, _, dt = delta_inputs(device, dtype, batch, length, groups * copies, heads * copies, *dims)
     A = -torch.logspace(-2, -0.3, heads, device=device).repeat(copies)
     D = torch.randn(heads * copies, device=device) / 4
