@@ -19,7 +19,8 @@ FAMILIES = {
     "deepseek_v3": f"model=deepseek_v3 {_LATENT} {_IN_GROUPS} model.moe.experts=8",
     "gpt_oss": f"model=gpt_oss_20B {_GROUPED} model.window=5 model.moe.swiglu_limit=0.7",
     "llama4_scout": f"model=llama4_17B16E {_LLAMA4} model.moe.top_k=1",
-    "llama4_maverick": f"model=llama4_17B128E {_LLAMA4}",
+    # With heads of 8, step 7 magnifies rounding a thousandfold, in transformers' own fp32 too.
+    "llama4_maverick": f"model=llama4_17B128E {_LLAMA4} model.head_dim=16",
     "qwen3_5": (
         f"model=qwen3_5_35B_A3B {_GROUPED} model.head_dim=32 model.rope_sections=[2,1,1] "
         "model.mixers=[delta_net,attention] model.moe.shared_ffn_hidden_size=16 "
