@@ -7,29 +7,23 @@ from primus_core.backend.registry import require_backend
 
 SHORT = "train.steps=2 eval.steps=1"
 TWO_HOSTS = {"gloo_interface"}  # MaxText's test of two hosts checks that this one is called
-# Runs into one folder, so that each after the first resumes, and then runs of their own.
+FSDP = f"{SHORT} parallel.shard=weights"
+# The runs of one list share a folder, so that each after the first resumes.
 CASES = {
-    "megatron": (
+    "megatron": [
         [f"{SHORT} async_save=true", f"{SHORT} train.steps=3"],
-        [
-            f"{SHORT} optimizer.name=muon",
-            "train.steps=1 eval.steps=0 checkpoint.enabled=false launch.only_rank=1 parallel.tensor=2",
-        ],
-    ),
-    "titan": (
-        [],
-        [
-            f"{SHORT} {FAMILIES['mixtral']} train.kernels=stock parallel.expert=2",
-            f"{SHORT} model.num_layers=4 parallel.pipeline=2 parallel.virtual_stages=2 parallel.schedule=zbv",
-        ],
-    ),
-    "maxtext": (
-        [],
-        [
-            f"{SHORT} {FAMILIES['llama4_scout']} model.moe.balance_loss=0.1",
-            f"{SHORT} model.tie_embeddings=true launch.processes=2 parallel.shard=optimizer",
-        ],
-    ),
+        [FSDP, f"{FSDP} train.steps=3"],
+        [f"{SHORT} optimizer.name=muon"],
+        ["train.steps=1 eval.steps=0 checkpoint.enabled=false launch.only_rank=1 parallel.tensor=2"],
+    ],
+    "titan": [
+        [f"{SHORT} {FAMILIES['mixtral']} train.kernels=stock parallel.expert=2"],
+        [f"{SHORT} model.num_layers=4 parallel.pipeline=2 parallel.virtual_stages=2 parallel.schedule=zbv"],
+    ],
+    "maxtext": [
+        [f"{SHORT} {FAMILIES['llama4_scout']} model.moe.balance_loss=0.1"],
+        [f"{SHORT} model.tie_embeddings=true launch.processes=2 parallel.shard=optimizer"],
+    ],
 }
 
 
@@ -37,10 +31,10 @@ CASES = {
 @pytest.mark.slow
 @pytest.mark.parametrize("backend", CASES)
 def test_every_patch_is_called_in_some_run(train, backend):
-    resumed, alone = CASES[backend]
     called = set()
-    for output, settings in [*(("one", each) for each in resumed), *((None, each) for each in alone)]:
-        events = train(settings, backend=backend, output=output).events("patch")
-        here = {event["id"] for event in events if event["status"] == "applied"}
-        called |= here - {event["id"] for event in events if event["status"] == "never_called"}
+    for number, runs in enumerate(CASES[backend]):
+        for settings in runs:
+            events = train(settings, backend=backend, output=f"run{number}").events("patch")
+            here = {event["id"] for event in events if event["status"] == "applied"}
+            called |= here - {event["id"] for event in events if event["status"] == "never_called"}
     assert {patch.id for patch in require_backend(backend).patches()} - called <= TWO_HOSTS

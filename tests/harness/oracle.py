@@ -137,7 +137,9 @@ def replay(result, *, decays=lambda weight: weight.ndim >= 2, rate=cosine_rate):
         loss = mean_loss(curve.model, batches.train(range((step - 1) * rows, step * rows)))
         loss.backward()
         curve.loss.append(loss.item())
-        curve.grad_norm.append(torch.nn.utils.clip_grad_norm_(weights, settings.clip_grad).item())
+        curve.grad_norm.append(
+            torch.nn.utils.clip_grad_norm_(weights, settings.clip_grad or torch.inf).item()
+        )
         optimizer.step()
         optimizer.zero_grad()
     if experiment.eval.steps:

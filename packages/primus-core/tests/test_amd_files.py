@@ -65,6 +65,16 @@ def test_models_in_each_frameworks_spelling(framework, name, preset, precision):
     assert (experiment.model.preset, experiment.train.precision) == (preset, precision)
 
 
+def test_fsdp_splits_the_weights_where_megatron_can_and_says_where_it_cannot(primus):
+    fsdp = "use_torch_fsdp2: true, use_distributed_optimizer: false, overlap_grad_reduce: true"
+    assert load(fsdp).parallel.shard == "weights"
+    assert primus(f"config check {write(fsdp)}").code == 0
+    piped = f"{fsdp}, pipeline_model_parallel_size: 2"
+    assert load(piped).parallel.shard == "optimizer"
+    result = primus(f"config check {write(piped)}")
+    assert "only the optimizer's state is split" in result.out + result.err
+
+
 def test_the_last_override_wins_in_either_vocabulary():
     assert load("train_iters: 9", flags="--train.steps 7 --train-iters 5").train.steps == 5
     assert load("train_iters: 9", flags="--train_iters 5 train.steps=7").train.steps == 7

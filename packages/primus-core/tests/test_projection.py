@@ -54,8 +54,9 @@ def test_state_is_zeros_arithmetic(project, overrides, each):
     assert (rank["parameters"], state(rank)) == (PARAMETERS, PARAMETERS * each)
 
 
-def test_fsdp_splits_all_but_the_layers_at_work(project):
-    (rank,) = project(f"memory {LLAMA} --gpus 16", "titan")["ranks"]
+@pytest.mark.parametrize(("backend", "asked"), [("titan", ""), ("megatron", "parallel.shard=weights")])
+def test_fsdp_splits_all_but_the_layers_at_work(project, backend, asked):
+    (rank,) = project(f"memory {LLAMA} --gpus 16 {asked}", backend)["ranks"]
     assert PARAMETERS < state(rank) < PARAMETERS + 5 * GIB
 
 
@@ -163,8 +164,9 @@ def test_no_layout_beats_the_first_that_is_found(project):
     given = ["model=llama3.1_8B", "data.seq_length=4096", "train.global_batch_size=32"]
     experiment, times = load_experiment(None, given, backend="megatron"), []
     keys = ("parallel.tensor", "parallel.pipeline", "parallel.virtual_stages", "train.micro_batch_size")
-    for *sizes, recompute in itertools.product(*[(1, 2, 4, 8)] * 4, ("none", "selective", "full")):
-        changes = dict(zip(keys, sizes, strict=True)) | {"train.recompute": recompute}
+    others = {"train.recompute": ("none", "selective", "full"), "parallel.shard": ("auto", "weights")}
+    for values in itertools.product(*[(1, 2, 4, 8)] * 4, *others.values()):
+        changes = dict(zip((*keys, *others), values, strict=True))
         try:
             job = Job.of(changed(experiment, changes), 8, load_hardware("h100"))
             job.check(require_backend("megatron"))
@@ -235,8 +237,8 @@ def test_mistakes_in_a_hardware_file(primus, text, message):
             2,
             "nothing is saved for this model on MI300X",
         ),
-        ("memory --gpus 2 parallel.shard=weights", 2, "FSDP is not supported"),
-        ("search --gpus 2 parallel.shard=weights", 2, "FSDP is not supported"),
+        ("memory --gpus 2 parallel.shard=weights optimizer.name=muon", 2, "Muon's state is not sharded"),
+        ("search --gpus 2 parallel.shard=weights optimizer.name=muon", 2, "Muon's state is not sharded"),
         ("search --top 0", 2, "at least 1"),
         ("search --model llama3.1_405B --gpus 8", 1, "no layout is projected to fit"),
     ],

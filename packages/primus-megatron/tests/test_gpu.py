@@ -38,6 +38,16 @@ def test_fp32_follows_transformers_also_from_cpu_initialisation(train):
     }
 
 
+@pytest.mark.parametrize(
+    ("settings", "tolerance"),
+    [("model.tie_embeddings=true", 1e-4), (f"{plain('deepseek_v3')} train.precision=bf16", 0.05)],
+    ids=["dense", "moe"],
+)
+def test_fsdp_follows_transformers(train, settings, tolerance):
+    run = train(f"{GPU} parallel.shard=weights {settings}")
+    assert_follows(run, replay(run), tolerance)
+
+
 @pytest.mark.parametrize("family", KERNELS)
 def test_each_family_learns_in_bf16_on_its_own_kernels_in_linear_memory(train, family):
     # Heads wide enough for cuDNN, and the same rows at once.

@@ -180,7 +180,7 @@ class Space:
             ],
             "parallel.context": [n for n in ranks if n == 1 or length // n >= _FEWEST_TOKENS],
             "parallel.expert": [n for n in ranks if (model.moe.experts if model.moe else 1) % n == 0],
-            _SHARD: ("auto", "optimizer") if fsdp else ("auto",),
+            _SHARD: ("auto", "optimizer" if fsdp else "weights"),
             _ROWS: [2**n for n in range(8) if n == 0 or 2**n * length <= 32768],
             "train.recompute": ("none", "selective", "full"),
         }

@@ -5,7 +5,7 @@ from typing import Any
 
 from primus_core.backend import Request, check_fp8, require_divisor
 from primus_megatron.config.architecture import beyond_stock
-from primus_megatron.config.refused import matching
+from primus_megatron.config.refused import GRADIENT_BUFFERS, matching
 
 
 def check_limits(request: Request, native: dict[str, Any]) -> None:
@@ -18,10 +18,9 @@ def check_limits(request: Request, native: dict[str, Any]) -> None:
     check_fp8(request, "Megatron")
     if experiment.parallel.schedule != "1f1b":
         refuse("Megatron has no zero-bubble schedule. The titan backend does.", "parallel.schedule")
-    if experiment.parallel.shard == "weights":
-        refuse("FSDP is not supported on Megatron. The titan backend has it.", "parallel.shard")
     conditions = {
         "muon_* layer_wise_*": ("optimizer.name muon", experiment.optimizer.name == "muon"),
+        "torch_fsdp2_*": ("parallel.shard weights", experiment.parallel.shard == "weights"),
         "lr_wsd_*": ("optimizer.schedule wsd", experiment.optimizer.schedule == "wsd"),
         "recompute_modules": ("train.recompute selective", train.recompute == "selective"),
         "recompute_method recompute_num_layers": ("train.recompute full", train.recompute == "full"),
@@ -36,7 +35,7 @@ def check_limits(request: Request, native: dict[str, Any]) -> None:
     if not set(native.get("recompute_modules") or []) <= {"core_attn", "layernorm", "mlp"}:
         refuse("expected some of core_attn, layernorm and mlp", "recompute_modules")
     if experiment.optimizer.name == "muon" and (
-        experiment.parallel.shard == "optimizer" or experiment.parallel.shard_ranks
+        experiment.parallel.shard in ("optimizer", "weights") or experiment.parallel.shard_ranks
     ):
         refuse("Muon's state is not sharded", "parallel.shard", "parallel.shard_ranks")
     if experiment.optimizer.name == "muon" and find_spec("emerging_optimizers") is None:
@@ -49,7 +48,8 @@ def check_limits(request: Request, native: dict[str, Any]) -> None:
         before = request.resume.experiment()
         if before.optimizer.name != experiment.optimizer.name:
             refuse(f"the checkpoint needs the value {before.optimizer.name}", "optimizer.name")
-        if (before.parallel.shard == "none") != (experiment.parallel.shard == "none"):
+        shards = {before.parallel.shard, experiment.parallel.shard}
+        if len(shards) > 1 and shards != {"auto", "optimizer"}:
             refuse(f"the checkpoint needs the value {before.parallel.shard}", "parallel.shard")
     if cpu and (experiment.profile.memory or experiment.profile.nvtx):
         refuse("this needs a GPU", "profile.memory" if experiment.profile.memory else "profile.nvtx")
@@ -82,6 +82,28 @@ def check_limits(request: Request, native: dict[str, Any]) -> None:
             f"each row is cut into {pieces} pieces, so data.seq_length must be a multiple of that",
             "parallel.context",
         )
+
+
+def check_fsdp(request: Request, native: dict[str, Any]) -> None:
+    experiment, parallel = request.experiment, request.experiment.parallel
+    if parallel.shard != "weights":
+        return
+    beyond = {
+        "parallel.pipeline": parallel.pipeline > 1,
+        "parallel.expert": parallel.expert > 1,
+        "parallel.shard_ranks": parallel.shard_ranks,
+    }
+    for key, asked in beyond.items():
+        if asked:
+            raise experiment.error(
+                "Megatron's FSDP cannot be combined with this. The titan backend's can.", key
+            )
+    if experiment.lora:
+        raise experiment.error("LoRA keeps the frozen weights whole. Leave this key out.", "parallel.shard")
+    for key in matching(experiment.native, GRADIENT_BUFFERS):
+        if native[key]:
+            problem = "this needs Megatron's gradient buffers, and parallel.shard weights has none"
+            raise experiment.error(problem, f"megatron.{key}")
 
 
 def check_finetuning(request: Request, native: dict[str, Any]) -> None:

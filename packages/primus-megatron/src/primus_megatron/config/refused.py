@@ -14,6 +14,13 @@ STOCK_FUSIONS = (
     "moe_router_dtype moe_shared_expert_overlap moe_token_dispatcher_type gdn_*_fusion mla_down_proj_fusion"
 )
 
+# What works on whole weights and their gradient buffers, or is FSDP's own to decide.
+GRADIENT_BUFFERS = (
+    "overlap_grad_reduce overlap_param_gather* ddp_* grad_reduce_in_bf16 gradient_accumulation_fusion nccl_ub "
+    "check_weight_hash_* check_for_large_grads data_parallel_random_init defer_embedding_wgrad_compute "
+    "log_params_norm save_*grads_interval save_params_interval optimizer_cpu_offload embedding_min_norm"
+)
+
 # By the title of the group in Megatron's parser, so that new keys in these groups are caught too.
 _GROUPS = {
     "data*": _OUR_DATA,
@@ -56,9 +63,10 @@ _KEYS = {
         "log_max_attention_logit delay_wgrad_compute cpu_offloading_* gtp_* *_num_weight_shards *_num_sequence_shards "
         "flash_attention_version symmetric_ar_type batch_invariant_* use_grouped_gemm_for_dense_mlp"
     ),
-    "FSDP is not supported on Megatron. The titan backend has it": (
-        "*fsdp* *_sharding_strategy enable_full_sharding_in_hsdp init_model_with_meta_device keep_fp8_* "
-        "suggested_communication_unit_size overlap_outer_communication"
+    "use parallel.shard weights": "use_torch_fsdp2",
+    "this belongs to Megatron-FSDP. Use parallel.shard weights, which runs torch's FSDP2": (
+        "*megatron_fsdp* fsdp_* *_fsdp_* *_sharding_strategy enable_full_sharding_in_hsdp "
+        "init_model_with_meta_device keep_fp8_* suggested_communication_unit_size overlap_outer_communication"
     ),
     "context parallelism always gathers the keys and values": "cp_comm_type hierarchical_context_* attention_cp_layout",
     "the tuned layers do not support this": (

@@ -7,7 +7,7 @@ from primus_core.backend import ConfigError, Experiment, Request, Schedule, Tran
 from primus_megatron.config import attention
 from primus_megatron.config.aliases import DIRECT
 from primus_megatron.config.architecture import architecture
-from primus_megatron.config.limits import check_finetuning, check_limits, check_model
+from primus_megatron.config.limits import check_finetuning, check_fsdp, check_limits, check_model
 from primus_megatron.config.refused import STOCK_FUSIONS, matching
 
 
@@ -25,6 +25,7 @@ def translate(request: Request) -> Translation:
     native = _defaults(request) | own | direct | fixed | _schedule(experiment) | _checkpoints(request)
     check_limits(request, native)
     check_model(request, native)
+    check_fsdp(request, native)
     check_finetuning(request, native)
     _check_pipeline(request, native)
     nvte, notes = attention.reconcile(experiment)
@@ -37,7 +38,8 @@ def translate(request: Request) -> Translation:
         notes.append(f"only rank {rank} runs and nothing is sent, so the loss and the speed mean nothing")
     split = experiment.parallel.tensor > 1 or experiment.parallel.context > 1
     # Megatron orders its collectives before the kernels that they overlap through a single queue.
-    env = {"CUDA_DEVICE_MAX_CONNECTIONS": "1"} if split else {}
+    # FSDP's gathers need queues of their own.
+    env = {"CUDA_DEVICE_MAX_CONNECTIONS": "1"} if split and not native["use_torch_fsdp2"] else {}
     if request.machine.device == "cpu" or experiment.train.deterministic:
         env["TORCHDYNAMO_DISABLE"] = "1"  # Megatron wraps its small fusions in torch.compile
     return Translation(
@@ -63,6 +65,7 @@ def _contract(request: Request) -> dict[str, Any]:
         "override_opt_param_scheduler": True,  # on resume, the file's rate wins over the checkpoint's
         "exit_signal_handler": True,
         "dataloader_type": "external",
+        "use_torch_fsdp2": experiment.parallel.shard == "weights",
         "fake_process_group": experiment.launch.only_rank is not None,
     }
 
@@ -71,9 +74,10 @@ def _defaults(request: Request) -> dict[str, Any]:
     """What the file's `megatron:` section may change."""
     experiment, gpu = request.experiment, request.machine.device == "gpu"
     tuned = experiment.train.kernels != "stock"
-    replicas = request.layout.data_parallel * experiment.parallel.context
+    fsdp = experiment.parallel.shard == "weights"
+    overlap = request.layout.data_parallel * experiment.parallel.context > 1 and gpu and not fsdp
     # Also on one rank, so that its checkpoints resume on any number.
-    sharded = experiment.parallel.shard != "none" and experiment.optimizer.name != "muon"
+    sharded = experiment.parallel.shard in ("auto", "optimizer") and experiment.optimizer.name != "muon"
     groups = request.layout.data_parallel // (experiment.parallel.shard_ranks or request.layout.data_parallel)
     given = experiment.model.from_ or experiment.model.init == "portable" or request.resume
     full = experiment.train.recompute == "full"
@@ -83,11 +87,12 @@ def _defaults(request: Request) -> dict[str, Any]:
         "hidden_dropout": 0.0,
         "attention_dropout": 0.0,
         "perform_initialization": not given,
+        "use_cpu_initialization": fsdp or None,  # the whole model need not fit a GPU
         "sequence_parallel": tuned and experiment.parallel.tensor > 1,
         "use_distributed_optimizer": sharded,
         "num_distributed_optimizer_instances": groups,
-        "overlap_grad_reduce": replicas > 1 and gpu,
-        "overlap_param_gather": replicas > 1 and gpu and sharded and not experiment.lora,
+        "overlap_grad_reduce": overlap,
+        "overlap_param_gather": overlap and sharded and not experiment.lora,
         "dist_ckpt_optim_fully_reshardable": True,
         "recompute_method": "uniform" if full else None,
         # The tuned attention keeps no score matrix, and our modules drop their own cheap activations.
@@ -100,7 +105,7 @@ def _defaults(request: Request) -> dict[str, Any]:
         "save_tokenizer_assets": False,
         # These need Apex or Transformer Engine, unless a patch stands in.
         "gradient_accumulation_fusion": tuned
-        and not experiment.lora
+        and not (experiment.lora or fsdp)
         and "weight_grad" not in request.unselected
         and not experiment.native.get("grad_reduce_in_bf16"),
         "masked_softmax_fusion": False,

@@ -1,5 +1,6 @@
 """Building one pipeline stage of the model."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from primus_megatron.model.layer import RMSNorm
 from primus_megatron.model.lora import Adapters
 from primus_megatron.model.samples import offsets_of
 from primus_megatron.model.spec import stock_spec, tuned_spec
-from primus_megatron.model.weights import load_weights
+from primus_megatron.model.weights import fill, load_weights
 
 
 class _PositionsGPT(GPTModel):
@@ -94,7 +95,11 @@ def build_stage(
     if fused_loss and pre_process:
         # The flag makes a tied embedding build a dense gradient, to join one that the fused loss never makes.
         vars(stage.embedding.word_embeddings.weight).pop("zero_out_wgrad", None)
-    if weights := run.first_weights():
+    weights = run.first_weights()
+    if weights and run.experiment.parallel.shard == "weights":
+        # Left for `ShardedStage`, so that the whole model is never written to memory.
+        stage.fill_shards = partial(fill, model=model, weights=weights)
+    elif weights:
         load_weights(stage, model, weights)
     elif not run.plan.resume:
         load_weights(stage, model, run.portable_weights(), only_unset=True)

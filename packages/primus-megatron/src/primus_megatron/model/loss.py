@@ -53,8 +53,27 @@ def fused_loss(
     }
     if not torch.is_grad_enabled():
         return linear_cross_entropy_into(hidden, weight, targets, None, **options)[0]
-    total: Tensor = _LossIntoMainGrad.apply(hidden, weight, targets, output_layer.weight is None, options)
+    total: Tensor
+    if weight.requires_grad and not hasattr(weight, "main_grad"):
+        total = _LossWithGrad.apply(hidden, weight, targets, options)
+    else:
+        total = _LossIntoMainGrad.apply(hidden, weight, targets, output_layer.weight is None, options)
     return total
+
+
+class _LossWithGrad(torch.autograd.Function):
+    """For a sharded weight, which has no buffer. As below, the sum is the unscaled root of the backward pass."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, options: dict[str, Any]) -> Tensor:
+        into = torch.zeros_like(weight, dtype=torch.float32)
+        total, grad = linear_cross_entropy_into(hidden, weight, targets, into, hidden_grad=True, **options)
+        ctx.save_for_backward(grad, into.to(weight.dtype))
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, unit: Tensor) -> tuple[Tensor | None, ...]:
+        return *ctx.saved_tensors, None, None
 
 
 class _LossIntoMainGrad(torch.autograd.Function):

@@ -18,12 +18,16 @@ from primus_core.training import Weights
 from primus_megatron.model.names import recipes
 
 
-@torch.no_grad()
 def load_weights(stage: Any, model: Model, weights: Weights, *, only_unset: bool = False) -> None:
     """With `only_unset`, what Megatron's initialiser has filled is left alone."""
+    state = GPTModel.sharded_state_dict(stage, metadata={"dp_cp_group": stage.pg_collection.dp_cp})
+    fill(state, model, weights, only_unset=only_unset)
+
+
+@torch.no_grad()
+def fill(state: dict[str, Any], model: Model, weights: Weights, *, only_unset: bool = False) -> None:
     known = recipes(model)
     weights = lru_cache(maxsize=2)(weights)  # the two halves of a gated projection come one after the other
-    state = GPTModel.sharded_state_dict(stage, metadata={"dp_cp_group": stage.pg_collection.dp_cp})
     apply_factories(state)
     for shard in nested_values(state):
         if not isinstance(shard, ShardedTensor) or (only_unset and not vars(shard.data).get("needs_value")):

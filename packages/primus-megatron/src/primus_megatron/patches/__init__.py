@@ -27,9 +27,13 @@ def _fresh(request: Request) -> str | None:
     return None if request.resume else "this run does not resume"
 
 
+def _whole_weights(request: Request) -> str | None:
+    return None if request.experiment.parallel.shard == "weights" else "parallel.shard is not weights"
+
+
 def _skip_empty_adamw(request: Request) -> str | None:
     experiment = request.experiment
-    if experiment.parallel.shard == "none" or experiment.optimizer.name == "muon":
+    if experiment.parallel.shard in ("none", "weights") or experiment.optimizer.name == "muon":
         return "the optimizer is not distributed"
     return None if experiment.checkpoint.enabled or request.resume else "this run neither saves nor resumes"
 
@@ -39,6 +43,8 @@ def _skip_weight_grad(request: Request) -> str | None:
     off = own.get("gradient_accumulation_fusion") is False or own.get("grad_reduce_in_bf16")
     if request.experiment.lora and "gradient_accumulation_fusion" not in own:
         return "LoRA freezes the weights"
+    if request.experiment.parallel.shard == "weights":
+        return "FSDP adds the gradients up itself"
     return _stock(request) or ("gradient_accumulation_fusion is off" if off else None)
 
 
@@ -127,6 +133,27 @@ PATCHES = (
         required=True,
     ),
     Patch(
+        "fsdp",
+        "shards the weights with fp32 gradients summed over the tokens, uneven shards and a tied head",
+        [
+            Replace("megatron.training.training:torch_FSDP", f"{_HERE}.fsdp:wrapper"),
+            Replace(
+                f"{_OPTIMIZER}:MegatronOptimizer.get_grad_stats_parallel_group", f"{_HERE}.fsdp:all_ranks"
+            ),
+        ],
+        _ENGINE,
+        skip=_whole_weights,
+        required=True,
+    ),
+    Patch(
+        "fsdp_resume",
+        "restores AdamW's step count, which Megatron leaves out when it loads shards in place",
+        [Replace("megatron.training.training:load_checkpoint", f"{_HERE}.fsdp:with_state_dicts")],
+        _ENGINE,
+        skip=lambda request: _whole_weights(request) or _fresh(request),
+        required=True,
+    ),
+    Patch(
         "muon_import",
         "gives emerging-optimizers 0.3 a module name that Megatron expects of it",
         [Replace("emerging_optimizers:legacy_soap", f"{_HERE}.muon:legacy_soap", optional_import=True)],
@@ -189,6 +216,10 @@ PATCHES = (
         [
             Replace(
                 "megatron.core.distributed:DistributedDataParallel.scale_gradients",
+                f"{_HERE}.optimizer:defer_scaling",
+            ),
+            Replace(
+                "primus_megatron.model.sharded:ShardedStage.scale_gradients",
                 f"{_HERE}.optimizer:defer_scaling",
             ),
             Replace(f"{_OPTIMIZER}:get_grad_norm_fp32", f"{_HERE}.optimizer:scaled_norm"),

@@ -19,6 +19,9 @@ def configure(native: dict[str, Any]) -> PretrainConfigContainer:
     """Also sets Megatron's global arguments. Raises ConfigError for what Megatron refuses."""
     if native.get("attention_backend") == "local":
         native = native | {"spec": ["local"]}  # Megatron asks for this, and we bring our own spec
+    if native.get("use_torch_fsdp2"):
+        # Megatron asks for this too. Our wrapper takes a tied head, and `build_stage` does the tying.
+        native = native | {"untie_embeddings_and_output_weights": True}
     # The parser cannot be given an empty list, and must not see the keys that the adapter carries out.
     parsed = {
         key: value for key, value in native.items() if value != [] and key not in (*OWN_KEYS, "async_save")

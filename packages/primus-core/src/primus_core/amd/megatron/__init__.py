@@ -107,6 +107,7 @@ _LACKING = {
 _OUR_KERNELS = (
     "enable_primus_turbo use_turbo_attention use_turbo_grouped_gemm use_turbo_grouped_mlp use_turbo_rms_norm"
 )
+_GRADIENT_BUFFERS = "overlap_grad_reduce overlap_param_gather* gradient_accumulation_fusion ddp_*bucket*"
 _STOCK_FUSIONS = (
     "cross_entropy_loss_fusion masked_softmax_fusion apply_rope_fusion bias_*_fusion attention_softmax_in_fp32 "
     "moe_permute_fusion moe_router_fusion moe_grouped_gemm moe_router_dtype moe_shared_expert_overlap "
@@ -122,6 +123,7 @@ def _rules(job: Job) -> None:
     network.judge(job, draft)
     _kernels(job, draft)
     _recompute(job)
+    _sharding(job, draft)
     _layout(job, draft)
     _optimizer(job)
     lora.judge(job, draft)
@@ -171,20 +173,27 @@ def _recompute(job: Job) -> None:
         job.idle(details, "only full recomputation reads this")
 
 
-def _layout(job: Job, draft: Experiment) -> None:
+def _sharding(job: Job, draft: Experiment) -> None:
     fsdp = next((key for key in ("use_torch_fsdp2", "use_megatron_fsdp") if job.on(key)), None)
-    if fsdp and draft.backend != "megatron":
-        job.set(fsdp, {"parallel.shard": "weights"})
-    elif fsdp:
+    beyond = draft.parallel.pipeline > 1 or draft.parallel.expert > 1 or lora.asked(job)
+    if fsdp and draft.backend == "megatron" and beyond:
         job.differs(
             fsdp,
             {"parallel.shard": "optimizer"},
-            "only the optimizer's state is split, so each rank needs room for all its weights and gradients. "
-            "`primus project memory` says whether they fit, and `--backend titan` has FSDP.",
+            "with a pipeline, expert parallelism or LoRA, only the optimizer's state is split, so each rank needs "
+            "room for all its weights and gradients. `primus project memory` says whether they fit.",
+        )
+    elif fsdp:
+        job.set(fsdp, {"parallel.shard": "weights"})
+        job.idle(
+            _GRADIENT_BUFFERS, "FSDP gathers the weights and reduces the gradients itself, a layer ahead"
         )
     if fsdp:
         job.idle("use_distributed_optimizer data_parallel_sharding_strategy", f"{fsdp} decides what is split")
     job.agree("use_torch_fsdp2 use_megatron_fsdp")
+
+
+def _layout(job: Job, draft: Experiment) -> None:
     stages = "virtual_pipeline_model_parallel_size num_virtual_stages_per_pipeline_rank"
     if draft.parallel.pipeline == 1:
         job.idle(f"{stages} pipeline_model_parallel_layout", "there is one pipeline stage")

@@ -20,16 +20,21 @@ _LATENT = (
 )
 
 
+def asked(job: Job) -> str | None:
+    """The key that turns LoRA on."""
+    if str(job.raw("peft")).lower() == "lora":
+        return "peft"
+    return "lora.enabled" if job.on("lora.enabled") else None
+
+
 def judge(job: Job, draft: Experiment) -> None:
-    peft = str(job.raw("peft")).lower() == "lora"
+    key = asked(job)
     job.require("peft", "lora none", "expected lora or none")
-    if not (peft or job.on("lora.enabled")):
+    if not key:
         job.agree("lora.enabled")
         job.idle("lora.*", "LoRA is off")
         return
-    job.set(
-        "peft" if peft else "lora.enabled", {"lora.dropout": 0} if "lora.dropout" not in job.given else {}
-    )
+    job.set(key, {"lora.dropout": 0} if "lora.dropout" not in job.given else {})
     for theirs, ours in (("dim", "rank"), ("alpha", "alpha"), ("dropout", "dropout")):
         job.copy(f"lora.{theirs}", f"lora.{ours}")
     if job.raw("lora.target_modules"):

@@ -1,0 +1,24 @@
+"""Sharded weights, through Megatron's path for torch's FSDP2."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from primus_megatron.model.sharded import ShardedStage
+
+
+def wrapper(original: type) -> type:
+    return ShardedStage
+
+
+def all_ranks(original: Callable[..., Any]) -> Callable[..., Any]:
+    """Every rank holds a part of the gradient, so all of them make up its norm."""
+    return lambda self: torch.distributed.group.WORLD
+
+
+def with_state_dicts(original: Callable[..., Any]) -> Callable[..., Any]:
+    def load(*args: Any, **kwargs: Any) -> Any:
+        return original(*args, **kwargs | {"skip_load_to_model_and_opt": False})
+
+    return load
