@@ -93,6 +93,9 @@ def family(request):
     return request.param
 
 
+OVERLAP = "parallel.expert=2 moe_shared_expert_overlap=true"
+
+
 def slow(*values):
     return pytest.param(*values, marks=pytest.mark.slow)
 
@@ -109,6 +112,9 @@ def slow(*values):
         ("mamba2", "train.recompute=selective"),
         ("deepseek_v3", "train.recompute=full"),
         ("mixtral", "train.micro_batch_size=8"),
+        ("qwen3_5", f"{OVERLAP} train.recompute=selective"),
+        slow("deepseek_v3", f"{OVERLAP} parallel.tensor=2 train.recompute=full"),
+        slow("deepseek_v3", "parallel.expert=2 train.recompute=selective"),
         slow("gpt_oss", "parallel.tensor=2 parallel.expert=2"),
         slow("llama4_scout", "parallel.tensor=2"),
         slow("llama4_maverick", "parallel.pipeline=2 parallel.expert=2"),

@@ -1,5 +1,6 @@
 """The adapter as core sees it. Megatron is imported only by the methods that need it."""
 
+import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -7,6 +8,7 @@ from primus_core.backend import Alias, Backend, Checkpoint, Model, NativeKey, Pa
 from primus_megatron.config.aliases import ALIASES
 from primus_megatron.config.translate import translate
 from primus_megatron.patches import PATCHES
+from primus_megatron.patches.extensions import hide
 
 if TYPE_CHECKING:
     from primus_core.training import Run, Weights
@@ -19,6 +21,7 @@ class Megatron:
     nested = False
 
     def schema(self) -> list[NativeKey]:
+        hide(sys.modules)  # they may not load on a machine with no GPU
         from primus_megatron.config.schema import read_schema
 
         return read_schema()
@@ -35,6 +38,7 @@ class Megatron:
         train(run)
 
     def export(self, checkpoint: Checkpoint, model: Model) -> "Weights":
+        hide(sys.modules)
         from primus_megatron.model.export import checkpoint_weights
 
         return checkpoint_weights(checkpoint.path, model)

@@ -30,7 +30,7 @@ def architecture(model: Model) -> dict[str, Any]:
 
 
 def beyond_stock(model: Model) -> str | None:
-    """The first key, if any, that asks for more than Megatron's own layers can do without Transformer Engine."""
+    """The first key, if any, that asks for more than Megatron's own dense layers can do."""
     parts = ("moe", "latent_attention", "window", "delta_net", "mamba", "rope_sections", "rope_adjacent")
     options = ("output_bias", "qk_l2_norm", "attention_gate", "attention_sinks", "zero_centered_norms")
     asked = {name: bool(getattr(model, name)) for name in (*parts, *options)} | {

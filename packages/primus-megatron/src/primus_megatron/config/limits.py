@@ -15,7 +15,9 @@ def check_limits(request: Request, native: dict[str, Any]) -> None:
     def refuse(problem: str, *keys: str) -> None:
         raise experiment.error(problem, *(key if "." in key else f"megatron.{key}" for key in keys))
 
-    check_fp8(request, "Megatron")
+    local = native["transformer_impl"] == "local"
+    if local:
+        check_fp8(request, "Megatron")
     if experiment.parallel.schedule != "1f1b":
         refuse("Megatron has no zero-bubble schedule. The titan backend does.", "parallel.schedule")
     conditions = {
@@ -55,17 +57,15 @@ def check_limits(request: Request, native: dict[str, Any]) -> None:
         refuse("this needs a GPU", "profile.memory" if experiment.profile.memory else "profile.nvtx")
     if (experiment.profile.start_step or 0) > train.steps:
         refuse(f"the run ends at step {train.steps}", "profile.start_step")
-    if native["transformer_impl"] != "local":
-        refuse(
-            "Transformer Engine's layers are not supported. The default path needs none.", "transformer_impl"
-        )
     if native.get("ckpt_format", "torch_dist") != "torch_dist":
         refuse("resuming and exporting need the torch_dist format", "ckpt_format")
     if cpu and native["distributed_backend"] != "gloo":
         refuse("a run on the CPU needs gloo", "distributed_backend")
-    if train.kernels == "stock":
-        if experiment.parallel.context > 1:
-            refuse("Megatron's own attention cannot split the context. Use the tuned path.", "train.kernels")
+    if train.kernels == "stock" and experiment.parallel.context > 1:
+        refuse("only the tuned attention splits the context. Use auto.", "train.kernels")
+    if not local and native.get("attention_backend") == "local":
+        refuse("Transformer Engine's layers have no local attention. Use unfused.", "attention_backend")
+    if train.kernels == "stock" and local:
         for key in matching(native, "sequence_parallel gradient_accumulation_fusion masked_softmax_fusion"):
             if native[key]:
                 refuse("Megatron's own layers need Apex or Transformer Engine for this", key)

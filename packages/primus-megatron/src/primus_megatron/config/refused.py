@@ -11,7 +11,7 @@ STOCK_FUSIONS = (
     "masked_softmax_fusion apply_rope_fusion bias_*_fusion cross_entropy_loss_fusion cross_entropy_fusion_impl "
     "fused_residual_rmsnorm attention_softmax_in_fp32 apply_query_key_layer_scaling "
     "moe_grouped_gemm moe_permute_fusion moe_router_fusion "
-    "moe_router_dtype moe_shared_expert_overlap moe_token_dispatcher_type gdn_*_fusion mla_down_proj_fusion"
+    "moe_router_dtype moe_token_dispatcher_type gdn_*_fusion mla_down_proj_fusion"
 )
 
 # What works on whole weights and their gradient buffers, or is FSDP's own to decide.
@@ -20,6 +20,12 @@ GRADIENT_BUFFERS = (
     "check_weight_hash_* check_for_large_grads data_parallel_random_init defer_embedding_wgrad_compute "
     "log_params_norm save_*grads_interval save_params_interval optimizer_cpu_offload embedding_min_norm"
 )
+
+OVERLAP = "moe_shared_expert_overlap"
+
+# What only Transformer Engine's layers read: in any precision, and in FP8.
+ENGINE_KEYS = "tp_comm_* te_rng_tracker flash_attention_version"
+ENGINE_FP8 = "fp8 fp8_recipe fp8_param_gather first_last_layers_bf16 num_layers_at_*_in_bf16"
 
 # By the title of the group in Megatron's parser, so that new keys in these groups are caught too.
 _GROUPS = {
@@ -56,9 +62,8 @@ _KEYS = {
     "use train.precision. fp16 is not supported": "fp16 fp16_lm_cross_entropy *loss_scale loss_scale_window hysteresis",
     "the optimizers are adamw and muon": "sgd_* lion_*",
     "async_save runs on a thread of Primus's own": "async_strategy async_write_* async_ckpt_* *_ckpt_worker*",
-    "use train.precision fp8, which has one recipe and needs no Transformer Engine": "fp8*",
-    "this needs Transformer Engine's layers, which are not supported": (
-        "fp4* *mxfp8* first_last_layers_bf16 num_layers_at_*_in_bf16 *kitchen* tp_comm_* te_* *_te_* "
+    "this part of Transformer Engine is not supported": (
+        "fp4* fp8* *mxfp8* *kitchen* te_* *_te_* "
         "use_transformer_engine_* use_precision_aware_optimizer exp_avg_*dtype main_*_dtype qk_clip* "
         "log_max_attention_logit delay_wgrad_compute cpu_offloading_* gtp_* *_num_weight_shards *_num_sequence_shards "
         "flash_attention_version symmetric_ar_type batch_invariant_* use_grouped_gemm_for_dense_mlp"
@@ -108,7 +113,7 @@ def matching(names: Iterable[str], patterns: str) -> list[str]:
 
 
 def why_refused(name: str, group: str) -> str | None:
-    if matching([name], STOCK_FUSIONS):
+    if matching([name], f"{STOCK_FUSIONS} {OVERLAP} {ENGINE_KEYS} {ENGINE_FP8}"):
         return None
     for reason, patterns in _KEYS.items():
         if matching([name], patterns):

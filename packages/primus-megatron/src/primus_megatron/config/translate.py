@@ -4,11 +4,11 @@ from operator import attrgetter
 from typing import Any
 
 from primus_core.backend import ConfigError, Experiment, Request, Schedule, Translation, require_divisor
-from primus_megatron.config import attention
+from primus_megatron.config import attention, transformer_engine
 from primus_megatron.config.aliases import DIRECT
 from primus_megatron.config.architecture import architecture
 from primus_megatron.config.limits import check_finetuning, check_fsdp, check_limits, check_model
-from primus_megatron.config.refused import STOCK_FUSIONS, matching
+from primus_megatron.config.refused import OVERLAP, STOCK_FUSIONS, matching
 
 
 def translate(request: Request) -> Translation:
@@ -22,13 +22,20 @@ def translate(request: Request) -> Translation:
             why = "Primus relies on it" if key in _contract(request) else "the keys under `model` decide it"
             raise experiment.error(f"this run needs the value {value!r}, because {why}", f"megatron.{key}")
     direct = {alias.native: alias.to_native(attrgetter(alias.neutral)(experiment)) for alias in DIRECT}
-    native = _defaults(request) | own | direct | fixed | _schedule(experiment) | _checkpoints(request)
+    defaults = _defaults(request) | transformer_engine.defaults(request)
+    native = defaults | own | direct | fixed | _schedule(experiment) | _checkpoints(request)
+    engine_notes = transformer_engine.check(request, native)
     check_limits(request, native)
     check_model(request, native)
     check_fsdp(request, native)
     check_finetuning(request, native)
     _check_pipeline(request, native)
     nvte, notes = attention.reconcile(experiment)
+    notes += engine_notes
+    moe = experiment.model.moe
+    if native.get(OVERLAP) and not (moe and moe.shared_ffn_hidden_size and experiment.parallel.expert > 1):
+        native[OVERLAP] = False
+        notes.append(f"{OVERLAP} has no effect without a shared expert and expert parallelism")
     if experiment.lora and native.get("moe_router_enable_expert_bias"):
         native["moe_router_enable_expert_bias"] = False
         notes.append("LoRA freezes the experts' bias too, so model.moe.bias_update_rate has no effect")

@@ -90,7 +90,7 @@ def build_stage(
             )
     else:
         stage.rotary_pos_emb.inv_freq = frequencies
-    if run.plan.precision == "fp8":
+    if tuned and run.plan.precision == "fp8":
         use_fp8(run, stage.decoder)
     if fused_loss and pre_process:
         # The flag makes a tied embedding build a dense gradient, to join one that the fused loss never makes.

@@ -15,11 +15,13 @@ from megatron.core.tensor_parallel import (
 )
 from megatron.core.transformer import MegatronModule, TransformerConfig
 from megatron.core.transformer.mlp import MLPSubmodules
+from megatron.core.utils import nvtx_range_pop, nvtx_range_push
 from torch import Tensor
 from torch.nn.functional import linear
 
 from primus_core.backend import Model
 from primus_kernels import moe_experts, moe_permute, moe_plan, moe_reorder_chunks, moe_unpermute, swiglu
+from primus_megatron.model.exchange import Exchange
 from primus_megatron.model.kernels import kernel_impl
 from primus_megatron.model.layer import GatedMLP
 from primus_megatron.model.low_rank import grouped_linear
@@ -61,23 +63,30 @@ class ExpertBlock(MegatronModule):
         if self.moe.weigh_inputs:
             by_row = weights.new_zeros(len(rows)).index_put((plan.rows.flatten().long(),), weights.flatten())
             rows = rows * by_row[:, None].to(rows.dtype)
-        rows = (
-            self.experts(rows, plan.offsets)
-            if self.ep_group.size() == 1
-            else self._exchanged(rows, plan.tokens_per_expert)
-        )
+        if self.ep_group.size() == 1:
+            rows, shared = self.experts(rows, plan.offsets), None
+        else:
+            rows, shared = self._exchanged(rows, plan.tokens_per_expert, hidden_states)
         output = moe_unpermute(rows, plan, None if self.moe.weigh_inputs else weights, impl=impl).view_as(
             hidden_states
         )
         if self.shared_experts is None:
             return output, None
-        shared, _ = self.shared_experts(hidden_states)
+        if shared is None:
+            shared = self._shared(hidden_states)
         if self.shared_gate is None:
             return output + shared, None
         return torch.addcmul(output, shared, linear(hidden_states, self.shared_gate).sigmoid()), None
 
-    def _exchanged(self, rows: Tensor, counts: Tensor) -> Tensor:
-        """Send rows to the ranks that hold their experts, and bring the results back."""
+    def _shared(self, hidden_states: Tensor) -> Tensor:
+        assert self.shared_experts
+        nvtx_range_push("shared_experts")
+        output: Tensor = self.shared_experts(hidden_states)[0]
+        nvtx_range_pop("shared_experts")
+        return output
+
+    def _exchanged(self, rows: Tensor, counts: Tensor, hidden_states: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The rows, back from the ranks that hold their experts, and the shared expert's output if it ran meanwhile."""
         group, impl = self.ep_group, kernel_impl()
         arriving = torch.empty_like(counts)
         torch.distributed.all_to_all_single(arriving, counts, group=group)
@@ -85,11 +94,13 @@ class ExpertBlock(MegatronModule):
         # The layer's one wait for the GPU: an all-to-all takes its sizes from the host.
         sent, received = torch.stack([counts.view_as(by_rank).sum(1), by_rank.sum(1)]).tolist()
         order = torch.arange(len(arriving), device=arriving.device).view_as(by_rank).T.flatten()
-        rows = moe_reorder_chunks(all_to_all(group, rows, received, sent), arriving, order, impl=impl)
+        exchange = Exchange(group, sent, received)
+        link = exchange.start(rows)
+        shared = self._shared(hidden_states) if self.config.moe_shared_expert_overlap else None
+        rows = moe_reorder_chunks(exchange.finish(link), arriving, order, impl=impl)
         rows = self.experts(rows, by_rank.sum(0).cumsum(0, dtype=torch.int32))
-        return all_to_all(
-            group, moe_reorder_chunks(rows, arriving, order, inverse=True, impl=impl), sent, received
-        )
+        rows = moe_reorder_chunks(rows, arriving, order, inverse=True, impl=impl)
+        return all_to_all(group, rows, sent, received), shared
 
 
 class _Experts(MegatronModule):

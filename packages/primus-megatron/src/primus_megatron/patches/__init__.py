@@ -1,6 +1,7 @@
 """Every change that the adapter makes to Megatron or to torch, as data. The replacements are beside this file."""
 
 from primus_core.backend import Patch, Replace, Request
+from primus_megatron.config import transformer_engine
 from primus_megatron.patches.cpu_targets import CPU_TARGETS
 
 _ENGINE = ">=0.21,<0.22"
@@ -58,6 +59,17 @@ def _skip_adamw(request: Request) -> str | None:
 
 
 PATCHES = (
+    Patch(
+        "no_extensions",
+        "keeps Megatron from taking an installed Transformer Engine's or Apex's optimizer and kernels unasked",
+        [Replace("sys:modules", f"{_HERE}.extensions:hide")],
+        _ENGINE,
+        phase="before_import",
+        skip=lambda request: (
+            "transformer_impl asks for them" if transformer_engine.asked(request.experiment) else None
+        ),
+        required=True,
+    ),
     Patch(
         "cpu_device",
         "runs Megatron's own code on the CPU, by standing in for its calls to CUDA",
