@@ -3,6 +3,7 @@
 import pytest
 import torch
 from harness.chats import write_chats
+from harness.commands import events
 from harness.families import FAMILIES, smooth
 from harness.oracle import assert_follows, open_model, replay
 
@@ -96,15 +97,20 @@ def test_the_native_initialiser_learns(train, settings):
 
 @pytest.mark.e2e
 @pytest.mark.slow
-def test_a_rank_holds_its_share_and_little_more(train):
-    """The state of 101M parameters is 1.6 GB. Sharding only the optimizer leaves half of it on each rank."""
+def test_a_rank_holds_its_share_and_little_more(cli):
+    """Of 101M parameters on 8 ranks, each keeps 9 bytes with a sharded optimizer, and 2 with FSDP."""
     trial = (
+        "train --backend megatron model=tiny data.mock=true data.seq_length=16 launch.device=cpu "
         "model.hidden_size=512 model.ffn_hidden_size=2048 model.num_heads=8 model.num_kv_heads=8 model.head_dim=64 "
         "model.num_layers=24 launch.only_rank=0 launch.processes=8 checkpoint.enabled=false eval.steps=0 "
-        "train.steps=2 train.micro_batch_size=1"
+        "train.steps=2 train.global_batch_size=8"
     )
-    whole, sharded = (train(f"{trial} {shard}").column("peak_memory")[-1] for shard in ("", FSDP))
-    assert whole - sharded > 400e6
+    peaks = {}
+    for shard in ("optimizer", "weights"):
+        # Or glibc keeps the layers that were gathered and freed, and they count as held.
+        cli(f"{trial} parallel.shard={shard} --output {shard}", MALLOC_MMAP_THRESHOLD_=2**16).ends()
+        peaks[shard] = events("step", shard)[-1]["peak_memory"]
+    assert peaks["optimizer"] - peaks["weights"] > 6 * 101e6
 
 
 @pytest.mark.parametrize(
