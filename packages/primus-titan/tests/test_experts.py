@@ -112,6 +112,8 @@ def test_the_balance_loss_is_a_mean_over_rows_and_reaches_the_gradient(train):
 )
 def test_a_layout_follows_one_rank_with_balancing_on(train, name, layout):
     model = f"{MODELS[name]} model.moe.balance_loss=0.1 model.moe.bias_update_rate=0.02 data.mask_eos=true"
+    if name == "gpt_oss":
+        model += " model.moe.swiglu_limit=7"  # see `smooth` in harness/families.py
     one, split = train(model), train(f"{model} {layout}")
     for field in ("loss", "grad_norm", "balance_loss"):
         assert split.column(field) == pytest.approx(one.column(field), rel=1e-4), field
