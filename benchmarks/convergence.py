@@ -19,7 +19,11 @@ from runs import WORKLOADS, train
 
 # The run on trial, the one to match, and that first one with another seed.
 COMPARISONS = {
-    "kernels": {"tuned": (), "stock": ("train.kernels=stock",), "tuned, another seed": ("train.seed=4321",)},
+    "kernels": {
+        "tuned": (),
+        "stock": ("train.kernels=stock", "train.micro_batch_size=10"),  # it keeps its attention scores
+        "tuned, another seed": ("train.seed=4321",),
+    },
     "fp8": {"fp8": ("train.steps=500", "train.precision=fp8"), "bf16": ("train.steps=500",)},
 }
 

@@ -6,7 +6,6 @@ uv run --group bench benchmarks/finetuning.py [overrides]
 import argparse
 import json
 import statistics
-import subprocess
 import sys
 import tempfile
 from functools import partial
@@ -14,7 +13,7 @@ from importlib import metadata
 from pathlib import Path
 
 import numpy as np
-from runs import WORKLOADS, train
+from runs import WORKLOADS, peer_steps, train
 
 from primus_core import load_experiment
 
@@ -45,17 +44,7 @@ def on_primus(*overrides):
 
 
 def on_peer(variant, *overrides):
-    command = [
-        sys.executable,
-        str(Path(__file__).with_name("finetuning_peer.py")),
-        variant,
-        str(WORKLOAD),
-        *overrides,
-    ]
-    done = subprocess.run(command, capture_output=True, text=True, check=False)
-    if done.returncode:
-        raise RuntimeError(done.stderr.strip()[-2000:])
-    return json.loads(done.stdout.splitlines()[-1])
+    return peer_steps("finetuning_peer.py", variant, WORKLOAD, *overrides)
 
 
 STACKS = {

@@ -6,7 +6,6 @@ uv run --all-packages --group bench benchmarks/training.py [--workload moe] [--o
 import argparse
 import json
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
@@ -14,7 +13,7 @@ from functools import partial
 from importlib import metadata
 from pathlib import Path
 
-from runs import WORKLOADS, train
+from runs import WORKLOADS, peer_steps, train
 
 from primus_core import load_experiment
 
@@ -30,14 +29,8 @@ def on_primus(*settings, workload, overrides):
     return steps
 
 
-def on_transformers(variant, *, workload, overrides):
-    script = Path(__file__).with_name("transformers_peer.py")
-    done = subprocess.run(
-        [sys.executable, script, variant, workload, *overrides], capture_output=True, text=True, check=False
-    )
-    if done.returncode:
-        raise RuntimeError(done.stderr.strip()[-2000:])
-    return json.loads(done.stdout.splitlines()[-1])
+def on_peer(name, variant, *, workload, overrides):
+    return peer_steps(f"{name}_peer.py", variant, workload, *overrides)
 
 
 def on_titan(*settings, workload, overrides):
@@ -50,23 +43,29 @@ def on_titan(*settings, workload, overrides):
 
 STACKS = {
     "primus": on_primus,
-    "transformers-compiled": partial(on_transformers, "compiled"),
-    "transformers-liger": partial(on_transformers, "liger"),
+    "transformers-compiled": partial(on_peer, "transformers", "compiled"),
+    "transformers-liger": partial(on_peer, "transformers", "liger"),
     # Its attention keeps the whole score matrix, so only one row at a time fits. Its steps are long and steady.
-    "megatron-stock": partial(on_primus, "train.kernels=stock", "train.micro_batch_size=1", "train.steps=6"),
+    "megatron-stock": partial(on_primus, "train.kernels=stock", "train.micro_batch_size=1", "train.steps=5"),
     "primus-fp8": partial(on_primus, "train.precision=fp8"),
     "primus-unfused": partial(on_primus, "pre_gated_delta_rule_impl=unfused"),
-    "transformers-eager": partial(on_transformers, "eager"),
+    "transformers-eager": partial(on_peer, "transformers", "eager"),
+    "torchtitan": partial(on_peer, "titan", "bf16"),
+    "torchtitan-float8": partial(on_peer, "titan", "float8"),
     "titan-stock": partial(on_titan, "train.kernels=stock"),
     "primus-titan": partial(on_primus, "backend=titan"),
     "primus-titan-compiled": on_titan,
     "primus-titan-fp8": partial(on_primus, "backend=titan", "train.precision=fp8"),
+    "maxtext-scanned": partial(on_peer, "maxtext", "scanned"),
+    "maxtext-unrolled": partial(on_peer, "maxtext", "unrolled"),
+    "maxtext-fused": partial(on_peer, "maxtext", "fused"),
     "primus-maxtext": partial(on_primus, "backend=maxtext"),
+    "primus-maxtext-unrolled": partial(on_primus, "backend=maxtext", "maxtext.scan_layers=false"),
 }
 USUAL = {
     "dense": ["primus", "transformers-compiled", "transformers-liger", "megatron-stock"],
-    "moe": ["primus", "transformers-compiled", "titan-stock"],
-    "wide": ["primus", "transformers-compiled", "transformers-liger", "titan-stock"],
+    "moe": ["primus", "transformers-compiled", "torchtitan"],
+    "wide": ["primus", "transformers-compiled", "transformers-liger", "torchtitan"],
     "hybrid": ["primus", "primus-unfused", "transformers-eager"],
 }
 

@@ -1,11 +1,13 @@
 """What only a GPU can show."""
 
+import gzip
 import pickle
 
 import pytest
 import torch
 from harness.chats import write_chats
 from harness.families import FAMILIES, plain
+from harness.hybrid import ZEBRA
 from harness.oracle import assert_follows, replay
 
 pytestmark = [
@@ -17,13 +19,21 @@ pytestmark = [
 GPU = "launch.device=gpu launch.processes=1"
 BF16 = f"{GPU} train.precision=bf16 checkpoint.enabled=false eval.steps=0"
 EXPERTS = {"moe_route", "moe_plan", "moe_permute", "moe_unpermute"}
-KERNELS = {
-    "qwen3_moe": EXPERTS | {"moe_experts", "split_qkv_rope"},
-    "deepseek_v3": EXPERTS | {"moe_experts", "rope"},
-    "gpt_oss": EXPERTS | {"attention"},
-    "llama4_scout": EXPERTS | {"moe_experts"},
-    "qwen3_5": EXPERTS | {"pre_gated_delta_rule", "gated_delta_rule", "split_qkv_rope"},
-    "mamba2": {"causal_conv1d", "mamba2_scan"},
+ROUTED = EXPERTS | {"moe_experts"}
+SCAN = {"causal_conv1d", "mamba2_scan"}
+# Each family's shrunken form, and the kernels that it must run.
+SHRUNKEN = {
+    "qwen2.5": ("model.qkv_bias=true", {"split_qkv_rope", "swiglu"}),
+    "mixtral": (FAMILIES["mixtral"], ROUTED),
+    "grok": (f"{FAMILIES['mixtral']} model=grok2 model.moe.shared_ffn_hidden_size=32", ROUTED),
+    "qwen3_moe": (FAMILIES["qwen3_moe"], ROUTED | {"split_qkv_rope"}),
+    # Heads wide enough for cuDNN.
+    "deepseek_v3": (f"{FAMILIES['deepseek_v3']} qk_pos_emb_head_dim=8 v_head_dim=16", ROUTED | {"rope"}),
+    "gpt_oss": (FAMILIES["gpt_oss"], EXPERTS | {"attention"}),
+    "llama4_scout": (f"{FAMILIES['llama4_scout']} model.window=1024", ROUTED),
+    "qwen3_5": (FAMILIES["qwen3_5"], ROUTED | {"pre_gated_delta_rule", "gated_delta_rule", "split_qkv_rope"}),
+    "mamba2": (FAMILIES["mamba2"], SCAN),
+    "zebra_llama": (f"{ZEBRA} qk_pos_emb_head_dim=8 v_head_dim=16", SCAN | {"rope"}),
 }
 
 
@@ -48,15 +58,12 @@ def test_fsdp_follows_transformers(train, settings, tolerance):
     assert_follows(run, replay(run), tolerance)
 
 
-@pytest.mark.parametrize("family", KERNELS)
-def test_each_family_learns_in_bf16_on_its_own_kernels_in_linear_memory(train, family):
-    # Heads wide enough for cuDNN, and the same rows at once.
-    wide = "qk_pos_emb_head_dim=8 v_head_dim=16" if family == "deepseek_v3" else ""
-    shape = f"{FAMILIES[family]} {wide} {BF16} train.global_batch_size=4 train.micro_batch_size=4"
-    window = "model.window=1024" if family == "llama4_scout" else ""
-    short, long = (train(f"{shape} {window} data.seq_length={length}") for length in (4096, 8192))
+@pytest.mark.parametrize(("model", "kernels"), SHRUNKEN.values(), ids=SHRUNKEN)
+def test_each_family_learns_in_bf16_on_its_own_kernels_in_linear_memory(train, model, kernels):
+    shape = f"{model} {BF16} train.global_batch_size=4 train.micro_batch_size=4"
+    short, long = (train(f"{shape} data.seq_length={length}") for length in (4096, 8192))
     assert short.column("loss")[-1] < short.column("loss")[0] - 1
-    assert {event["op"] for event in short.events("kernel") if event["impl"] == "triton"} >= KERNELS[family]
+    assert {event["op"] for event in short.events("kernel") if event["impl"] == "triton"} >= kernels
     assert long.column("peak_memory")[-1] <= 2.02 * short.column("peak_memory")[-1]
 
 
@@ -86,3 +93,29 @@ def test_packed_samples_stay_apart(train, settings, kernel, tolerance):
     run = train(f"{write_chats()} {GPU} {settings}")
     assert_follows(run, replay(run), tolerance)
     assert kernel in run.column("impl", "kernel") + run.column("op", "kernel")
+
+
+@pytest.mark.parametrize(
+    ("rank", "layout"),
+    [
+        (0, f"{FAMILIES['qwen3_moe']} model.moe.force_balance=true parallel.pipeline=2 parallel.expert=4"),
+        (15, "parallel.tensor=2 parallel.pipeline=2 high_priority_stream_groups=[dp_cp,tp]"),
+        (0, "parallel.shard=weights"),
+    ],
+    ids=["experts", "priority", "fsdp"],
+)
+def test_one_rank_of_a_large_layout_runs(train, rank, layout):
+    cluster = f"launch.nodes=2 launch.processes=8 launch.only_rank={rank} train.global_batch_size=32"
+    run = train(f"{BF16} {layout} {cluster} train.steps=3")
+    assert run.column("step") == [1, 2, 3]
+    assert all(0 < norm < float("inf") for norm in run.column("grad_norm"))
+
+
+def test_background_saves_recomputing_and_a_trace_leave_the_curve_alone(train):
+    run = train(
+        f"{GPU} train.precision=bf16 async_save=true checkpoint.every=5 "
+        "train.recompute=selective profile.nvtx=true profile.start_step=3"
+    )
+    assert_follows(run, replay(run), 0.05)
+    assert run.column("step", "checkpoint") == [5, 10]
+    assert b'"cat": "kernel"' in gzip.decompress((run.folder / "profile/trace-rank-0.json.gz").read_bytes())

@@ -25,6 +25,8 @@ _SWITCHED_OFF = {
     "packing": False,
 }
 _DEFAULTS = {"jax_cache_dir": "", "log_config": False}
+# As in MaxText's own scripts for GPUs. XLA would otherwise compile and time many kernels for every product.
+_GPU_FLAGS = ("--xla_gpu_enable_latency_hiding_scheduler=true", "--xla_gpu_enable_triton_gemm=false")
 
 
 def translate(request: Request) -> Translation:
@@ -69,7 +71,7 @@ def _forced_env(request: Request) -> tuple[dict[str, str], tuple[str, ...]]:
         devices = request.layout.world_size // experiment.launch.nodes
         flags = [given.get("XLA_FLAGS", ""), f"--xla_force_host_platform_device_count={devices}"]
     else:
-        flags = ["--xla_gpu_enable_latency_hiding_scheduler=true", given.get("XLA_FLAGS", "")]
+        flags = [*_GPU_FLAGS, given.get("XLA_FLAGS", "")]
         flags += ["--xla_gpu_deterministic_ops=true"] * experiment.train.deterministic
     # Named, so that JAX fails when the GPUs do not load, and never looks for a TPU's metadata server.
     platforms = {None: "cpu", "nvidia": "cuda,cpu", "amd": "rocm,cpu"}[machine.vendor]

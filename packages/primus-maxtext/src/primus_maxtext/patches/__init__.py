@@ -6,6 +6,7 @@ MaxText's trainer takes no callbacks, so the run's data, weights and reports ent
 from collections.abc import Callable
 
 from primus_core.backend import Patch, Replace, Request
+from primus_maxtext.config.kernels import attention
 from primus_maxtext.config.mesh import splits_only_the_optimizer
 
 _TRAIN = "maxtext.trainers.pre_train.train"
@@ -34,6 +35,11 @@ def _skip_accumulation(request: Request) -> str | None:
     if not splits_only_the_optimizer(request):
         return "this run does not split the optimizer's state alone"
     return None if request.layout.micro_batches > 1 else "a step has one micro-batch"
+
+
+def _skip_whole_rows(request: Request) -> str | None:
+    kernel, _ = attention(request.experiment, request.machine, request.precision)
+    return None if kernel == "cudnn_flash_jax" else "this run's attention is not cuDNN's"
 
 
 def _skip_interface(request: Request) -> str | None:
@@ -102,6 +108,12 @@ PATCHES = (
         "with the optimizer's state split, MaxText adds up the gradients of micro-batches in bf16",
         {f"{_TRAIN}:gradient_accumulation_loss_and_grad": "arithmetic:accumulation"},
         _skip_accumulation,
+    ),
+    _patch(
+        "whole_rows",
+        "where a row is one sample, takes cuDNN's plain causal kernel in place of the one that reads lengths",
+        {"maxtext.layers.attention_op:AttentionOp.cudnn_jax_flash_attention": "hooks:whole_rows"},
+        _skip_whole_rows,
     ),
     _patch(
         "gloo_interface",

@@ -46,5 +46,14 @@ def no_manager(original: Function) -> Function:
     return lambda *args: None
 
 
+def whole_rows(original: Function) -> Function:
+    def attend(self: Any, query: Any, key: Any, value: Any, segments: Any, *rest: Any) -> Any:
+        # Padding comes last, where a causal mask already hides it from the sample.
+        packed = OBSERVER.get().run.batches.most_segments > 1
+        return original(self, query, key, value, segments if packed else None, *rest)
+
+    return attend
+
+
 def gloo_interface(original: Function) -> Function:
     return lambda **options: original(**options, interface=os.environ.get("GLOO_SOCKET_IFNAME"))
