@@ -4,6 +4,7 @@ Every file in ops/ has a `cases()` that yields `Case`s. It must not touch the GP
 contenders' builders do, each case in a process of its own.
 """
 
+import gc
 import multiprocessing
 import statistics
 import time
@@ -13,6 +14,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from triton.runtime.autotuner import Autotuner
 
 OURS = "primus"
 
@@ -129,6 +131,14 @@ def _measure(case: Case) -> dict[str, dict[str, Any]]:
     return results
 
 
+def _forget_tuning() -> None:
+    """A peer that tuned itself while other cases shared the card may have picked slow settings."""
+    for each in gc.get_objects():
+        if issubclass(type(each), Autotuner):
+            each.cache.clear()
+            each.cache_results = False
+
+
 def _worker(case: Case, parent: Any) -> None:
     torch.set_num_threads(1)
     for name, build in case.contenders.items():
@@ -139,6 +149,7 @@ def _worker(case: Case, parent: Any) -> None:
         torch.cuda.empty_cache()
     parent.send("warm")
     parent.recv()
+    _forget_tuning()
     results = _measure(case)
     torch.cuda.empty_cache()
     parent.send(results)

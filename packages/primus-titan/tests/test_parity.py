@@ -68,6 +68,8 @@ def test_every_layout_follows_the_curve(train, layout):
 METHODS = {
     "recompute-full": "train.recompute=full launch.processes=2",
     "recompute-selective": "train.recompute=selective optimizer.implementation=foreach",
+    "recompute-joined": "train.recompute=full model.qkv_bias=false",
+    "one-micro-batch": "train.micro_batch_size=8",
 }
 COSTLY = {
     "compile": "compile.enable=true compile.backend=aot_eager train.recompute=selective launch.processes=2",
@@ -91,14 +93,19 @@ def test_triton_kernels_follow_the_curve_under_the_interpreter(train, layout, mo
     assert_follows(run, replay(run))
     ran = {event["op"] for event in run.events("kernel") if event["impl"] == "triton"}
     # A zero-bubble schedule keeps TorchTitan's feed-forward block.
-    assert ran == {"rms_norm", "rope", "linear_cross_entropy_into", *([] if layout else ["swiglu"])}
+    own = ["rope"] if layout else ["swiglu", "split_qkv_rope", "accumulate_embedding_grad"]
+    assert ran == {"rms_norm", "linear_cross_entropy_into", *own}
 
 
 @pytest.mark.parametrize(
     "layout",
     cases(
         {"one-rank": "", "pipeline": "parallel.pipeline=2"},
-        {"tensor-stock": "parallel.tensor=2 train.kernels=stock", "fsdp": "launch.processes=2"},
+        {
+            "tensor-stock": "parallel.tensor=2 train.kernels=stock",
+            "fsdp": "launch.processes=2",
+            "joined": "model.qkv_bias=false model.tie_embeddings=false parallel.shard=optimizer launch.processes=2",
+        },
     ),
 )
 def test_bf16_is_used_and_stays_near_the_curve(train, layout):

@@ -16,7 +16,7 @@ from primus_core.projection.layers import (
 )
 
 _FP32 = 4
-_LOGITS_CHUNK = 2**30  # the most that the fused loss holds
+_LOGITS_CHUNK = 2**29  # the most that the fused loss holds
 
 
 class Memory(NamedTuple):

@@ -17,7 +17,7 @@ class _Settings(NamedTuple):
     per_thread: int
 
 
-_SETTINGS = {"default": _Settings(2**30, 32768, 32), "interpreter": _Settings(2**26, 512, 32)}
+_SETTINGS = {"default": _Settings(2**29, 32768, 32), "interpreter": _Settings(2**26, 512, 32)}
 
 
 class Gradients(NamedTuple):

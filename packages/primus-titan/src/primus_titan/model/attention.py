@@ -8,8 +8,10 @@ from torch.nn.functional import rms_norm
 from torchtitan.models.qwen3.model.model import Attention
 
 from primus_core.backend import Model
-from primus_kernels import attention, rope
+from primus_kernels import attention, rope, split_qkv_rope
+from primus_titan.model.joined import joined_linear
 from primus_titan.model.shards import Impl, local
+from primus_titan.model.sums import Sums
 
 
 class TunedAttention(Attention):
@@ -26,10 +28,12 @@ class TunedAttention(Attention):
             q, k = self.q_norm(q), self.k_norm(k)
         if positions is None:
             positions = torch.arange(x.size(1), device=x.device)[None]
-        q, k = self._placed(q, k, positions, frequencies)
+        return self.wo(self._mixed(*self._placed(q, k, positions, frequencies), v, offsets))
+
+    def _mixed(self, q: Tensor, k: Tensor, v: Tensor, offsets: Tensor | None) -> Any:
         if offsets is not None:
-            return self.wo(self._attend_packed(q, k, v, offsets).reshape(*q.shape[:2], -1))
-        return self.wo(self._attend(*(each.transpose(1, 2) for each in (q, k, v))).transpose(1, 2).flatten(2))
+            return self._attend_packed(q, k, v, offsets).reshape(*q.shape[:2], -1)
+        return self._attend(*(each.transpose(1, 2) for each in (q, k, v))).transpose(1, 2).flatten(2)
 
     def _placed(self, q: Tensor, k: Tensor, positions: Tensor, frequencies: Tensor) -> tuple[Tensor, Tensor]:
         model = self.description
@@ -74,3 +78,35 @@ class TunedAttention(Attention):
         return attention(q, k, v, scale=self.scaling, window=window, sinks=sinks, impl=self.impl).transpose(
             1, 2
         )
+
+
+def can_join(model: Model) -> bool:
+    unusual = model.rope_adjacent or model.qk_l2_norm or "unrotated" in model.mixers
+    return not (unusual or model.qkv_bias or model.output_bias)
+
+
+class JoinedAttention(TunedAttention):
+    """One matmul for the queries, keys and values, and one kernel for their split, norms and rotation."""
+
+    sums: Sums
+
+    def forward(
+        self, x: Tensor, frequencies: Tensor, offsets: Tensor | None, positions: Tensor | None
+    ) -> Any:
+        weights = self.wq.weight, self.wk.weight, self.wv.weight
+        if positions is None:
+            positions = torch.arange(x.size(1), device=x.device)[None]
+        q, k, v = split_qkv_rope(
+            joined_linear(x, *weights, groups=self.n_kv_heads, sums=self.sums),
+            positions.expand(
+                len(x), -1
+            ).T,  # the kernel takes the rows for the sequence, which changes nothing
+            frequencies,
+            num_heads=self.n_heads,
+            num_kv_heads=self.n_kv_heads,
+            q_norm_weight=self.q_norm and self.q_norm.weight,
+            k_norm_weight=self.k_norm and self.k_norm.weight,
+            eps=self.description.norm_eps,
+            impl=self.impl,
+        )
+        return joined_linear(self._mixed(q, k, v, offsets), self.wo.weight, sums=self.sums)

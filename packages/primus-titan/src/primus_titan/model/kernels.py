@@ -4,10 +4,8 @@ Only the classes change, so the parameters keep their names and a checkpoint loa
 both takes a weight and has two outputs: PyTorch's zero-bubble schedules get such a weight's gradient wrong.
 """
 
-from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torchtitan.models.moe.moe import GroupedExperts
@@ -15,11 +13,13 @@ from torchtitan.models.qwen3.model.model import Attention, FeedForward
 
 from primus_core.training import Run
 from primus_kernels import rms_norm, swiglu
-from primus_titan.model.attention import TunedAttention
+from primus_titan.model.attention import JoinedAttention, TunedAttention, can_join
 from primus_titan.model.decoder import Decoder
 from primus_titan.model.experts import Mixture
 from primus_titan.model.fp8 import use_fp8
+from primus_titan.model.joined import joined_linear
 from primus_titan.model.shards import Impl, local
+from primus_titan.model.sums import SummedEmbedding, Sums
 from primus_titan.model.tuned_experts import TunedExperts, TunedMixture
 
 
@@ -34,48 +34,36 @@ class TunedNorm(nn.RMSNorm):
 
 class TunedFeedForward(FeedForward):
     impl: Impl
+    sums: Sums | None
 
     def forward(self, x: Tensor) -> Any:
-        return self.w2(
-            swiglu(_gate_and_up(local(x), local(self.w1.weight), local(self.w3.weight)), impl=self.impl)
-        )
-
-
-class _GateAndUp(torch.autograd.Function):
-    """One matmul for both. The joined weight is not saved, or it would outlive FSDP's resharding."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, gate: Tensor, up: Tensor) -> Tensor:
-        ctx.save_for_backward(x, gate, up)
-        return x @ torch.cat([gate, up]).T
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, ...]:
-        x, gate, up = ctx.saved_tensors
-        return gradient @ torch.cat([gate, up]), *(gradient.flatten(0, 1).T @ x.flatten(0, 1)).chunk(2)
-
-
-_gate_and_up: Callable[..., Tensor] = _GateAndUp.apply
+        both = joined_linear(local(x), local(self.w1.weight), local(self.w3.weight), sums=self.sums)
+        inner = swiglu(both, impl=self.impl)
+        return joined_linear(inner, self.w2.weight, sums=self.sums) if self.sums else self.w2(inner)
 
 
 class KernelConverter:
-    def __init__(self, run: Run, impl: Impl, job_config: Any, parallel_dims: Any) -> None:
-        self._run, self._impl = run, impl
+    def __init__(self, run: Run, impl: Impl, sums: Sums | None, job_config: Any, parallel_dims: Any) -> None:
+        self._run, self._impl, self._sums = run, impl, sums
         self._tuned: dict[type, type] = {
             nn.RMSNorm: TunedNorm,
             Attention: TunedAttention,
             Mixture: TunedMixture,
             GroupedExperts: TunedExperts,
         }
-        # A zero-bubble schedule could not split _GateAndUp's backward pass, and would run all of it twice.
+        # A zero-bubble schedule could not split a joined linear's backward pass, and would run all of it twice.
         if "ZeroBubble" not in job_config.parallelism.pipeline_parallel_schedule:
             self._tuned[FeedForward] = TunedFeedForward
+        if sums:
+            self._tuned[nn.Embedding] = SummedEmbedding
+            if run.plan.precision != "fp8" and can_join(run.experiment.model):
+                self._tuned[Attention] = JoinedAttention
 
     def convert(self, model: Decoder) -> None:
         model.rotary_table = False
         for module in model.modules():
             if tuned := self._tuned.get(type(module)):
-                module.__class__, module.impl = tuned, self._impl
+                module.__class__, module.impl, module.sums = tuned, self._impl, self._sums
         if self._run.plan.precision == "fp8":
             use_fp8(self._run, model, self._impl)
 

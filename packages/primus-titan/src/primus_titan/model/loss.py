@@ -12,6 +12,7 @@ from primus_core.backend import Experiment
 from primus_kernels import linear_cross_entropy_into
 from primus_titan.model.decoder import Decoder
 from primus_titan.model.shards import Impl, local
+from primus_titan.model.sums import Sums, expect_fp32
 
 
 class Loss:
@@ -20,8 +21,9 @@ class Loss:
     stage: Decoder
     """The one that holds the head. FSDP leaves its weight gathered from the forward pass to the backward."""
 
-    def __init__(self, experiment: Experiment, job_config: Any) -> None:
+    def __init__(self, experiment: Experiment, sums: Sums | None, job_config: Any) -> None:
         self.tokens: Tensor | float = 1.0
+        self._sums = sums
         self._vocab_size, self._kernels = experiment.model.vocab_size, experiment.train.kernels
         self._titans = build_cross_entropy_loss(job_config)
 
@@ -48,7 +50,9 @@ class Loss:
         """Finds both gradients along with the loss, so that no more than a chunk of the logits is held."""
         group = head.device_mesh.get_group() if isinstance(head, DTensor) else None
         hidden, head = local(hidden), local(head)
-        for_head = torch.zeros_like(head, dtype=torch.float32) if torch.is_grad_enabled() else None
+        sums, for_head = self._sums, None
+        if torch.is_grad_enabled():
+            for_head = sums.total("head", head) if sums else torch.zeros_like(head, dtype=torch.float32)
         total, for_hidden = linear_cross_entropy_into(
             hidden,
             head,
@@ -62,23 +66,28 @@ class Loss:
         if for_head is None:
             return total
         # Two terms, because a zero-bubble schedule goes back to the hidden states first and the head later.
-        return total + _known(hidden, for_hidden) + _known(head, for_head)
+        total = total + _known(hidden, for_hidden, hidden.dtype)
+        if not sums:
+            return total + _known(head, for_head, head.dtype)
+        expect_fp32(head)
+        # All of a step's micro-batches are divided by the same count, so the sum can be scaled once.
+        return total + _known(head, for_head, torch.float32) if sums.last else total
 
 
 class _KnownGradient(torch.autograd.Function):
     """Zero, with the given gradient for `tensor`."""
 
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor, gradient: Tensor) -> Tensor:
+    def forward(ctx: Any, tensor: Tensor, gradient: Tensor, dtype: torch.dtype) -> Tensor:
         ctx.save_for_backward(gradient)
-        ctx.dtype = tensor.dtype
+        ctx.dtype = dtype
         return gradient.new_zeros((), dtype=torch.float32)
 
     @staticmethod
-    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor, None, None]:
         (gradient,) = ctx.saved_tensors
         # A scale with no dimensions would be rounded to bf16 before it multiplies.
-        return torch.mul(gradient, scale.view(1), out=torch.empty_like(gradient, dtype=ctx.dtype)), None
+        return torch.mul(gradient, scale.view(1), out=torch.empty_like(gradient, dtype=ctx.dtype)), None, None
 
 
 _known: Callable[..., Tensor] = _KnownGradient.apply

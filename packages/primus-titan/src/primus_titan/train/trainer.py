@@ -21,6 +21,7 @@ from primus_titan.model.kernels import KernelConverter
 from primus_titan.model.loss import Loss
 from primus_titan.model.parallelize import Dims, parallelize
 from primus_titan.model.pipeline import TiedEmbedding, pipeline
+from primus_titan.model.sums import Sums
 from primus_titan.model.weights import fill_first_weights
 from primus_titan.train.balancing import Balancing
 from primus_titan.train.checkpoints import Checkpoints
@@ -31,15 +32,30 @@ from primus_titan.train.optimizer import Optimizers, Rates
 from primus_titan.train.profiling import Profiling
 
 
+def _stays_whole(run: Run, job_config: Any) -> bool:
+    parallel = run.experiment.parallel
+    sharers = job_config.parallelism.data_parallel_shard_degree * parallel.context
+    return (parallel.shard == "optimizer" or sharers == 1) and parallel.pipeline == 1
+
+
+def _sums_gradients(run: Run, job_config: Any) -> bool:
+    """Tensor parallelism works through each linear's hooks, and a compiled layer can keep no state."""
+    experiment = run.experiment
+    plain = experiment.parallel.tensor == 1 and not job_config.compile.enable
+    tuned = experiment.train.kernels != "stock"
+    return tuned and plain and run.plan.layout.micro_batches > 1 and _stays_whole(run, job_config)
+
+
 class PrimusTrainer(Trainer):
     checkpointer: Any
 
     def __init__(self, job_config: Any, run: Run) -> None:
         self._run, self._observer, self._profiling = run, Observer(run), Profiling(run)
         self._started, self._micro_batch = False, 0
+        self._sums = Sums() if _sums_gradients(run, job_config) else None
         register_train_spec(SPEC, self._spec())
         if (kernels := run.experiment.train.kernels) != "stock":
-            register_model_converter(partial(KernelConverter, run, kernels), SPEC)
+            register_model_converter(partial(KernelConverter, run, kernels, self._sums), SPEC)
         super().__init__(job_config)
         self.loss_fn.stage = self.model_parts[-1]
         self._observer.finish_balancing = Balancing(
@@ -98,9 +114,9 @@ class PrimusTrainer(Trainer):
 
     def _hold_gradients(self, hold: bool) -> None:
         """Where the weights stay whole anyway, gather and reduce once a step. A pipeline does that itself."""
-        dims = self.parallel_dims
-        whole = self._run.experiment.parallel.shard == "optimizer" or dims.dp_shard * dims.cp == 1
-        if whole and not dims.pp_enabled:
+        if self._sums:
+            self._sums.last = not hold
+        if _stays_whole(self._run, self.job_config):
             (model,) = self.model_parts
             model.set_requires_gradient_sync(not hold)
             model.set_reshard_after_backward(not hold)
@@ -117,7 +133,7 @@ class PrimusTrainer(Trainer):
             build_lr_schedulers_fn=lambda optimizers, *_: Rates(optimizers, Schedule.of(experiment), done),
             build_dataloader_fn=partial(Loader, run),
             build_tokenizer_fn=None,
-            build_loss_fn=lambda job_config, **_: Loss(experiment, job_config),
+            build_loss_fn=lambda job_config, **_: Loss(experiment, self._sums, job_config),
             build_validator_fn=lambda **_: Evaluation(self, run),
             build_metrics_processor_fn=lambda *_: self._observer,
         )
