@@ -7,6 +7,7 @@ contenders' builders do, each case in a process of its own.
 import gc
 import multiprocessing
 import statistics
+import sys
 import time
 import traceback
 from collections.abc import Callable, Sequence
@@ -17,6 +18,8 @@ import torch
 from triton.runtime.autotuner import Autotuner
 
 OURS = "primus"
+# Megatron and PEFT import it if they find it, which fails where only its Python wheel is installed.
+sys.modules.setdefault("transformer_engine", None)
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,9 @@ uv pip install --no-deps transformer-engine
 """
 
 import importlib
-import importlib.util
 import sys
 from functools import partial
+from importlib.machinery import PathFinder
 from types import ModuleType
 
 import torch
@@ -25,8 +25,8 @@ SHAPES = {
 
 def engine_kernels():
     """Import them without running the package's `__init__`, which loads its compiled library."""
-    if "transformer_engine" not in sys.modules:
-        spec = importlib.util.find_spec("transformer_engine")
+    if not sys.modules.get("transformer_engine"):
+        spec = PathFinder.find_spec("transformer_engine")
         if spec is None:
             raise ModuleNotFoundError("transformer-engine is not installed")
         for part in ("", ".common", ".pytorch", ".pytorch.triton"):
