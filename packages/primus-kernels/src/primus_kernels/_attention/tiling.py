@@ -24,7 +24,7 @@ class Tilings:
 
 # By head size. The first table needs 227 KiB of shared memory, and the second 64 KiB.
 _LARGE = {
-    64: Tilings(Tiling(64, 64, 4, 3), Tiling(64, 64, 4, 3), Tiling(64, 64, 4, 3)),
+    64: Tilings(Tiling(64, 64, 4, 3), Tiling(64, 32, 4, 4), Tiling(64, 64, 4, 3)),
     128: Tilings(Tiling(128, 64, 8, 3), Tiling(128, 64, 8, 3), Tiling(64, 128, 8, 3)),
     256: Tilings(Tiling(128, 64, 8, 2), Tiling(64, 32, 4, 2), Tiling(32, 64, 8, 2)),
 }

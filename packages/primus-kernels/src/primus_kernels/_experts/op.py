@@ -21,6 +21,7 @@ class _Settings(NamedTuple):
 # Two programs fit a processor, so that one adds to memory while the other multiplies.
 _SETTINGS = {
     "default": _Settings(128, 128, 8, 3),
+    "sm_90": _Settings(128, 64, 4, 4),
     "amd": _Settings(128, 64, 4, 2),
     "interpreter": _Settings(16, 64, 1, 1),
 }

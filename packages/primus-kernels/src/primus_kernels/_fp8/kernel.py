@@ -21,15 +21,17 @@ def _emit(
 ):
     """Store one tile, and return the bits of its largest magnitude."""
     dtype: tl.constexpr = (columns_ptr if rows_ptr is None else rows_ptr).dtype.element_ty
-    rounded = (values * factor).to(dtype)
     if rows_ptr is not None:
         tl.store(
             rows_ptr + rows[:, None] * WIDTH + columns[None, :],
-            rounded,
+            (values * factor).to(dtype),
             (rows < num_rows)[:, None] & inside[None, :],
         )
     if columns_ptr is not None:
         place = columns_ptr + columns[:, None].to(tl.int64) * padded + rows[None, :]
+        # Rounded apart from the rows, by a factor that the compiler cannot see is the same. Where one conversion
+        # is both packed into words and taken apart into bytes, ptxas 12.8 reads half the bytes before it.
+        rounded = (values * tl.abs(factor)).to(dtype)
         tl.store(place, tl.trans(rounded), inside[:, None] & (rows < padded)[None, :])
     return tl.max(values.to(tl.int32, bitcast=True) & 0x7FFFFFFF)
 

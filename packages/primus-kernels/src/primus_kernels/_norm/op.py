@@ -21,7 +21,7 @@ class _Settings(NamedTuple):
     backward_stages: int
 
 
-_SETTINGS = {"default": _Settings(2048, 16, 16, 8192, 1)}
+_SETTINGS = {"default": _Settings(2048, 16, 16, 8192, 1), "sm_90": _Settings(2048, 16, 16, 8192, 3)}
 
 
 def rms_norm(

@@ -18,7 +18,7 @@ from primus_kernels._sequences.packing import (
 )
 
 _OP = "pre_gated_delta_rule"
-_FORWARD = {"nvidia": Walk(32, 256, 8, 4), "default": Walk(32, 512, 8, 1)}
+_FORWARD = {"nvidia": Walk(16, 512, 8, 6), "default": Walk(32, 512, 8, 1)}
 _BACKWARD = {"nvidia": Walk(128, 128, 4, 4), "default": Walk(128, 256, 4, 1)}
 
 _Outputs = tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]

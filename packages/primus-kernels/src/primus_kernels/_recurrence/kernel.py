@@ -232,8 +232,10 @@ def recurrence_gradients(
     below = _decay(c[:, None], c[None, :], i >= j)
     dp = (_dot(upstream, tl.trans(update)) * below * scale).to(dtype)
     if DELTA:
+        # With beta's mantissa in it, M rounds as `m_t` does, and their errors cancel in the sum for dg.
+        mantissa = (strength.to(tl.int32, bitcast=True) & 0x7FFFFF | 0x3F800000).to(tl.float32, bitcast=True)
         m = _dot(grad, tl.trans(update))
-        m = tl.where(i == j, 0.0, -m * below).to(dtype)
+        m = tl.where(i == j, 0.0, -m * below * mantissa[:, None]).to(dtype)
     above = _decay(c[None, :], c[:, None], i <= j)
     dp_t = (_dot(update, tl.trans(upstream)) * above * scale).to(dtype)
     if DELTA:
@@ -260,8 +262,8 @@ def recurrence_gradients(
             dkeys = _dot(m_t, keys, dkeys)
         dc -= tl.sum(dkeys * keys, 1)
         if DELTA:
-            dreads = _dot(grad, state) * -since_start
-            dreads = _dot(m, keys, dreads)
+            dreads = _dot(grad, state) * (-since_start * mantissa[:, None])
+            dreads = _dot(m, keys, dreads) * (1.0 / mantissa)[:, None]
             along = tl.sum(dreads * keys, 1)
             dstrength, dc = dstrength + along, dc + strength * along
             dkeys += dreads * strength[:, None]

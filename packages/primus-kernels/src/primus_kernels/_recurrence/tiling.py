@@ -37,8 +37,9 @@ def tilings(chip: Chip, dtype: torch.dtype, key_dim: int, value_dim: int) -> Til
     # Stages in flight are what shared memory has room for: 227 KiB on these two, 64 KiB on some others.
     roomy = 3 if keys <= 128 else 2
     stages = chip.select({"sm_90": roomy, "sm_100": roomy, "default": 1})
+    prefetch = chip.arch == "sm_90" and values == 128
     return Tilings(
         prepare=Tiling(64, 0, 4, min(stages, 2)),
         scan=Tiling(keys, 64, 4, stages),
-        gradients=Tiling(64 if values <= 64 else 32, values, 4, 1),
+        gradients=Tiling(64 if values <= 64 else 32, values, 4, 1 + prefetch),
     )

@@ -14,7 +14,7 @@ class _Settings(NamedTuple):
 
 
 # One warp for a token: each further one would work out the same sines and cosines again.
-_SETTINGS = {"default": _Settings(2048, 64)}
+_SETTINGS = {"default": _Settings(2048, 64), "sm_90": _Settings(4096, 128)}
 
 
 def rotary_arguments(
