@@ -21,7 +21,7 @@ from runs import WORKLOADS, train
 COMPARISONS = {
     "kernels": {
         "tuned": (),
-        "stock": ("train.kernels=stock", "train.micro_batch_size=10"),  # it keeps its attention scores
+        "stock": ("train.kernels=stock",),
         "tuned, another seed": ("train.seed=4321",),
     },
     "fp8": {"fp8": ("train.steps=500", "train.precision=fp8"), "bf16": ("train.steps=500",)},

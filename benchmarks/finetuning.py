@@ -51,7 +51,7 @@ STACKS = {
     "liger-tuned": partial(on_peer, "tuned"),
     "liger-default": partial(on_peer, "default"),
     "primus": on_primus,
-    "primus-triton-attention": lambda *overrides: on_primus(*overrides, "attention_backend=fused"),
+    "primus-flash-attention": partial(on_primus, "attention_backend=flash"),
 }
 
 

@@ -13,13 +13,14 @@ from primus_core import load_experiment
 
 VARIANTS = {
     "scanned": "",
-    "unrolled": "scan_layers=false",
+    "unrolled": "scan_layers=false ce_bf16_logits_residual=true",
     "fused": "scan_layers=false fused_mlp=true ce_bf16_logits_residual=true",
 }
 ENVIRONMENT = {
     "DECOUPLE_GCLOUD": "TRUE",
     "XLA_PYTHON_CLIENT_MEM_FRACTION": "0.9",
-    "XLA_FLAGS": "--xla_gpu_enable_latency_hiding_scheduler=true --xla_gpu_enable_triton_gemm=false",
+    "XLA_FLAGS": "--xla_gpu_enable_latency_hiding_scheduler=true --xla_gpu_enable_triton_gemm=false "
+    + os.environ.get("XLA_FLAGS", ""),
 }
 
 

@@ -19,7 +19,7 @@ PARTS = {
     "loss": r"cross_entropy",
     "AdamW": r"adamw",
     "QKV split and RoPE": r"rope",
-    "routing and permuting": r"route|permute|plan|moe_",
+    "routing and permuting": r"route|_tokens$|_slots$|reorder_chunks",
     "recurrences": r"recurrence|conv1d|gated_delta",
     "other kernels": r"",
 }

@@ -60,7 +60,9 @@ STACKS = {
     "maxtext-unrolled": partial(on_peer, "maxtext", "unrolled"),
     "maxtext-fused": partial(on_peer, "maxtext", "fused"),
     "primus-maxtext": partial(on_primus, "backend=maxtext"),
-    "primus-maxtext-unrolled": partial(on_primus, "backend=maxtext", "maxtext.scan_layers=false"),
+    "primus-maxtext-unrolled": partial(
+        on_primus, "backend=maxtext", "maxtext.scan_layers=false", "maxtext.ce_bf16_logits_residual=true"
+    ),
 }
 USUAL = {
     "dense": ["primus", "transformers-compiled", "transformers-liger", "megatron-stock"],

@@ -6,7 +6,7 @@ from harness.families import FAMILIES
 from primus_core.backend.registry import require_backend
 
 SHORT = "train.steps=2 eval.steps=1"
-TWO_HOSTS = {"gloo_interface"}  # MaxText's test of two hosts checks that this one is called
+ELSEWHERE = {"gloo_interface", "whole_rows"}  # MaxText's tests of two hosts and of cuDNN check these
 FSDP = f"{SHORT} parallel.shard=weights"
 # The runs of one list share a folder, so that each after the first resumes.
 CASES = {
@@ -37,4 +37,4 @@ def test_every_patch_is_called_in_some_run(train, backend):
             events = train(settings, backend=backend, output=f"run{number}").events("patch")
             here = {event["id"] for event in events if event["status"] == "applied"}
             called |= here - {event["id"] for event in events if event["status"] == "never_called"}
-    assert {patch.id for patch in require_backend(backend).patches()} - called <= TWO_HOSTS
+    assert {patch.id for patch in require_backend(backend).patches()} - called <= ELSEWHERE

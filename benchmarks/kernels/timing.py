@@ -12,10 +12,12 @@ import time
 import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from triton.runtime.autotuner import Autotuner
+from triton.testing import do_bench
 
 OURS = "primus"
 # Megatron and PEFT import it if they find it, which fails where only its Python wheel is installed.
@@ -134,16 +136,23 @@ def _measure(case: Case) -> dict[str, dict[str, Any]]:
     return results
 
 
-def _forget_tuning() -> None:
-    """A peer that tuned itself while other cases shared the card may have picked slow settings."""
+def _tune_with(bench: Callable[..., Any]) -> None:
+    """Have the peers' kernels tune themselves afresh, timing each of their settings with `bench`."""
+    Autotuner.do_bench = staticmethod(bench)
+    Autotuner.check_disk_cache = lambda self, key, settings, tune: tune()
     for each in gc.get_objects():
         if issubclass(type(each), Autotuner):
             each.cache.clear()
-            each.cache_results = False
+
+
+def _only_compile(call: Callable[[], Any], quantiles: Sequence[float]) -> list[float]:
+    call()
+    return [0.0] * len(quantiles)
 
 
 def _worker(case: Case, parent: Any) -> None:
     torch.set_num_threads(1)
+    _tune_with(_only_compile)  # other cases share the card for now
     for name, build in case.contenders.items():
         try:
             _prepare(build)
@@ -152,7 +161,7 @@ def _worker(case: Case, parent: Any) -> None:
         torch.cuda.empty_cache()
     parent.send("warm")
     parent.recv()
-    _forget_tuning()
+    _tune_with(partial(do_bench, warmup=1, rep=5))
     results = _measure(case)
     torch.cuda.empty_cache()
     parent.send(results)

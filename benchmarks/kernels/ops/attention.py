@@ -42,6 +42,7 @@ SHAPES = [
     ("windowed attention", "awkward", Shape(1, (5003, 77, 9001), 30, 6, 96, window=1000, softcap=50.0)),
     ("soft-capped attention", "target", Shape(2, (4096,), 48, 8, 128, softcap=30.0)),
     ("packed attention", "target", Shape(1, DOCUMENTS, 32, 8, 64)),
+    ("packed attention", "awkward", Shape(1, (5003, 77, 901, 2222), 28, 4, 128)),
     ("plain causal attention", "target", Shape(4, (4096,), 32, 8, 128)),
 ]
 
@@ -91,9 +92,21 @@ def sdpa(shape, backend):
     return function, shape.inputs()
 
 
+def varlen(shape):
+    from torch.nn.attention.varlen import varlen_attn
+
+    offsets = torch.tensor([0, *accumulate(shape.lengths)], device="cuda", dtype=torch.int32)
+    spans = offsets, offsets, max(shape.lengths), max(shape.lengths)
+    return lambda *qkv: varlen_attn(*(x.squeeze(0) for x in qkv), *spans, window_size=(-1, 0))[
+        None
+    ], shape.inputs()
+
+
 def cases():
     for op, size, shape in SHAPES:
         contenders = {OURS: partial(ours, shape), "flex attention": partial(flex, shape)}
+        if op == "packed attention":
+            contenders["FlashAttention 2"] = partial(varlen, shape)
         if op == "plain causal attention":
             contenders["SDPA, cuDNN"] = partial(sdpa, shape, SDPBackend.CUDNN_ATTENTION)
             contenders["SDPA, flash"] = partial(sdpa, shape, SDPBackend.FLASH_ATTENTION)

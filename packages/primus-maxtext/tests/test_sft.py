@@ -19,8 +19,11 @@ def test_the_curve_is_that_of_each_sample_alone(train, layout):
 
 @pytest.mark.gpu
 @pytest.mark.skipif(not Path("/dev/nvidiactl").exists(), reason="needs an NVIDIA GPU")
-def test_cudnn_keeps_packed_samples_apart(train):
-    run = train(f"{write_chats()} {QWEN2} launch.device=gpu launch.processes=1 train.precision=bf16")
+@pytest.mark.parametrize("packing", ["true", "false"])
+def test_cudnn_keeps_samples_apart(train, packing):
+    gpu = "launch.device=gpu launch.processes=1 train.precision=bf16 checkpoint.enabled=false"
+    run = train(f"{write_chats()} {QWEN2} {gpu} data.packing={packing}")
+    assert [event["status"] for event in run.events("patch") if event["id"] == "whole_rows"] == ["applied"]
     assert "cudnn_flash_jax" in run.column("impl", "kernel")
     assert_follows(run, replay(run), 0.02)
 

@@ -18,6 +18,7 @@ pytestmark = [
 
 GPU = "launch.device=gpu launch.processes=1"
 BF16 = f"{GPU} train.precision=bf16 checkpoint.enabled=false eval.steps=0"
+FLASH = "train.precision=bf16 attention_backend=flash"
 EXPERTS = {"moe_route", "moe_plan", "moe_permute", "moe_unpermute"}
 ROUTED = EXPERTS | {"moe_experts"}
 SCAN = {"causal_conv1d", "mamba2_scan"}
@@ -81,13 +82,14 @@ def test_deterministic_runs_give_the_same_bits_also_across_a_resume(train, model
 @pytest.mark.parametrize(
     ("settings", "kernel", "tolerance"),
     [
-        ("train.precision=bf16", "flash-varlen", 0.03),
-        ("train.precision=bf16 lora.rank=4", "flash-varlen", 0.03),
-        (f"{plain('qwen3_moe')} train.precision=bf16 lora.rank=4", "flash-varlen", 0.05),
+        (FLASH, "flash-varlen", 0.03),
+        (f"{FLASH} lora.rank=4", "flash-varlen", 0.03),
+        (f"{plain('qwen3_moe')} {FLASH} lora.rank=4", "flash-varlen", 0.05),
+        ("train.precision=bf16 attention_backend=fused", "attention", 0.03),
         ("lora.rank=4", "attention", 1e-4),
         (plain("qwen3_5"), "gated_delta_rule", 1e-3),
     ],
-    ids=["flash", "flash-lora", "experts-lora", "triton-lora", "delta-net"],
+    ids=["flash", "flash-lora", "experts-lora", "triton", "triton-lora", "delta-net"],
 )
 def test_packed_samples_stay_apart(train, settings, kernel, tolerance):
     run = train(f"{write_chats()} {GPU} {settings}")

@@ -69,6 +69,7 @@ METHODS = {
     "recompute-full": "train.recompute=full launch.processes=2",
     "recompute-selective": "train.recompute=selective optimizer.implementation=foreach",
     "recompute-joined": "train.recompute=full model.qkv_bias=false",
+    "selective-joined": "train.recompute=selective model.qkv_bias=false",
     "one-micro-batch": "train.micro_batch_size=8",
 }
 COSTLY = {
@@ -93,7 +94,7 @@ def test_triton_kernels_follow_the_curve_under_the_interpreter(train, layout, mo
     assert_follows(run, replay(run))
     ran = {event["op"] for event in run.events("kernel") if event["impl"] == "triton"}
     # A zero-bubble schedule keeps TorchTitan's feed-forward block.
-    own = ["rope"] if layout else ["swiglu", "split_qkv_rope", "accumulate_embedding_grad"]
+    own = ["rope"] if layout else ["add_rms_norm", "swiglu", "split_qkv_rope", "accumulate_embedding_grad"]
     assert ran == {"rms_norm", "linear_cross_entropy_into", *own}
 
 

@@ -31,24 +31,33 @@ _FREE_LINKS = {"link_gb_s": math.inf, "network_gb_s": math.inf, "link_latency_us
 
 
 def measured(job: Job, backend: Backend) -> Job:
-    """The job at its layers' real pace. A few layers and twice as many tell the layers from the two ends."""
+    """The job at its layers' real pace."""
+    few, more = cuts_of(job)
+    short, long = (seconds_of(cut, backend) for cut in (few, more))
+    if min(pace := pace_of(job, short, long)) <= 0:
+        for cut in (few, more):
+            _file(cut, backend).unlink()
+        raise PrimusError(
+            f"--measure: steps of {short:.3g} s with {few.experiment.model.num_layers} layers and {long:.3g} s with "
+            f"{more.experiment.model.num_layers} do not tell a layer's time. "
+            "Try again with the GPU idle, or with a larger train.micro_batch_size."
+        )
+    return replace(job, pace=pace)
+
+
+def cuts_of(job: Job) -> tuple[Job, Job]:
+    """A few layers and twice as many, which tell the layers from the two ends."""
     model = job.experiment.model
     period = math.lcm(len(model.mixers), model.moe.every if model.moe else 1)
     dense, few = model.moe.dense_layers if model.moe else 0, max(period, 2)
-    cuts = [_cut(job, dense + few), _cut(job, dense + 2 * few)]
-    short, long = (_seconds(cut, backend) for cut in cuts)
-    # A projected time is linear in the two paces, so each cut gives one equation.
-    (rest, a, b), (rest_long, c, d) = map(_terms, cuts)
+    return _cut(job, dense + few), _cut(job, dense + 2 * few)
+
+
+def pace_of(job: Job, short: float, long: float) -> Pace:
+    """From the seconds of a step of each cut. A projected time is linear in the two paces."""
+    (rest, a, b), (rest_long, c, d) = map(_terms, cuts_of(job))
     layers = (d * (short - rest) - b * (long - rest_long)) / (a * d - b * c)
-    ends = (short - rest - a * layers) / b
-    if min(layers, ends) <= 0:
-        for cut in cuts:
-            _file(cut, backend).unlink()
-        raise PrimusError(
-            f"--measure: steps of {short:.3g} s with {dense + few} layers and {long:.3g} s with {dense + 2 * few} do "
-            "not tell a layer's time. Try again with the GPU idle, or with a larger train.micro_batch_size."
-        )
-    return replace(job, pace=Pace(layers, ends))
+    return Pace(layers, (short - rest - a * layers) / b)
 
 
 def _terms(cut: Job) -> tuple[float, float, float]:
@@ -111,7 +120,7 @@ def _file(cut: Job, backend: Backend) -> Path:
     )
 
 
-def _seconds(cut: Job, backend: Backend) -> float:
+def seconds_of(cut: Job, backend: Backend) -> float:
     file = _file(cut, backend)
     if not file.exists():
         found = {"version": _FORMAT_VERSION, "card": cut.hardware.card, "step_seconds": _run(cut, backend)}

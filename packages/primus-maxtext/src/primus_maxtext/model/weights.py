@@ -1,6 +1,7 @@
 """Giving MaxText's sharded parameters their first values."""
 
 import zlib
+from functools import cache
 from typing import Any
 
 import jax
@@ -42,10 +43,13 @@ def _filled(old: jax.Array, parameter: Parameter, weights: Weights) -> jax.Array
 
 def _drawn(old: jax.Array, path: str, experiment: Experiment) -> jax.Array:
     # MaxText's own spread ignores init_std, and its embedding's spread of 1 is far too wide to tie.
-    def draw() -> jax.Array:
-        key = jax.random.key(experiment.train.seed, impl="threefry2x32")
-        key = jax.random.fold_in(key, zlib.crc32(path.encode()))
-        return experiment.model.init_std * jax.random.normal(key, old.shape, old.dtype)
-
-    drawn: jax.Array = jax.jit(draw, out_shardings=old.sharding)()
+    key = jax.random.key(experiment.train.seed, impl="threefry2x32")
+    draw = _drawing(old.shape, old.dtype, old.sharding, experiment.model.init_std)
+    drawn: jax.Array = draw(jax.random.fold_in(key, zlib.crc32(path.encode())))
     return drawn
+
+
+@cache
+def _drawing(shape: tuple[int, ...], dtype: Any, sharding: Any, spread: float) -> Any:
+    """Compiled once for each shape, however many layers have it."""
+    return jax.jit(lambda key: spread * jax.random.normal(key, shape, dtype), out_shardings=sharding)

@@ -9,7 +9,7 @@ from torchtitan.models.qwen3.model.model import Attention
 
 from primus_core.backend import Model
 from primus_kernels import attention, rope, split_qkv_rope
-from primus_titan.model.joined import joined_linear
+from primus_titan.model.joined import summed_linear
 from primus_titan.model.shards import Impl, local
 from primus_titan.model.sums import Sums
 
@@ -97,7 +97,7 @@ class JoinedAttention(TunedAttention):
         if positions is None:
             positions = torch.arange(x.size(1), device=x.device)[None]
         q, k, v = split_qkv_rope(
-            joined_linear(x, *weights, groups=self.n_kv_heads, sums=self.sums),
+            summed_linear(x, *weights, groups=self.n_kv_heads, sums=self.sums),
             positions.expand(
                 len(x), -1
             ).T,  # the kernel takes the rows for the sequence, which changes nothing
@@ -109,4 +109,4 @@ class JoinedAttention(TunedAttention):
             eps=self.description.norm_eps,
             impl=self.impl,
         )
-        return joined_linear(self._mixed(q, k, v, offsets), self.wo.weight, sums=self.sums)
+        return summed_linear(self._mixed(q, k, v, offsets), self.wo.weight, sums=self.sums)

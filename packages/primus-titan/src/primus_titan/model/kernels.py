@@ -17,7 +17,8 @@ from primus_titan.model.attention import JoinedAttention, TunedAttention, can_jo
 from primus_titan.model.decoder import Decoder
 from primus_titan.model.experts import Mixture
 from primus_titan.model.fp8 import use_fp8
-from primus_titan.model.joined import joined_linear
+from primus_titan.model.joined import paired_linear, summed_linear
+from primus_titan.model.residual import AddingNorm, FusedBlock
 from primus_titan.model.shards import Impl, local
 from primus_titan.model.sums import SummedEmbedding, Sums
 from primus_titan.model.tuned_experts import TunedExperts, TunedMixture
@@ -37,9 +38,11 @@ class TunedFeedForward(FeedForward):
     sums: Sums | None
 
     def forward(self, x: Tensor) -> Any:
-        both = joined_linear(local(x), local(self.w1.weight), local(self.w3.weight), sums=self.sums)
-        inner = swiglu(both, impl=self.impl)
-        return joined_linear(inner, self.w2.weight, sums=self.sums) if self.sums else self.w2(inner)
+        x, gate, up = local(x), local(self.w1.weight), local(self.w3.weight)
+        if not self.sums:
+            return self.w2(swiglu(paired_linear(x, gate, up), impl=self.impl))
+        inner = swiglu(summed_linear(x, gate, up, sums=self.sums), impl=self.impl)
+        return summed_linear(inner, self.w2.weight, sums=self.sums)
 
 
 class KernelConverter:
@@ -64,6 +67,11 @@ class KernelConverter:
         for module in model.modules():
             if tuned := self._tuned.get(type(module)):
                 module.__class__, module.impl, module.sums = tuned, self._impl, self._sums
+        # A recomputed layer would keep both tensors of its input.
+        if self._sums and self._run.experiment.train.recompute == "none":
+            model.norm.__class__ = AddingNorm
+            for layer in model.layers.values():
+                layer.__class__ = FusedBlock
         if self._run.plan.precision == "fp8":
             use_fp8(self._run, model, self._impl)
 

@@ -17,6 +17,8 @@ class Sums:
 
     def __init__(self) -> None:
         self.last = False
+        self.joined: dict[int, Tensor] = {}
+        """This step's joined weights, by the identity of their first part."""
         self._totals: dict[tuple[str, int], Tensor] = {}
 
     def total(self, use: str, *weights: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torchtitan.components.dataloader import BaseDataLoader
 from torchtitan.components.loss import IGNORE_INDEX
@@ -13,6 +14,15 @@ from torchtitan.components.loss import IGNORE_INDEX
 from primus_core.training import Batch, Run
 
 type Inputs = tuple[dict[str, Tensor], Tensor]
+
+
+class _Pinned(Tensor):
+    """TorchTitan moves each micro-batch with a plain `to`, which would wait for the GPU to finish the last."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def to(self, device: torch.device) -> Tensor:  # type: ignore[override]
+        return self.as_subclass(Tensor).to(device, non_blocking=True)
 
 
 class Loader(BaseDataLoader):
@@ -40,10 +50,14 @@ class Loader(BaseDataLoader):
 
     def _inputs(self, batches: Iterator[Batch]) -> Iterator[Inputs]:
         for group in batched(batches, self._joined):
-            inputs = {"input": torch.from_numpy(np.concatenate([batch.tokens for batch in group]))}
+            inputs = {"input": self._tensor(np.concatenate([batch.tokens for batch in group]))}
             if group[0].segments is not None:
-                inputs["positions"] = torch.from_numpy(np.concatenate([batch.positions for batch in group]))
+                inputs["positions"] = self._tensor(np.concatenate([batch.positions for batch in group]))
             labels = np.concatenate(
                 [np.where(batch.loss_mask, batch.targets, IGNORE_INDEX) for batch in group]
             )
-            yield inputs, torch.from_numpy(labels)
+            yield inputs, self._tensor(labels)
+
+    def _tensor(self, values: NDArray[Any]) -> Tensor:
+        tensor = torch.from_numpy(values)
+        return tensor.pin_memory().as_subclass(_Pinned) if self._run.plan.machine.device == "gpu" else tensor

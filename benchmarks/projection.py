@@ -1,0 +1,125 @@
+"""Projected memory and step time against real runs on one GPU. Prints the tables of docs/projection.md.
+
+uv run benchmarks/projection.py [--run]
+
+Without `--run` it needs no GPU, and takes the measurements from results/projection.json.
+"""
+
+import argparse
+import json
+import statistics
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+from runs import WORKLOADS, train
+
+from primus_core import load_experiment
+from primus_core.backend.registry import require_backend
+from primus_core.projection.hardware import hardware_for_card
+from primus_core.projection.job import Job
+from primus_core.projection.measure import cuts_of, pace_of, seconds_of
+from primus_core.projection.memory import rank_memory
+from primus_core.projection.performance import project_step
+
+RESULTS = Path(__file__).with_name("results") / "projection.json"
+WARMUP_STEPS = 2
+WHOLE = {
+    "Llama 3.2 1B": ("dense", ""),
+    "Llama 3.2 1B, full recompute": ("dense", "train.recompute=full"),
+    "Llama 3.2 1B, LoRA": ("dense", "lora.rank=16 model.init=portable"),
+    "Llama 3.2 1B, FP8": ("dense", "train.precision=fp8"),
+    "Llama 3.1 8B, 8 layers": ("wide", ""),
+    "Qwen3-30B-A3B, 4 layers": ("moe", ""),
+    "Qwen3.5-35B-A3B, 4 layers, 64 experts": ("hybrid", ""),
+    "Mamba2 370M": ("dense", "model=mamba2_370M"),
+}
+# The rank that runs, the nodes of eight GPUs, and the layout.
+RANKS = {
+    "Llama 3.3 70B, tensor 8, pipeline 4, first stage": (
+        0,
+        8,
+        "model=llama3.3_70B parallel.tensor=8 parallel.pipeline=4 train.global_batch_size=10",
+    ),
+    "Llama 3.1 8B, pipeline 4, last stage": (
+        7,
+        1,
+        "model=llama3.1_8B parallel.pipeline=4 train.global_batch_size=8",
+    ),
+    "Qwen3-30B-A3B, expert 16, pipeline 2, first stage": (
+        0,
+        4,
+        "model=qwen3_30B_A3B model.moe.force_balance=true parallel.expert=16 parallel.pipeline=2 "
+        "train.global_batch_size=48",
+    ),
+    "Llama 3.1 8B, FSDP 8": (0, 1, "model=llama3.1_8B parallel.shard=weights"),
+}
+
+
+def settings(name):
+    """The workload's file, and the overrides that make it this run."""
+    if name in WHOLE:
+        workload, overrides = WHOLE[name]
+        return WORKLOADS / f"{workload}.yaml", [*overrides.split(), "train.steps=5"]
+    rank, nodes, layout = RANKS[name]
+    cluster = f"launch.nodes={nodes} launch.processes=8 launch.only_rank={rank} train.micro_batch_size=1"
+    return WORKLOADS / "dense.yaml", f"{layout} {cluster} train.steps=2".split()
+
+
+def job_of(name, card):
+    experiment = load_experiment(*settings(name), backend="megatron")
+    return Job.of(experiment, experiment.launch.nodes * experiment.launch.processes, hardware_for_card(card))
+
+
+def figures(events):
+    steps = events["step"]
+    found = {"card": events["run_started"][0]["hardware"]["name"], "peak_bytes": steps[-1]["peak_memory"]}
+    timed = [step["seconds"] for step in steps[WARMUP_STEPS:]]
+    return found | ({"seconds": statistics.median(timed)} if timed else {})
+
+
+def run(name):
+    file, overrides = settings(name)
+    with tempfile.TemporaryDirectory() as scratch:
+        found = figures(train(file, Path(scratch, "run"), *overrides))
+    if name in WHOLE:
+        cuts = cuts_of(job_of(name, found["card"]))
+        found["cut_seconds"] = [seconds_of(cut, require_backend("megatron")) for cut in cuts]
+    return found
+
+
+def errors(name, found):
+    """Of the peak, of the roofline's step, and of the step with `--measure`. None where it was not timed."""
+    job = job_of(name, found["card"])
+    stage = (job.experiment.launch.only_rank or 0) * len(job.ranks) // job.layout.world_size
+    memory = rank_memory(job, stage).total / found["peak_bytes"] - 1
+    if name in RANKS:
+        return memory, None, None
+    paced = replace(job, pace=pace_of(job, *found["cut_seconds"]))
+    return memory, *(project_step(each).total / found["seconds"] - 1 for each in (job, paced))
+
+
+def table(results):
+    lines = [
+        "| Run | Peak GiB | Projected | Step, ms | Projected | With `--measure` |",
+        "|---|--:|--:|--:|--:|--:|",
+    ]
+    for name, found in results.items():
+        memory, roofline, paced = ("" if error is None else f"{error:+.1%}" for error in errors(name, found))
+        step = f"{found['seconds'] * 1e3:,.0f}" if name in WHOLE else ""
+        lines.append(
+            f"| {name} | {found['peak_bytes'] / 2**30:.1f} | {memory} | {step} | {roofline} | {paced} |"
+        )
+    return "\n".join(lines)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--run", action="store_true", help="measure again on this GPU, and rewrite that file")
+    if parser.parse_args().run:
+        RESULTS.write_text(json.dumps({name: run(name) for name in (*WHOLE, *RANKS)}, indent=1) + "\n")
+    print(table(json.loads(RESULTS.read_text())))
+
+
+if __name__ == "__main__":
+    main()
