@@ -25,7 +25,7 @@ from primus_core.projection.roofline import Pace
 from primus_core.run.events import read_events
 
 _FORMAT_VERSION = 1
-_WARMUP_STEPS, _TIMED_STEPS = 3, 7
+_WARMUP_STEPS, _TIMED_STEPS = 2, 5
 _MICRO_BATCHES = 4
 _FREE_LINKS = {"link_gb_s": math.inf, "network_gb_s": math.inf, "link_latency_us": 0, "network_latency_us": 0}
 
