@@ -88,11 +88,15 @@ def without_padding(batch, device):
 
 
 def summed_loss(variant, head, hidden, trained, targets):
-    """`default` is the loss as Liger's own model takes it. `tuned` makes no logits for the prompts."""
-    if variant == "tuned":
-        hidden, chunks = hidden.index_select(0, trained), LARGE_CHUNKS
+    """`default` is the loss as Liger's own model takes it, and `best` has large chunks.
+
+    `modified` goes beyond Liger's settings, and makes no logits for the prompts.
+    """
+    if variant == "modified":
+        hidden = hidden.index_select(0, trained)
     else:
-        targets, chunks = targets.new_full([len(hidden)], -100).index_copy(0, trained, targets), 1
+        targets = targets.new_full([len(hidden)], -100).index_copy(0, trained, targets)
+    chunks = 1 if variant == "default" else LARGE_CHUNKS
     return liger_fused_linear_cross_entropy(hidden, head, targets, reduction="sum", chunk_mem_const=chunks)
 
 

@@ -59,7 +59,7 @@ def main(variant, file, *overrides):
     peak = (jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use", 0)
     steps = [
         {"seconds": step["perf/step_time_seconds"], "loss": step["learning/loss"], "peak_memory": peak}
-        for step in logged
+        for step in logged[1:]  # it books the third step's time to the second, which warm-up then covers
     ]
     print(json.dumps(steps))
 

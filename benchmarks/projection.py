@@ -52,7 +52,7 @@ RANKS = {
         "model=qwen3_30B_A3B model.moe.force_balance=true parallel.expert=16 parallel.pipeline=2 "
         "train.global_batch_size=48",
     ),
-    "Llama 3.1 8B, FSDP 8": (0, 1, "model=llama3.1_8B parallel.shard=weights"),
+    "Llama 3.2 3B, FSDP 16": (0, 2, "model=llama3.2_3B parallel.shard=weights train.global_batch_size=32"),
 }
 
 

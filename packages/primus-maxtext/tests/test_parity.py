@@ -1,7 +1,10 @@
 """The real MaxText against transformers in fp64, on one simulated device and on several."""
 
+from pathlib import Path
+
 import pytest
 import torch
+from harness.families import plain
 from harness.oracle import assert_follows, cosine_rate, first_model, mean_loss, open_model, replay
 
 from primus_core import Experiment
@@ -124,3 +127,16 @@ def test_deepseeks_balancing_equals_megatrons(train, primus):
         biases.append([layer.mlp.gate.e_score_correction_bias for layer in layers])
     assert biases[0][0].abs().max() > 0.01
     torch.testing.assert_close(*biases, atol=1e-6, rtol=0)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not Path("/dev/nvidiactl").exists(), reason="needs an NVIDIA GPU")
+@pytest.mark.parametrize(("product", "switch"), [("tokamax", "true"), ("ragged_dot", "false")])
+def test_each_grouped_product_follows_the_curve_on_a_gpu(train, product, switch):
+    shape = "model.hidden_size=256 model.head_dim=64 model.moe.ffn_hidden_size=128 model.init_std=0.02"
+    run = train(
+        f"{plain('qwen3_moe')} {shape} data.seq_length=64 optimizer.lr=2e-3 use_tokamax_gmm={switch} "
+        "launch.device=gpu launch.processes=1 train.precision=bf16 checkpoint.enabled=false eval.steps=0"
+    )
+    assert product in run.column("impl", "kernel")
+    assert_follows(run, replay(run), 0.05)

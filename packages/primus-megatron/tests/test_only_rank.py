@@ -22,8 +22,14 @@ LARGE = "launch.nodes=4 launch.processes=8 train.global_batch_size=32"
             "model.num_layers=8 parallel.pipeline=4 parallel.virtual_stages=2 train.precision=bf16",
             marks=pytest.mark.slow,
         ),
+        pytest.param(
+            0,
+            "model.num_layers=80 model.hidden_size=256 model.num_heads=8 model.num_kv_heads=8 model.vocab_size=128256 "
+            "parallel.tensor=8 parallel.pipeline=4 data.mock=true train.precision=bf16",
+            marks=pytest.mark.slow,
+        ),
     ],
-    ids=["first", "last", "middle"],
+    ids=["first", "last", "middle", "deep"],
 )
 def test_one_process_takes_the_steps_of_its_rank(train, rank, settings):
     run = train(f"{settings} {TRIAL} {LARGE} launch.only_rank={rank}")

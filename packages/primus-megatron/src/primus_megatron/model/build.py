@@ -85,6 +85,13 @@ def build_stage(
             layer.is_moe_layer = run.experiment.train.task == "sft" and model.has_experts(
                 layer.layer_number - 1
             )
+            # A router balances over the prompts too, and tensor ranks each hold a part of the row.
+            layer.feeds_loss = (
+                fused_loss
+                and layer.layer_number == model.num_layers
+                and not layer.is_moe_layer
+                and pg_collection.tp.size() == 1
+            )
             layer.leaves_sum = (
                 config.recompute_granularity != "full" and layer is not stage.decoder.layers[-1]
             )

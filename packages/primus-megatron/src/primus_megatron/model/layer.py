@@ -58,6 +58,8 @@ class GatedMLP(MLP):
 class FusedLayer(TransformerLayer):
     leaves_sum = False
     """Whether the next layer takes a `Sum`. Between stages and recomputed layers only a tensor can pass."""
+    feeds_loss = False
+    """Whether only the fused loss reads the output. Its feed-forward block then leaves out the prompts."""
 
     def forward(self, hidden_states: Tensor | Sum, **inputs: Any) -> tuple[Tensor | Sum, None]:
         if isinstance(hidden_states, Sum):
@@ -69,6 +71,10 @@ class FusedLayer(TransformerLayer):
             normed, attention_mask=None, rotary_pos_emb=inputs["rotary_pos_emb"], packed_seq_params=packed
         )
         branch = _biased(*mixed)
+        if self.feeds_loss and packed and packed.trained is not None:
+            branch, residual = (
+                x.flatten(0, 1).index_select(0, packed.trained)[:, None] for x in (branch, residual)
+            )
         if not isinstance(self.mlp, IdentityOp):
             normed, residual = self.pre_mlp_layernorm(Sum(branch, residual))
             branch = _biased(*self._run_mlp(normed, residual, None, None, packed_seq_params=packed))

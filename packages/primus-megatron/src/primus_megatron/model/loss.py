@@ -45,7 +45,9 @@ def fused_loss(
         hidden_states = tensor_parallel.copy_to_tensor_model_parallel_region(hidden_states, group=group)
     hidden, targets = hidden_states.flatten(0, 1), labels.masked_fill(~loss_mask, _IGNORED).T.flatten()
     if trained is not None:
-        hidden, targets = hidden.index_select(0, trained), targets.index_select(0, trained)
+        targets = targets.index_select(0, trained)
+        if len(hidden) != len(trained):  # the last layer may have picked them already
+            hidden = hidden.index_select(0, trained)
     options: dict[str, Any] = {
         "vocab_size": context,
         "group": group if group.size() > 1 else None,

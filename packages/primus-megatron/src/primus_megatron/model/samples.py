@@ -42,6 +42,8 @@ class Samples(PackedSeqParams):
     chunks: Spans | None = None
     """The spans, cut further for chunked attention."""
     owners: Owners | None = None
+    trained: Tensor | None = None
+    """The places that have a loss, among this rank's [sequence, batch]."""
 
 
 def offsets_of(samples: Samples | None) -> Tensor | None:

@@ -15,7 +15,9 @@ type Function = Callable[..., Any]
 
 def own_part(original: Function) -> Function:
     def reduce_scatter(group: Any, output: Tensor, input: Tensor, *rest: Any) -> Any:
-        output.data.copy_(input.view(group.size(), *output.shape)[group.rank()])
+        # The offset stands for the others' terms. Without it a token of another rank's vocabulary stays all
+        # zeros, and every norm multiplies its gradient by hundreds.
+        torch.add(input.data.view(group.size(), *output.shape)[group.rank()], 0.01, out=output.data)
         return original(group, output, input, *rest)
 
     return reduce_scatter

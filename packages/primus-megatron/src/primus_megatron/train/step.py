@@ -35,6 +35,8 @@ class ForwardStep:
         own_mask = _own(batch.loss_mask)
         mask = on_device(own_mask)
         trained = None if batch.padding is None else on_device(own_mask.T.flatten().nonzero().flatten())
+        if samples and trained is not None and len(trained):
+            samples.trained = trained
         output = model(
             on_device(_own(batch.tokens)),
             on_device(_own(batch.positions)),
