@@ -17,7 +17,7 @@ class _Settings(NamedTuple):
     per_thread: int
 
 
-_SETTINGS = {"default": _Settings(2**30, 32768, 32), "interpreter": _Settings(2**26, 512, 32)}
+_SETTINGS = {"default": _Settings(2**29, 32768, 32), "interpreter": _Settings(2**26, 512, 32)}
 
 
 class Gradients(NamedTuple):
@@ -55,10 +55,7 @@ def token_losses(
     rows = _launch_rows if triton else reference.cross_entropy_rows
 
     stride = cdiv(width, 64) * 64  # aligned rows, whatever the vocabulary
-    budget = chip_of(hidden).select(_SETTINGS).chunk_bytes
-    if gradients.accumulate:  # a trainer's, whose peak this sets. That costs about 1% of the loss's time
-        budget //= 2
-    size = _chunk_size(tokens, stride * hidden.element_size(), budget)
+    size = _chunk_size(tokens, stride * hidden.element_size(), chip_of(hidden).select(_SETTINGS).chunk_bytes)
     buffer = hidden.new_empty((min(size, tokens), stride))
     logsumexp, picked = (hidden.new_empty(tokens, dtype=torch.float32) for _ in range(2))
     if tokens == 0 and gradients.weight is not None and not gradients.accumulate:

@@ -20,7 +20,7 @@ def linear_cross_entropy(
     reduction: Literal["mean", "sum", "none"] = "mean",
     impl: Impl = "auto",
 ) -> Tensor:
-    """Return the fp32 `cross_entropy(hidden @ weight.T, target)`, holding about 1 GiB of logits at a time.
+    """Return the fp32 `cross_entropy(hidden @ weight.T, target)`, holding 512 MiB of logits at a time.
 
     `hidden` is [..., width], `weight` [vocabulary, width] and `target` [...]. With "mean" and "sum" the
     gradients are computed along with the loss; "none" computes the logits again in the backward. The mean
@@ -63,8 +63,6 @@ def linear_cross_entropy_into(
     impl: Impl = "auto",
 ) -> tuple[Tensor, Tensor | None]:
     """`linear_cross_entropy` for a trainer that keeps its own fp32 gradients. It builds no autograd graph.
-
-    It holds 512 MiB of logits at a time.
 
     Args:
         hidden, weight, target, ignore_index: as for `linear_cross_entropy`.
