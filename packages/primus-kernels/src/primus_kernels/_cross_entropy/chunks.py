@@ -56,14 +56,15 @@ def token_losses(
 
     stride = cdiv(width, 64) * 64  # aligned rows, whatever the vocabulary
     size = _chunk_size(tokens, stride * hidden.element_size(), chip_of(hidden).select(_SETTINGS).chunk_bytes)
-    buffer = hidden.new_empty((min(size, tokens), stride))
+    buffer, parts = hidden.new_empty((min(size, tokens), stride)), _aligned_parts(width)
     logsumexp, picked = (hidden.new_empty(tokens, dtype=torch.float32) for _ in range(2))
     if tokens == 0 and gradients.weight is not None and not gradients.accumulate:
         gradients.weight.zero_()
     for start in range(0, tokens, size):
         chunk = slice(start, start + size)
         padded = buffer[: min(size, tokens - start)]
-        logits = torch.mm(hidden[chunk], weight.t(), out=padded[:, :width])
+        for part in parts:
+            torch.mm(hidden[chunk], weight[part].t(), out=padded[:, part])
         arguments = (
             padded,
             target[chunk],
@@ -78,12 +79,23 @@ def token_losses(
             _combine_ranks(logsumexp[chunk], picked[chunk], group)
             if wanted:
                 rows(*arguments, statistics=False, gradient=True)
-        if gradients.hidden is not None:
-            gradients.hidden[chunk].addmm_(logits, weight, beta=0, alpha=gradients.scale)
-        if gradients.weight is not None:
-            beta = 1.0 if start or gradients.accumulate else 0.0
-            add_product(gradients.weight, logits.t(), hidden[chunk], alpha=gradients.scale, beta=beta)
+        for done, part in enumerate(parts):
+            dlogits, scale = padded[:, part], gradients.scale
+            if gradients.hidden is not None:
+                gradients.hidden[chunk].addmm_(dlogits, weight[part], beta=min(done, 1), alpha=scale)
+            if gradients.weight is not None:
+                beta = 1.0 if start or gradients.accumulate else 0.0
+                add_product(gradients.weight[part], dlogits.t(), hidden[chunk], alpha=scale, beta=beta)
     return torch.where(counted, logsumexp - picked, torch.where(kept, torch.nan, 0.0))
+
+
+def _aligned_parts(width: int) -> list[slice]:
+    """cuBLAS is several times slower on a size that is no multiple of 8, so the odd end goes apart.
+
+    It comes first, so that the large part of the hidden states' gradient is rounded only once.
+    """
+    body = width // 64 * 64
+    return [slice(body, width), slice(0, body)] if body and width % 8 else [slice(0, width)]
 
 
 def _chunk_size(tokens: int, row_bytes: int, budget: int) -> int:
