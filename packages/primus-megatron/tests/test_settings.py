@@ -135,3 +135,9 @@ def test_patches_can_be_left_out(train, primus, monkeypatch):
     listed = primus("patches small.yaml --json", "megatron").json()
     assert applied == {each["id"] for each in listed if each["applies"]}
     assert all(each["required"] for each in listed if each["applies"])
+
+
+@pytest.mark.e2e
+@pytest.mark.slow
+def test_a_cpu_run_ignores_how_torch_is_told_to_look_for_gpus(cli):
+    cli("train backend=megatron launch.device=cpu train.steps=1", PYTORCH_NVML_BASED_CUDA_CHECK=1).ends()

@@ -154,7 +154,7 @@ class CausalAttention(torch.nn.Module):
         takes = cuda.can_use_flash_attention(
             cuda.SDPAParams(q, k, v, None, 0.0, True, q.size(1) != k.size(1))
         )
-        # PyTorch's predates Hopper's matrix instructions, and takes almost twice as long as ours there.
+        # PyTorch's predates Hopper's matrix instructions, and takes at least half as long again as ours there.
         hopper = not torch.version.hip and torch.cuda.get_device_capability(q.device)[0] == 9
         ours = self.config.deterministic_mode or (hopper and kernel_impl() != "reference")
         allowed = os.environ["NVTE_FLASH_ATTN"] != "0" and (asked == "flash" or not ours)

@@ -58,7 +58,7 @@ def _constant(value: Any) -> Callable[[Function], Function]:
     return lambda original: lambda *args, **kwargs: value
 
 
-nothing, zero, one = _constant(None), _constant(0), _constant(1)
+nothing, no, zero, one = _constant(None), _constant(False), _constant(0), _constant(1)
 current_device, stream, no_context = _constant(_CPU), _constant(_STREAM), _constant(nullcontext())
 
 

@@ -15,6 +15,7 @@ CPU_TARGETS = (
     *_each("torch:", "Tensor.record_stream", "nothing"),
     *_each("torch.cuda:", "current_device", "current_device"),
     *_each("torch.cuda:", "device_count", "one"),
+    *_each("torch.cuda:", "is_available", "no"),  # PYTORCH_NVML_BASED_CUDA_CHECK has it ask for that count
     *_each(
         "torch.cuda:", "set_device synchronize empty_cache reset_peak_memory_stats manual_seed_all", "nothing"
     ),
