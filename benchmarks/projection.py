@@ -18,7 +18,7 @@ from primus_core import load_experiment
 from primus_core.backend.registry import require_backend
 from primus_core.projection.hardware import hardware_for_card
 from primus_core.projection.job import Job
-from primus_core.projection.measure import cuts_of, pace_of, seconds_of
+from primus_core.projection.measure import pace_of, time_cuts
 from primus_core.projection.memory import rank_memory
 from primus_core.projection.performance import project_step
 
@@ -73,9 +73,10 @@ def job_of(name, card):
 
 def figures(events):
     steps = events["step"]
-    found = {"card": events["run_started"][0]["hardware"]["name"], "peak_bytes": steps[-1]["peak_memory"]}
+    card, peak = events["run_started"][0]["hardware"]["name"], steps[-1]["peak_memory"] / 2**30
+    found = {"card": card, "peak_gib": round(peak, 2)}
     timed = [step["seconds"] for step in steps[WARMUP_STEPS:]]
-    return found | ({"seconds": statistics.median(timed)} if timed else {})
+    return found | ({"seconds": round(statistics.median(timed), 3)} if timed else {})
 
 
 def run(name):
@@ -83,8 +84,8 @@ def run(name):
     with tempfile.TemporaryDirectory() as scratch:
         found = figures(train(file, Path(scratch, "run"), *overrides))
     if name in WHOLE:
-        cuts = cuts_of(job_of(name, found["card"]))
-        found["cut_seconds"] = [seconds_of(cut, require_backend("megatron")) for cut in cuts]
+        cuts = time_cuts(job_of(name, found["card"]), require_backend("megatron"))
+        found["cuts"] = {layers: round(seconds, 4) for layers, seconds in cuts.items()}
     return found
 
 
@@ -92,10 +93,11 @@ def errors(name, found):
     """Of the peak, of the roofline's step, and of the step with `--measure`. None where it was not timed."""
     job = job_of(name, found["card"])
     stage = (job.experiment.launch.only_rank or 0) * len(job.ranks) // job.layout.world_size
-    memory = rank_memory(job, stage).total / found["peak_bytes"] - 1
+    memory = rank_memory(job, stage).total / 2**30 / found["peak_gib"] - 1
     if name in RANKS:
         return memory, None, None
-    paced = replace(job, pace=pace_of(job, *found["cut_seconds"]))
+    cuts = {int(layers): seconds for layers, seconds in found["cuts"].items()}
+    paced = replace(job, pace=pace_of(job, cuts))
     return memory, *(project_step(each).total / found["seconds"] - 1 for each in (job, paced))
 
 
@@ -107,9 +109,7 @@ def table(results):
     for name, found in results.items():
         memory, roofline, paced = ("" if error is None else f"{error:+.1%}" for error in errors(name, found))
         step = f"{found['seconds'] * 1e3:,.0f}" if name in WHOLE else ""
-        lines.append(
-            f"| {name} | {found['peak_bytes'] / 2**30:.1f} | {memory} | {step} | {roofline} | {paced} |"
-        )
+        lines.append(f"| {name} | {found['peak_gib']:.1f} | {memory} | {step} | {roofline} | {paced} |")
     return "\n".join(lines)
 
 

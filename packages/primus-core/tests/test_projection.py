@@ -1,6 +1,7 @@
 """`primus project memory`, `performance` and `search`, and the advice that `train` gives."""
 
 import itertools
+import json
 import runpy
 import shlex
 import subprocess
@@ -124,7 +125,7 @@ def test_a_step_adds_up_and_virtual_stages_shrink_its_bubble(project):
 
 
 def test_with_free_memory_and_no_losses_a_step_is_its_flops(project):
-    ideal = "matmul_efficiency: 1, attention_efficiency: 1, memory_gb_s: 1e12, bf16_tflops: 1"
+    ideal = "matmul_efficiency: 1, attention_efficiency: 1, recurrence_share: 1, memory_gb_s: 1e12, bf16_tflops: 1"
     Path("ideal.yaml").write_text(f"{{version: 1, base: h100, memory_gib: 1e6, {ideal}}}")
     for model in ("llama3.1_8B", "deepseek_v3", "qwen3_5_35B_A3B"):
         assert project(f"performance --model {model} --hardware ideal.yaml")["mfu"] == pytest.approx(
@@ -145,6 +146,20 @@ def test_collectives_use_the_slowest_link_that_they_cross():
 def test_the_manual_has_the_comparison_with_published_figures(workdir):
     table = runpy.run_path(ROOT / "benchmarks/published.py")["table"]()
     assert table in (ROOT / "docs/projection.md").read_text()
+
+
+def test_the_manual_has_the_comparison_with_runs_on_a_gpu(workdir, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    benchmark = runpy.run_path(ROOT / "benchmarks/projection.py")
+    results = json.loads(benchmark["RESULTS"].read_text())
+    assert benchmark["table"](results) in (ROOT / "docs/projection.md").read_text()
+    assert max(abs(benchmark["errors"](*each)[0]) for each in results.items()) < 0.05
+
+
+@pytest.mark.parametrize(("model", "warns"), [("mamba2_370M", True), ("llama3.2_1B", False)])
+def test_layers_too_quick_for_the_host_get_a_note(project, model, warns):
+    notes = project(f"performance --model {model} data.seq_length=4096 train.micro_batch_size=4")["notes"]
+    assert any("the host may not keep up" in note for note in notes) == warns
 
 
 @pytest.mark.parametrize("backend", ["megatron", "titan"])

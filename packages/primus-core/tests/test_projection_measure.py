@@ -1,5 +1,6 @@
 """`project performance --measure`."""
 
+import shutil
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from primus_core.projection.job import Job
 from primus_core.projection.performance import project_step
 from primus_core.projection.roofline import Pace
 
+ROOT = Path(__file__).parents[3]
 LAYOUT = ["model=deepseek_v2_lite", "parallel.pipeline=3", "parallel.expert=8", "train.global_batch_size=64"]
 
 
@@ -29,6 +31,30 @@ def test_the_two_paces_are_told_apart_and_saved(job, monkeypatch):
     assert measure.measured(job, backend).pace == pytest.approx(pace)
     monkeypatch.delattr(measure, "_run")
     assert measure.measured(job, backend).pace == pytest.approx(pace)
+
+
+@pytest.mark.parametrize(
+    ("settings", "gpus", "depths"),
+    [
+        ("model=llama3.2_3B", 1, [2, 16]),
+        ("model=llama3.2_1B parallel.pipeline=2", 2, [2, 8]),
+        ("model=qwen3_30B_A3B", 1, [2, 5]),
+        ("model=qwen3_5_35B_A3B parallel.expert=8", 8, [4, 16]),
+        ("model=llama3.2_1B model.num_layers=3", 1, [2, 4]),
+    ],
+    ids=["capped", "a stage", "what fits", "whole periods", "shallow"],
+)
+def test_the_second_cut_is_as_deep_as_it_can_be(job, monkeypatch, settings, gpus, depths):
+    monkeypatch.setattr(measure, "_run", lambda cut, backend: [1.0])
+    job = Job.of(load_experiment(None, settings.split()), gpus, job.hardware)
+    assert list(measure.time_cuts(job, require_backend("megatron"))) == depths
+
+
+def test_times_that_a_release_saved_still_serve(job, monkeypatch):
+    shutil.copytree(ROOT / "tests/released/0.1-measured", "cache/measured")
+    monkeypatch.setattr(measure, "versions", lambda backend: {"primus-core": "0.1.0"})
+    monkeypatch.delattr(measure, "_run")
+    assert measure.time_cuts(job, require_backend("megatron")) == {3: 0.3, 5: 0.5}
 
 
 def test_times_that_fall_with_depth_are_refused_and_not_kept(job, monkeypatch):

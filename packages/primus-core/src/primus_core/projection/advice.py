@@ -10,7 +10,7 @@ from primus_core.projection.job import Job
 from primus_core.projection.memory import fits, peak
 from primus_core.projection.search import Found, Space, changed, launch_size
 
-CAVEAT = "These are projections. They have been compared with one dense model on one H100."
+CAVEAT = "These are projections. They have been compared with real runs on one H100 only."
 _MOST_GPUS = 2**14
 
 

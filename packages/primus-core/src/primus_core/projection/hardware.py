@@ -35,6 +35,7 @@ class Hardware(Section):
     network_latency_us: NonNegative = 15
     matmul_efficiency: Efficiency = 0.65
     attention_efficiency: Efficiency = 0.34
+    recurrence_share: Efficiency = 0.2
     memory_efficiency: Efficiency = 0.875
     collective_efficiency: Efficiency = 0.8
 

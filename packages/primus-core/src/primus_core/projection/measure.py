@@ -1,4 +1,4 @@
-"""`--measure`: how fast the real layers run against the roofline, from two short runs of a few layers."""
+"""`--measure`: how fast the real layers run against the roofline, from two short runs of fewer layers."""
 
 import hashlib
 import json
@@ -20,42 +20,48 @@ from primus_core.files import cache_root, write_whole
 from primus_core.launch.machine import find_machine
 from primus_core.projection.hardware import hardware_for_card
 from primus_core.projection.job import Job
+from primus_core.projection.memory import fits
 from primus_core.projection.performance import project_step
 from primus_core.projection.roofline import Pace
 from primus_core.run.events import read_events
 
 _FORMAT_VERSION = 1
-_WARMUP_STEPS, _TIMED_STEPS = 2, 5
-_MICRO_BATCHES = 4
+_WARMUP_STEPS, _TIMED_STEPS = 3, 7
+_MICRO_BATCHES, _MOST_LAYERS = 4, 16
 _FREE_LINKS = {"link_gb_s": math.inf, "network_gb_s": math.inf, "link_latency_us": 0, "network_latency_us": 0}
 
 
 def measured(job: Job, backend: Backend) -> Job:
     """The job at its layers' real pace."""
-    few, more = cuts_of(job)
-    short, long = (seconds_of(cut, backend) for cut in (few, more))
-    if min(pace := pace_of(job, short, long)) <= 0:
-        for cut in (few, more):
-            _file(cut, backend).unlink()
+    seconds = time_cuts(job, backend)
+    if min(pace := pace_of(job, seconds)) <= 0:
+        for layers in seconds:
+            _file(_cut(job, layers), backend).unlink()
+        (few, short), (more, long) = seconds.items()
         raise PrimusError(
-            f"--measure: steps of {short:.3g} s with {few.experiment.model.num_layers} layers and {long:.3g} s with "
-            f"{more.experiment.model.num_layers} do not tell a layer's time. "
-            "Try again with the GPU idle, or with a larger train.micro_batch_size."
+            f"--measure: steps of {short:.3g} s with {few} layers and {long:.3g} s with {more} do not tell a layer's "
+            "time. Try again with the GPU idle, or with a larger train.micro_batch_size."
         )
     return replace(job, pace=pace)
 
 
-def cuts_of(job: Job) -> tuple[Job, Job]:
-    """A few layers and twice as many, which tell the layers from the two ends."""
+def time_cuts(job: Job, backend: Backend) -> dict[int, float]:
+    """A step's seconds at two numbers of layers, which tell the layers from the two ends."""
     model = job.experiment.model
     period = math.lcm(len(model.mixers), model.moe.every if model.moe else 1)
     dense, few = model.moe.dense_layers if model.moe else 0, max(period, 2)
-    return _cut(job, dense + few), _cut(job, dense + 2 * few)
+    # The timings' noise grows with every layer beyond the second cut, so that one is as deep as it can be.
+    most = min(math.ceil(model.num_layers / job.experiment.parallel.pipeline), _MOST_LAYERS)
+    least = dense + 2 * few
+    depths = [n for n in range(most, least, -1) if (n - dense) % period == 0 and fits(_cut(job, n))] + [least]
+    deep = next((n for n in depths if _file(_cut(job, n), backend).exists()), depths[0])
+    return {layers: _seconds(_cut(job, layers), backend) for layers in (dense + few, deep)}
 
 
-def pace_of(job: Job, short: float, long: float) -> Pace:
-    """From the seconds of a step of each cut. A projected time is linear in the two paces."""
-    (rest, a, b), (rest_long, c, d) = map(_terms, cuts_of(job))
+def pace_of(job: Job, seconds: dict[int, float]) -> Pace:
+    """A projected time is linear in the two paces, so each cut gives one equation."""
+    short, long = seconds.values()
+    (rest, a, b), (rest_long, c, d) = (_terms(_cut(job, layers)) for layers in seconds)
     layers = (d * (short - rest) - b * (long - rest_long)) / (a * d - b * c)
     return Pace(layers, (short - rest - a * layers) / b)
 
@@ -120,7 +126,7 @@ def _file(cut: Job, backend: Backend) -> Path:
     )
 
 
-def seconds_of(cut: Job, backend: Backend) -> float:
+def _seconds(cut: Job, backend: Backend) -> float:
     file = _file(cut, backend)
     if not file.exists():
         found = {"version": _FORMAT_VERSION, "card": cut.hardware.card, "step_seconds": _run(cut, backend)}

@@ -12,6 +12,8 @@ from primus_core.run.throughput import Throughput, flops_per_token
 _FP32 = 4
 # For each weight, the update reads its gradient twice, reads and writes three fp32 numbers and writes a copy.
 _UPDATE_BYTES = 2 * _FP32 + 6 * _FP32 + 2
+# What one H100's host took to queue both passes of a Mamba2 layer.
+_HOST_SECONDS = 5e-3
 
 
 class Step(NamedTuple):
@@ -41,6 +43,19 @@ def estimate_step(job: Job) -> float:
     filled = 0.0 if schedule.name in ("1f1b", "interleaved") else 0.6
     bubble = others * (1 - filled) + 2 * (schedule.ranks - 1) * transfer_time(job)
     return max(busy) + bubble + sum(_after_pipeline(job, times))
+
+
+def host_notes(job: Job) -> list[str]:
+    """A warning where the GPU may finish a layer before the host has queued the next."""
+    layers = [stage._replace(first=False, last=False) for stage in job.stages]
+    seconds = sum(sum(stage_times(job.hardware, job.share, each, 0, Pace())) for each in layers)
+    each = seconds / job.experiment.model.num_layers
+    if job.pace or each >= _HOST_SECONDS or job.experiment.backend == "maxtext":
+        return []
+    return [
+        f"a micro-batch takes {each * 1e3:.2g} ms in a layer, so the host may not keep up, and the step may be much "
+        "slower. Try --measure, or a larger train.micro_batch_size"
+    ]
 
 
 def rates(job: Job, seconds: float) -> Throughput:

@@ -66,8 +66,8 @@ def layout_fields(job: Job) -> dict[str, Any]:
     }
 
 
-def job_fields(job: Job) -> dict[str, Any]:
-    return subject_fields(job) | {"layout": layout_fields(job), "notes": [*job.notes(), CAVEAT]}
+def job_fields(job: Job, *notes: str) -> dict[str, Any]:
+    return subject_fields(job) | {"layout": layout_fields(job), "notes": [*job.notes(), *notes, CAVEAT]}
 
 
 def heading(job: Job) -> str:

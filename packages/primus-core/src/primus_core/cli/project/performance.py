@@ -15,7 +15,7 @@ from primus_core.cli.project.output import (
     speed_fields,
 )
 from primus_core.projection.memory import project_memory
-from primus_core.projection.performance import pipeline_times, project_step
+from primus_core.projection.performance import host_notes, pipeline_times, project_step
 from primus_core.projection.simulator import busy_times
 from primus_core.terminal import duration
 
@@ -37,7 +37,7 @@ def performance(arguments: Namespace) -> None:
     if arguments.json:
         parts = {f"{part}_time": seconds for part, seconds in step._asdict().items()}
         print_json(
-            job_fields(job)
+            job_fields(job, *host_notes(job))
             | speed
             | parts
             | {"time_to_finish": steps * step.total}
@@ -64,7 +64,7 @@ def performance(arguments: Namespace) -> None:
         for each in ranks
     ]
     print_numbers(("rank", "bubble", "of the passes", "activations GiB", "peak GiB"), rows)
-    print_ending(job.notes(), sentence)
+    print_ending([*job.notes(), *host_notes(job)], sentence)
 
 
 def _days(seconds: float) -> str:
