@@ -1,6 +1,7 @@
 """The grouped products that JAX offers for experts, on one GPU: `uv run --package primus-maxtext --extra cuda`.
 
-The product is Qwen3-30B-A3B's first, for 8,192 tokens, with its two gradients.
+The product is Qwen3-30B-A3B's first, for 8,192 tokens, with its two gradients. Tokamax's Triton kernel needs
+`--with jax-triton`. `ragged_dot` needs about 64 GiB at this size.
 """
 
 import os
@@ -8,7 +9,7 @@ import statistics
 import time
 from functools import partial
 
-os.environ["JAX_PLATFORMS"] = "cuda"
+os.environ |= {"JAX_PLATFORMS": "cuda", "XLA_PYTHON_CLIENT_MEM_FRACTION": "0.95"}
 
 import jax
 import jax.numpy as jnp

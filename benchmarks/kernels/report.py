@@ -28,32 +28,37 @@ def table(case: dict[str, Any]) -> str:
     return "\n".join(lines)
 
 
+def _times(case: dict[str, Any], key: str) -> dict[str, float]:
+    return {name: result[key] for name, result in case["results"].items() if key in result}
+
+
 def chart(run: dict[str, Any], path: Path) -> None:
-    """A panel of bars for each op at its target shape, with the floor as a dashed line."""
+    """A panel of bars for each op that has a peer, at its target shape, with the floor as a dashed line."""
     import matplotlib
 
     matplotlib.use("Agg")
     matplotlib.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "primus", "font.size": 9})
     from matplotlib import pyplot
 
-    cases = [c for c in run["cases"] if c["size"] == "target" and "error" not in c["results"]["primus"]]
+    cases = [c for c in run["cases"] if c["size"] == "target" and len(_times(c, "forward_ms")) > 1]
     if not cases:
         return
-    rows = (len(cases) + 1) // 2
-    figure, panels = pyplot.subplots(rows, 2, figsize=(10, 0.5 + 1.5 * rows), layout="constrained")
+    rows = (len(cases) + 2) // 3
+    figure, panels = pyplot.subplots(rows, 3, figsize=(12, 0.5 + 1.3 * rows), layout="constrained")
     for panel in panels.flat[len(cases) :]:
         panel.set_visible(False)
     for case, panel in zip(cases, panels.flat, strict=False):
-        key = "both_ms" if "both_ms" in case["results"]["primus"] else "forward_ms"
-        times = {name: result[key] for name, result in case["results"].items() if key in result}
-        colours = ["#1f6feb" if name == "primus" else "#aab2bd" for name in times]
+        key = "both_ms" if len(_times(case, "both_ms")) > 1 else "forward_ms"
+        times = _times(case, key)
+        colours = ["#1f6feb" if name.startswith("primus") else "#aab2bd" for name in times]
         panel.bar_label(panel.barh(list(times), list(times.values()), color=colours), fmt="%.3g", padding=3)
         if case["floor"][key]:
             panel.axvline(case["floor"][key], color="black", linestyle="--", linewidth=0.8)
-        phase = "forward + backward" if key == "both_ms" else "one call"
-        panel.set_title(f"{case['op']}, {phase}", loc="left", fontsize=9, fontweight="bold")
+        title = case["op"] + ("" if key == "both_ms" else " (no backward)")
+        panel.set_title(title, loc="left", fontsize=9, fontweight="bold")
         panel.invert_yaxis()
-        panel.margins(x=0.15)
+        panel.margins(x=0.2)
+        panel.locator_params(axis="x", nbins=4)
         panel.spines[["top", "right"]].set_visible(False)
-    figure.suptitle(f"Milliseconds on one {run['card']}; shorter is better, and the dashed line is the floor")
+    figure.suptitle(f"Forward + backward in ms on one {run['card']}. The dashed line is the floor")
     figure.savefig(path, metadata={"Date": None, "Creator": None} if path.suffix == ".svg" else None)
