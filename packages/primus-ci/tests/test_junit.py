@@ -1,4 +1,5 @@
 import bz2
+import gc
 import gzip
 import io
 import lzma
@@ -207,7 +208,12 @@ def test_rows_times_and_slowest(ci, write):
     assert all(text in shown for text in ["1h 2m 3s", "1m 0s", "**1h 3m 3s**", "1.5s"])
 
 
-def test_a_hundred_thousand_cases_take_linear_time(ci):
+def test_a_hundred_thousand_cases_take_linear_time(ci, request):
+    # Only the large report sets off full collections, which would also walk all that other tests have imported.
+    gc.collect()
+    gc.freeze()
+    request.addfinalizer(gc.unfreeze)
+
     def cpu_seconds(size):
         cases = (
             case(
