@@ -54,6 +54,7 @@ def test_a_qwen2_learns_to_answer_and_to_stop(train, primus):
         f"{QWEN2} data.packing=false train.kernels=stock",
         f"{plain('qwen3_5')} parallel.pipeline=2",
         f"{plain('mamba2')} parallel.pipeline=2",
+        slow(f"{QWEN2} parallel.pipeline=2 pipeline_model_parallel_layout='Ett|L'"),
         slow(f"{QWEN2} parallel.tensor=2 parallel.pipeline=2"),
         slow(f"{QWEN2} data.packing=false parallel.context=2"),
         slow(f"{QWEN2} {INTERPRETED}"),

@@ -88,6 +88,7 @@ def build_stage(
             # A router balances over the prompts too, and tensor ranks each hold a part of the row.
             layer.feeds_loss = (
                 fused_loss
+                and post_process
                 and layer.layer_number == model.num_layers
                 and not layer.is_moe_layer
                 and pg_collection.tp.size() == 1
