@@ -48,8 +48,8 @@ def on_peer(variant, *overrides):
 
 
 STACKS = {
-    "liger-best": partial(on_peer, "best"),
-    "liger-modified": partial(on_peer, "modified"),
+    "liger-tuned": partial(on_peer, "tuned"),
+    "liger-large-chunks": partial(on_peer, "large-chunks"),
     "liger-default": partial(on_peer, "default"),
     "primus": on_primus,
     "primus-flash-attention": partial(on_primus, "attention_backend=flash"),
@@ -70,7 +70,7 @@ def compare(method, stacks, overrides):
             print(f"| {method} | {name} | failed | | | | |", flush=True)
             print(error, file=sys.stderr)
             continue
-        peer = results.get("liger-best")
+        peer = results.get("liger-tuned")
         ratio = f"{speed(steps) / speed(peer):.2f}x" if peer else ""
         print(
             f"| {method} | {name} | {speed(steps):,.0f} | {ratio} | {steps[-1]['peak_memory'] / 2**30:.1f} "
@@ -97,7 +97,7 @@ def main():
     card = torch.cuda.get_device_name() if gpu else "CPU"
     print(card, *(f"{name} {metadata.version(name)}" for name in packages), sep=", ")
     print(
-        "\n| Method | Stack | Real tokens/s | Of liger-best | Peak GiB | First loss | First gradient norm |"
+        "\n| Method | Stack | Real tokens/s | Of liger-tuned | Peak GiB | First loss | First gradient norm |"
     )
     print("|---|---|--:|--:|--:|--:|--:|")
     with tempfile.TemporaryDirectory() as scratch:

@@ -88,11 +88,8 @@ def without_padding(batch, device):
 
 
 def summed_loss(variant, head, hidden, trained, targets):
-    """`default` is the loss as Liger's own model takes it, and `best` has large chunks.
-
-    `modified` goes beyond Liger's settings, and makes no logits for the prompts.
-    """
-    if variant == "modified":
+    """`default` is the loss as Liger's own model takes it. `tuned` has large chunks, and no logits for prompts."""
+    if variant == "tuned":
         hidden = hidden.index_select(0, trained)
     else:
         targets = targets.new_full([len(hidden)], -100).index_copy(0, trained, targets)
