@@ -29,6 +29,15 @@ def test_titans_initialiser_gives_each_shard_its_own_values(train, primus):
     assert weight.std() == pytest.approx(0.1, rel=0.1), "model.init_std"
 
 
+def test_a_tied_model_starts_no_worse_than_a_uniform_guess(train, primus):
+    still = "train.steps=1 optimizer.lr=0 optimizer.min_lr=0"
+    run = train(f"model.init=native model.tie_embeddings=true model.init_std=0.02 {still}")
+    assert run.column("loss")[0] < np.log(300) + 0.05
+    assert primus(f"export {run.folder} --to exported").code == 0
+    embedding = load_file("exported/model.safetensors")["model.embed_tokens.weight"]
+    assert embedding.std() == pytest.approx(0.02, rel=0.05)
+
+
 def test_titans_initialiser_trains(train):
     losses = train(f"{MODEL} model.init=native").column("loss")
     assert losses[-1] < losses[0] - 1

@@ -104,10 +104,11 @@ class Decoder(Qwen3Model):
 
     @torch.no_grad()
     def draw_weights(self) -> None:
-        """TorchTitan's own initialiser, with the layers' matrices scaled to `model.init_std`."""
+        """TorchTitan's own initialiser, with the layers' matrices and a tied embedding scaled to `model.init_std`."""
         super().init_weights()
         if self.description.tie_embeddings and self.tok_embeddings is not None:
-            self.tok_embeddings.weight.mul_(self.description.hidden_size**-0.5)  # as its output layer is
+            # Drawn at 1, it would make each token predict itself.
+            self.tok_embeddings.weight.mul_(self.description.init_std)
         for name, weight in self.layers.named_parameters():
             if name.endswith(("bias", "sinks")):
                 weight.zero_()
