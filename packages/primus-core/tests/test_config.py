@@ -13,6 +13,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from primus_core import ConfigError, load_experiment
+from primus_core.backend import unlisted_keys
 from primus_core.config.keys import flatten, nest
 from primus_core.config.writer import to_short_yaml, to_yaml
 
@@ -262,3 +263,25 @@ def test_a_resolved_experiment_loads_as_itself_and_keeps_secrets_out(monkeypatch
 def test_experiments_are_frozen():
     with pytest.raises(ValueError, match="frozen"):
         load().train.steps = 1
+
+
+@pytest.mark.parametrize(
+    ("listed", "expected"),
+    [
+        ("checkpoint.*", {}),
+        ("checkpoint checkpoint.from checkpoint.keep", {}),
+        ("checkpoint checkpoint.keep", {"checkpoint.from": "earlier"}),
+        ("checkpoint", {"checkpoint.from": "earlier", "checkpoint.keep": 7}),
+    ],
+)
+def test_an_adapter_learns_which_changed_keys_it_has_not_listed(listed, expected):
+    experiment = load("model: tiny\ncheckpoint: {from: earlier, keep: 7}")
+    found = dict(unlisted_keys(experiment, {"version", "output", "model.*", "data.*", *listed.split()}))
+    assert {
+        key: Path(value).name if key.endswith("from") else value for key, value in found.items()
+    } == expected
+
+
+def test_a_section_that_an_adapter_has_not_listed_comes_out_whole():
+    experiment = load("model: tiny\ncheckpoint: {keep: 7}")
+    assert dict(unlisted_keys(experiment, {"checkpoint.keep"}))["checkpoint"] == experiment.checkpoint

@@ -8,6 +8,7 @@ from primus_core.backend.precision import check_fp8
 from primus_core.backend.protocol import Backend
 from primus_core.cli import main
 from primus_core.config.experiment import Experiment
+from primus_core.config.keys import unlisted_keys
 from primus_core.config.layout import Layout, require_divisor
 from primus_core.config.native import Alias, NativeKey, as_bool
 from primus_core.errors import ConfigError, PrimusError
@@ -37,4 +38,5 @@ __all__ = [
     "check_fp8",
     "main",
     "require_divisor",
+    "unlisted_keys",
 ]

@@ -3,7 +3,7 @@
 import ast
 import inspect
 import itertools
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from functools import cache
 from typing import Any, get_args
 
@@ -47,6 +47,15 @@ def is_optional(field: FieldInfo) -> bool:
     return type(None) in get_args(field.annotation)
 
 
+def unlisted_keys(section: Section, listed: Collection[str]) -> Iterator[tuple[str, Any]]:
+    """Each key of an experiment, or of one of its sections, that is outside `listed` and not at its default.
+
+    Listing a section covers none of its keys: list them one by one, or all as `section.*`. A section that is
+    not listed comes out whole.
+    """
+    return _unlisted(section, listed, "")
+
+
 def flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for name, value in values.items():
@@ -74,3 +83,15 @@ def _walk(section: type[Section], prefix: str) -> Iterator[tuple[str, FieldInfo]
         yield key, field
         if inner := section_of(field):
             yield from _walk(inner, key + ".")
+
+
+def _unlisted(section: Section, listed: Collection[str], prefix: str) -> Iterator[tuple[str, Any]]:
+    for name, field in type(section).model_fields.items():
+        key, value = prefix + (field.alias or name), getattr(section, name)
+        if f"{key}.*" in listed:
+            continue
+        if key not in listed:
+            if value != field.get_default(call_default_factory=True):
+                yield key, value
+        elif isinstance(value, Section):
+            yield from _unlisted(value, listed, key + ".")

@@ -7,7 +7,7 @@ from typing import Any
 from primus_core.backend import Model
 
 _EVERY = (
-    "preset from_ init init_std num_layers hidden_size ffn_hidden_size num_heads num_kv_heads head_dim "
+    "preset from init init_std num_layers hidden_size ffn_hidden_size num_heads num_kv_heads head_dim "
     "vocab_size max_positions tie_embeddings norm_eps rope_theta rope_scaling rope_scaling.type "
     "rope_scaling.factor rope_scaling.original_positions rope_scaling.low_freq_factor "
     "rope_scaling.high_freq_factor rope_scaling.truncate"

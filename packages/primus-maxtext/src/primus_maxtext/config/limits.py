@@ -1,11 +1,10 @@
 """What this adapter cannot do, refused by name before a run starts."""
 
 import json
-from collections.abc import Iterator
 from operator import attrgetter
 from typing import Any, NoReturn
 
-from primus_core.backend import Experiment, Request
+from primus_core.backend import Experiment, Request, unlisted_keys
 from primus_maxtext.config.families import LLAMA_4, cycle, family
 
 # Core may be newer than the adapter, so a key that is not listed here must keep its default.
@@ -15,11 +14,11 @@ _CARRIED_OUT = {
         "lr min_lr warmup_steps schedule decay_steps cooldown_steps weight_decay beta1 beta2 eps clip_grad"
     ),
     "parallel": "tensor context expert shard shard_ranks",
-    "checkpoint": "enabled every keep from_ step",
+    "checkpoint": "enabled every keep from step",
     "eval": "every steps",
     "profile": "start_step steps",
 }
-_CORE = ("version", "backend", "output", "data", "launch", "log", "env")
+_CORE = ("version", "backend", "output", "data.*", "launch.*", "log.*", "env")
 _HINTS = {
     "parallel.pipeline": "its pipeline has no 1F1B schedule",
     "profile.nvtx": "XLA marks its own ranges under Nsight Systems, with no switch",
@@ -31,7 +30,7 @@ def check_limits(request: Request) -> None:
     experiment = request.experiment
     _check_model(experiment)
     listed = {f"{section}.{name}" for section, names in _CARRIED_OUT.items() for name in names.split()}
-    for key, value in _changed(experiment, {*_CARRIED_OUT, *listed}, whole={"model", *_CORE}):
+    for key, value in unlisted_keys(experiment, {*_CARRIED_OUT, *listed, *_CORE, "model.*"}):
         _refuse(experiment, key, value, f": {_HINTS[key]}" if key in _HINTS else "")
     if experiment.launch.only_rank is not None:
         _refuse(experiment, "launch.only_rank", "running one rank alone", "")
@@ -56,7 +55,7 @@ def _check_finetuning(experiment: Experiment) -> None:
 
 def _check_model(experiment: Experiment) -> None:
     model, kind = experiment.model, family(experiment.model)
-    misfits = list(_changed(model, {*kind.reads.split(), *kind.fixed}, whole=set()))
+    misfits = list(unlisted_keys(model, {*kind.reads.split(), *kind.fixed}))
     misfits += [(key, got) for key, needed in kind.fixed.items() if (got := attrgetter(key)(model)) != needed]
     limits = {
         "ffn_hidden_size": model.ffn_hidden_size or all(map(model.has_experts, range(model.num_layers)))
@@ -78,16 +77,6 @@ def _check_model(experiment: Experiment) -> None:
     misfits += [(key, attrgetter(key)(model)) for key, met in limits.items() if not met]
     for key, value in misfits:
         _refuse(experiment, f"model.{key}", value, f" in {kind.name}")
-
-
-def _changed(section: Any, known: set[str], whole: set[str], path: str = "") -> Iterator[tuple[str, Any]]:
-    """The keys outside `known` that do not have their default. Those in `whole` are not looked into."""
-    for name, field in type(section).model_fields.items():
-        key, value = path + name, getattr(section, name)
-        if key in known and hasattr(type(value), "model_fields"):
-            yield from _changed(value, known, whole, key + ".")
-        elif key not in known | whole and value != field.get_default(call_default_factory=True):
-            yield key, value
 
 
 def _refuse(experiment: Experiment, key: str, value: Any, detail: str) -> NoReturn:

@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 from typing import Any
 
-from primus_core.backend import Experiment
+from primus_core.backend import Experiment, unlisted_keys
 
 # Core does all that these ask.
-_CORE = "version backend output data launch log env"
+_CORE = "version backend output data.* launch.* log.* env"
 _SUPPORTED = {
     "": f"{_CORE} model train optimizer parallel checkpoint eval profile",
     "model": (
-        "preset from_ init init_std num_layers hidden_size ffn_hidden_size num_heads num_kv_heads head_dim "
+        "preset from init init_std num_layers hidden_size ffn_hidden_size num_heads num_kv_heads head_dim "
         "vocab_size max_positions tie_embeddings qkv_bias qk_norm norm_eps rope_theta rope_scaling "
         "moe latent_attention mixers window output_bias attention_sinks qk_l2_norm rope_adjacent"
     ),
@@ -26,18 +26,16 @@ _SUPPORTED = {
         "lr min_lr warmup_steps schedule decay_steps cooldown_steps weight_decay beta1 beta2 eps clip_grad"
     ),
     "parallel": "tensor pipeline virtual_stages schedule context expert shard shard_ranks",
-    "checkpoint": "enabled every keep from_ step",
+    "checkpoint": "enabled every keep from step",
     "eval": "every steps",
     "profile": "start_step steps nvtx memory",
 }
-_CHOICES = {
-    "model.rope_scaling.type": {"linear", "llama3", "yarn"},
-    "model.mixers": {"attention", "sliding", "chunked", "unrotated"},
-}
+_ROPE_SCALINGS = ("linear", "llama3", "yarn")
+_MIXERS = ("attention", "sliding", "chunked", "unrotated")
 
 
 def check_supported(experiment: Experiment) -> None:
-    for key, value in _unsupported(experiment, ""):
+    for key, value in _unsupported(experiment):
         inner = [f"{key}.{name}" for name in getattr(type(value), "model_fields", ())]
         what = "this" if inner or isinstance(value, bool) else value
         raise experiment.error(
@@ -52,14 +50,10 @@ def check_supported(experiment: Experiment) -> None:
         raise experiment.error(problem, "model.ffn_hidden_size")
 
 
-def _unsupported(section: Any, path: str) -> Iterator[tuple[str, Any]]:
-    for name, field in type(section).model_fields.items():
-        key, value = f"{path}.{name}".lstrip("."), getattr(section, name)
-        if name not in _SUPPORTED[path].split():
-            if value != field.get_default(call_default_factory=True):
-                yield key, value
-        elif key in _SUPPORTED and value is not None:
-            yield from _unsupported(value, key)
-        elif key in _CHOICES:
-            chosen = value if isinstance(value, tuple) else [value]
-            yield from ((key, each) for each in chosen if each not in _CHOICES[key])
+def _unsupported(experiment: Experiment) -> Iterator[tuple[str, Any]]:
+    model = experiment.model
+    yield from (("model.mixers", each) for each in model.mixers if each not in _MIXERS)
+    if model.rope_scaling and model.rope_scaling.type not in _ROPE_SCALINGS:
+        yield "model.rope_scaling.type", model.rope_scaling.type
+    listed = {f"{path}.{name}".lstrip(".") for path, names in _SUPPORTED.items() for name in names.split()}
+    yield from unlisted_keys(experiment, listed)
