@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 from megatron.core.transformer.enums import AttnBackend
 
+from primus_core.config import keys
+from primus_megatron.config import supported
 from primus_megatron.config.aliases import ALIASES
 from primus_megatron.config.attention import VARIABLES
 from primus_megatron.config.schema import OWN_KEYS, make_parser, read_schema
@@ -88,6 +90,22 @@ def test_what_would_be_ignored_or_misread_is_refused(primus, text, message):
     result = primus("config check exp.yaml")
     assert result.code == 2
     assert message in result.err
+
+
+def test_the_adapter_lists_exactly_the_keys_that_core_has():
+    whole = {name.removesuffix(".*") for name in supported.LISTED if name.endswith(".*")}
+    known = {key for key in (*keys.fields(), *keys.sections()) if key.partition(".")[0] not in whole}
+    assert known == supported.LISTED - {f"{name}.*" for name in whole}
+
+
+def test_a_key_newer_than_the_adapter_is_refused_once_it_is_set(primus, monkeypatch):
+    monkeypatch.setattr(supported, "LISTED", supported.LISTED - {"optimizer.beta2"})
+    assert primus("config check", "megatron").code == 0
+    Path("exp.yaml").write_text("optimizer:\n  beta2: 0.5")
+    result = primus("config check exp.yaml")
+    assert result.code == 2
+    assert "exp.yaml:2: optimizer.beta2" in result.err
+    assert "Upgrade primus-megatron" in result.err
 
 
 def test_keys_without_effect_are_named(plan):

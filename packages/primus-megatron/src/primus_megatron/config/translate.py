@@ -9,10 +9,12 @@ from primus_megatron.config.aliases import DIRECT
 from primus_megatron.config.architecture import architecture
 from primus_megatron.config.limits import check_finetuning, check_fsdp, check_limits, check_model
 from primus_megatron.config.refused import OVERLAP, STOCK_FUSIONS, matching
+from primus_megatron.config.supported import check_supported
 
 
 def translate(request: Request) -> Translation:
     experiment = request.experiment
+    check_supported(experiment)
     own = experiment.native
     superseded = matching(own, STOCK_FUSIONS) if experiment.train.kernels != "stock" else []
     own = {key: value for key, value in own.items() if key not in superseded}
