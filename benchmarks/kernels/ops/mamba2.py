@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from timing import OURS, Case, randn
 
-from primus_kernels import causal_conv1d, mamba2_scan
+from primus_kernels import causal_conv1d, mamba2_mix, mamba2_scan
 
 # batch, length, heads, head size, groups, state size
 SHAPES = {
@@ -43,7 +43,25 @@ def build_conv(function, batch, length, channels):
     return function, [randn(batch, length, channels), randn(channels, 4, std=0.5), randn(channels)]
 
 
+def separate_ops(zxbcdt, conv_weight, A_log, dt_bias, D, *, head_dim, state_dim, groups, conv_bias):
+    inner, states = len(D) * head_dim, groups * state_dim
+    z, xBC, dt = zxbcdt.split([inner, inner + 2 * states, len(D)], -1)
+    x, B, C = causal_conv1d(xBC, conv_weight, conv_bias).split([inner, states, states], -1)
+    x, z = x.unflatten(-1, (-1, head_dim)), z.unflatten(-1, (-1, head_dim))
+    B, C = B.unflatten(-1, (groups, -1)), C.unflatten(-1, (groups, -1))
+    return mamba2_scan(x, F.softplus(dt.float() + dt_bias), -A_log.float().exp(), B, C, D), z
+
+
+def build_mix(function, batch, length, heads, dim, groups, state):
+    convolved = heads * dim + 2 * groups * state
+    zxbcdt, weight = randn(batch, length, convolved + heads * (dim + 1)), randn(convolved, 4, std=0.5)
+    mix = partial(function, head_dim=dim, state_dim=state, groups=groups)
+    inputs = [zxbcdt, weight, *(randn(heads) for _ in range(3)), randn(convolved)]
+    return lambda *tensors: mix(*tensors[:-1], conv_bias=tensors[-1]), inputs
+
+
 def cases():
+    mixes = {OURS: mamba2_mix, "our separate ops": separate_ops}
     scans = {OURS: mamba2_scan, "transformers": transformers_scan}
     convs = {OURS: causal_conv1d, "fla": fla_conv, "eager": eager_conv}
     for size, shape in SHAPES.items():
@@ -57,6 +75,13 @@ def cases():
             bytes=(token_bytes * (2 * values + keys), token_bytes * (3 * values + 2 * keys)),
         )
         channels = values + keys
+        yield Case(
+            "Mamba2 conv + scan",
+            size,
+            f"{batch} x {length} tokens, {heads} heads x {dim}, {groups} x state {state}",
+            {name: partial(build_mix, function, *shape) for name, function in mixes.items()},
+            bytes=(token_bytes * (channels + values), token_bytes * (2 * channels + 3 * values)),
+        )
         yield Case(
             "causal conv + SiLU",
             size,

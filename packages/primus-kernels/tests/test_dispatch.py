@@ -1,6 +1,7 @@
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
+from torch.testing._internal.two_tensor import TwoTensor
 
 from primus_kernels import Choice, choices, swiglu
 from primus_kernels._runtime import dispatch
@@ -70,3 +71,20 @@ def test_fake_tensors_reach_the_registered_op_and_launch_nothing(device, launche
     with FakeTensorMode():
         y = swiglu(torch.empty(3, 8, device=device, requires_grad=True), impl="triton")
     assert (y.shape, y.requires_grad, launches) == ((3, 4), True, [])
+
+
+def test_a_tensor_subclass_reaches_the_registered_op(device, assert_close):
+    x = torch.randn(2, 3, 8, device=device)
+    y = swiglu(TwoTensor(x[0].clone(), x[1].clone()), impl="triton")
+    assert_close(torch.stack([y.a, y.b]), swiglu(x, impl="reference"))
+
+
+def test_a_registered_op_checks_what_skipped_the_public_function(device):
+    x = torch.ones(1, 3, 8, device=device)
+    with pytest.raises(ValueError, match=r"weight must have shape \[8, width\]"):
+        torch.ops.primus_kernels.causal_conv1d(x, x.new_ones(5, 4), None, None)
+
+
+def test_torch_func_is_refused_with_pytorchs_own_reason(device):
+    with pytest.raises(RuntimeError, match="functorch transforms"):
+        torch.func.grad(lambda x: swiglu(x, impl="triton").sum())(torch.ones(3, 8, device=device))

@@ -29,6 +29,10 @@ def mamba(x, dt, A, B, C, D, **options):
     return (pk.mamba2_scan(x, dt, -A, B, C, D, **options),)
 
 
+def mix(x, weight, bias, A_log, dt_bias, D, **options):
+    return pk.mamba2_mix(x, weight, A_log, dt_bias, D, head_dim=DIM, state_dim=DIM, conv_bias=bias, **options)
+
+
 def attend(q, k, v, sinks, **options):
     return (pk.attention(q, k, v, sinks=sinks, window=100, softcap=5.0, **options),)
 
@@ -39,6 +43,7 @@ SHAPES = {
     pre: [(..., 6 * DIM + 4), (4 * DIM, 4), (4 * DIM,), (2,), (2,)],
     delta: [(..., 2, DIM), (..., 2, DIM), (..., 2, DIM), (..., 2), (..., 2)],
     mamba: [(..., 2, DIM), (..., 2), (2,), (..., 1, DIM), (..., 1, DIM), (2,)],
+    mix: [(..., 6 * DIM + 2), (4 * DIM, 4), (4 * DIM,), (2,), (2,), (2,)],
     attend: [(..., 2, DIM), (..., 1, DIM), (..., 1, DIM), (2,)],
 }
 pytestmark = pytest.mark.parametrize("op", SHAPES)

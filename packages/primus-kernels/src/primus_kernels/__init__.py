@@ -11,6 +11,8 @@ from primus_kernels._cross_entropy.op import linear_cross_entropy, linear_cross_
 from primus_kernels._embedding_grad.op import accumulate_embedding_grad
 from primus_kernels._experts.op import moe_experts
 from primus_kernels._fp8.op import fp8_linear, fp8_swiglu_mlp
+from primus_kernels._gated_norm.op import gated_rms_norm
+from primus_kernels._mamba2_mix.op import mamba2_mix
 from primus_kernels._norm.op import add_rms_norm, rms_norm
 from primus_kernels._permute.chunks import moe_reorder_chunks
 from primus_kernels._permute.op import moe_permute, moe_unpermute
@@ -40,8 +42,10 @@ __all__ = [
     "fp8_linear",
     "fp8_swiglu_mlp",
     "gated_delta_rule",
+    "gated_rms_norm",
     "linear_cross_entropy",
     "linear_cross_entropy_into",
+    "mamba2_mix",
     "mamba2_scan",
     "moe_experts",
     "moe_permute",

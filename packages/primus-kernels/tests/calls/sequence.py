@@ -2,7 +2,14 @@ from functools import partial
 
 import torch
 
-from primus_kernels import attention, causal_conv1d, gated_delta_rule, mamba2_scan, pre_gated_delta_rule
+from primus_kernels import (
+    attention,
+    causal_conv1d,
+    gated_delta_rule,
+    mamba2_mix,
+    mamba2_scan,
+    pre_gated_delta_rule,
+)
 
 
 def draw(device, real, *shapes):
@@ -42,6 +49,14 @@ def mamba(device, tokens, real):
     return lambda x, dt, A, *rest: mamba2_scan(x, dt, -A, *rest, impl="triton"), draw(device, real, *shapes)
 
 
+def mix(device, tokens, real):
+    heads, dim, state = (32, 64, 128) if real else (2, 8, 8)
+    convolved = heads * dim + 2 * state
+    inputs = draw(device, real, (tokens, 2, convolved + heads * dim + heads), (convolved, 4), *[heads] * 3)
+    function = partial(mamba2_mix, head_dim=dim, state_dim=state, impl="triton")
+    return lambda projected, *rest: function(projected.transpose(0, 1), *rest), inputs
+
+
 def attend(dim, packed, device, tokens, real, **variant):
     heads, dim = (16, dim) if real else (2, 8)
     function = partial(attention, **variant, **options(packed, device, tokens))
@@ -54,6 +69,7 @@ CALLS = {
     "pre_gated_delta_rule": pre,
     "gated_delta_rule": delta,
     "mamba2_scan": mamba,
+    "mamba2_mix": mix,
     "attention_window": partial(attend, 64, False, window=128),
     "attention_softcap": partial(attend, 128, True, softcap=30.0),
 }

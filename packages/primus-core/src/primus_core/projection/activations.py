@@ -144,8 +144,8 @@ def _delta_net(share: Share, net: DeltaNet) -> int:
     keys, values = 2 * net.key_heads * net.key_dim, net.value_heads * net.value_dim
     width = (keys + 2 * values + 2 * net.value_heads) + values  # the projection, and the rule's output
     if share.recompute != "selective":
-        # The rule's inputs, with a query and key for each value head, and the gated norm's parts.
-        width += (2 * net.value_heads * net.key_dim + values) + 3 * values
+        # The rule's inputs, with a query and key for each value head, and the gated norm's output.
+        width += (2 * net.value_heads * net.key_dim + values) + values
     return (share.tokens * width * share.element + _recurrence(share, net.value_heads, 2)) // share.tensor
 
 
@@ -154,9 +154,8 @@ def _mamba(share: Share, mamba: Mamba) -> int:
     heads, convolved = inner // mamba.head_dim, inner + 2 * mamba.groups * mamba.state_dim
     width = (inner + convolved + heads) + convolved + inner  # the projection, convolution and scan
     if share.recompute != "selective":
-        width += inner * (3 if mamba.groups == 1 else 4)  # the gated norm's parts
-    steps = 2 * heads * _FP32
-    return (share.tokens * (width * share.element + steps) + _recurrence(share, heads, 1)) // share.tensor
+        width += inner  # the gated norm's output
+    return (share.tokens * width * share.element + _recurrence(share, heads, 1)) // share.tensor
 
 
 def _swiglu(share: Share, inner: int) -> int:

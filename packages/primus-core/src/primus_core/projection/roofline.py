@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
 
-from primus_core.projection.activations import block_activations, layer_activations
+from primus_core.projection.activations import layer_activations
 from primus_core.projection.collectives import Group
 from primus_core.projection.hardware import Hardware
 from primus_core.projection.layers import Matmul, Share, Stage, layer_matmuls
@@ -73,12 +73,10 @@ def _layer(hardware: Hardware, share: Share, layer: int) -> Times:
     products = mixing_products(share.model, layer, share.length) * share.tokens / share.tensor
     mixing = 2 * products / (hardware.bf16_tflops * 1e12 * hardware.attention_efficiency)
     # The small kernels read or write each kept tensor about once, and its gradient too on the way back.
-    mixer, block = block_activations(replace(share, recompute="none", fp8=False), layer)
-    kept = mixer + block
+    kept = layer_activations(replace(share, recompute="none", fp8=False), layer)
     small = memory_seconds(hardware, kept) + _SMALL_KERNELS * _KERNEL_SECONDS
     if share.model.mixer(layer) in ("delta_net", "mamba"):
         mixing /= hardware.recurrence_share
-        small += memory_seconds(hardware, mixer)  # the gate is plain PyTorch, on strided tensors
     forward += mixing + small
     backward += 2 * mixing + 2 * small
     if share.recompute == "full":

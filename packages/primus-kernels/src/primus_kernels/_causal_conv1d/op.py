@@ -31,8 +31,8 @@ class Walk:
     stages: int
 
 
-_FORWARD = {"nvidia": Walk(32, 256, 8, 4), "default": Walk(32, 512, 8, 1)}
-_BACKWARD = {"nvidia": Walk(64, 128, 4, 4), "default": Walk(64, 256, 4, 1)}
+FORWARD_WALK = {"nvidia": Walk(32, 256, 8, 4), "default": Walk(32, 512, 8, 1)}
+BACKWARD_WALK = {"nvidia": Walk(64, 128, 4, 4), "default": Walk(64, 256, 4, 1)}
 
 
 def causal_conv1d(
@@ -96,9 +96,8 @@ def empty_gradient(x: torch.Tensor) -> torch.Tensor:
 def _forward(
     x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, cu_seqlens: torch.Tensor | None
 ) -> torch.Tensor:
-    _check(x, weight, bias, cu_seqlens)
     (batch, length, channels), chip = x.shape, chip_of(x)
-    x, cu_seqlens, walk = unit_stride(x), contiguous(cu_seqlens), chip.select(_FORWARD)
+    x, cu_seqlens, walk = unit_stride(x), contiguous(cu_seqlens), chip.select(FORWARD_WALK)
     guard_boundaries(cu_seqlens, length)
     y = x.new_empty(x.shape)
     strides, align = aligned_strides(x)
@@ -119,7 +118,7 @@ def _backward(
     cu_seqlens: torch.Tensor | None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     (batch, length, channels), width, chip = x.shape, weight.shape[1], chip_of(x)
-    dx, walk = empty_gradient(x), chip.select(_BACKWARD)
+    dx, walk = empty_gradient(x), chip.select(BACKWARD_WALK)
     x, dy = unit_stride(x), unit_stride(dy)
     slots = count_slots(cu_seqlens, batch, length, walk.chunk)
     sums = x.new_empty(slots, width + 1, channels, dtype=torch.float32)
@@ -150,5 +149,10 @@ def _differentiate(ctx: Any, dy: torch.Tensor) -> tuple[torch.Tensor | None, ...
 
 _backward_op = define_op(f"{_OP}_backward", _backward, _fake_backward)
 _forward_op = define_op(
-    _OP, _forward, lambda x, *_: x.new_empty(x.shape), backward=_differentiate, setup_context=_save
+    _OP,
+    _forward,
+    lambda x, *_: x.new_empty(x.shape),
+    backward=_differentiate,
+    setup_context=_save,
+    check=_check,
 )

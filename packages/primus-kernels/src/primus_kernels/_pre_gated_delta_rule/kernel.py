@@ -17,7 +17,7 @@ _TOKENS = tl.constexpr(8)  # in a tile of the parts that need no convolution
 
 
 @triton.jit
-def _softplus(x):
+def softplus(x):
     small = tl.exp(-tl.abs(x))
     rounded = (1.0 + small) - 1.0
     # log1p: dividing by what the addition kept undoes its rounding, which would swamp the smallest steps.
@@ -37,7 +37,7 @@ def _key_block(
 
 
 @triton.jit
-def _load_decay(A_log, dt_bias, HEADS: tl.constexpr, HEAD_BLOCK: tl.constexpr):
+def load_decay(A_log, dt_bias, HEADS: tl.constexpr, HEAD_BLOCK: tl.constexpr):
     rate = -tl.exp(load_tile(A_log, 0, 1, HEADS, 1, HEAD_BLOCK).to(tl.float32))
     return rate, load_tile(dt_bias, 0, 1, HEADS, 1, HEAD_BLOCK).to(tl.float32)
 
@@ -61,13 +61,13 @@ def pre_gated_delta_rule_forward(
     x += row * x_row * ALIGN + start * x_step
 
     if block < 0:
-        rate, shift = _load_decay(A_log, dt_bias, HEADS, HEAD_BLOCK)
+        rate, shift = load_decay(A_log, dt_bias, HEADS, HEAD_BLOCK)
         for t in range(0, count, _TOKENS):
             gates = x + t * x_step + 2 * (KEYS + VALUES)
             b = load_tile(gates, x_step, count - t, HEADS, _TOKENS, HEAD_BLOCK).to(tl.float32)
             a = load_tile(gates + HEADS, x_step, count - t, HEADS, _TOKENS, HEAD_BLOCK).to(tl.float32)
             store_tile(beta + (token + t) * HEADS, HEADS, count - t, HEADS, sigmoid(b))
-            store_tile(g + (token + t) * HEADS, HEADS, count - t, HEADS, rate * _softplus(a + shift))
+            store_tile(g + (token + t) * HEADS, HEADS, count - t, HEADS, rate * softplus(a + shift))
     elif block < 2 * key_blocks:
         for part in tl.static_range(2):
             if block // key_blocks == part:
@@ -118,7 +118,7 @@ def pre_gated_delta_rule_backward(
     sums += slot.to(tl.int64) * ((WIDTH + 1) * CHANNELS + 2 * HEADS)
 
     if block < 0:
-        rate, shift = _load_decay(A_log, dt_bias, HEADS, HEAD_BLOCK)
+        rate, shift = load_decay(A_log, dt_bias, HEADS, HEAD_BLOCK)
         dA_log, ddt_bias = (
             tl.zeros((_TOKENS, HEAD_BLOCK), tl.float32),
             tl.zeros((_TOKENS, HEAD_BLOCK), tl.float32),
@@ -132,7 +132,7 @@ def pre_gated_delta_rule_backward(
             da = dstep * sigmoid(a)
             store_tile(dgates, dx_step, count - t, HEADS, db * sigmoid(b) * sigmoid(-b))
             store_tile(dgates + HEADS, dx_step, count - t, HEADS, da)
-            dA_log, ddt_bias = dA_log + dstep * _softplus(a), ddt_bias + da
+            dA_log, ddt_bias = dA_log + dstep * softplus(a), ddt_bias + da
         decay_sums = sums + (WIDTH + 1) * CHANNELS
         store_tile(decay_sums, 0, 1, HEADS, tl.sum(dA_log, 0, keep_dims=True))
         store_tile(decay_sums + HEADS, 0, 1, HEADS, tl.sum(ddt_bias, 0, keep_dims=True))

@@ -4,10 +4,11 @@ import torch
 
 from primus_kernels._causal_conv1d.op import Walk, check_filter, empty_gradient
 from primus_kernels._pre_gated_delta_rule import kernel, reference
+from primus_kernels._pre_gated_delta_rule.sums import count_sums, split_sums
 from primus_kernels._runtime.checks import check_dtype, check_same_device, check_shape
 from primus_kernels._runtime.chips import cdiv, chip_of, next_power_of_2
 from primus_kernels._runtime.dispatch import Impl, use_triton
-from primus_kernels._runtime.library import define_op
+from primus_kernels._runtime.library import define_op, quick_apply
 from primus_kernels._sequences.layout import aligned_strides, unit_stride
 from primus_kernels._sequences.packing import (
     check_packing,
@@ -59,7 +60,7 @@ def pre_gated_delta_rule(
     inputs = (qkvzba, conv_weight, conv_bias, A_log, dt_bias, cu_seqlens, key_heads, key_dim, value_dim)
     _check(*inputs)
     if use_triton(_OP, impl, qkvzba):
-        outputs: _Outputs = _WithGate.apply(*inputs)  # type: ignore[no-untyped-call]
+        outputs: _Outputs = _with_gate(*inputs)
         return outputs
     return reference.pre_gated_delta_rule(*inputs)
 
@@ -135,7 +136,6 @@ def _forward(
     key_dim: int,
     value_dim: int,
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
-    _check(x, weight, bias, A_log, dt_bias, cu_seqlens, key_heads, key_dim, value_dim)
     x, cu_seqlens, heads = unit_stride(x), contiguous(cu_seqlens), A_log.shape[0]
     guard_boundaries(cu_seqlens, x.shape[1])
     outputs = _empty_outputs(x, heads, key_dim, value_dim)
@@ -143,10 +143,6 @@ def _forward(
     shape, walk = (heads, key_dim, value_dim, weight.shape[1]), chip_of(x).select(_FORWARD)
     _launch(kernel.pre_gated_delta_rule_forward, walk, tensors, (x,), cu_seqlens, key_heads, shape)
     return outputs
-
-
-def _count_sums(weight: torch.Tensor, A_log: torch.Tensor) -> int:
-    return (weight.shape[1] + 1) * weight.shape[0] + 2 * A_log.shape[0]
 
 
 def _backward(
@@ -163,7 +159,7 @@ def _backward(
     dx, walk = empty_gradient(x), chip_of(x).select(_BACKWARD)
     x, dz = unit_stride(x), unit_stride(dz.flatten(2))
     slots = count_slots(cu_seqlens, x.shape[0], x.shape[1], walk.chunk)
-    sums = x.new_empty(slots, _count_sums(weight, A_log), dtype=torch.float32)
+    sums = x.new_empty(slots, count_sums(weight, A_log), dtype=torch.float32)
     dense = map(contiguous, (weight, bias, A_log, dt_bias, dq, dk, dv))
     tensors = (x, *dense, dz, dbeta.contiguous(), dg.contiguous(), dx, sums)
     shape = (A_log.shape[0], dq.shape[3], dv.shape[3], weight.shape[1])
@@ -187,7 +183,7 @@ def _fake_forward(x: torch.Tensor, *inputs: Any) -> tuple[torch.Tensor, ...]:
 def _fake_backward(
     x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, A_log: torch.Tensor, *_: Any
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    return empty_gradient(x), x.new_empty(_count_sums(weight, A_log), dtype=torch.float32)
+    return empty_gradient(x), x.new_empty(count_sums(weight, A_log), dtype=torch.float32)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
@@ -198,10 +194,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
 def _differentiate(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
     x, weight, bias, A_log, dt_bias, cu_seqlens = ctx.saved_tensors
     dx, sums = _backward_op(x, weight, bias, A_log, dt_bias, cu_seqlens, ctx.key_heads, list(grads))
-    (channels, width), heads = weight.shape, A_log.shape[0]
-    dweight, dbias, dA_log, ddt_bias = sums.split_with_sizes([width * channels, channels, heads, heads])
-    dweight = dweight.view(width, channels).t()
-    return dx, dweight, None if bias is None else dbias, dA_log, ddt_bias, None, None, None, None
+    return dx, *split_sums(sums, weight, bias, A_log, dt_bias), None, None, None, None
 
 
 def _differentiate_without_gate(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
@@ -211,7 +204,7 @@ def _differentiate_without_gate(ctx: Any, *grads: torch.Tensor) -> tuple[torch.T
 
 _backward_op = define_op(f"{_OP}_backward", _backward, _fake_backward)
 _forward_op = define_op(
-    _OP, _forward, _fake_forward, backward=_differentiate_without_gate, setup_context=_save
+    _OP, _forward, _fake_forward, backward=_differentiate_without_gate, setup_context=_save, check=_check
 )
 
 
@@ -233,3 +226,6 @@ class _WithGate(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         return _differentiate(ctx, *grads)
+
+
+_with_gate = quick_apply(_WithGate)

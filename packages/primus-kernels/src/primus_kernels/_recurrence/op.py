@@ -22,7 +22,7 @@ from primus_kernels._sequences.packing import (
     guard_boundaries,
 )
 
-_MAX_DIM = 256  # the kernels hold whole rows of the state
+MAX_DIM = 256  # the kernels hold whole rows of the state
 
 
 def recur(
@@ -62,14 +62,19 @@ def check_inputs(
     if heads == 0 or k.shape[2] == 0 or heads % k.shape[2]:
         raise ValueError(f"{op}: the {heads} heads of {v_name} are not a multiple of {k_name}'s {k.shape[2]}")
     for name, dim in ((k_name, k.shape[3]), (v_name, value_dim)):
-        if not 1 <= dim <= _MAX_DIM:
-            raise ValueError(f"{op}: {name} must have a last dimension of 1 to {_MAX_DIM}, not {dim}")
+        if not 1 <= dim <= MAX_DIM:
+            raise ValueError(f"{op}: {name} must have a last dimension of 1 to {MAX_DIM}, not {dim}")
     for name, tensor in (by_token | by_head).items():
         if tensor is not None:
             check_dtype(op, name, tensor)
             check_shape(op, name, tensor, (batch, length, heads) if name in by_token else (heads,))
     check_packing(op, cu_seqlens, batch)
     check_same_device(op, **vectors, **by_token, **by_head, cu_seqlens=cu_seqlens)
+
+
+def _check(*inputs: Any) -> None:
+    q, k, v, g, beta, skip, cu_seqlens, _, _ = inputs
+    check_inputs("recurrence", {"q": q, "k": k, "v": v}, {"g": g, "beta": beta}, {"skip": skip}, cu_seqlens)
 
 
 def _by_token(x: torch.Tensor) -> tuple[torch.Tensor, int]:
@@ -124,7 +129,6 @@ def _forward(
     scale: float,
     delta: bool,
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
-    check_inputs("recurrence", {"q": q, "k": k, "v": v}, {"g": g, "beta": beta}, {"skip": skip}, cu_seqlens)
     (q, q_step), (k, k_step), (v, v_step) = _by_token(q), _by_token(k), _by_token(v)
     (batch, length, heads, _), cu_seqlens = v.shape, contiguous(cu_seqlens)
     guard_boundaries(cu_seqlens, length)
@@ -220,4 +224,6 @@ def _differentiate(ctx: Any, dout: torch.Tensor | None, *_: Any) -> tuple[torch.
 
 
 _backward_op = define_op("recurrence_backward", _backward, _fake_backward)
-_forward_op = define_op("recurrence", _forward, _fake_forward, backward=_differentiate, setup_context=_save)
+_forward_op = define_op(
+    "recurrence", _forward, _fake_forward, backward=_differentiate, setup_context=_save, check=_check
+)

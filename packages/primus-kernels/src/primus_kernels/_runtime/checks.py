@@ -16,12 +16,15 @@ def check_dtype(op: str, name: str, tensor: torch.Tensor, allowed: Sequence[torc
 
 def check_shape(op: str, name: str, tensor: torch.Tensor, expected: Sequence[int | str]) -> None:
     """A string in `expected` names a dimension that may have any size."""
-    matches = tensor.dim() == len(expected)
-    for size, wanted in zip(tensor.shape, expected, strict=False):
-        matches = matches and (isinstance(wanted, str) or size == wanted)
-    if not matches:
-        shown = ", ".join(str(size) for size in expected)
-        raise ValueError(f"{op}: {name} must have shape [{shown}], not {list(tensor.shape)}")
+    shape = tensor.shape
+    if len(shape) == len(expected):
+        for axis, wanted in enumerate(expected):
+            if not isinstance(wanted, str) and shape[axis] != wanted:
+                break
+        else:
+            return
+    shown = ", ".join(str(size) for size in expected)
+    raise ValueError(f"{op}: {name} must have shape [{shown}], not {list(shape)}")
 
 
 def check_rows(op: str, name: str, tensor: torch.Tensor) -> None:

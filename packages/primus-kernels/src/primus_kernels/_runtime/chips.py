@@ -23,7 +23,9 @@ class Chip:
 
     def select(self, settings: Mapping[str, T]) -> T:
         """Return the entry for this architecture, else for its vendor, else the one called "default"."""
-        return settings[next(key for key in (self.arch, self.vendor, "default") if key in settings)]
+        if self.arch in settings:
+            return settings[self.arch]
+        return settings[self.vendor if self.vendor in settings else "default"]
 
     def warps(self, elements: int, per_thread: int = 8) -> int:
         """Warps for a block of `elements`, giving each thread about `per_thread`; at most 1,024 threads."""
@@ -51,7 +53,7 @@ def _describe(device: torch.device) -> Chip:
 
 # Triton's functions of these names cost microseconds a call, which adds up over the launches of a step.
 def next_power_of_2(n: int) -> int:
-    return 1 << max(n - 1, 0).bit_length()
+    return 1 << (n - 1).bit_length() if n > 1 else 1
 
 
 def cdiv(a: int, b: int) -> int:

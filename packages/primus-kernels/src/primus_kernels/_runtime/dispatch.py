@@ -43,7 +43,7 @@ def _is_triton(op: str, impl: str, device_type: str) -> bool:
 
 def use_triton(op: str, impl: Impl, tensor: torch.Tensor) -> bool:
     """Say whether `op` runs its kernel on the device of `tensor`. Raises rather than fall back."""
-    picked: bool = _is_triton(op, impl, tensor.device.type)
+    picked: bool = _is_triton(op, impl, "cuda" if tensor.is_cuda else tensor.device.type)
     return picked
 
 

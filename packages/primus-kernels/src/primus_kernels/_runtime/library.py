@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 F = TypeVar("F", bound=Callable[..., Any])
 
 _LIBRARY = torch.library.Library("primus_kernels", "FRAGMENT")  # type: ignore[no-untyped-call]
+_PLAIN = frozenset({torch.Tensor, torch.nn.Parameter, type(None), bool, int, float, str, list, tuple})
 
 
 def define_op(  # noqa: UP047 (this package also runs on Python 3.10)
@@ -20,11 +21,13 @@ def define_op(  # noqa: UP047 (this package also runs on Python 3.10)
     backward: Callable[..., Any] | None = None,
     setup_context: Callable[..., None] | None = None,
     mutates: Sequence[str] = (),
+    check: Callable[..., None] | None = None,
 ) -> F:
     """Define `torch.ops.primus_kernels.<name>` from an annotated launcher, and return a function to call it.
 
     The launcher's first argument is a tensor, all are given by position, and its outputs are new tensors.
-    `fake`, `backward` and `setup_context` are as for `torch.library.custom_op`.
+    `fake`, `backward` and `setup_context` are as for `torch.library.custom_op`. `check` takes the
+    launcher's arguments and guards callers of `torch.ops`, who have not been through the public function.
 
     PyTorch's dispatcher costs a Python op more time than its launch does, so the function goes round it
     when nothing is tracing or intercepting the call. Both ways run the same launcher and backward.
@@ -33,17 +36,22 @@ def define_op(  # noqa: UP047 (this package also runs on Python 3.10)
 
     def launch(*args: Any) -> Any:
         if written:  # so that autograd notices when a tensor it saved is overwritten
-            torch.autograd.graph.increment_version(args[i] for i in written if args[i] is not None)
+            torch.autograd.graph.increment_version([args[i] for i in written if args[i] is not None])
         first = args[0]
-        # Triton launches on the current device, wherever the tensors are.
-        if first.is_cuda and first.get_device() != torch.cuda.current_device():
+        # Triton launches on the current device, wherever the tensors are. A tensor there means CUDA is set up.
+        if first.is_cuda and first.get_device() != torch._C._cuda_getDevice():
             with torch.cuda.device(first.device):
                 return launcher(*args)
         return launcher(*args)
 
+    def check_and_launch(*args: Any) -> Any:
+        if check is not None:
+            check(*args)
+        return launch(*args)
+
     schema = torch.library.infer_schema(launcher, mutates_args=mutates, op_name=name)
     _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))  # type: ignore[no-untyped-call]
-    _LIBRARY.impl(name, launch, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
+    _LIBRARY.impl(name, check_and_launch, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
     op = getattr(torch.ops.primus_kernels, name).default
     torch.library.register_fake(op, fake, lib=_LIBRARY)
     with_autograd = op
@@ -63,7 +71,21 @@ def _is_intercepted(args: tuple[Any, ...]) -> bool:
     """By a dispatch mode (fake tensors, selective checkpointing) or by a tensor subclass."""
     if is_in_torch_dispatch_mode():
         return True
-    return any(type(x) not in (torch.Tensor, torch.nn.Parameter) for x in args if isinstance(x, torch.Tensor))
+    if _PLAIN.issuperset(map(type, args)):
+        return False
+    return any(type(x) not in _PLAIN for x in args if isinstance(x, torch.Tensor))
+
+
+def quick_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply`, without the Python wrapper that only `torch.compile` and `torch.func` need."""
+    bare = cast(Any, super(torch.autograd.Function, function)).apply
+
+    def apply(*args: Any) -> Any:
+        if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
+            return function.apply(*args)  # type: ignore[no-untyped-call]
+        return bare(*args)
+
+    return apply
 
 
 def _autograd_function(
@@ -79,4 +101,4 @@ def _autograd_function(
         return output
 
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-    return cast(Any, type(name, (torch.autograd.Function,), methods)).apply
+    return quick_apply(type(name, (torch.autograd.Function,), methods))

@@ -16,10 +16,11 @@ def aligned_strides(*tensors: torch.Tensor) -> tuple[list[int], int]:
     Left to itself, Triton widens loads only for strides divisible by 16, and compiles again when a new length
     changes that. A constant factor gives wide loads for Mamba2's 3,352 channels too, and one binary.
     """
-    strides = [
-        stride if size > 1 else 0
-        for tensor in tensors
-        for size, stride in zip(tensor.shape[:-1], tensor.stride()[:-1], strict=True)
-    ]
-    factor = math.gcd(8, *strides, *(tensor.shape[-1] for tensor in tensors))
+    strides, factor = [], 8
+    for tensor in tensors:
+        shape, steps = tensor.shape, tensor.stride()
+        for axis in range(len(shape) - 1):
+            strides.append(steps[axis] if shape[axis] > 1 else 0)
+        factor = math.gcd(factor, shape[-1])
+    factor = math.gcd(factor, *strides)
     return [stride // factor for stride in strides], factor

@@ -1,0 +1,1 @@
+"""RMSNorm with the SiLU gate that ends a recurrent mixer."""
