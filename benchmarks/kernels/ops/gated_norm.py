@@ -28,7 +28,7 @@ def eager(x, gate, weight, gate_first):
 
 
 def fla(x, gate, weight, gate_first):
-    from fla.modules.layernorm_gated import rmsnorm_fn
+    from fla.modules.norm.layernorm_gated import rmsnorm_fn
 
     return rmsnorm_fn(x, weight, None, z=gate, eps=1e-6, norm_before_gate=not gate_first).flatten(2)
 
