@@ -5,6 +5,9 @@ from pathlib import Path
 
 import pytest
 
+# The loss takes the vendor's matrix product on the other chips.
+HOPPER_ONLY = ["_store_part", "exponentiate_logits", "finish_rows", "pick_logits"]
+
 
 @pytest.mark.slow
 @pytest.mark.parametrize("arch", ["sm_90", "sm_100", "gfx942", "gfx950"])
@@ -14,7 +17,8 @@ def test_every_kernel_compiles_once_and_fits_the_chip(arch):
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     report = json.loads(result.stdout.splitlines()[-1])
-    assert report["never_reached"] == [], "no example in calls/ launches these"
+    unused = [] if arch == "sm_90" else HOPPER_ONLY
+    assert report["never_reached"] == unused, "no example in calls/ launches these"
     assert report["recompiled"] == [], "a new sequence length compiled these again"
     for kernel in report["kernels"]:
         assert kernel["bytes"] > 0, kernel

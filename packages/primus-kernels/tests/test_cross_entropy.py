@@ -7,12 +7,12 @@ from torch.nn.functional import cross_entropy
 
 from primus_kernels import linear_cross_entropy, linear_cross_entropy_into
 from primus_kernels._cross_entropy import chunks
-from primus_kernels._cross_entropy.chunks import _chunk_size
+from primus_kernels._cross_entropy.chunks import _chunk_sizes
 
 
 @pytest.fixture(autouse=True)
 def _several_chunks(monkeypatch):
-    monkeypatch.setattr(chunks, "_chunk_size", lambda *_: 4)
+    monkeypatch.setattr(chunks, "_chunk_sizes", lambda tokens, _: _chunk_sizes(tokens, 4))
 
 
 def problem(device, dtype=torch.float32, tokens=(2, 5), vocab=601):
@@ -76,7 +76,7 @@ def test_no_counted_target_gives_zero_and_not_nan(tokens, impl, device):
 
 def test_the_weight_gradient_adds_up_in_fp32(impl, device, monkeypatch, assert_close):
     """In bf16, a running sum of 1,000 would not move at all."""
-    monkeypatch.setattr(chunks, "_chunk_size", lambda *_: 1)
+    monkeypatch.setattr(chunks, "_chunk_sizes", lambda tokens, _: [1] * tokens)
     hidden, weight, target = problem(device, torch.bfloat16, tokens=(16,), vocab=40)
     total = torch.full(weight.shape, 1000.0, device=device)
     linear_cross_entropy_into(hidden, weight, target, total, impl=impl)
@@ -84,11 +84,18 @@ def test_the_weight_gradient_adds_up_in_fp32(impl, device, monkeypatch, assert_c
 
 
 @pytest.mark.parametrize(
-    ("tokens", "row_bytes", "size"),
-    [(16384, 256512, 4096), (4097, 256512, 2304), (100, 256512, 256), (5, 2**31, 1), (0, 64, 256)],
+    ("tokens", "most", "sizes"),
+    [
+        (4096, 2452, [2048, 2048]),
+        (4102, 2452, [2048, 2054]),
+        (4600, 2452, [2048, 2048, 504]),
+        (100, 2452, [100]),
+        (2, 1, [1, 1]),
+        (0, 64, []),
+    ],
 )
-def test_chunks_are_even_and_within_the_budget(tokens, row_bytes, size):
-    assert _chunk_size(tokens, row_bytes, 2**30) == size
+def test_chunks_cover_the_tokens_within_the_budget(tokens, most, sizes):
+    assert _chunk_sizes(tokens, most) == sizes
 
 
 def test_backward_twice_and_under_autocast(impl, device, assert_close):

@@ -85,7 +85,7 @@ def test_adamw(assert_close):
 
 
 def test_one_chunk_of_logits(monkeypatch, assert_close):
-    monkeypatch.setattr(chunks, "_chunk_size", lambda tokens, *_: tokens)
+    monkeypatch.setattr(chunks, "_chunk_sizes", lambda tokens, *_: [tokens])
     hidden, weight, target = (
         randn(17000, 16),
         randn(128256, 16),

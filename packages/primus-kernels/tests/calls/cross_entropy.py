@@ -25,7 +25,15 @@ def into(*sizes):
     return function, problem(*sizes)
 
 
+def half(*sizes):
+    """fp16 lacks the range for exponentials, so on every chip its logits get a pass of their own."""
+    function, (hidden, weight, target) = reduced("sum", *sizes)
+    dtype = torch.float16 if hidden.dtype == torch.bfloat16 else hidden.dtype
+    return function, [*(x.detach().to(dtype).requires_grad_() for x in (hidden, weight)), target]
+
+
 CALLS = {
+    "linear_cross_entropy_fp16": half,
     "linear_cross_entropy": partial(reduced, "mean"),
     "linear_cross_entropy_none": partial(reduced, "none"),
     "linear_cross_entropy_into": into,

@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from primus_kernels._cross_entropy import kernel, reference
+from primus_kernels._cross_entropy import exponentials, kernel, reference
 from primus_kernels._runtime.chips import cdiv, chip_of, next_power_of_2
 from primus_kernels._weight_grad.op import add_product
 
@@ -17,7 +17,7 @@ class _Settings(NamedTuple):
     per_thread: int
 
 
-_SETTINGS = {"default": _Settings(2**29, 32768, 32), "interpreter": _Settings(2**26, 512, 32)}
+_SETTINGS = {"default": _Settings(600 * 2**20, 32768, 32), "interpreter": _Settings(2**26, 512, 32)}
 
 
 class Gradients(NamedTuple):
@@ -53,40 +53,56 @@ def token_losses(
         row_weight = torch.where(counted, gradients.token_weight, 0.0)
     wanted = gradients.hidden is not None or gradients.weight is not None
     rows = _launch_rows if triton else reference.cross_entropy_rows
+    # Ranks would have to agree on a shift before the product.
+    tiling = exponentials.tiling_for(hidden, weight) if triton and group is None else None
 
     stride = cdiv(width, 64) * 64  # aligned rows, whatever the vocabulary
-    size = _chunk_size(tokens, stride * hidden.element_size(), chip_of(hidden).select(_SETTINGS).chunk_bytes)
-    buffer, parts = hidden.new_empty((min(size, tokens), stride)), _aligned_parts(width)
-    logsumexp, picked = (hidden.new_empty(tokens, dtype=torch.float32) for _ in range(2))
+    budget = chip_of(hidden).select(_SETTINGS).chunk_bytes
+    sizes = _chunk_sizes(tokens, max(budget // (stride * hidden.element_size()), 1))
+    buffer = hidden.new_empty((max(sizes, default=0) if wanted or not tiling else 0, stride))
+    losses, start = hidden.new_empty(tokens, dtype=torch.float32), 0
     if tokens == 0 and gradients.weight is not None and not gradients.accumulate:
         gradients.weight.zero_()
-    for start in range(0, tokens, size):
-        chunk = slice(start, start + size)
-        padded = buffer[: min(size, tokens - start)]
-        for part in parts:
-            torch.mm(hidden[chunk], weight[part].t(), out=padded[:, part])
-        arguments = (
-            padded,
-            target[chunk],
-            row_weight[chunk],
-            logsumexp[chunk],
-            picked[chunk],
-            first_id,
-            valid,
-        )
-        rows(*arguments, statistics=True, gradient=wanted and group is None)
-        if group is not None:
-            _combine_ranks(logsumexp[chunk], picked[chunk], group)
-            if wanted:
-                rows(*arguments, statistics=False, gradient=True)
-        for done, part in enumerate(parts):
-            dlogits, scale = padded[:, part], gradients.scale
-            if gradients.hidden is not None:
-                gradients.hidden[chunk].addmm_(dlogits, weight[part], beta=min(done, 1), alpha=scale)
-            if gradients.weight is not None:
-                beta = 1.0 if start or gradients.accumulate else 0.0
-                add_product(gradients.weight[part], dlogits.t(), hidden[chunk], alpha=scale, beta=beta)
-    return torch.where(counted, logsumexp - picked, torch.where(kept, torch.nan, 0.0))
+    for size in sizes:
+        chunk, padded = slice(start, start + size), buffer[:size]
+        states, factors = hidden[chunk], None
+        if tiling:
+            factors, scaled = exponentials.exponentiate(
+                states, weight, target[chunk], row_weight[chunk], padded if wanted else None, losses[chunk], valid,
+                gradients.weight is not None, tiling,
+            )  # fmt: skip
+            states = states if scaled is None else scaled
+        else:
+            for part in _aligned_parts(width):
+                torch.mm(states, weight[part].t(), out=padded[:, part])
+            logsumexp, picked = losses[chunk], torch.empty_like(losses[chunk])
+            arguments = (padded, target[chunk], row_weight[chunk], logsumexp, picked, first_id, valid)
+            rows(*arguments, statistics=True, gradient=wanted and group is None)
+            if group is not None:
+                _combine_ranks(logsumexp, picked, group)
+                if wanted:
+                    rows(*arguments, statistics=False, gradient=True)
+            logsumexp -= picked
+        if gradients.hidden is not None:
+            _hidden_gradient(gradients.hidden[chunk], padded, weight, factors, gradients.scale)
+        if (total := gradients.weight) is not None:
+            beta = 1.0 if start or gradients.accumulate else 0.0
+            for part in _aligned_parts(width):
+                add_product(total[part], padded[:, part].t(), states, alpha=gradients.scale, beta=beta)
+        start += size
+    return torch.where(counted, losses, torch.where(kept, torch.nan, 0.0))
+
+
+def _hidden_gradient(
+    into: Tensor, dlogits: Tensor, weight: Tensor, factors: Tensor | None, scale: float
+) -> None:
+    """With `factors` for the rows, the product stays in fp32 until they are applied."""
+    total = into if factors is None else torch.empty_like(into, dtype=torch.float32)
+    product = Tensor.addmm_ if factors is None else add_product
+    for done, part in enumerate(_aligned_parts(len(weight))):
+        product(total, dlogits[:, part], weight[part], beta=min(done, 1), alpha=scale)
+    if factors is not None:
+        torch.mul(total, factors[:, None], out=into)
 
 
 def _aligned_parts(width: int) -> list[slice]:
@@ -98,12 +114,11 @@ def _aligned_parts(width: int) -> list[slice]:
     return [slice(body, width), slice(0, body)] if body and width % 8 else [slice(0, width)]
 
 
-def _chunk_size(tokens: int, row_bytes: int, budget: int) -> int:
-    """Equal chunks within the budget, in whole tiles of the matrix products where the budget allows."""
-    most = max(budget // row_bytes, 1)
-    tile = 256 if most >= 256 else 1
-    chunks = max(cdiv(tokens, most // tile * tile), 1)
-    return max(cdiv(tokens, chunks * tile), 1) * tile
+def _chunk_sizes(tokens: int, most: int) -> list[int]:
+    """Powers of two, whose tiles fill the processors evenly. The last takes the rest too, where that fits."""
+    size = 1 << (most.bit_length() - 1)
+    whole = max(cdiv(tokens - most, size), 0)
+    return [size] * whole + [tokens - whole * size] * (tokens > 0)
 
 
 def _combine_ranks(logsumexp: Tensor, picked: Tensor, group: "dist.ProcessGroup") -> None:

@@ -20,7 +20,7 @@ def linear_cross_entropy(
     reduction: Literal["mean", "sum", "none"] = "mean",
     impl: Impl = "auto",
 ) -> Tensor:
-    """Return the fp32 `cross_entropy(hidden @ weight.T, target)`, holding 512 MiB of logits at a time.
+    """Return the fp32 `cross_entropy(hidden @ weight.T, target)`, holding at most 600 MiB of logits.
 
     `hidden` is [..., width], `weight` [vocabulary, width] and `target` [...]. With "mean" and "sum" the
     gradients are computed along with the loss; "none" computes the logits again in the backward. The mean

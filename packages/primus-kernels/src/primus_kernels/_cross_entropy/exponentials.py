@@ -1,0 +1,68 @@
+"""A chunk's losses and unscaled gradient from one matrix product, on the chips where that has been timed."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from primus_kernels._cross_entropy import exponentials_kernel as kernel
+from primus_kernels._runtime.chips import cdiv, chip_of
+
+
+class Tiling(NamedTuple):
+    dtype: torch.dtype  # it needs fp32's range
+    rows: int
+    words: int
+    depth: int
+    group: int
+    warps: int
+    stages: int
+
+
+_TILINGS = {"sm_90": Tiling(torch.bfloat16, 128, 256, 64, 16, 8, 3), "default": None}
+_BLOCK = 1024
+
+
+def tiling_for(hidden: Tensor, weight: Tensor) -> Tiling | None:
+    """None where the logits need a pass of their own. Descriptors take only rows that start on 16 bytes."""
+    tiling = chip_of(hidden).select(_TILINGS)
+    aligned = all(
+        x.stride(1) == 1 and x.stride(0) >= x.shape[1] and not (x.data_ptr() | x.stride(0) * x.itemsize) % 16
+        for x in (hidden, weight)
+    )
+    return tiling if tiling and aligned and hidden.dtype == tiling.dtype else None
+
+
+def exponentiate(
+    hidden: Tensor, weight: Tensor, target: Tensor, row_weight: Tensor, out: Tensor | None, losses: Tensor,
+    valid: int, scale_hidden: bool, tiling: Tiling,
+) -> tuple[Tensor, Tensor | None]:  # fmt: skip
+    """Fill `losses` and `out`. Return the factors that make its rows the gradient, and `hidden` times those."""
+    (tokens, width), words, chip = hidden.shape, len(weight), chip_of(hidden)
+    across, warps = cdiv(words, tiling.words), chip.warps(_BLOCK)
+    picked, factors = torch.empty_like(losses), torch.empty_like(losses)
+    kernel.pick_logits[(tokens,)](
+        hidden, weight, target, picked, hidden.stride(0), weight.stride(0), width, valid, _BLOCK, num_warps=warps
+    )  # fmt: skip
+    shift, raised, sums = (
+        picked.clone(),
+        picked.new_zeros(1, dtype=torch.int32),
+        picked.new_empty(tokens, across),
+    )
+    descriptors = (
+        TensorDescriptor.from_tensor(hidden, [tiling.rows, tiling.depth]),
+        TensorDescriptor.from_tensor(weight, [tiling.words, tiling.depth]),
+        None if out is None else TensorDescriptor.from_tensor(out, [tiling.rows, tiling.words // 2]),
+    )
+    for second in (False, True):
+        kernel.exponentiate_logits[(min(cdiv(tokens, tiling.rows) * across, chip.processors),)](
+            *descriptors, target, picked, shift, raised, sums, tokens, width, words, valid, second, tiling.group,
+            num_warps=tiling.warps, num_stages=tiling.stages,
+        )  # fmt: skip
+    scaled = hidden.new_empty(hidden.shape) if scale_hidden else None
+    kernel.finish_rows[(tokens,)](
+        out, hidden, scaled, factors, target, row_weight, picked, shift, sums, losses,
+        0 if out is None else out.stride(0), hidden.stride(0), width, valid, across, _BLOCK, num_warps=warps,
+    )  # fmt: skip
+    return factors, scaled
