@@ -17,7 +17,7 @@ class _Settings(NamedTuple):
     per_thread: int
 
 
-_SETTINGS = {"default": _Settings(8, 512, 32)}
+_SETTINGS = {"default": _Settings(4, 1024, 32)}
 
 
 def accumulate_embedding_grad(
