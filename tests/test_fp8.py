@@ -47,6 +47,16 @@ def test_a_resumed_run_gives_the_same_bits(train, backend):
 
 @pytest.mark.e2e
 @pytest.mark.slow
+def test_weights_that_are_rounded_once_a_step_follow_each_update(train):
+    """A run that recomputes keeps none. Evaluations come between the steps."""
+    settings = f"{FP8} launch.processes=2 train.micro_batch_size=2 eval.every=2 checkpoint.enabled=false"
+    once, each_time = train(settings), train(f"{settings} train.recompute=full")
+    assert once.column("loss") == each_time.column("loss")
+    assert once.column("loss", "eval") == each_time.column("loss", "eval")
+
+
+@pytest.mark.e2e
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("backend", "family"), [("megatron", "qwen3_5"), ("megatron", "deepseek_v3"), ("titan", "deepseek_v3")]
 )

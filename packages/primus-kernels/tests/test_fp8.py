@@ -120,6 +120,22 @@ def test_weight_gradients_go_unrounded_into_the_given_buffers(impl, device, asse
         assert_close(total, weight.grad + 1)
 
 
+def test_a_weight_cache_gives_the_same_bits_and_serves_until_it_is_cleared(impl, device):
+    x, gate, up, down, last = draw(device, (16, 16), (32, 16), (32, 16), (16, 32), (48, 16))
+
+    def run(cache):
+        y = fp8_swiglu_mlp(x, (gate, up), down, weight_cache=cache, impl=impl)
+        y = fp8_linear(y, last, weight_cache=cache, impl=impl)
+        return y, *torch.autograd.grad(y.square().sum(), (x, gate, up, down, last))
+
+    cache, before = {}, run(None)
+    assert all(map(torch.equal, run(cache), before))
+    last.data.neg_()
+    assert all(map(torch.equal, run(cache), before))
+    cache.clear()
+    assert torch.equal(run(cache)[0], -before[0])
+
+
 def test_frozen_weights_keep_no_copy_of_the_input(impl, device):
     x, gate_up, down = draw(device, (16, 16), (32, 16), (16, 16))
     (expected,) = torch.autograd.grad(fp8_swiglu_mlp(x, gate_up, down, impl=impl).sum(), x)

@@ -16,7 +16,7 @@ from primus_core.projection.layers import (
 )
 
 _FP32 = 4
-_LOGITS_CHUNK = 2**29  # the most that the fused loss holds
+_LOGITS_BUDGET = 600 * 2**20  # the fused loss takes the largest power of two of rows that fits
 
 
 class Memory(NamedTuple):
@@ -57,7 +57,22 @@ def rank_memory(job: Job, rank: int) -> Memory:
     return Memory(
         *_state(job, stages),
         max(sum(map(mul, kept, counts)) for counts in job.schedule.held(rank)),
-        max(_workspace(share, stage) for stage in stages),
+        max(_workspace(share, stage) for stage in stages) + _rounded_weights(job, stages),
+    )
+
+
+def _rounded_weights(job: Job, stages: tuple[Stage, ...]) -> int:
+    """Megatron keeps them in FP8, in two layouts, for a step's later micro-batches."""
+    share, experiment = job.share, job.experiment
+    short = share.recompute != "none" or experiment.parallel.shard == "weights" or share.lora
+    if not share.fp8 or short or experiment.backend != "megatron" or job.layout.micro_batches == 1:
+        return 0
+    layers = [each for stage in stages for each in stage.layers]
+    return sum(
+        2 * count * each.inputs * each.outputs
+        for n, count in layers
+        for each in layer_matmuls(share, n)
+        if each.fp8
     )
 
 
@@ -84,7 +99,8 @@ def _workspace(share: Share, stage: Stage) -> int:
     gathered = share.tokens * share.model.hidden_size * share.element
     moments = [_backward_workspace(share, layer) + gathered for layer, _ in stage.layers]
     if stage.last:
-        logits = min(share.tokens * share.vocabulary * share.element, _LOGITS_CHUNK)
+        most = max(_LOGITS_BUDGET // (row := share.vocabulary * share.element), 1)
+        logits = row * (share.tokens if share.tokens <= most else 1 << (most.bit_length() - 1))
         moments.append(logits + gathered)
     if stage.last and not (share.model.tie_embeddings or share.lora):
         moments.append(table)  # a placeholder for its gradient

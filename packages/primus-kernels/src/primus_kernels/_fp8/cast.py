@@ -21,6 +21,8 @@ class _Settings(NamedTuple):
 
 
 _SETTINGS = {"default": _Settings(64, 64, 16, 4)}
+# SwiGLU's gradient holds five values for each element, so a thread takes fewer.
+_GRADIENT_SETTINGS = _SETTINGS | {"sm_90": _Settings(32, 64, 8, 4)}
 _GUESSES = 2**16
 
 
@@ -87,7 +89,7 @@ def _launch(
     by_row, by_column, scale = _outputs(x, upstream, activate, rows, columns)
     x, upstream = as_rows(x), None if upstream is None else as_rows(upstream)
     chip = chip_of(x)
-    form, settings = formats(chip)[role], chip.select(_SETTINGS)
+    form, settings = formats(chip)[role], chip.select(_SETTINGS if upstream is None else _GRADIENT_SETTINGS)
     count, width = x.shape[0], x.shape[1] // (1 + activate)
     guess = _guesses(x.device)[hash((layer.data_ptr(), role)) % _GUESSES]
     state = guess.clone()  # so that all programs see one guess, whatever another stream writes

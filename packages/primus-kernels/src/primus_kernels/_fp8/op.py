@@ -1,5 +1,5 @@
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,8 +9,20 @@ from primus_kernels._runtime.checks import check_dtype, check_rows, check_same_d
 from primus_kernels._runtime.dispatch import Impl, use_triton
 
 
+class _Mode(NamedTuple):
+    triton: bool
+    training: bool
+    """Whether a backward can follow, which a `Function` cannot see."""
+    cache: dict[Any, Any] | None
+
+
 def fp8_linear(
-    x: Tensor, weight: Tensor, *, weight_grad: Tensor | None = None, impl: Impl = "auto"
+    x: Tensor,
+    weight: Tensor,
+    *,
+    weight_grad: Tensor | None = None,
+    weight_cache: dict[Any, Any] | None = None,
+    impl: Impl = "auto",
 ) -> Tensor:
     """Return `x @ weight.T`. This product and both of the backward's take FP8 operands and add up in fp32.
 
@@ -20,11 +32,14 @@ def fp8_linear(
         x: [..., in].
         weight: [out, in], both multiples of 16.
         weight_grad: fp32, shaped as `weight`. The backward adds the weight's gradient to it, and returns none.
+        weight_cache: where to keep the rounded weight, in two bytes a value, for the next micro-batches. One
+            dict serves a whole model. **Clear it whenever the weights change or move.** Not for `torch.compile`.
     """
     op = "fp8_linear"
     x, (weight,) = _autocast(x, [weight])
     _check(op, x, "weight", weight, ["out", x.shape[-1]], weight_grad)
-    y: Tensor = _Linear.apply(x.reshape(-1, x.shape[-1]), weight, weight_grad, _mode(op, impl, x))  # type: ignore[no-untyped-call]
+    mode = _Mode(use_triton(op, impl, x), torch.is_grad_enabled(), weight_cache)
+    y: Tensor = _Linear.apply(x.reshape(-1, x.shape[-1]), weight, weight_grad, mode)  # type: ignore[no-untyped-call]
     return y.view(*x.shape[:-1], -1)
 
 
@@ -34,6 +49,7 @@ def fp8_swiglu_mlp(
     down_weight: Tensor,
     *,
     weight_grads: tuple[Tensor, Tensor] | None = None,
+    weight_cache: dict[Any, Any] | None = None,
     recompute: bool = False,
     impl: Impl = "auto",
 ) -> Tensor:
@@ -44,6 +60,7 @@ def fp8_swiglu_mlp(
         gate_up_weight: [2 * ffn, width], the gate's rows first, or the two halves.
         down_weight: [width, ffn].
         weight_grads: for the two weights, each as `fp8_linear`'s `weight_grad`.
+        weight_cache: as for `fp8_linear`.
         recompute: keep no activation, and make it again in the backward.
     """
     op = "fp8_swiglu_mlp"
@@ -56,9 +73,8 @@ def fp8_swiglu_mlp(
         _check(op, x, "gate_up_weight", part, [2 * ffn // len(parts), width], gate_up_grad)
     if weight_grads and len(parts) > 1:
         raise ValueError(f"{op}: weight_grads needs gate_up_weight in one piece")
-    y: Tensor = _Mlp.apply(
-        x.reshape(-1, width), gate_up_grad, down_grad, recompute, _mode(op, impl, x), down, *parts
-    )  # type: ignore[no-untyped-call]
+    mode = _Mode(use_triton(op, impl, x), torch.is_grad_enabled(), weight_cache)
+    y: Tensor = _Mlp.apply(x.reshape(-1, width), gate_up_grad, down_grad, recompute, mode, down, *parts)  # type: ignore[no-untyped-call]
     return y.view(x.shape)
 
 
@@ -67,11 +83,6 @@ def _autocast(x: Tensor, weights: Sequence[Tensor]) -> tuple[Tensor, Sequence[Te
     if torch.is_autocast_enabled(x.device.type):
         return x.to(torch.get_autocast_dtype(x.device.type)), weights
     return x, weights
-
-
-def _mode(op: str, impl: Impl, x: Tensor) -> tuple[bool, bool]:
-    """Whether to use the kernel, and whether a backward can follow, which a `Function` cannot see."""
-    return use_triton(op, impl, x), torch.is_grad_enabled()
 
 
 def _check(
@@ -98,18 +109,30 @@ def _product(a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, dtype: torc
     return torch._scaled_mm(a, b.t(), a_scale, b_scale, out_dtype=dtype, use_fast_accum=False)
 
 
-def _joined(parts: Sequence[Tensor]) -> Tensor:
-    return parts[0] if len(parts) == 1 else torch.cat(list(parts))
+def _rounded_weight(parts: Sequence[Tensor], mode: _Mode, *, rows: bool) -> Rounded:
+    """Without a cache, each product rounds it again: a saved copy would outlive a sharded weight."""
+
+    def rounded(rows: bool, columns: bool) -> Rounded:
+        joined = parts[0] if len(parts) == 1 else torch.cat(list(parts))
+        return cast(joined, "weight", parts[0], mode.triton, rows=rows, columns=columns)
+
+    if mode.cache is None:
+        return rounded(rows, not rows)
+    key = tuple((part.data_ptr(), part.shape, part.stride()) for part in parts)
+    if key not in mode.cache:
+        # The weights are held too, so that no other tensor takes their addresses.
+        mode.cache[key] = rounded(True, True), [part.detach() for part in parts]
+    kept: Rounded = mode.cache[key][0]
+    return kept
 
 
-def _forward(x: Rounded, parts: Sequence[Tensor], dtype: torch.dtype, triton: bool) -> Tensor:
-    weight = cast(_joined(parts), "weight", parts[0], triton, columns=False)
+def _forward(x: Rounded, parts: Sequence[Tensor], dtype: torch.dtype, mode: _Mode) -> Tensor:
+    weight = _rounded_weight(parts, mode, rows=True)
     return _product(x.rows, x.scale, weight.rows, weight.scale, dtype)
 
 
-def _input_grad(dy: Rounded, parts: Sequence[Tensor], dtype: torch.dtype, triton: bool) -> Tensor:
-    # Rounded again, because a saved copy would outlive a sharded weight, once for each micro-batch in flight.
-    weight = cast(_joined(parts), "weight", parts[0], triton, rows=False)
+def _input_grad(dy: Rounded, parts: Sequence[Tensor], dtype: torch.dtype, mode: _Mode) -> Tensor:
+    weight = _rounded_weight(parts, mode, rows=False)
     return _product(dy.rows, dy.scale, weight.columns, weight.scale, dtype)
 
 
@@ -125,18 +148,18 @@ def _weight_grad(
 
 class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, total: Tensor | None, mode: tuple[bool, bool]) -> Tensor:
-        ctx.total, (ctx.triton, training) = total, mode
-        rounded = cast(x, "input", weight, ctx.triton, columns=training and weight.requires_grad)
+    def forward(ctx: Any, x: Tensor, weight: Tensor, total: Tensor | None, mode: _Mode) -> Tensor:
+        ctx.total, ctx.mode = total, mode
+        rounded = cast(x, "input", weight, mode.triton, columns=mode.training and weight.requires_grad)
         ctx.save_for_backward(weight, rounded.columns, rounded.scale)
-        return _forward(rounded, [weight], x.dtype, ctx.triton)
+        return _forward(rounded, [weight], x.dtype, mode)
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         weight, columns, scale = ctx.saved_tensors
         for_x, for_weight = ctx.needs_input_grad[:2]
-        dy = cast(upstream, "gradient", weight, ctx.triton, rows=for_x, columns=for_weight)
-        dx = _input_grad(dy, [weight], upstream.dtype, ctx.triton) if for_x else None
+        dy = cast(upstream, "gradient", weight, ctx.mode.triton, rows=for_x, columns=for_weight)
+        dx = _input_grad(dy, [weight], upstream.dtype, ctx.mode) if for_x else None
         return dx, _weight_grad(dy, columns, scale, weight, ctx.total) if for_weight else None, None, None
 
 
@@ -144,14 +167,14 @@ class _Mlp(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, gate_up_total: Tensor | None, down_total: Tensor | None, recompute: bool,
-        mode: tuple[bool, bool], down: Tensor, *parts: Tensor,
+        mode: _Mode, down: Tensor, *parts: Tensor,
     ) -> Tensor:  # fmt: skip
-        triton, training = mode
-        ctx.totals, ctx.triton, ctx.recompute = (gate_up_total, down_total), triton, recompute
+        triton, training, _ = mode
+        ctx.totals, ctx.mode, ctx.recompute = (gate_up_total, down_total), mode, recompute
         rounded = cast(
             x, "input", parts[0], triton, columns=training and any(part.requires_grad for part in parts)
         )
-        gate_up = _forward(rounded, parts, x.dtype, triton)
+        gate_up = _forward(rounded, parts, x.dtype, mode)
         inner = cast(
             gate_up,
             "input",
@@ -163,23 +186,23 @@ class _Mlp(torch.autograd.Function):
         ctx.save_for_backward(
             rounded.columns, rounded.scale, gate_up, inner.columns, inner.scale, down, *parts
         )
-        return _forward(inner, [down], x.dtype, triton)
+        return _forward(inner, [down], x.dtype, mode)
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         columns, scale, gate_up, inner, inner_scale, down, *parts = ctx.saved_tensors
         for_x, *_ = needs = ctx.needs_input_grad
-        for_down, for_parts, triton, dtype = needs[5], any(needs[6:]), ctx.triton, upstream.dtype
+        for_down, for_parts, triton, dtype = needs[5], any(needs[6:]), ctx.mode.triton, upstream.dtype
         dx, ddown, dparts = None, None, [None] * len(parts)
         dy = cast(upstream, "gradient", down, triton, columns=for_down)
         if for_down:
             if ctx.recompute:
                 inner = cast(gate_up, "input", down, triton, activate=True, rows=False).columns
             ddown = _weight_grad(dy, inner, inner_scale, down, ctx.totals[1])
-        dinner = _input_grad(dy, [down], dtype, triton)
+        dinner = _input_grad(dy, [down], dtype, ctx.mode)
         dy = cast(gate_up, "gradient", parts[0], triton, columns=for_parts, activate=True, upstream=dinner)
         if for_x:
-            dx = _input_grad(dy, parts, dtype, triton)
+            dx = _input_grad(dy, parts, dtype, ctx.mode)
         if for_parts and (whole := _weight_grad(dy, columns, scale, parts[0], ctx.totals[0])) is not None:
             return dx, None, None, None, None, ddown, *whole.chunk(len(parts))
         return dx, None, None, None, None, ddown, *dparts

@@ -3,10 +3,12 @@
 from functools import partial
 from typing import Any
 
+import torch
 from megatron.core import tensor_parallel
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 from megatron.core.transformer import TransformerConfig
 from megatron.core.utils import ensure_params_ready
+from megatron.training.callbacks import Callback, CallbackContext
 from torch import Tensor, nn
 
 from primus_core.training import Run
@@ -15,34 +17,52 @@ from primus_megatron.model.kernels import kernel_impl
 from primus_megatron.model.layer import GatedMLP
 from primus_megatron.model.main_grad import with_buffers
 
+_rounded: dict[Any, Any] = {}
+"""The weights in FP8, from their first use in a step to its end."""
+
+
+class ForgetRoundedWeights(Callback):
+    def on_train_step_end(self, context: CallbackContext) -> None:
+        _rounded.clear()
+
 
 def use_fp8(run: Run, layers: nn.Module) -> None:
-    if run.experiment.model.moe:
-        run.kernel("experts", "bf16", "their grouped products have no FP8 form here")
+    experiment = run.experiment
+    # Recomputing, FSDP and LoRA all say that memory is short.
+    short = experiment.train.recompute != "none" or experiment.parallel.shard == "weights" or experiment.lora
+    keeps = run.plan.layout.micro_batches > 1 and not short
+    if experiment.model.moe:
+        run.kernel("experts", "bf16", "PyTorch's grouped product is slower in FP8")
     for name, module in layers.named_modules():
         if isinstance(module, ColumnParallelLinear | RowParallelLinear):
             if _fits(module):
-                module._forward_impl = partial(_product, module.config)
+                module._forward_impl = partial(_product, module.config, keeps)
             else:
                 shape = " x ".join(map(str, module.weight.shape))
                 run.kernel(name.rpartition(".")[2], "bf16", f"FP8 needs multiples of 16, and it is {shape}")
         # An adapter sits on each linear, so it needs them apart.
-        elif type(module) is GatedMLP and _fits(module.linear_fc2) and not run.experiment.lora:
-            module.__class__ = _Mlp
+        elif type(module) is GatedMLP and _fits(module.linear_fc2) and not experiment.lora:
+            module.__class__, module.keeps_weights = _Mlp, keeps
 
 
 def _fits(linear: Any) -> bool:
     return not any(size % 16 for size in linear.weight.shape)
 
 
+def _cache(keeps: bool) -> dict[Any, Any] | None:
+    return _rounded if keeps and torch.is_grad_enabled() else None
+
+
 def _product(
-    config: TransformerConfig, *, input: Tensor, weight: Tensor, bias: Tensor | None, allreduce_dgrad: bool,
-    sequence_parallel: bool, tp_group: Any, **unused: Any,
+    config: TransformerConfig, keeps: bool, *, input: Tensor, weight: Tensor, bias: Tensor | None,
+    allreduce_dgrad: bool, sequence_parallel: bool, tp_group: Any, **unused: Any,
 ) -> Tensor:  # fmt: skip
     if sequence_parallel or allreduce_dgrad:
         input = _whole(input, sequence_parallel, tp_group)
     (weight,), buffers = with_buffers(config, weight)
-    output = fp8_linear(input, weight, weight_grad=buffers and buffers[0], impl=kernel_impl())
+    output = fp8_linear(
+        input, weight, weight_grad=buffers and buffers[0], weight_cache=_cache(keeps), impl=kernel_impl()
+    )
     return output if bias is None else output + bias
 
 
@@ -54,6 +74,8 @@ def _whole(x: Tensor, sequence_parallel: bool, group: Any) -> Any:
 
 
 class _Mlp(GatedMLP):
+    keeps_weights: bool
+
     def forward(self, hidden_states: Tensor, **unused: Any) -> Any:
         config, group = self.config, self.linear_fc1.tp_group
         weights = self.linear_fc1.weight, self.linear_fc2.weight
@@ -64,6 +86,7 @@ class _Mlp(GatedMLP):
             gate_up,
             down,
             weight_grads=buffers,
+            weight_cache=_cache(self.keeps_weights),
             recompute=config.recompute_granularity == "selective",
             impl=kernel_impl(),
         )

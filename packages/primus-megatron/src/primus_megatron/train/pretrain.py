@@ -17,6 +17,7 @@ from torch.distributed.checkpoint.api import CheckpointException
 from primus_core.backend import ConfigError, PrimusError
 from primus_core.training import Run
 from primus_megatron.model.build import build_stage
+from primus_megatron.model.fp8 import ForgetRoundedWeights
 from primus_megatron.model.kernels import use_kernels
 from primus_megatron.model.loss import fused_loss, stock_loss
 from primus_megatron.train.arguments import configure
@@ -40,7 +41,7 @@ def train(run: Run) -> None:
     forward_step = ForwardStep(loss, experiment.model)
     callbacks = CallbackManager()
     observer = Observer(run)
-    callbacks.add([observer, Profiling(run)])
+    callbacks.add([ForgetRoundedWeights(), observer, Profiling(run)])
     context = callbacks.callback_context
     evaluated: set[int] = set()
 
