@@ -21,7 +21,7 @@ BF16 = f"{GPU} train.precision=bf16 checkpoint.enabled=false eval.steps=0"
 FLASH = "train.precision=bf16 attention_backend=flash"
 EXPERTS = {"moe_route", "moe_plan", "moe_permute", "moe_unpermute"}
 ROUTED = EXPERTS | {"moe_experts"}
-SCAN = {"causal_conv1d", "mamba2_scan"}
+SCAN = {"mamba2_mix", "gated_rms_norm"}
 # Each family's shrunken form, and the kernels that it must run.
 SHRUNKEN = {
     "qwen2.5": ("model.qkv_bias=true", {"split_qkv_rope", "swiglu"}),

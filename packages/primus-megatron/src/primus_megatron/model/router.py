@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from megatron.core.transformer import MegatronModule, TransformerConfig
-from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler, router_gating_linear
+from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler
 from torch import Tensor
 
 from primus_core.backend import Model
@@ -13,6 +13,23 @@ from primus_kernels import moe_route
 from primus_megatron.model.kernels import kernel_impl
 from primus_megatron.model.parameters import parameter
 from primus_megatron.model.samples import Owners
+
+
+class _Logits(torch.autograd.Function):
+    """A linear layer whose sums stay in fp32. Megatron's widens the operands too, and so misses the matrix units."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        if x.device.type == "cpu" or x.dtype == torch.float32:
+            return x.float() @ weight.float().T
+        return torch.mm(x, weight.T, out_dtype=torch.float32)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor | None]:
+        x, weight = ctx.saved_tensors
+        upstream = upstream.to(x.dtype)
+        return upstream @ weight, upstream.T @ x if ctx.needs_input_grad[1] else None
 
 
 class Router(MegatronModule):
@@ -38,7 +55,9 @@ class Router(MegatronModule):
     def forward(self, hidden_states: Tensor, owners: Owners | None) -> tuple[Tensor, Tensor]:
         """From [sequence, batch, width] to the weights and experts of each token, both [tokens, top_k]."""
         moe = self.moe
-        logits = router_gating_linear(hidden_states, self.weight, self.bias, torch.float32)
+        logits = _Logits.apply(hidden_states.flatten(0, 1), self.weight).unflatten(0, hidden_states.shape[:2])
+        if self.bias is not None:
+            logits = logits + self.bias
         if moe.force_balance:
             logits = logits - logits.detach() + torch.randn_like(logits)
         weights, chosen, shares = moe_route(

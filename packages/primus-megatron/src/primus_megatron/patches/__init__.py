@@ -216,6 +216,17 @@ PATCHES = (
         skip=_skip_weight_grad,
     ),
     Patch(
+        "known_rows",
+        "every step has its full batch, so the optimizer is queued without waiting for the GPU to count the rows",
+        [
+            Replace(
+                "megatron.training.training:_get_samples_seen_in_iteration", f"{_HERE}.optimizer:known_rows"
+            )
+        ],
+        _ENGINE,
+        skip=_stock,
+    ),
+    Patch(
         "grad_norm",
         "takes the gradient norm in one launch, where Megatron's fallback waits for the GPU once for each tensor",
         [Replace("megatron.core.optimizer.clip_grads:l2_norm_impl", f"{_HERE}.optimizer:l2_norm")],

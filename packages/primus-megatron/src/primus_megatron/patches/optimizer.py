@@ -5,6 +5,7 @@ from itertools import chain
 from typing import Any
 
 import torch
+from megatron.core.num_microbatches_calculator import get_current_running_global_batch_size
 from megatron.core.optimizer import DistributedOptimizer, Float16OptimizerWithFloat16Params
 from torch import Tensor
 
@@ -15,6 +16,10 @@ type Function = Callable[..., Any]
 
 _token_share: Tensor
 """One over the step's tokens. The gradients stay sums, and whoever reads them multiplies by this."""
+
+
+def known_rows(original: Function) -> Function:
+    return lambda *args: get_current_running_global_batch_size()
 
 
 def defer_scaling(original: Function) -> Function:
