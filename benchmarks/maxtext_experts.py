@@ -1,7 +1,7 @@
 """The grouped products that JAX offers for experts, on one GPU: `uv run --package primus-maxtext --extra cuda`.
 
 The product is Qwen3-30B-A3B's first, for 8,192 tokens, with its two gradients. Tokamax's Triton kernel needs
-`--with jax-triton`. `ragged_dot` needs about 64 GiB at this size.
+`--with jax-triton`, and a Triton newer than 3.6. `ragged_dot` needs about 64 GiB at this size.
 """
 
 import os
@@ -37,6 +37,18 @@ def both_ways(product, rows, weights, sizes, upstream):
     return output, *backward(upstream)
 
 
+def one_by_one(rows, weights, sizes, upstream):
+    """The same three results in fp32, from NumPy."""
+    rows, weights, upstream = (np.asarray(each).astype(np.float32) for each in (rows, weights, upstream))
+    groups = zip(*(np.split(each, np.cumsum(sizes)[:-1]) for each in (rows, upstream)), weights, strict=True)
+    outputs, for_rows, for_weights = zip(*((x @ w, dy @ w.T, x.T @ dy) for x, dy, w in groups), strict=True)
+    return np.concatenate(outputs), np.concatenate(for_rows), np.stack(for_weights)
+
+
+def error_of(result, exact):
+    return float(jnp.linalg.norm(result.astype(jnp.float32) - exact) / np.linalg.norm(exact))
+
+
 def main():
     flags.FLAGS.mark_as_parsed()
     shapes = (ROWS, WIDTH), (EXPERTS, WIDTH, FFN), (ROWS, FFN)
@@ -44,9 +56,9 @@ def main():
         jax.random.normal(jax.random.key(seed), shape, jnp.bfloat16) for seed, shape in enumerate(shapes)
     )
     sizes = np.random.default_rng(0).multinomial(ROWS, [1 / EXPERTS] * EXPERTS).astype(np.int32)
-    inputs, first = (rows, weights, jnp.asarray(sizes), upstream), None
+    inputs, exact = (rows, weights, jnp.asarray(sizes), upstream), one_by_one(rows, weights, sizes, upstream)
     print(jax.devices()[0].device_kind, f"JAX {jax.__version__}", sep=", ")
-    print("\n| Product | ms | Scratch GiB | Difference from the first |\n|---|--:|--:|--:|")
+    print("\n| Product | ms | Scratch GiB | Error of the product and of each gradient |\n|---|--:|--:|--:|")
     for name, product in CANDIDATES.items():
         try:
             compiled, times = jax.jit(partial(both_ways, product)).lower(*inputs).compile(), []
@@ -57,13 +69,9 @@ def main():
         except Exception as error:  # noqa: BLE001 (a kernel that does not load is a result)
             print(f"| {name} | {type(error).__name__}: {error!r:.600} | | |", flush=True)
             continue
-        results = [each.astype(jnp.float32) for each in results]
-        first = first or results
-        apart = max(jnp.linalg.norm(a - b) / jnp.linalg.norm(b) for a, b in zip(results, first, strict=True))
+        errors = ", ".join(f"{error_of(*pair):.1e}" for pair in zip(results, exact, strict=True))
         scratch = compiled.memory_analysis().temp_size_in_bytes / 2**30
-        print(
-            f"| {name} | {statistics.median(times[2:]) * 1e3:.2f} | {scratch:.1f} | {apart:.0e} |", flush=True
-        )
+        print(f"| {name} | {statistics.median(times[2:]) * 1e3:.2f} | {scratch:.1f} | {errors} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """A dense workload on MaxText itself: `maxtext_peer.py VARIANT FILE [overrides]`. `training.py` runs this.
 
 It has cuDNN attention, no recomputation, MaxText's synthetic rows, and the XLA flags of its own H100 scripts.
+Tied logits are scaled down, as by default. Unscaled, the softmax is one-hot, and its gradient mostly zeros.
 """
 
 import json
@@ -30,7 +31,7 @@ def settings(experiment):
         f"decoder_block=llama2 base_num_decoder_layers={model.num_layers} base_emb_dim={model.hidden_size} "
         f"base_mlp_dim={model.ffn_hidden_size} base_num_query_heads={model.num_heads} head_dim={model.head_dim} "
         f"base_num_kv_heads={model.num_kv_heads} vocab_size={model.vocab_size} "
-        f"logits_via_embedding={model.tie_embeddings} normalize_embedding_logits=false enable_dropout=false "
+        f"logits_via_embedding={model.tie_embeddings} enable_dropout=false "
         f"max_target_length={experiment.data.seq_length} steps={train.steps} "
         f"per_device_batch_size={train.micro_batch_size} "
         f"gradient_accumulation_steps={train.global_batch_size // train.micro_batch_size} "

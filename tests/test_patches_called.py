@@ -22,6 +22,7 @@ CASES = {
     ],
     "maxtext": [
         [f"{SHORT} {FAMILIES['llama4_scout']} model.moe.balance_loss=0.1"],
+        [f"{SHORT} train.precision=bf16 checkpoint.enabled=false"],
         [f"{SHORT} model.tie_embeddings=true launch.processes=2 parallel.shard=optimizer"],
     ],
 }

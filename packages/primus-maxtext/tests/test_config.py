@@ -9,6 +9,7 @@ from primus_core.backend import ConfigError, Machine
 from primus_core.backend.registry import native_schema
 from primus_core.launch.planning import make_request
 from primus_maxtext.backend import BACKEND
+from primus_maxtext.config.experts import grouped_product
 from primus_maxtext.config.refused import _ACCEPTED
 
 CPU = Machine("cpu")
@@ -138,3 +139,28 @@ def test_the_environment_names_the_platform_and_keeps_the_users_flags(plan, monk
 def test_what_would_be_ignored_or_wrong_is_refused_by_name(plan, settings, message):
     with pytest.raises(ConfigError, match=message):
         plan(settings)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "machine", "product", "reason"),
+    [
+        ("", H100, "tokamax", "Mosaic"),
+        ("", Machine("gpu", "nvidia", "NVIDIA GH200 480GB", gpus=1), "tokamax", "Mosaic"),
+        ("", Machine("gpu", "nvidia", "NVIDIA B200", gpus=8), "ragged_dot", "Hopper"),
+        ("", MI300, "ragged_dot", "Hopper"),
+        ("", CPU, "ragged_dot", "Hopper"),
+        ("use_tokamax_gmm=false", H100, "ragged_dot", "is off"),
+        ("train.kernels=stock", H100, "ragged_dot", "stock"),
+        ("train.precision=fp32", H100, "ragged_dot", "bf16"),
+        ("parallel.expert=2", H100, "ragged_dot", "parallel.expert"),
+        ("parallel.tensor=2", H100, "ragged_dot", "tiles of 64"),
+        ("sparse_matmul=false", H100, "dense", "every token"),
+    ],
+)
+def test_the_grouped_product_is_the_fastest_that_loads(plan, overrides, machine, product, reason):
+    settings = f"{MOE} train.precision=bf16 {overrides}"
+    experiment = load_experiment(None, settings.split(), backend="maxtext")
+    chosen, why = grouped_product(experiment, machine, experiment.train.precision)
+    assert chosen == product
+    assert reason in why
+    assert plan(settings, machine).native["use_tokamax_gmm"] == (product == "tokamax")

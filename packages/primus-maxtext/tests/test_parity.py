@@ -133,7 +133,7 @@ def test_deepseeks_balancing_equals_megatrons(train, primus):
 @pytest.mark.skipif(not Path("/dev/nvidiactl").exists(), reason="needs an NVIDIA GPU")
 @pytest.mark.parametrize(("product", "switch"), [("tokamax", "true"), ("ragged_dot", "false")])
 def test_each_grouped_product_follows_the_curve_on_a_gpu(train, product, switch):
-    shape = "model.hidden_size=256 model.head_dim=64 model.moe.ffn_hidden_size=128 model.init_std=0.02"
+    shape = "model.hidden_size=256 model.head_dim=64 model.moe.ffn_hidden_size=192 model.init_std=0.02"
     run = train(
         f"{plain('qwen3_moe')} {shape} data.seq_length=64 optimizer.lr=2e-3 use_tokamax_gmm={switch} "
         "launch.device=gpu launch.processes=1 train.precision=bf16 checkpoint.enabled=false eval.steps=0"

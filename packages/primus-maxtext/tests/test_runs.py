@@ -69,6 +69,19 @@ def test_lower_precisions_are_really_used_and_stay_near_the_curve(train, setting
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("model", ["scan_layers=false", "model.moe.experts=4 model.moe.ffn_hidden_size=48"])
+def test_rounding_the_weights_once_a_step_keeps_the_curve(train, monkeypatch, model):
+    settings = f"{model} train.precision=bf16 train.steps=3 eval.steps=0 checkpoint.enabled=false"
+    once = train(settings)
+    monkeypatch.setenv("PRIMUS_PATCHES", "lean_loss")
+    each_time = train(settings)
+    for run, statuses in ((once, ["applied"]), (each_time, ["skipped"])):
+        assert [each["status"] for each in run.events("patch") if each["id"] == "round_once"] == statuses
+    for name in ("loss", "grad_norm"):
+        assert once.column(name) == pytest.approx(each_time.column(name), rel=2e-3)
+
+
+@pytest.mark.slow
 def test_native_weights_have_the_spread_that_the_file_asks_for(train, primus):
     run = train(
         "model.init=native launch.processes=2 train.steps=1 optimizer.lr=0 optimizer.min_lr=0 eval.steps=0"

@@ -1,9 +1,13 @@
 """The mixture of experts, and the choice of its grouped matrix product."""
 
+import re
 from typing import Any
 
-from primus_core.backend import Experiment, Request, require_divisor
+from primus_core.backend import Experiment, Machine, Request, require_divisor
 from primus_maxtext.config.refused import EXPERTS
+
+_HOPPER = re.compile(r"\bG?H(100|200|800|20)\b")
+_TILE = 64
 
 
 def experts(request: Request) -> dict[str, Any]:
@@ -34,12 +38,13 @@ def experts(request: Request) -> dict[str, Any]:
         # A patch has MaxText add the layers' losses up, where it would take their mean.
         "load_balance_loss_weight": moe.balance_loss,
         "megablox": False,
+        "use_tokamax_gmm": grouped_product(experiment, request.machine, request.precision)[0] == "tokamax",
         # XLA has no ragged all-to-all for CPUs.
         "use_ring_of_experts": _shared_out(experiment) and request.machine.device == "cpu",
     }
 
 
-def grouped_product(experiment: Experiment, device: str) -> tuple[str, str]:
+def grouped_product(experiment: Experiment, machine: Machine, precision: str) -> tuple[str, str]:
     """The implementation, and the reason for it."""
     own = experiment.native
     if own.get("capacity_factor", -1) > 0:
@@ -48,9 +53,24 @@ def grouped_product(experiment: Experiment, device: str) -> tuple[str, str]:
         return "dense", "maxtext.sparse_matmul is off, so every expert sees every token"
     if own.get("use_tokamax_gmm"):
         return "tokamax", "maxtext.use_tokamax_gmm asks for it"
-    if device == "cpu":
-        return "ragged_dot", "MaxText's other kernels need a GPU or a TPU"
-    return "ragged_dot", "XLA's own, which loads on every GPU. maxtext.use_tokamax_gmm picks a Mosaic kernel"
+    if reason := _why_no_tokamax(experiment, machine, precision):
+        return "ragged_dot", reason
+    return "tokamax", "its Mosaic kernel fits, and XLA's ragged_dot copies the rows for every expert"
+
+
+def _why_no_tokamax(experiment: Experiment, machine: Machine, precision: str) -> str | None:
+    model = experiment.model
+    assert model.moe
+    widths = model.hidden_size, model.moe.ffn_hidden_size // experiment.parallel.tensor
+    reasons = {
+        "maxtext.use_tokamax_gmm is off": "use_tokamax_gmm" in experiment.native,
+        "train.kernels is stock": experiment.train.kernels == "stock",
+        "Tokamax's kernel has a backward pass only on Hopper GPUs": not _HOPPER.search(machine.name),
+        "Tokamax's kernel needs bf16": precision != "bf16",
+        "Tokamax's kernel is untested with parallel.expert": experiment.parallel.expert > 1,
+        f"Tokamax's kernel takes widths in tiles of {_TILE}": any(width % _TILE for width in widths),
+    }
+    return next((reason for reason, holds in reasons.items() if holds), None)
 
 
 def _shared_out(experiment: Experiment) -> bool:

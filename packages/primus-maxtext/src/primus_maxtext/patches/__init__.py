@@ -14,10 +14,14 @@ _UTILS = "maxtext.utils.maxtext_utils"
 
 
 def _patch(
-    name: str, reason: str, targets: dict[str, str], skip: Callable[[Request], str | None] = lambda _: None
+    name: str,
+    reason: str,
+    targets: dict[str, str],
+    skip: Callable[[Request], str | None] = lambda _: None,
+    required: bool = True,
 ) -> Patch:
     replaces = [Replace(target, f"{__name__}.{make}") for target, make in targets.items()]
-    return Patch(name, reason, replaces, "==0.2.7", skip=skip, required=True)
+    return Patch(name, reason, replaces, "==0.2.7", skip=skip, required=required)
 
 
 def _skip_balance_loss(request: Request) -> str | None:
@@ -35,6 +39,18 @@ def _skip_accumulation(request: Request) -> str | None:
     if not splits_only_the_optimizer(request):
         return "this run does not split the optimizer's state alone"
     return None if request.layout.micro_batches > 1 else "a step has one micro-batch"
+
+
+def _stock(request: Request) -> str | None:
+    return "train.kernels is stock" if request.experiment.train.kernels == "stock" else None
+
+
+def _skip_rounding(request: Request) -> str | None:
+    if request.precision != "bf16" or request.experiment.native.get("quantization"):
+        return "this run's products are not in bf16"
+    if request.layout.micro_batches == 1:
+        return "a step has one micro-batch"
+    return "fp32_accumulation takes its place" if splits_only_the_optimizer(request) else _stock(request)
 
 
 def _skip_whole_rows(request: Request) -> str | None:
@@ -108,6 +124,20 @@ PATCHES = (
         "with the optimizer's state split, MaxText adds up the gradients of micro-batches in bf16",
         {f"{_TRAIN}:gradient_accumulation_loss_and_grad": "arithmetic:accumulation"},
         _skip_accumulation,
+    ),
+    _patch(
+        "round_once",
+        "rounds the weights to bf16 once a step, where MaxText does so for each micro-batch",
+        {f"{_TRAIN}:gradient_accumulation_loss_and_grad": "passes:round_once"},
+        _skip_rounding,
+        required=False,
+    ),
+    _patch(
+        "lean_loss",
+        "picks the target's logit while it finds the largest, where MaxText reads the logits once more for it",
+        {"maxtext.utils.max_utils:cross_entropy_with_logits": "passes:cross_entropy"},
+        _stock,
+        required=False,
     ),
     _patch(
         "whole_rows",

@@ -35,6 +35,6 @@ def _report_kernels(run: Run) -> None:
     plan = run.plan
     run.kernel("attention", *kernels.attention(run.experiment, plan.machine, plan.precision))
     if run.experiment.model.moe:
-        run.kernel("grouped_experts", *grouped_product(run.experiment, plan.machine.device))
+        run.kernel("grouped_experts", *grouped_product(run.experiment, plan.machine, plan.precision))
     if recipe := plan.native["quantization"]:
         run.kernel("matmul", recipe, f"MaxText's recipe for this run in {plan.precision}")
