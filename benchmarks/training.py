@@ -50,6 +50,7 @@ STACKS = {
     "primus-fp8": partial(on_primus, "train.precision=fp8"),
     "primus-unfused": partial(on_primus, "pre_gated_delta_rule_impl=unfused"),
     "transformers-eager": partial(on_peer, "transformers", "eager"),
+    "transformers-fla": partial(on_peer, "transformers", "fla"),
     "torchtitan": partial(on_peer, "titan", "bf16"),
     "torchtitan-float8": partial(on_peer, "titan", "float8"),
     "titan-stock": partial(on_titan, "train.kernels=stock"),

@@ -18,6 +18,9 @@ from primus_core.model.huggingface import to_config
 
 def build(config, variant):
     """The model, and a function from hidden states and targets to the summed loss."""
+    if variant == "eager":
+        # transformers would take fla's gated delta rule, whose backward refuses to run on Hopper with our Triton.
+        sys.modules["fla"] = None
     if variant == "liger":
         from liger_kernel.transformers import LigerFusedLinearCrossEntropyLoss, monkey_patch
 
