@@ -17,18 +17,22 @@ import numpy as np
 import tokamax
 from absl import flags
 
+from primus_maxtext.patches import grouped
+
 ROWS, EXPERTS, WIDTH, FFN = 8192 * 8, 128, 2048, 768
 
 
-def with_tokamax(implementation, rows, weights, sizes):
+def with_tokamax(product, implementation, rows, weights, sizes):
     sizes = tokamax.RaggedDotGroupSizes(sizes, ROWS)
-    return tokamax.ragged_dot(rows, weights, sizes, implementation=implementation)
+    return product(rows, weights, sizes, implementation=implementation)
 
 
 CANDIDATES = {
-    "Tokamax, Mosaic GPU": partial(with_tokamax, "mosaic"),
-    "Tokamax, Triton": partial(with_tokamax, "triton"),
-    "jax.lax.ragged_dot": jax.lax.ragged_dot,
+    "tokamax": partial(with_tokamax, grouped.tokamax_gradient(tokamax.ragged_dot), "mosaic"),
+    "tiles": partial(grouped.tiled(None), preferred_element_type=jnp.bfloat16),
+    "Tokamax's own Mosaic kernels": partial(with_tokamax, tokamax.ragged_dot, "mosaic"),
+    "Tokamax's Triton kernel": partial(with_tokamax, tokamax.ragged_dot, "triton"),
+    "ragged_dot": jax.lax.ragged_dot,
 }
 
 

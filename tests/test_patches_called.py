@@ -6,7 +6,8 @@ from harness.families import FAMILIES
 from primus_core.backend.registry import require_backend
 
 SHORT = "train.steps=2 eval.steps=1"
-ELSEWHERE = {"gloo_interface", "whole_rows"}  # MaxText's tests of two hosts and of cuDNN check these
+# MaxText's tests of two hosts and on a GPU check these.
+ELSEWHERE = {"gloo_interface", "whole_rows", "tokamax_gradient"}
 FSDP = f"{SHORT} parallel.shard=weights"
 # The runs of one list share a folder, so that each after the first resumes.
 CASES = {

@@ -131,7 +131,7 @@ def test_deepseeks_balancing_equals_megatrons(train, primus):
 
 @pytest.mark.gpu
 @pytest.mark.skipif(not Path("/dev/nvidiactl").exists(), reason="needs an NVIDIA GPU")
-@pytest.mark.parametrize(("product", "switch"), [("tokamax", "true"), ("ragged_dot", "false")])
+@pytest.mark.parametrize(("product", "switch"), [("tokamax", "true"), ("tiles", "false")])
 def test_each_grouped_product_follows_the_curve_on_a_gpu(train, product, switch):
     shape = "model.hidden_size=256 model.head_dim=64 model.moe.ffn_hidden_size=192 model.init_std=0.02"
     run = train(
@@ -139,4 +139,5 @@ def test_each_grouped_product_follows_the_curve_on_a_gpu(train, product, switch)
         "launch.device=gpu launch.processes=1 train.precision=bf16 checkpoint.enabled=false eval.steps=0"
     )
     assert product in run.column("impl", "kernel")
+    assert "never_called" not in run.column("status", "patch")
     assert_follows(run, replay(run), 0.05)

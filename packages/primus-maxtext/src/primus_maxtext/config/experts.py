@@ -53,9 +53,11 @@ def grouped_product(experiment: Experiment, machine: Machine, precision: str) ->
         return "dense", "maxtext.sparse_matmul is off, so every expert sees every token"
     if own.get("use_tokamax_gmm"):
         return "tokamax", "maxtext.use_tokamax_gmm asks for it"
+    if experiment.train.kernels == "stock":
+        return "ragged_dot", "train.kernels is stock"
     if reason := _why_no_tokamax(experiment, machine, precision):
-        return "ragged_dot", reason
-    return "tokamax", "its Mosaic kernel fits, and XLA's ragged_dot copies the rows for every expert"
+        return "tiles", reason
+    return "tokamax", "its Mosaic kernel is the fastest that fits"
 
 
 def _why_no_tokamax(experiment: Experiment, machine: Machine, precision: str) -> str | None:
@@ -64,8 +66,7 @@ def _why_no_tokamax(experiment: Experiment, machine: Machine, precision: str) ->
     widths = model.hidden_size, model.moe.ffn_hidden_size // experiment.parallel.tensor
     reasons = {
         "maxtext.use_tokamax_gmm is off": "use_tokamax_gmm" in experiment.native,
-        "train.kernels is stock": experiment.train.kernels == "stock",
-        "Tokamax's kernel has a backward pass only on Hopper GPUs": not _HOPPER.search(machine.name),
+        "Tokamax's kernel has been checked only on Hopper GPUs": not _HOPPER.search(machine.name),
         "Tokamax's kernel needs bf16": precision != "bf16",
         "Tokamax's kernel is untested with parallel.expert": experiment.parallel.expert > 1,
         f"Tokamax's kernel takes widths in tiles of {_TILE}": any(width % _TILE for width in widths),

@@ -6,6 +6,7 @@ MaxText's trainer takes no callbacks, so the run's data, weights and reports ent
 from collections.abc import Callable
 
 from primus_core.backend import Patch, Replace, Request
+from primus_maxtext.config.experts import grouped_product
 from primus_maxtext.config.kernels import attention
 from primus_maxtext.config.mesh import splits_only_the_optimizer
 
@@ -51,6 +52,16 @@ def _skip_rounding(request: Request) -> str | None:
     if request.layout.micro_batches == 1:
         return "a step has one micro-batch"
     return "fp32_accumulation takes its place" if splits_only_the_optimizer(request) else _stock(request)
+
+
+def _skip_unless(product: str) -> Callable[[Request], str | None]:
+    def skip(request: Request) -> str | None:
+        if not request.experiment.model.moe:
+            return "this model has no experts"
+        chosen, _ = grouped_product(request.experiment, request.machine, request.precision)
+        return None if chosen == product else f"the experts' product is {chosen}"
+
+    return skip
 
 
 def _skip_whole_rows(request: Request) -> str | None:
@@ -124,6 +135,18 @@ PATCHES = (
         "with the optimizer's state split, MaxText adds up the gradients of micro-batches in bf16",
         {f"{_TRAIN}:gradient_accumulation_loss_and_grad": "arithmetic:accumulation"},
         _skip_accumulation,
+    ),
+    _patch(
+        "tiled_experts",
+        "multiplies each tile of rows with its own expert, where XLA's ragged_dot copies all rows for every expert",
+        {"jax.lax:ragged_dot": "grouped:tiled"},
+        _skip_unless("tiles"),
+    ),
+    _patch(
+        "tokamax_gradient",
+        "takes the experts' weight gradients from tiles, because those of Tokamax's Mosaic kernel can be 5% off",
+        {"tokamax:ragged_dot": "grouped:tokamax_gradient"},
+        _skip_unless("tokamax"),
     ),
     _patch(
         "round_once",
