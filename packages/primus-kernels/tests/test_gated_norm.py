@@ -72,12 +72,12 @@ def test_the_result_is_contiguous_and_the_gradient_keeps_the_order_of_x(device):
 
 
 def test_conventions_match_transformers(impl, device, assert_close):
-    from transformers.models.mamba2.modeling_mamba2 import Mamba2RMSNormGated
     from transformers.models.qwen3_5.modeling_qwen3_5 import Qwen3_5RMSNormGated
+    from transformers.models.zamba2.modeling_zamba2 import Zamba2RMSNormGated
 
     x, gate = leaves(device, torch.float32, (2, 3, 40), (2, 3, 40))
     for theirs, options in (
-        (Mamba2RMSNormGated(40, group_size=10), {"gate_first": True, "group_size": 10}),
+        (Zamba2RMSNormGated(40, group_size=10), {"gate_first": True, "group_size": 10}),
         (Qwen3_5RMSNormGated(40), {"gate_first": False}),
     ):
         weight = torch.nn.init.normal_(theirs.to(device).weight)

@@ -47,7 +47,7 @@ def draw(device, dtype, batch, length, heads, width=4, *, head_dim, state_dim, g
     ("dtype", "batch", "length", "heads", "head_dim", "groups", "state_dim", "width"),
     [
         (torch.float32, 2, 5, 6, 90, 3, 100, 4),
-        (torch.float32, 1, 11, 2, 8, 1, 8, 3),
+        (torch.float32, 1, 11, 8, 8, 1, 8, 3),
         gpu(torch.float32, 2, 300, 32, 64, 1, 128, 4),
         gpu(torch.float32, 3, 259, 15, 80, 5, 96, 2),
     ],

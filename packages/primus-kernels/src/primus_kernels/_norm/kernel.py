@@ -66,3 +66,16 @@ def rms_norm_backward(
     tl.store(
         partial_ptr + program * WIDTH + columns, tl.sum(dw, axis=0, keep_dims=True), mask=columns < WIDTH
     )
+
+
+@triton.jit(do_not_specialize=["num_rows"])
+def sum_rows(partial_ptr, total_ptr, num_rows, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr):
+    """Add up the programs' shares of the weight's gradient. PyTorch's sum spreads so few columns too thinly."""
+    columns = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    total = tl.zeros((ROWS, BLOCK), tl.float32)
+    for start in range(0, num_rows, ROWS):
+        rows = start + tl.arange(0, ROWS)[:, None]
+        total += tl.load(
+            partial_ptr + rows * WIDTH + columns, (rows < num_rows) & (columns < WIDTH), other=0.0
+        )
+    tl.store(total_ptr + columns, tl.sum(total, 0), columns < WIDTH)

@@ -19,9 +19,14 @@ class _Settings(NamedTuple):
     backward_per_thread: int
     backward_load: int  # elements that one processor works on at a time
     backward_stages: int
+    sum_tile: tuple[int, int] = (256, 16)
 
 
-_SETTINGS = {"default": _Settings(2048, 16, 16, 8192, 1), "sm_90": _Settings(2048, 16, 16, 8192, 3)}
+_SETTINGS = {
+    "default": _Settings(2048, 16, 16, 8192, 1),
+    "sm_90": _Settings(2048, 16, 16, 8192, 3),
+    "interpreter": _Settings(2048, 16, 16, 8192, 1, (4, 256)),
+}
 
 
 def rms_norm(
@@ -116,7 +121,11 @@ def _launch_backward(
         num_rows, eps, width, zero_centered, rows, block, stages,
         num_warps=chip.warps(rows * block, settings.backward_per_thread),
     )  # fmt: skip
-    return dx, partial.sum(0).to(weight.dtype)
+    dweight, (tall, narrow) = weight.new_empty(width), settings.sum_tile
+    kernel.sum_rows[(cdiv(width, narrow),)](
+        partial, dweight, programs, width, tall, narrow, num_warps=chip.warps(tall * narrow, 16)
+    )
+    return dx, dweight
 
 
 def _save_norm(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
