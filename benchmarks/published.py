@@ -23,10 +23,10 @@ LENGTH = 4096
 FITTED = "32B"
 
 
-def projected(name: str, overlap: float) -> tuple[float, float]:
-    """TFLOP/s with causal attention counted as half, and in full.
+def projected(name: str, overlap: float, sizes: tuple[int, ...] = (1, 2, 4)) -> float:
+    """TFLOP/s with causal attention counted in full.
 
-    The README gives no micro-batch or virtual stages, so these are the fastest that fit.
+    The README gives no micro-batch or virtual stages, so these are the fastest that fit, of `sizes` rows.
     """
     heads, width, layers, tensor, pipeline, gpus, batch, _ = ROWS[name]
     inner = round(8 * width / 3 / 8) * 8  # a SwiGLU with the weights of GPT's block
@@ -36,7 +36,7 @@ def projected(name: str, overlap: float) -> tuple[float, float]:
         f"parallel.pipeline={pipeline} train.global_batch_size={batch}"
     )
     experiment, jobs = load_experiment(None, settings.split(), backend="megatron"), []
-    for rows in (1, 2, 4):
+    for rows in sizes:
         for pieces in [n for n in range(1, layers) if layers // pipeline % n == 0] if pipeline > 1 else [1]:
             choice = {"train.micro_batch_size": rows, "parallel.virtual_stages": pieces}
             job = Job.of(changed(experiment, choice), gpus, load_hardware("h100"))
@@ -44,26 +44,26 @@ def projected(name: str, overlap: float) -> tuple[float, float]:
                 jobs.append(replace(job, engine=replace(job.engine, tensor_overlap=overlap)))
     job = min(jobs, key=estimate_step)
     half, model = rates(job, project_step(job).total).tflops, experiment.model
-    return half, half * (1 + 6 * layers * mixing_products(model, 0, LENGTH) / flops_per_token(model, LENGTH))
+    return half * (1 + 6 * layers * mixing_products(model, 0, LENGTH) / flops_per_token(model, LENGTH))
 
 
 def fitted_overlap() -> float:
     return min(
-        (n / 10 for n in range(11)), key=lambda share: abs(projected(FITTED, share)[1] - ROWS[FITTED][-1])
+        (n / 10 for n in range(11)), key=lambda share: abs(projected(FITTED, share) - ROWS[FITTED][-1])
     )
 
 
 def table() -> str:
     overlap = fitted_overlap()
     lines = [
-        "| Model | GPUs | Role | Published | Projected | Error | Error if attention counts as half |",
+        "| Model | GPUs | Role | Published | Projected | Error | Error with one row at a time |",
         "|---|--:|---|--:|--:|--:|--:|",
     ]
     for name, (*_, gpus, _, published) in ROWS.items():
-        half, full = projected(name, overlap)
+        best, one = projected(name, overlap), projected(name, overlap, (1,))
         role = f"fixes the overlap at {overlap:.0%}" if name == FITTED else "held out"
-        errors = f"{full / published - 1:+.1%} | {half / published - 1:+.1%}"
-        lines.append(f"| {name} | {gpus} | {role} | {published} | {full:.0f} | {errors} |")
+        errors = f"{best / published - 1:+.1%} | {one / published - 1:+.1%}"
+        lines.append(f"| {name} | {gpus} | {role} | {published} | {best:.0f} | {errors} |")
     return "\n".join(lines)
 
 

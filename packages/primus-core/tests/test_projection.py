@@ -162,6 +162,16 @@ def test_layers_too_quick_for_the_host_get_a_note(project, model, warns):
     assert any("the host may not keep up" in note for note in notes) == warns
 
 
+def test_a_step_is_never_quicker_than_its_host(project, workdir):
+    job = "performance --model mamba2_370M data.seq_length=512 train.micro_batch_size=1 train.global_batch_size=2"
+    (workdir / "slow.yaml").write_text("version: 1\nbase: h100\nhost_layer_ms: 10")
+    (workdir / "free.yaml").write_text("version: 1\nbase: h100\nhost_layer_ms: 0")
+    assert project(f"{job} --hardware slow.yaml")["pipeline_time"] == pytest.approx(2 * 48 * 0.010)
+    free = project(f"{job} --hardware free.yaml")
+    assert free["pipeline_time"] < 0.1
+    assert not any("host" in note for note in free["notes"])
+
+
 @pytest.mark.parametrize("backend", ["megatron", "titan"])
 def test_each_layout_found_is_accepted_and_projects_alike(primus, project, backend):
     given = "--model qwen3_30B_A3B model.num_layers=23 data.seq_length=4096"

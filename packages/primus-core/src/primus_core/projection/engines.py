@@ -24,11 +24,15 @@ class Engine:
     """Whether it has the zero-bubble schedules."""
     tensor_overlap: float = 0.0
     """The share of tensor parallelism's collectives that hides behind the matmuls that wait for them."""
+    queues_layers: bool = False
+    """Whether Python queues each layer's kernels, so that the host can be the slower side."""
 
 
 _ENGINES = {
-    "megatron": Engine(fsdp=False, splits_experts=False, split_keys=(_FIRST, _LAST, *_ENDS, _LAYOUT)),
-    "titan": Engine(fsdp=True, splits_experts=True, split_keys=_FEWER, zero_bubble=True),
+    "megatron": Engine(
+        fsdp=False, splits_experts=False, split_keys=(_FIRST, _LAST, *_ENDS, _LAYOUT), queues_layers=True
+    ),
+    "titan": Engine(fsdp=True, splits_experts=True, split_keys=_FEWER, zero_bubble=True, queues_layers=True),
 }
 _OTHER = Engine(fsdp=True, splits_experts=True)
 

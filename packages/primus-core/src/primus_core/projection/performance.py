@@ -12,8 +12,6 @@ from primus_core.run.throughput import Throughput, flops_per_token
 _FP32 = 4
 # For each weight, the update reads its gradient twice, reads and writes three fp32 numbers and writes a copy.
 _UPDATE_BYTES = 2 * _FP32 + 6 * _FP32 + 2
-# What one H100's host took to queue both passes of a Mamba2 layer.
-_HOST_SECONDS = 5e-3
 
 
 class Step(NamedTuple):
@@ -46,15 +44,12 @@ def estimate_step(job: Job) -> float:
 
 
 def host_notes(job: Job) -> list[str]:
-    """A warning where the GPU may finish a layer before the host has queued the next."""
-    layers = [stage._replace(first=False, last=False) for stage in job.stages]
-    seconds = sum(sum(stage_times(job.hardware, job.share, each, 0, Pace())) for each in layers)
-    each = seconds / job.experiment.model.num_layers
-    if job.pace or each >= _HOST_SECONDS or job.experiment.backend == "maxtext":
+    """A warning where the GPU finishes a stage before the host has queued it."""
+    if not any(_stage_times(job, each)[1] for each in set(job.stages)):
         return []
     return [
-        f"a micro-batch takes {each * 1e3:.2g} ms in a layer, so the host may not keep up, and the step may be much "
-        "slower. Try --measure, or a larger train.micro_batch_size"
+        f"the host may not keep up: it is taken to need {job.hardware.host_layer_ms:g} ms for a layer, which is longer "
+        "than the GPU does, and varies with the model and the CPU. Try --measure, or a larger train.micro_batch_size"
     ]
 
 
@@ -67,10 +62,7 @@ def rates(job: Job, seconds: float) -> Throughput:
 
 
 def pipeline_times(job: Job) -> list[Times]:
-    known = {
-        each: stage_times(job.hardware, job.share, each, job.engine.tensor_overlap, job.pace or Pace())
-        for each in set(job.stages)
-    }
+    known = {each: _stage_times(job, each)[0] for each in set(job.stages)}
     times = [known[stage] for stage in job.stages]
     if not job.splits_weights:
         return times
@@ -79,6 +71,15 @@ def pipeline_times(job: Job) -> list[Times]:
     layers = job.experiment.model.num_layers
     forward += _exposed(gather, forward, layers)
     return [Times(forward, backward + _exposed(gather + reduce, backward + weight, layers), weight)]
+
+
+def _stage_times(job: Job, stage: Stage) -> tuple[Times, bool]:
+    """The GPU's or the host's, whichever is longer, and whether that is the host's. A measured pace has both in it."""
+    times = stage_times(job.hardware, job.share, stage, job.engine.tensor_overlap, job.pace or Pace())
+    host = sum(count for _, count in stage.layers) * job.hardware.host_layer_ms / 1e3
+    if job.pace or not job.engine.queues_layers or host <= sum(times):
+        return times, False
+    return Times(*(each * host / sum(times) for each in times)), True
 
 
 def transfer_time(job: Job) -> float:
