@@ -1,5 +1,6 @@
 """What the ops that mix along a sequence promise, beyond test_contract.py."""
 
+import gc
 import subprocess
 import sys
 from collections import Counter
@@ -149,9 +150,13 @@ def test_a_new_length_compiles_nothing(op, device, monkeypatch):
 @pytest.mark.gpu
 def test_memory_is_linear_in_length(op, device):
     def peak(length):
+        gc.collect()
+        torch.cuda.synchronize()
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
-        train(op, draw(op, device, 1, length, torch.bfloat16))
+        # Autograd's own thread may let go of the inputs late, which would lower the next call's figure.
+        with torch.autograd.set_multithreading_enabled(False):
+            train(op, draw(op, device, 1, length, torch.bfloat16))
         return torch.cuda.max_memory_allocated() - before
 
     assert peak(2**18) <= 2.1 * peak(2**17)
