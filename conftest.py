@@ -1,6 +1,7 @@
 """Set-up that must precede every package's tests."""
 
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,9 @@ import pytest
 # run on a CPU; `impl="auto"` still picks the reference there, so training runs are not affected.
 if not any(Path("/dev", driver).exists() for driver in ("nvidiactl", "kfd", "dxg")):
     os.environ["TRITON_INTERPRET"] = "1"
+
+# The oracle runs on the CPU, where transformers would still take fla's GPU kernels if it found them.
+sys.modules.setdefault("fla", None)
 
 pytest.register_assert_rewrite("harness")
 pytest_plugins = ["harness.commands", "harness.fixtures"]

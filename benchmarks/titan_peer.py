@@ -9,6 +9,7 @@ import os
 import sys
 import tempfile
 import time
+from contextlib import ExitStack
 from dataclasses import replace
 
 import torch
@@ -60,10 +61,11 @@ def main(recipe, file, *overrides):
     register_train_spec(
         "peer", replace(get_train_spec(), model_args={"peer": shape(experiment.model)}, **given)
     )
-    with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory() as scratch, ExitStack() as ending:
         os.environ |= {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}
         # TorchTitan's own rendezvous would listen on every interface.
         torch.distributed.init_process_group(init_method=f"file://{scratch}/store", rank=0, world_size=1)
+        ending.callback(torch.distributed.destroy_process_group)  # also on failure, while its store is there
         flags = (
             f"--model.name peer --model.flavor peer --compile.enable --activation_checkpoint.mode none "
             f"--training.steps {train.steps} --training.seq_len {experiment.data.seq_length} "
@@ -80,7 +82,6 @@ def main(recipe, file, *overrides):
         for trainer.step in range(1, train.steps + 1):
             began = time.perf_counter()
             trainer.train_step(batches)
-        torch.distributed.destroy_process_group()
     print(json.dumps(steps))
 
 

@@ -131,13 +131,16 @@ def test_deepseeks_balancing_equals_megatrons(train, primus):
 
 @pytest.mark.gpu
 @pytest.mark.skipif(not Path("/dev/nvidiactl").exists(), reason="needs an NVIDIA GPU")
-@pytest.mark.parametrize(("product", "switch"), [("tokamax", "true"), ("tiles", "false")])
-def test_each_grouped_product_follows_the_curve_on_a_gpu(train, product, switch):
+@pytest.mark.parametrize(
+    ("product", "precision", "tolerance"), [("tokamax", "bf16", 0.05), ("tiles", "fp32", 1e-3)]
+)
+def test_each_grouped_product_follows_the_curve_on_a_gpu(train, product, precision, tolerance):
+    """In bf16 the gradient norm strays by several percent with any product, so only Tokamax's is taken in it."""
     shape = "model.hidden_size=256 model.head_dim=64 model.moe.ffn_hidden_size=192 model.init_std=0.02"
     run = train(
-        f"{plain('qwen3_moe')} {shape} data.seq_length=64 optimizer.lr=2e-3 use_tokamax_gmm={switch} "
-        "launch.device=gpu launch.processes=1 train.precision=bf16 checkpoint.enabled=false eval.steps=0"
+        f"{plain('qwen3_moe')} {shape} data.seq_length=64 optimizer.lr=2e-3 use_tokamax_gmm={product == 'tokamax'} "
+        f"launch.device=gpu launch.processes=1 train.precision={precision} checkpoint.enabled=false eval.steps=0"
     )
     assert product in run.column("impl", "kernel")
     assert "never_called" not in run.column("status", "patch")
-    assert_follows(run, replay(run), 0.05)
+    assert_follows(run, replay(run), tolerance)
