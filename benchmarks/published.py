@@ -21,9 +21,10 @@ ROWS = {
 LENGTH = 4096
 # Those runs overlap tensor parallelism's collectives through Transformer Engine. One row fixes by how much.
 FITTED = "32B"
+SLOW_HOST_MS = 4.4  # what the slower of two hosts took for a layer of Mamba2
 
 
-def projected(name: str, overlap: float, sizes: tuple[int, ...] = (1, 2, 4)) -> float:
+def projected(name: str, overlap: float, sizes: tuple[int, ...] = (1, 2, 4), **card: float) -> float:
     """TFLOP/s with causal attention counted in full.
 
     The README gives no micro-batch or virtual stages, so these are the fastest that fit, of `sizes` rows.
@@ -39,7 +40,7 @@ def projected(name: str, overlap: float, sizes: tuple[int, ...] = (1, 2, 4)) -> 
     for rows in sizes:
         for pieces in [n for n in range(1, layers) if layers // pipeline % n == 0] if pipeline > 1 else [1]:
             choice = {"train.micro_batch_size": rows, "parallel.virtual_stages": pieces}
-            job = Job.of(changed(experiment, choice), gpus, load_hardware("h100"))
+            job = Job.of(changed(experiment, choice), gpus, load_hardware("h100").model_copy(update=card))
             if (pieces == 1 or job.layout.micro_batches % pipeline == 0) and fits(job):
                 jobs.append(replace(job, engine=replace(job.engine, tensor_overlap=overlap)))
     job = min(jobs, key=estimate_step)
@@ -56,11 +57,11 @@ def fitted_overlap() -> float:
 def table() -> str:
     overlap = fitted_overlap()
     lines = [
-        "| Model | GPUs | Role | Published | Projected | Error | Error with one row at a time |",
+        "| Model | GPUs | Role | Published | Projected | Error | Error with one row at a time and a slow host |",
         "|---|--:|---|--:|--:|--:|--:|",
     ]
     for name, (*_, gpus, _, published) in ROWS.items():
-        best, one = projected(name, overlap), projected(name, overlap, (1,))
+        best, one = projected(name, overlap), projected(name, overlap, (1,), host_layer_ms=SLOW_HOST_MS)
         role = f"fixes the overlap at {overlap:.0%}" if name == FITTED else "held out"
         errors = f"{best / published - 1:+.1%} | {one / published - 1:+.1%}"
         lines.append(f"| {name} | {gpus} | {role} | {published} | {best:.0f} | {errors} |")

@@ -38,7 +38,7 @@ class Hardware(Section):
     recurrence_share: Efficiency = 0.2
     memory_efficiency: Efficiency = 0.875
     collective_efficiency: Efficiency = 0.8
-    host_layer_ms: NonNegative = 4.4
+    host_layer_ms: NonNegative = 2.5
 
     @property
     def usable_bytes(self) -> float:

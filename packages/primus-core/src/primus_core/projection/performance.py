@@ -44,12 +44,12 @@ def estimate_step(job: Job) -> float:
 
 
 def host_notes(job: Job) -> list[str]:
-    """A warning where the GPU finishes a stage before the host has queued it."""
-    if not any(_stage_times(job, each)[1] for each in set(job.stages)):
+    """A warning where a host half as quick would decide the step."""
+    if not any(2 * _host_seconds(job, each) > sum(_stage_times(job, each)) for each in set(job.stages)):
         return []
     return [
-        f"the host may not keep up: it is taken to need {job.hardware.host_layer_ms:g} ms for a layer, which is longer "
-        "than the GPU does, and varies with the model and the CPU. Try --measure, or a larger train.micro_batch_size"
+        f"the host may not keep up: it is taken to need {job.hardware.host_layer_ms:g} ms for a layer, and some need "
+        "twice that. Try --measure, or a larger train.micro_batch_size"
     ]
 
 
@@ -62,7 +62,7 @@ def rates(job: Job, seconds: float) -> Throughput:
 
 
 def pipeline_times(job: Job) -> list[Times]:
-    known = {each: _stage_times(job, each)[0] for each in set(job.stages)}
+    known = {each: _stage_times(job, each) for each in set(job.stages)}
     times = [known[stage] for stage in job.stages]
     if not job.splits_weights:
         return times
@@ -73,13 +73,17 @@ def pipeline_times(job: Job) -> list[Times]:
     return [Times(forward, backward + _exposed(gather + reduce, backward + weight, layers), weight)]
 
 
-def _stage_times(job: Job, stage: Stage) -> tuple[Times, bool]:
-    """The GPU's or the host's, whichever is longer, and whether that is the host's. A measured pace has both in it."""
+def _stage_times(job: Job, stage: Stage) -> Times:
+    """The GPU's or the host's, whichever is longer."""
     times = stage_times(job.hardware, job.share, stage, job.engine.tensor_overlap, job.pace or Pace())
-    host = sum(count for _, count in stage.layers) * job.hardware.host_layer_ms / 1e3
-    if job.pace or not job.engine.queues_layers or host <= sum(times):
-        return times, False
-    return Times(*(each * host / sum(times) for each in times)), True
+    host = _host_seconds(job, stage)
+    return times if host <= sum(times) else Times(*(each * host / sum(times) for each in times))
+
+
+def _host_seconds(job: Job, stage: Stage) -> float:
+    if job.pace or not job.engine.queues_layers:  # a measured pace has the host's in it
+        return 0.0
+    return sum(count for _, count in stage.layers) * job.hardware.host_layer_ms / 1e3
 
 
 def transfer_time(job: Job) -> float:
