@@ -5,13 +5,13 @@ from torch import Tensor
 
 from primus_kernels._causal_conv1d.op import BACKWARD_WALK, FORWARD_WALK, Walk, check_filter, empty_gradient
 from primus_kernels._mamba2_mix import kernel, reference
-from primus_kernels._pre_gated_delta_rule.sums import count_sums, split_sums
 from primus_kernels._recurrence.op import MAX_DIM, recur
 from primus_kernels._runtime.checks import check_dtype, check_same_device, check_shape
 from primus_kernels._runtime.chips import cdiv, chip_of, next_power_of_2
 from primus_kernels._runtime.dispatch import Impl, use_triton
 from primus_kernels._runtime.library import define_op, quick_apply
 from primus_kernels._sequences.layout import aligned_strides, unit_stride
+from primus_kernels._sequences.mixer_weights import count_heads, count_sums, split_sums
 from primus_kernels._sequences.packing import (
     check_packing,
     contiguous,
@@ -76,11 +76,8 @@ def _check(
     groups: int,
     state_dim: int,
 ) -> None:
-    for name, tensor in (("zxbcdt", p), ("A_log", A_log), ("dt_bias", dt_bias)):
-        check_dtype(_OP, name, tensor)
-    check_shape(_OP, "A_log", A_log, ("heads",))
-    heads = A_log.shape[0]
-    check_shape(_OP, "dt_bias", dt_bias, (heads,))
+    check_dtype(_OP, "zxbcdt", p)
+    heads = count_heads(_OP, A_log, dt_bias)
     for name, size in (("head_dim", head_dim), ("state_dim", state_dim)):
         if not 1 <= size <= MAX_DIM:
             raise ValueError(f"{_OP}: {name} must be 1 to {MAX_DIM}, not {size}")

@@ -4,12 +4,12 @@ import torch
 
 from primus_kernels._causal_conv1d.op import Walk, check_filter, empty_gradient
 from primus_kernels._pre_gated_delta_rule import kernel, reference
-from primus_kernels._pre_gated_delta_rule.sums import count_sums, split_sums
 from primus_kernels._runtime.checks import check_dtype, check_same_device, check_shape
 from primus_kernels._runtime.chips import cdiv, chip_of, next_power_of_2
 from primus_kernels._runtime.dispatch import Impl, use_triton
 from primus_kernels._runtime.library import define_op, quick_apply
 from primus_kernels._sequences.layout import aligned_strides, unit_stride
+from primus_kernels._sequences.mixer_weights import count_heads, count_sums, split_sums
 from primus_kernels._sequences.packing import (
     check_packing,
     contiguous,
@@ -76,11 +76,8 @@ def _check(
     key_dim: int,
     value_dim: int,
 ) -> None:
-    for name, tensor in (("qkvzba", x), ("A_log", A_log), ("dt_bias", dt_bias)):
-        check_dtype(_OP, name, tensor)
-    check_shape(_OP, "A_log", A_log, ("heads",))
-    heads = A_log.shape[0]
-    check_shape(_OP, "dt_bias", dt_bias, (heads,))
+    check_dtype(_OP, "qkvzba", x)
+    heads = count_heads(_OP, A_log, dt_bias)
     for name, size in (("key_heads", key_heads), ("key_dim", key_dim), ("value_dim", value_dim)):
         if size < 1:
             raise ValueError(f"{_OP}: {name} must be positive, not {size}")
