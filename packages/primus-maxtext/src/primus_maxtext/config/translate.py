@@ -27,6 +27,8 @@ _SWITCHED_OFF = {
 _DEFAULTS = {"jax_cache_dir": "", "log_config": False}
 # As in MaxText's own scripts for GPUs. XLA would otherwise compile and time many kernels for every product.
 _GPU_FLAGS = ("--xla_gpu_enable_latency_hiding_scheduler=true", "--xla_gpu_enable_triton_gemm=false")
+# With YNNPACK on, XLA leaves products in bf16, and adds up those that the library declines in bf16 too.
+_NO_YNNPACK = "--xla_cpu_experimental_ynn_fusion_type="
 
 
 def translate(request: Request) -> Translation:
@@ -70,6 +72,7 @@ def _forced_env(request: Request) -> tuple[dict[str, str], tuple[str, ...]]:
     if machine.device == "cpu":
         devices = request.layout.world_size // experiment.launch.nodes
         flags = [given.get("XLA_FLAGS", ""), f"--xla_force_host_platform_device_count={devices}"]
+        flags += [_NO_YNNPACK] * (request.precision != "fp32")
     else:
         flags = [*_GPU_FLAGS, given.get("XLA_FLAGS", "")]
         flags += ["--xla_gpu_deterministic_ops=true"] * experiment.train.deterministic

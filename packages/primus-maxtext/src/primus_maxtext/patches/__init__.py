@@ -42,6 +42,21 @@ def _skip_accumulation(request: Request) -> str | None:
     return None if request.layout.micro_batches > 1 else "a step has one micro-batch"
 
 
+def _in_fp32(request: Request) -> str | None:
+    return "this run computes in fp32" if request.precision == "fp32" else None
+
+
+def _skip_embedding(request: Request) -> str | None:
+    by_product = request.experiment.native.get("use_iota_embed")
+    return "use_iota_embed makes the embedding a product" if by_product else _in_fp32(request)
+
+
+def _skip_biases(request: Request) -> str | None:
+    model = request.experiment.model
+    biased = model.qkv_bias or model.output_bias or (model.moe and model.moe.linear_bias)
+    return _in_fp32(request) if biased else "this model has no biases"
+
+
 def _stock(request: Request) -> str | None:
     return "train.kernels is stock" if request.experiment.train.kernels == "stock" else None
 
@@ -135,6 +150,21 @@ PATCHES = (
         "with the optimizer's state split, MaxText adds up the gradients of micro-batches in bf16",
         {f"{_TRAIN}:gradient_accumulation_loss_and_grad": "arithmetic:accumulation"},
         _skip_accumulation,
+    ),
+    _patch(
+        "fp32_embedding_sums",
+        "MaxText adds up the gradients of a token's occurrences in bf16, which loses much of a frequent token's",
+        {"maxtext.layers.embeddings:Embed.__call__": "sums:embedding"},
+        _skip_embedding,
+    ),
+    _patch(
+        "fp32_bias_sums",
+        "MaxText adds up a bias's gradient over the tokens in bf16",
+        {
+            "jax._src.lax.lax:reduce_sum": "sums:broadcast",
+            "maxtext.layers.moe:RoutedMoE.transform_bias": "sums:expert_biases",
+        },
+        _skip_biases,
     ),
     _patch(
         "tiled_experts",

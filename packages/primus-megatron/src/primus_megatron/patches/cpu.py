@@ -54,6 +54,16 @@ def cuda_type_name(original: Function) -> Function:
     return call
 
 
+def fp32_table(original: Function) -> Function:
+    """CUDA's backward adds up a row's gradients in fp32, and the CPU's in the table's own type."""
+
+    def call(ids: torch.Tensor, table: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        trained = table.requires_grad and torch.is_grad_enabled()
+        return original(ids, table.float() if trained else table, *args, **kwargs).to(table.dtype)
+
+    return call
+
+
 def _constant(value: Any) -> Callable[[Function], Function]:
     return lambda original: lambda *args, **kwargs: value
 

@@ -13,6 +13,7 @@ CPU_TARGETS = (
     *_each("torch:", "Tensor.cuda Tensor.pin_memory nn.Module.cuda", "unmoved"),
     *_each("torch:", "Tensor.type", "cuda_type_name"),
     *_each("torch:", "Tensor.record_stream", "nothing"),
+    *_each("torch.nn.functional:", "embedding", "fp32_table"),
     *_each("torch.cuda:", "current_device", "current_device"),
     *_each("torch.cuda:", "device_count", "one"),
     *_each("torch.cuda:", "is_available", "no"),  # PYTORCH_NVML_BASED_CUDA_CHECK has it ask for that count

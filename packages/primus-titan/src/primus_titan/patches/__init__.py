@@ -56,6 +56,16 @@ PATCHES = (
         required=True,
     ),
     Patch(
+        "cpu_embedding",
+        "on a CPU, torch adds up the gradients of a token's occurrences in bf16, where on a GPU it takes fp32",
+        [Replace("torch.nn.functional:embedding", f"{_HERE}:fp32_table")],
+        _ENGINE,
+        skip=lambda request: (
+            _on_gpu(request) or ("this run computes in fp32" if request.precision == "fp32" else None)
+        ),
+        required=True,
+    ),
+    Patch(
         "cpu_pipeline",
         "a V-shaped pipeline would warm up NCCL by sending from a rank to itself, which gloo cannot",
         [Replace(f"{_STAGE}._get_init_p2p_neighbors_ops", f"{_HERE}:no_transfers")],

@@ -26,6 +26,13 @@ def through_floats(histc: Function) -> Function:
     return lambda values, **options: histc(values.double(), **options).to(values.dtype)
 
 
+def fp32_table(embedding: Function) -> Function:
+    def look_up(ids: torch.Tensor, table: torch.Tensor, *options: Any) -> Any:
+        return embedding(ids, table.float() if torch.is_grad_enabled() else table, *options).to(table.dtype)
+
+    return look_up
+
+
 def no_transfers(original: Function) -> Function:
     return lambda stage: []
 
