@@ -3,7 +3,7 @@ import torch
 from torch._subclasses import FakeTensorMode
 from torch.testing._internal.two_tensor import TwoTensor
 
-from primus_kernels import Choice, choices, swiglu
+from primus_kernels import Choice, attention, choices, mamba2_scan, swiglu
 from primus_kernels._runtime import dispatch
 from primus_kernels._runtime.chips import Chip
 
@@ -88,3 +88,12 @@ def test_a_registered_op_checks_what_skipped_the_public_function(device):
 def test_torch_func_is_refused_with_pytorchs_own_reason(device):
     with pytest.raises(RuntimeError, match="functorch transforms"):
         torch.func.grad(lambda x: swiglu(x, impl="triton").sum())(torch.ones(3, 8, device=device))
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs the interpreter")
+def test_the_interpreters_wrong_bf16_products_are_not_silent():
+    q = torch.randn(1, 4, 1, 16, dtype=torch.bfloat16)
+    with pytest.warns(RuntimeWarning, match="cannot multiply bf16"):
+        attention(q, q, q, impl="triton")
+    with pytest.warns(RuntimeWarning, match="cannot multiply bf16"):
+        mamba2_scan(q, torch.ones(1, 4, 1), -torch.ones(1), q, q, impl="triton")

@@ -136,6 +136,25 @@ def test_a_weight_cache_gives_the_same_bits_and_serves_until_it_is_cleared(impl,
     assert torch.equal(run(cache)[0], -before[0])
 
 
+def test_a_weight_cache_notices_an_optimizers_step(impl, device):
+    x, weight = draw(device, (16, 16), (32, 16))
+    cache, optimizer = {}, torch.optim.SGD([weight], lr=1.0)
+    for _ in range(2):
+        y = fp8_linear(x, weight, weight_cache=cache, impl=impl)
+        assert torch.equal(y, fp8_linear(x, weight, impl=impl))
+        y.sum().backward()
+        optimizer.step()
+    assert len(cache) == 1
+
+
+def test_a_weight_cache_must_be_a_dict_and_stay_out_of_compiled_code(device):
+    x, weight = draw(device, (16, 16), (32, 16))
+    with pytest.raises(TypeError, match="weight_cache must be a dict or None, not bool"):
+        fp8_linear(x, weight, weight_cache=True)
+    with pytest.raises(torch._dynamo.exc.Unsupported, match=r"does not work under torch\.compile"):
+        torch.compile(fp8_linear, backend="eager", fullgraph=True)(x, weight, weight_cache={})
+
+
 def test_frozen_weights_keep_no_copy_of_the_input(impl, device):
     x, gate_up, down = draw(device, (16, 16), (32, 16), (16, 16))
     (expected,) = torch.autograd.grad(fp8_swiglu_mlp(x, gate_up, down, impl=impl).sum(), x)

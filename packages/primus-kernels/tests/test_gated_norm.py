@@ -11,7 +11,7 @@ both_orders = pytest.mark.parametrize("gate_first", [True, False])
 
 
 def oracle(x, gate, weight, *, gate_first, group_size=None, eps=1e-6):
-    size = group_size or x.shape[-1]
+    size = group_size or len(weight)
     x, gate = x.flatten(2), F.silu(gate.flatten(2))
     groups = (x * gate if gate_first else x).split(size, -1)
     normed = torch.cat([F.rms_norm(group, (size,), eps=eps) for group in groups], -1)
@@ -30,7 +30,7 @@ def leaves(device, dtype, *shapes):
         ((3, 7, 5, 50), None, 50, torch.float32, 0.0),
         ((2, 3, 6, 350), 700, 2100, torch.float32, 0.5),
         ((1, 5, 2100), None, 2100, torch.bfloat16, 1e-6),
-        ((5, 1, 3, 33), 99, 99, torch.float16, 1e-6),
+        ((5, 1, 3, 33), None, 99, torch.float16, 1e-6),
         gpu((1001, 4, 32, 64), 2048, 2048, torch.bfloat16, 1e-5),
         gpu((2, 1001, 32, 128), None, 128, torch.bfloat16, 1e-6),
         gpu((3, 259, 30, 80), 480, 2400, torch.float16, 1e-6),
@@ -108,6 +108,7 @@ def test_offsets_past_two_to_the_31(device):
         ({"gate": torch.ones(1, 2, 8).half()}, TypeError, r"gate must have dtype torch\.float32"),
         ({"group_size": 3}, ValueError, "group_size must divide the 8 channels"),
         ({"group_size": 0}, ValueError, "group_size must divide the 8 channels"),
+        ({"weight": torch.ones(3)}, ValueError, "not 3. Its default is the size of weight"),
         ({"group_size": 4, "weight": torch.ones(2)}, ValueError, r"weight must have shape \[8\], or \[4\]"),
         ({"weight": torch.ones(8, device="meta")}, ValueError, "weight is on meta, but x is on cpu"),
     ],

@@ -7,7 +7,7 @@ from primus_kernels._attention import kernel, reference
 from primus_kernels._attention.tiling import Tiling, dot_precision, tilings
 from primus_kernels._runtime.checks import check_dtype, check_same_device, check_shape
 from primus_kernels._runtime.chips import chip_of, next_power_of_2
-from primus_kernels._runtime.dispatch import Impl, use_triton
+from primus_kernels._runtime.dispatch import Impl, use_triton, warn_of_wrong_products
 from primus_kernels._runtime.library import define_op
 from primus_kernels._sequences.layout import aligned_strides, unit_stride
 from primus_kernels._sequences.packing import (
@@ -148,6 +148,7 @@ def _forward(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     _check(q, k, v, sinks, cu_seqlens, scale, window, softcap)
     call = _Call((q, k, v), cu_seqlens, scale, window, softcap)
+    warn_of_wrong_products(q)
     guard_boundaries(call.cu_seqlens, q.shape[1])
     out, lse = _empty_outputs(q, k, v)
     call.launch(kernel.attention_forward, call.tilings.forward, contiguous(sinks), out, lse)

@@ -6,7 +6,7 @@ from torch import Tensor
 from primus_kernels._experts import kernel, reference
 from primus_kernels._runtime.checks import check_dtype, check_same_device, check_shape
 from primus_kernels._runtime.chips import cdiv, chip_of
-from primus_kernels._runtime.dispatch import Impl, use_triton
+from primus_kernels._runtime.dispatch import Impl, use_triton, warn_of_wrong_products
 from primus_kernels._runtime.library import define_op
 from primus_kernels._swiglu.op import swiglu
 
@@ -156,6 +156,7 @@ def _backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
 
 
 def _launch_add_grads(total: Tensor, dy: Tensor, x: Tensor, offsets: Tensor) -> None:
+    warn_of_wrong_products(x)
     (experts, outputs, inputs), settings = total.shape, chip_of(x).select(_SETTINGS)
     kernel.add_expert_grads[(experts * cdiv(outputs, settings.tile) * cdiv(inputs, settings.tile),)](
         total, dy.contiguous(), x.contiguous(), offsets.contiguous(), len(x), outputs, inputs, settings.tile,

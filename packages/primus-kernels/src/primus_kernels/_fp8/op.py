@@ -33,12 +33,13 @@ def fp8_linear(
         weight: [out, in], both multiples of 16.
         weight_grad: fp32, shaped as `weight`. The backward adds the weight's gradient to it, and returns none.
         weight_cache: where to keep the rounded weight, in two bytes a value, for the next micro-batches. One
-            dict serves a whole model. **Clear it whenever the weights change or move.** Not for `torch.compile`.
+            dict serves a whole model. **Clear it after each update**: it notices PyTorch's in-place ops, but
+            not a write through `.data`, a flat buffer or a custom kernel. Not for `torch.compile`.
     """
     op = "fp8_linear"
     x, (weight,) = _autocast(x, [weight])
     _check(op, x, "weight", weight, ["out", x.shape[-1]], weight_grad)
-    mode = _Mode(use_triton(op, impl, x), torch.is_grad_enabled(), weight_cache)
+    mode = _mode(op, impl, x, weight_cache)
     y: Tensor = _Linear.apply(x.reshape(-1, x.shape[-1]), weight, weight_grad, mode)  # type: ignore[no-untyped-call]
     return y.view(*x.shape[:-1], -1)
 
@@ -73,9 +74,17 @@ def fp8_swiglu_mlp(
         _check(op, x, "gate_up_weight", part, [2 * ffn // len(parts), width], gate_up_grad)
     if weight_grads and len(parts) > 1:
         raise ValueError(f"{op}: weight_grads needs gate_up_weight in one piece")
-    mode = _Mode(use_triton(op, impl, x), torch.is_grad_enabled(), weight_cache)
+    mode = _mode(op, impl, x, weight_cache)
     y: Tensor = _Mlp.apply(x.reshape(-1, width), gate_up_grad, down_grad, recompute, mode, down, *parts)  # type: ignore[no-untyped-call]
     return y.view(x.shape)
+
+
+def _mode(op: str, impl: Impl, x: Tensor, cache: dict[Any, Any] | None) -> _Mode:
+    if cache is not None and not isinstance(cache, dict):
+        raise TypeError(f"{op}: weight_cache must be a dict or None, not {type(cache).__name__}")
+    if cache is not None and torch.compiler.is_compiling():
+        raise ValueError(f"{op}: weight_cache does not work under torch.compile. Pass None.")
+    return _Mode(use_triton(op, impl, x), torch.is_grad_enabled(), cache)
 
 
 def _autocast(x: Tensor, weights: Sequence[Tensor]) -> tuple[Tensor, Sequence[Tensor]]:
@@ -119,9 +128,10 @@ def _rounded_weight(parts: Sequence[Tensor], mode: _Mode, *, rows: bool) -> Roun
     if mode.cache is None:
         return rounded(rows, not rows)
     key = tuple((part.data_ptr(), part.shape, part.stride()) for part in parts)
-    if key not in mode.cache:
+    versions = [None if part.is_inference() else part._version for part in parts]
+    if key not in mode.cache or mode.cache[key][1] != versions:
         # The weights are held too, so that no other tensor takes their addresses.
-        mode.cache[key] = rounded(True, True), [part.detach() for part in parts]
+        mode.cache[key] = rounded(True, True), versions, [part.detach() for part in parts]
     kept: Rounded = mode.cache[key][0]
     return kept
 

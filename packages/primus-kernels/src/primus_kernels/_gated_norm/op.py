@@ -45,14 +45,15 @@ def gated_rms_norm(
         weight: [channels], or [group_size] for one gain that all groups share.
         gate_first: `norm(x * silu(gate))` as in Mamba2, or else `norm(x) * silu(gate)` as in a gated delta
             net.
-        group_size: how many neighbouring channels are normalized together: the last dimension unless given.
+        group_size: how many neighbouring channels are normalized together: as many as `weight` has, unless
+            given. Mamba2 with several groups must give it.
 
     Returns:
         A contiguous tensor in the dtype of `x`, with its first two dimensions and then all the channels.
     """
     if x.dim() not in (3, 4):
         raise ValueError(f"{_OP}: x must have 3 or 4 dimensions, not shape {list(x.shape)}")
-    inputs = (x, gate, weight, x.shape[-1] if group_size is None else group_size, eps, gate_first)
+    inputs = (x, gate, weight, weight.numel() if group_size is None else group_size, eps, gate_first)
     _check(*inputs)
     if use_triton(_OP, impl, x):
         return _forward_op(*inputs)
@@ -69,13 +70,11 @@ def _check(x: Tensor, gate: Tensor, weight: Tensor, group_size: int, *_: Any) ->
     if not 1 <= group_size <= min(channels, _MAX_GROUP) or channels % group_size:
         raise ValueError(
             f"{_OP}: group_size must divide the {channels} channels and be 1 to {_MAX_GROUP}, "
-            f"not {group_size}"
+            f"not {group_size}. Its default is the size of weight."
         )
     if weight.dim() != 1 or (weight.shape[0] != channels and weight.shape[0] != group_size):
-        raise ValueError(
-            f"{_OP}: weight must have shape [{channels}], or [{group_size}] to serve every group, "
-            f"not {list(weight.shape)}"
-        )
+        shared = f", or [{group_size}] to serve every group" if group_size != channels else ""
+        raise ValueError(f"{_OP}: weight must have shape [{channels}]{shared}, not {list(weight.shape)}")
 
 
 class _Tiling(NamedTuple):

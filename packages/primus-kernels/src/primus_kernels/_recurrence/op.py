@@ -12,7 +12,7 @@ from primus_kernels._recurrence import kernel, reference
 from primus_kernels._recurrence.tiling import Tiling, chunk_size, tilings
 from primus_kernels._runtime.checks import check_dtype, check_same_device, check_shape
 from primus_kernels._runtime.chips import cdiv, chip_of
-from primus_kernels._runtime.dispatch import Impl, use_triton
+from primus_kernels._runtime.dispatch import Impl, use_triton, warn_of_wrong_products
 from primus_kernels._runtime.library import define_op
 from primus_kernels._sequences.packing import (
     check_packing,
@@ -131,6 +131,7 @@ def _forward(
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
     (q, q_step), (k, k_step), (v, v_step) = _by_token(q), _by_token(k), _by_token(v)
     (batch, length, heads, _), cu_seqlens = v.shape, contiguous(cu_seqlens)
+    warn_of_wrong_products(q)
     guard_boundaries(cu_seqlens, length)
     out, gates, scores, inverses = _empty_outputs(v, cu_seqlens, delta)
     settings, constants = tilings(chip_of(v), v.dtype, k.shape[3], v.shape[3]), _constants(k, v, delta)

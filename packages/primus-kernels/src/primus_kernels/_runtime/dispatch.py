@@ -3,6 +3,7 @@
 import os
 import shutil
 import sysconfig
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -45,6 +46,17 @@ def use_triton(op: str, impl: Impl, tensor: torch.Tensor) -> bool:
     """Say whether `op` runs its kernel on the device of `tensor`. Raises rather than fall back."""
     picked: bool = _is_triton(op, impl, "cuda" if tensor.is_cuda else tensor.device.type)
     return picked
+
+
+def warn_of_wrong_products(operand: torch.Tensor) -> None:
+    """For a kernel that calls `tl.dot`. Not an error, since such a run still shows shapes and memory."""
+    if INTERPRETED and operand.dtype == torch.bfloat16:
+        warnings.warn(
+            "Triton's interpreter cannot multiply bf16 matrices, so this result is wrong. Use fp16, fp32 or "
+            "impl='reference'.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
 
 
 def _pick(op: str, impl: str, device_type: str) -> Choice:
