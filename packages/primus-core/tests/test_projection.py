@@ -172,6 +172,12 @@ def test_a_step_is_never_quicker_than_its_host(project, workdir):
     assert not any("host" in note for note in free["notes"])
 
 
+def test_where_the_host_decides_search_says_so_and_recomputes_nothing(project):
+    found = project("search --model smollm2_135M data.seq_length=512 --gpus 8 --top 1")
+    assert found["layouts"][0]["recompute"] == "none"
+    assert any("the host may not keep up" in note for note in found["notes"])
+
+
 @pytest.mark.parametrize("backend", ["megatron", "titan"])
 def test_each_layout_found_is_accepted_and_projects_alike(primus, project, backend):
     given = "--model qwen3_30B_A3B model.num_layers=23 data.seq_length=4096"

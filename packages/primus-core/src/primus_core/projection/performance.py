@@ -12,6 +12,8 @@ from primus_core.run.throughput import Throughput, flops_per_token
 _FP32 = 4
 # For each weight, the update reads its gradient twice, reads and writes three fp32 numbers and writes a copy.
 _UPDATE_BYTES = 2 * _FP32 + 6 * _FP32 + 2
+# Estimates: the host queues the whole forward pass again, or a layer's one or two cheap kernels.
+_HOST_WORK = {"none": 1.0, "selective": 1.05, "full": 4 / 3}
 
 
 class Step(NamedTuple):
@@ -83,7 +85,8 @@ def _stage_times(job: Job, stage: Stage) -> Times:
 def _host_seconds(job: Job, stage: Stage) -> float:
     if job.pace or not job.engine.queues_layers:  # a measured pace has the host's in it
         return 0.0
-    return sum(count for _, count in stage.layers) * job.hardware.host_layer_ms / 1e3
+    layers = sum(count for _, count in stage.layers)
+    return layers * _HOST_WORK[job.share.recompute] * job.hardware.host_layer_ms / 1e3
 
 
 def transfer_time(job: Job) -> float:

@@ -18,6 +18,7 @@ from primus_core.cli.project.output import (
 from primus_core.errors import ConfigError
 from primus_core.projection.advice import CAVEAT
 from primus_core.projection.memory import peak
+from primus_core.projection.performance import host_notes
 from primus_core.projection.search import Found, Space, changed, launch_size
 
 _ROWS_FOR_A_GPU = 8
@@ -41,8 +42,9 @@ def search(arguments: Namespace) -> None:
         for found, seconds in best
     ]
     job = best[0][0].job
+    notes += [*job.notes(), *host_notes(job)]
     if arguments.json:
-        print_json(subject_fields(job) | {"layouts": layouts, "notes": [*notes, *job.notes(), CAVEAT]})
+        print_json(subject_fields(job) | {"layouts": layouts, "notes": [*notes, CAVEAT]})
         return
     print(f"{heading(job).splitlines()[0]}\n")
     shown = [
@@ -66,6 +68,6 @@ def search(arguments: Namespace) -> None:
     ]
     print_numbers((*titles, "peak GiB", "step", "tokens/s/GPU", "MFU"), rows)
     print_ending(
-        [*notes, *job.notes()],
+        notes,
         f"The overrides for the first:\n  {' '.join(layouts[0]['overrides']) or 'none'}",
     )
