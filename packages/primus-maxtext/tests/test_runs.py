@@ -10,6 +10,14 @@ from harness.oracle import assert_follows, open_model, replay
 
 pytestmark = pytest.mark.e2e
 
+SLOW_THIRD_BATCH = """
+import time
+from primus_core.data.batches import Batches
+
+read = Batches.train
+Batches.train = lambda self, rows: (time.sleep(4 * (rows[0] == 16)), read(self, rows))[1]
+"""
+
 
 def test_a_run_goes_on_with_another_number_of_devices_and_can_be_traced(train):
     whole = train("checkpoint.every=5 parallel.tensor=2 eval.steps=0")
@@ -34,6 +42,16 @@ def test_a_data_error_fails_the_run_with_its_cause(train, primus):
     assert "holds the token 999" in run.err
     assert run.events("training_started")
     assert run.column("status", "run_ended") == ["failed"]
+
+
+@pytest.mark.slow
+def test_a_slow_queueing_of_the_next_step_is_not_counted_to_this_one(train, cli, workdir):
+    """A GPU takes a step's kernels only as fast as it runs them. Here a sleep stands for that."""
+    (workdir / "sitecustomize.py").write_text(SLOW_THIRD_BATCH)
+    settings = "train.steps=3 eval.steps=0 checkpoint.enabled=false"
+    cli(f"train small.yaml --backend maxtext --output run {settings}", PYTHONPATH=workdir).ends(0)
+    _, second, third = (event["seconds"] for event in events("step"))
+    assert second < 3 < third
 
 
 def test_maxtexts_own_refusals_are_reported_as_mistakes(train, monkeypatch):

@@ -1,6 +1,7 @@
 """What happens between MaxText's steps: reports, evaluations, saves and traces."""
 
 import resource
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import ContextVar
 from typing import Any
 
@@ -23,7 +24,8 @@ class Observer:
         self._rate = Schedule.of(run.experiment)
         self._stop = StopRequest()
         self._first = run.plan.resume.step + 1 if run.plan.resume else 1
-        self._unreported: list[tuple[int, dict[str, Any]]] = []
+        self._reporter = ThreadPoolExecutor(1, "reporter")
+        self._reports: list[Future[None]] = []
         start, steps = run.experiment.profile.start_step, run.experiment.profile.steps
         self._traced = range(max(start, self._first), start + steps) if start else range(0)
 
@@ -31,44 +33,46 @@ class Observer:
         if step == self._first:
             self.run.start_clock()
         if step in self._traced[:1]:
-            self.report()
+            self.finish_report()
             jax.profiler.start_trace(self.run.plan.output / "profile")
 
     def after_step(
         self, step: int, metrics: dict[str, Any], device: dict[str, Any], loop: dict[str, Any]
     ) -> None:
-        """The step has been queued. Reporting it only after the next is queued keeps the devices busy."""
+        """The step has been queued. A thread waits for it and takes its time, while this one queues the next."""
         experiment = self.run.experiment
-        self.report()
-        self._unreported.append((step, metrics))
+        self.finish_report()
+        self._reports.append(self._reporter.submit(self._report_step, step, metrics))
         last = step == experiment.train.steps
         stops = self._stop.reached(step) and not last
         if step in self._traced and (step == self._traced[-1] or last or stops):
-            self.report()
+            self.finish_report()
             jax.profiler.stop_trace()
         if experiment.checkpoint.enabled and (last or stops or _due(step, experiment.checkpoint.every)):
-            self.report()
+            self.finish_report()
             path = self.run.plan.output / "checkpoints" / f"step-{step}"
             save(path, device["state"], self._config)
             self.run.saved(step, path)
         if experiment.eval.steps and (last or _due(step, experiment.eval.every)):
-            self.report()
+            self.finish_report()
             self.run.evaluated(step, self._evaluate(device, loop["eval_data_iterator"]))
         if stops:
             raise Stopped
 
-    def report(self) -> None:
-        """Wait for the queued step, if there is one, and report it."""
-        while self._unreported:
-            step, metrics = self._unreported.pop()
-            self.run.step(
-                step,
-                loss=float(metrics["learning/lm_loss"]),
-                grad_norm=float(metrics["learning/raw_grad_norm"]),
-                lr=self._rate(step),
-                peak_memory=_peak_memory(),
-                balance_loss=self._balance_loss(metrics),
-            )
+    def finish_report(self) -> None:
+        """Wait until the queued step, if there is one, is reported. Raises when it diverged."""
+        while self._reports:
+            self._reports.pop().result()
+
+    def _report_step(self, step: int, metrics: dict[str, Any]) -> None:
+        self.run.step(
+            step,
+            loss=float(metrics["learning/lm_loss"]),
+            grad_norm=float(metrics["learning/raw_grad_norm"]),
+            lr=self._rate(step),
+            peak_memory=_peak_memory(),
+            balance_loss=self._balance_loss(metrics),
+        )
 
     def _balance_loss(self, metrics: dict[str, Any]) -> float | None:
         """The mean over the layers, before its weight. MaxText does not take it when the weight is 0."""

@@ -27,7 +27,7 @@ def train(run: Run) -> None:
         with suppress(Stopped):  # core sees for itself that steps are missing
             trainer.train_loop(config, recorder=None)
     finally:
-        observer.report()
+        observer.finish_report()
     jax.distributed.shutdown()
 
 
