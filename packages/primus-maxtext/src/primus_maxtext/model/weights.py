@@ -5,6 +5,7 @@ from functools import cache
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from maxtext.layers.moe import MoEBiasVar
@@ -12,6 +13,16 @@ from maxtext.layers.moe import MoEBiasVar
 from primus_core.backend import Experiment, PrimusError
 from primus_core.training import Weights
 from primus_maxtext.model.names import Parameter, is_scanned, parameters
+
+_CONSTANT_AT_FIRST = ("scale", "bias", "sinks")
+
+
+def without_draws(state: Any) -> Any:
+    """Zeros for MaxText's random weights, which are all replaced. XLA would compile a draw for each one."""
+    for path, variable in nnx.iter_graph(state.model):
+        if isinstance(variable, nnx.Param) and not str(path[-1]).endswith(_CONSTANT_AT_FIRST):
+            variable.set_value(jnp.zeros_like(variable.get_value()))
+    return state
 
 
 def set_first_weights(state: Any, experiment: Experiment, weights: Weights | None) -> None:
@@ -25,7 +36,7 @@ def set_first_weights(state: Any, experiment: Experiment, weights: Weights | Non
         old = variable.get_value()
         if weights:
             variable.set_value(_filled(old, expected[path], weights))
-        elif not path.endswith(("scale", "bias", "sinks")):
+        elif not path.endswith(_CONSTANT_AT_FIRST):
             variable.set_value(_drawn(old, path, experiment))
 
 
