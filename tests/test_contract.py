@@ -12,7 +12,7 @@ import torch
 import transformers
 from harness.commands import events, wait_for
 from harness.families import FAMILIES, plain
-from harness.oracle import assert_follows, cosine_rate, open_model, replay
+from harness.oracle import ONE_LONG_STEP, assert_follows, cosine_rate, gradient_errors, open_model, replay
 
 from primus_core.run.checkpoints import complete_checkpoints
 
@@ -115,22 +115,19 @@ def test_twenty_steps_and_the_final_weights_equal_transformers(train, primus, sh
         pytest.param("model.qkv_bias=true", id="qwen2"),
         pytest.param(plain("gpt_oss"), id="gpt-oss", marks=pytest.mark.slow),
         pytest.param("model.tie_embeddings=true parallel.tensor=2", id="tensor", marks=pytest.mark.slow),
-        pytest.param("parallel.shard=weights launch.processes=2", id="fsdp", marks=pytest.mark.slow),
+        pytest.param(
+            "parallel.shard=weights launch.processes=2 train.global_batch_size=128",
+            id="fsdp",
+            marks=pytest.mark.slow,
+        ),
         pytest.param("train.kernels=stock", id="stock", marks=pytest.mark.slow),
     ],
 )
 def test_in_bf16_no_gradient_loses_terms_over_a_long_micro_batch(train, primus, settings):
     """Rounding costs 0.5 to 2%. A sum that is kept in bf16 costs 18 to 60%, and the norm hardly shows it."""
-    rows = 64 if "processes" not in settings else 128
-    batch = f"data.seq_length=128 train.global_batch_size={rows} train.micro_batch_size=64"
-    # With this rate and epsilon, the weights after one step are a multiple of the gradients.
-    step = (
-        "optimizer.lr=1e9 optimizer.eps=1e3 optimizer.weight_decay=0 optimizer.warmup_steps=1 train.steps=1"
-    )
-    run = train(f"{settings} {batch} {step} model.init_std=0.02 train.precision=bf16 eval.steps=0")
+    run = train(f"{ONE_LONG_STEP} {settings} train.precision=bf16")
     assert primus(f"export {run.folder} --to exported").code == 0
-    ours, exact = open_model("exported").state_dict(), replay(run).model.state_dict()
-    errors = {name: float((ours[name] - each).norm() / each.norm()) for name, each in exact.items()}
+    errors = gradient_errors(run, "exported")
     assert {name: error for name, error in errors.items() if not error < 0.022} == {}
 
 

@@ -21,6 +21,12 @@ from primus_core.model.huggingface import to_config
 from primus_core.model.lora import adapter_shapes
 from primus_core.model.weights import portable_weights, write_weights
 
+# 8,192 tokens at once. With this rate and epsilon, the weights after the step are a multiple of the gradients.
+ONE_LONG_STEP = (
+    "data.seq_length=128 train.global_batch_size=64 train.micro_batch_size=64 train.steps=1 eval.steps=0 "
+    "optimizer.lr=1e9 optimizer.eps=1e3 optimizer.weight_decay=0 optimizer.warmup_steps=1 model.init_std=0.02"
+)
+
 
 @dataclass
 class Curve:
@@ -145,6 +151,12 @@ def replay(result, *, decays=lambda weight: weight.ndim >= 2, rate=cosine_rate):
     if experiment.eval.steps:
         curve.eval_loss = mean_loss(curve.model, batches.eval(range(experiment.eval.steps * rows))).item()
     return curve
+
+
+def gradient_errors(result, exported):
+    """For a run with `ONE_LONG_STEP`: by tensor, the norm of the gradient's error over the gradient's."""
+    ours, exact = open_model(exported).state_dict(), replay(result).model.state_dict()
+    return {name: float((ours[name] - each).norm() / each.norm()) for name, each in exact.items()}
 
 
 def assert_follows(result, curve, tolerance=1e-4):

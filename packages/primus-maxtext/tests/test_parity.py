@@ -5,13 +5,23 @@ from pathlib import Path
 import pytest
 import torch
 from harness.families import plain
-from harness.oracle import assert_follows, cosine_rate, first_model, mean_loss, open_model, replay
+from harness.oracle import (
+    ONE_LONG_STEP,
+    assert_follows,
+    cosine_rate,
+    first_model,
+    gradient_errors,
+    mean_loss,
+    open_model,
+    replay,
+)
 
 from primus_core import Experiment
 from primus_core.backend import Plan
 from primus_core.data.batches import Batches
 
 pytestmark = pytest.mark.e2e
+needs_a_gpu = pytest.mark.skipif(not Path("/dev/nvidiactl").exists(), reason="needs an NVIDIA GPU")
 
 QWEN2 = "model.qkv_bias=true model.tie_embeddings=true"
 QWEN3 = "model.qk_norm=true model.head_dim=16"
@@ -130,12 +140,12 @@ def test_deepseeks_balancing_equals_megatrons(train, primus):
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(not Path("/dev/nvidiactl").exists(), reason="needs an NVIDIA GPU")
+@needs_a_gpu
 @pytest.mark.parametrize(
     ("product", "precision", "tolerance"), [("tokamax", "bf16", 0.05), ("tiles", "fp32", 1e-3)]
 )
 def test_each_grouped_product_follows_the_curve_on_a_gpu(train, product, precision, tolerance):
-    """In bf16 the gradient norm strays by several percent with any product, so only Tokamax's is taken in it."""
+    """At a spike, bf16 moves the gradient norm by up to a third on any engine. The next test is the sharper."""
     shape = "model.hidden_size=256 model.head_dim=64 model.moe.ffn_hidden_size=192 model.init_std=0.02"
     run = train(
         f"{plain('qwen3_moe')} {shape} data.seq_length=64 optimizer.lr=2e-3 use_tokamax_gmm={product == 'tokamax'} "
@@ -144,3 +154,23 @@ def test_each_grouped_product_follows_the_curve_on_a_gpu(train, product, precisi
     assert product in run.column("impl", "kernel")
     assert "never_called" not in run.column("status", "patch")
     assert_follows(run, replay(run), tolerance)
+
+
+@pytest.mark.parametrize(
+    ("product", "device"),
+    [
+        pytest.param("tiles", "cpu", marks=pytest.mark.slow),
+        pytest.param("tiles", "gpu", marks=[pytest.mark.gpu, needs_a_gpu]),
+        pytest.param("tokamax", "gpu", marks=[pytest.mark.gpu, needs_a_gpu]),
+    ],
+)
+def test_each_grouped_product_gives_every_gradient_in_bf16(train, primus, product, device):
+    shape = "model.hidden_size=256 model.head_dim=64 model.moe.ffn_hidden_size=192 model.moe.top_k=4"
+    run = train(
+        f"{plain('mixtral')} {shape} {ONE_LONG_STEP} use_tokamax_gmm={product == 'tokamax'} "
+        f"launch.device={device} launch.processes=1 train.precision=bf16"
+    )
+    assert product in run.column("impl", "kernel")
+    assert primus(f"export {run.folder} --to exported").code == 0
+    errors = gradient_errors(run, "exported")
+    assert {name: error for name, error in errors.items() if not error < 0.022} == {}

@@ -66,6 +66,7 @@ def _why_no_tokamax(experiment: Experiment, machine: Machine, precision: str) ->
     widths = model.hidden_size, model.moe.ffn_hidden_size // experiment.parallel.tensor
     reasons = {
         "maxtext.use_tokamax_gmm is off": "use_tokamax_gmm" in experiment.native,
+        "Tokamax's kernel needs an NVIDIA GPU": machine.vendor != "nvidia",
         "Tokamax's kernel has been checked only on Hopper GPUs": not _HOPPER.search(machine.name),
         "Tokamax's kernel needs bf16": precision != "bf16",
         "Tokamax's kernel is untested with parallel.expert": experiment.parallel.expert > 1,
