@@ -37,6 +37,7 @@ class Run:
         self._flops = flops_per_token(self.experiment.model, self.batches.mean_context())
         if self.experiment.lora:
             self._flops *= 2 / 3  # frozen weights get no gradient
+        self._counted = 0, 0
         self._kernels: set[tuple[str, str]] = set()
         self._clock = time.perf_counter()
 
@@ -64,8 +65,10 @@ class Run:
 
     def train_batches(self, step: int, replica: int) -> Iterator[Batch]:
         """The micro-batches of one data-parallel rank in one step."""
-        rows = self._share(self.samples_before(step), self.plan.layout.micro_batches, replica)
-        return map(self.batches.train, rows)
+        *earlier, last = self._share(self.samples_before(step), self.plan.layout.micro_batches, replica)
+        yield from map(self.batches.train, earlier)
+        self._tokens(step)  # now the GPU has work queued, and when the step is reported it has none
+        yield self.batches.train(last)
 
     def eval_batches(self, replica: int) -> Iterator[Batch]:
         """The micro-batches of one data-parallel rank in one whole evaluation."""
@@ -88,7 +91,7 @@ class Run:
     ) -> None:
         """Report a finished step. Raises when it diverged, before anything can be saved."""
         seconds = time.perf_counter() - self._clock
-        tokens = self.batches.count_tokens(range(self.samples_before(step), self.samples_before(step + 1)))
+        tokens = self._tokens(step)
         speed = throughput(self._flops, tokens, seconds, self.plan.layout.world_size, self.plan.machine.name)
         values = {"step": step, "loss": loss, "grad_norm": grad_norm, "lr": lr, "tokens": tokens}
         if balance_loss is not None:
@@ -117,6 +120,13 @@ class Run:
         if self._reports and (op, impl) not in self._kernels:
             self._kernels.add((op, impl))
             append_event(self.plan.output, "kernel", op=op, impl=impl, reason=reason)
+
+    def _tokens(self, step: int) -> int:
+        """In fine-tuning this looks up every row of the global batch."""
+        if self._counted[0] != step:
+            rows = range(self.samples_before(step), self.samples_before(step + 1))
+            self._counted = step, self.batches.count_tokens(rows)
+        return self._counted[1]
 
     def _emit(self, kind: str, **fields: Any) -> None:
         if self._reports:
