@@ -20,10 +20,11 @@ CASES = {
     "titan": [
         [f"{SHORT} {FAMILIES['mixtral']} train.kernels=stock parallel.expert=2"],
         [f"{SHORT} model.num_layers=4 parallel.pipeline=2 parallel.virtual_stages=2 parallel.schedule=zbv"],
+        [f"{SHORT} train.precision=bf16 train.kernels=stock checkpoint.enabled=false"],
     ],
     "maxtext": [
         [f"{SHORT} {FAMILIES['llama4_scout']} model.moe.balance_loss=0.1"],
-        [f"{SHORT} train.precision=bf16 checkpoint.enabled=false"],
+        [f"{SHORT} train.precision=bf16 model.qkv_bias=true checkpoint.enabled=false"],
         [f"{SHORT} model.tie_embeddings=true launch.processes=2 parallel.shard=optimizer"],
     ],
 }
