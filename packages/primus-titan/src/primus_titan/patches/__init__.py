@@ -3,15 +3,13 @@
 The rest goes through its hooks: a train spec, a model converter and a subclass of its `Trainer`.
 """
 
+from collections.abc import Callable
+
 from primus_core.backend import Patch, Replace, Request
 
 _ENGINE = "==0.2.2"
 _HERE = "primus_titan.patches.replacements"
 _STAGE = "torch.distributed.pipelining.stage:_PipelineStageBase"
-
-
-def _on_gpu(request: Request) -> str | None:
-    return None if request.machine.device == "cpu" else "this run is on a GPU"
 
 
 def _not_zbv(request: Request) -> str | None:
@@ -23,55 +21,50 @@ def _no_stock_router(request: Request) -> str | None:
     return None if used else "this run does not use TorchTitan's router"
 
 
+def _for_cpus(
+    name: str, reason: str, targets: dict[str, str], skip: Callable[[Request], str | None] = lambda _: None
+) -> Patch:
+    def skip_here(request: Request) -> str | None:
+        return skip(request) if request.machine.device == "cpu" else "this run is on a GPU"
+
+    replaces = [Replace(target, f"{_HERE}:{make}") for target, make in targets.items()]
+    return Patch(name, reason, replaces, _ENGINE, skip=skip_here, required=True)
+
+
 PATCHES = (
-    Patch(
+    _for_cpus(
         "cpu_device",
         "runs TorchTitan's own code on the CPU, where it would assume CUDA",
-        [
-            Replace("torchtitan.tools.utils:device_type", f"{_HERE}:cpu_type"),
-            Replace("torchtitan.tools.utils:device_module", f"{_HERE}:cpu_module"),
-            Replace("torchtitan.distributed.parallel_dims:device_type", f"{_HERE}:cpu_type"),
-            Replace("torchtitan.distributed.utils:device_module", f"{_HERE}:cpu_module"),
-        ],
-        _ENGINE,
-        skip=_on_gpu,
-        required=True,
+        {
+            "torchtitan.tools.utils:device_type": "cpu_type",
+            "torchtitan.tools.utils:device_module": "cpu_module",
+            "torchtitan.distributed.parallel_dims:device_type": "cpu_type",
+            "torchtitan.distributed.utils:device_module": "cpu_module",
+        },
     ),
-    Patch(
+    _for_cpus(
         "cpu_dispatch",
         "TorchTitan orders the tokens that it sends to experts with a Triton kernel, and has a CPU form of it",
-        [Replace("torchtitan.models.moe.utils:generate_permute_indices", f"{_HERE}:cpu_form")],
-        _ENGINE,
-        skip=lambda request: (
-            _on_gpu(request) or (None if request.experiment.parallel.expert > 1 else "parallel.expert is 1")
-        ),
-        required=True,
+        {"torchtitan.models.moe.utils:generate_permute_indices": "cpu_form"},
+        lambda request: None if request.experiment.parallel.expert > 1 else "parallel.expert is 1",
     ),
-    Patch(
+    _for_cpus(
         "cpu_histogram",
         "TorchTitan's router counts integers with torch.histc, which takes only floats on a CPU",
-        [Replace("torch:histc", f"{_HERE}:through_floats")],
-        _ENGINE,
-        skip=lambda request: _on_gpu(request) or _no_stock_router(request),
-        required=True,
+        {"torch:histc": "through_floats"},
+        _no_stock_router,
     ),
-    Patch(
+    _for_cpus(
         "cpu_embedding",
         "on a CPU, torch adds up the gradients of a token's occurrences in bf16, where on a GPU it takes fp32",
-        [Replace("torch.nn.functional:embedding", f"{_HERE}:fp32_table")],
-        _ENGINE,
-        skip=lambda request: (
-            _on_gpu(request) or ("this run computes in fp32" if request.precision == "fp32" else None)
-        ),
-        required=True,
+        {"torch.nn.functional:embedding": "fp32_table"},
+        lambda request: "this run computes in fp32" if request.precision == "fp32" else None,
     ),
-    Patch(
+    _for_cpus(
         "cpu_pipeline",
         "a V-shaped pipeline would warm up NCCL by sending from a rank to itself, which gloo cannot",
-        [Replace(f"{_STAGE}._get_init_p2p_neighbors_ops", f"{_HERE}:no_transfers")],
-        _ENGINE,
-        skip=lambda request: _on_gpu(request) or _not_zbv(request),
-        required=True,
+        {f"{_STAGE}._get_init_p2p_neighbors_ops": "no_transfers"},
+        _not_zbv,
     ),
     Patch(
         "zbv_evaluation",
