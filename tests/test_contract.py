@@ -12,7 +12,14 @@ import torch
 import transformers
 from harness.commands import events, wait_for
 from harness.families import FAMILIES, plain
-from harness.oracle import ONE_LONG_STEP, assert_follows, cosine_rate, gradient_errors, open_model, replay
+from harness.oracle import (
+    ONE_BF16_STEP,
+    assert_follows,
+    assert_gradients_match,
+    cosine_rate,
+    open_model,
+    replay,
+)
 
 from primus_core.run.checkpoints import complete_checkpoints
 
@@ -124,11 +131,8 @@ def test_twenty_steps_and_the_final_weights_equal_transformers(train, primus, sh
     ],
 )
 def test_in_bf16_no_gradient_loses_terms_over_a_long_micro_batch(train, primus, settings):
-    """Rounding costs 0.5 to 2%. A sum that is kept in bf16 costs 18 to 60%, and the norm hardly shows it."""
-    run = train(f"{ONE_LONG_STEP} {settings} train.precision=bf16")
-    assert primus(f"export {run.folder} --to exported").code == 0
-    errors = gradient_errors(run, "exported")
-    assert {name: error for name, error in errors.items() if not error < 0.022} == {}
+    """The gradient norm would hardly show it."""
+    assert_gradients_match(train(f"{ONE_BF16_STEP} {settings}"), primus)
 
 
 @pytest.mark.e2e

@@ -22,8 +22,9 @@ from primus_core.model.lora import adapter_shapes
 from primus_core.model.weights import portable_weights, write_weights
 
 # 8,192 tokens at once. With this rate and epsilon, the weights after the step are a multiple of the gradients.
-ONE_LONG_STEP = (
+ONE_BF16_STEP = (
     "data.seq_length=128 train.global_batch_size=64 train.micro_batch_size=64 train.steps=1 eval.steps=0 "
+    "train.precision=bf16 "
     "optimizer.lr=1e9 optimizer.eps=1e3 optimizer.weight_decay=0 optimizer.warmup_steps=1 model.init_std=0.02"
 )
 
@@ -153,10 +154,13 @@ def replay(result, *, decays=lambda weight: weight.ndim >= 2, rate=cosine_rate):
     return curve
 
 
-def gradient_errors(result, exported):
-    """For a run with `ONE_LONG_STEP`: by tensor, the norm of the gradient's error over the gradient's."""
+def assert_gradients_match(result, primus):
+    """For a run with `ONE_BF16_STEP`. Rounding costs a tensor 0.5 to 2%, and a sum kept in bf16 up to 60%."""
+    exported = result.folder / "exported"
+    assert primus(f"export {result.folder} --to {exported}").code == 0
     ours, exact = open_model(exported).state_dict(), replay(result).model.state_dict()
-    return {name: float((ours[name] - each).norm() / each.norm()) for name, each in exact.items()}
+    errors = {name: float((ours[name] - each).norm() / each.norm()) for name, each in exact.items()}
+    assert {name: error for name, error in errors.items() if not error < 0.022} == {}
 
 
 def assert_follows(result, curve, tolerance=1e-4):

@@ -6,11 +6,11 @@ import pytest
 import torch
 from harness.families import plain
 from harness.oracle import (
-    ONE_LONG_STEP,
+    ONE_BF16_STEP,
     assert_follows,
+    assert_gradients_match,
     cosine_rate,
     first_model,
-    gradient_errors,
     mean_loss,
     open_model,
     replay,
@@ -139,20 +139,27 @@ def test_deepseeks_balancing_equals_megatrons(train, primus):
     torch.testing.assert_close(*biases, atol=1e-6, rtol=0)
 
 
+def train_with_product(train, product, settings):
+    """At widths that Tokamax's kernel takes."""
+    shape = "model.hidden_size=256 model.head_dim=64 model.moe.ffn_hidden_size=192"
+    run = train(f"{settings} {shape} use_tokamax_gmm={product == 'tokamax'} launch.processes=1")
+    assert product in run.column("impl", "kernel")
+    assert "never_called" not in run.column("status", "patch")
+    return run
+
+
 @pytest.mark.gpu
 @needs_a_gpu
 @pytest.mark.parametrize(
-    ("product", "precision", "tolerance"), [("tokamax", "bf16", 0.05), ("tiles", "fp32", 1e-3)]
+    ("product", "precision", "tolerance"),
+    [("tokamax", "bf16", 0.05), ("tiles", "bf16", 0.05), ("tiles", "fp32", 1e-3)],
 )
 def test_each_grouped_product_follows_the_curve_on_a_gpu(train, product, precision, tolerance):
-    """At a spike, bf16 moves the gradient norm by up to a third on any engine. The next test is the sharper."""
-    shape = "model.hidden_size=256 model.head_dim=64 model.moe.ffn_hidden_size=192 model.init_std=0.02"
-    run = train(
-        f"{plain('qwen3_moe')} {shape} data.seq_length=64 optimizer.lr=2e-3 use_tokamax_gmm={product == 'tokamax'} "
-        f"launch.device=gpu launch.processes=1 train.precision={precision} checkpoint.enabled=false eval.steps=0"
+    settings = (
+        f"{plain('qwen3_moe')} model.init_std=0.02 data.seq_length=64 optimizer.lr=2e-3 "
+        f"launch.device=gpu train.precision={precision} checkpoint.enabled=false eval.steps=0"
     )
-    assert product in run.column("impl", "kernel")
-    assert "never_called" not in run.column("status", "patch")
+    run = train_with_product(train, product, settings)
     assert_follows(run, replay(run), tolerance)
 
 
@@ -165,12 +172,5 @@ def test_each_grouped_product_follows_the_curve_on_a_gpu(train, product, precisi
     ],
 )
 def test_each_grouped_product_gives_every_gradient_in_bf16(train, primus, product, device):
-    shape = "model.hidden_size=256 model.head_dim=64 model.moe.ffn_hidden_size=192 model.moe.top_k=4"
-    run = train(
-        f"{plain('mixtral')} {shape} {ONE_LONG_STEP} use_tokamax_gmm={product == 'tokamax'} "
-        f"launch.device={device} launch.processes=1 train.precision=bf16"
-    )
-    assert product in run.column("impl", "kernel")
-    assert primus(f"export {run.folder} --to exported").code == 0
-    errors = gradient_errors(run, "exported")
-    assert {name: error for name, error in errors.items() if not error < 0.022} == {}
+    settings = f"{plain('mixtral')} model.moe.top_k=4 {ONE_BF16_STEP} launch.device={device}"
+    assert_gradients_match(train_with_product(train, product, settings), primus)
