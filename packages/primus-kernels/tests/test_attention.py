@@ -46,6 +46,8 @@ def draw(device, dtype, batch, queries, keys, heads, key_heads, key_dim, value_d
         (torch.float32, (1, 135, 135, 1, 1, 8, 8), True, {"window": 97, "softcap": 2.0}),
         (torch.float32, (1, 40, 107, 2, 1, 8, 8), False, {"window": 34, "scale": 0.7}),
         (torch.float32, (1, 33, 33, 1, 1, 8, 8), True, {"window": 1}),
+        (torch.float32, (1, 21, 50, 12, 2, 8, 8), True, {"window": 37}),
+        (torch.float32, (1, 37, 37, 16, 1, 8, 8), True, {}),
         (torch.float16, (1, 200, 200, 2, 1, 96, 96), True, {}),
         gpu(torch.bfloat16, (2, 1000, 1000, 16, 2, 64, 64), True, {"window": 128}),
         gpu(torch.bfloat16, (2, 1000, 1000, 8, 2, 64, 64), True, {}),

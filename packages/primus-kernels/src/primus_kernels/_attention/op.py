@@ -20,6 +20,7 @@ from primus_kernels._sequences.packing import (
 
 _OP = "attention"
 _MAX_HEAD_DIM = 256
+_MOST_HEADS_IN_A_TILE = 8
 
 
 def attention(
@@ -110,19 +111,24 @@ class _Call:
         strides, align = aligned_strides(q, k, v)
         self.cu_seqlens = contiguous(cu_seqlens)
         self.tilings = tilings(chip_of(q), q.dtype, max(key_block, value_block), window)
+        # Offsets within a tile are 32 bits wide.
+        near = q.stride(2) * _MOST_HEADS_IN_A_TILE < 2**30
+        self.pack = math.gcd(heads // key_heads, _MOST_HEADS_IN_A_TILE) if near else 1
         self.arguments = (
             scale, softcap, self.cu_seqlens, count_sequences(cu_seqlens, batch), queries, keys - queries,
-            keys if window is None else min(window, keys), *strides, align, heads, heads // key_heads,
-            key_dim, value_dim, key_block, value_block,
+            None if window is None else min(window, keys), *strides, align, heads, heads // key_heads,
+            key_dim, value_dim, key_block, value_block, self.pack,
         )  # fmt: skip
 
     def launch(
         self, function: Any, tiling: Tiling, *tensors: torch.Tensor | None, by_keys: bool = False
     ) -> None:
-        q, k, _ = self.qkv
-        (batch, length, heads, _), tile = (k.shape, tiling.keys) if by_keys else (q.shape, tiling.queries)
-        function[(count_slots(self.cu_seqlens, batch, length, tile) * heads,)](
-            *self.qkv, *tensors, *self.arguments, tiling.queries, tiling.keys,
+        (q, k, _), tokens = self.qkv, tiling.queries // self.pack
+        (batch, length, heads, _), tile, pack = (
+            (k.shape, tiling.keys, 1) if by_keys else (q.shape, tokens, self.pack)
+        )
+        function[(count_slots(self.cu_seqlens, batch, length, tile) * heads // pack,)](
+            *self.qkv, *tensors, *self.arguments, tokens, tiling.keys,
             dot_precision(chip_of(q), q.dtype), num_warps=tiling.warps, num_stages=tiling.stages,
         )  # fmt: skip
 
@@ -158,7 +164,7 @@ def _forward(
 def _empty_gradients(
     q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, lse: torch.Tensor, *_: Any
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
-    return q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape), lse.new_empty(lse.shape)
+    return q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape), lse.new_empty(*lse.shape, 2)
 
 
 def _backward(
@@ -174,10 +180,10 @@ def _backward(
     softcap: float | None,
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
     call, dout = _Call((q, k, v), cu_seqlens, scale, window, softcap), dout.contiguous()
-    dq, dk, dv, delta = _empty_gradients(q, k, v, lse)
-    call.launch(kernel.attention_backward_queries, call.tilings.queries, out, dout, lse, delta, dq)
-    call.launch(kernel.attention_backward_keys, call.tilings.keys, dout, lse, delta, dk, dv, by_keys=True)
-    return dq, dk, dv, delta
+    dq, dk, dv, statistics = _empty_gradients(q, k, v, lse)
+    call.launch(kernel.attention_backward_queries, call.tilings.queries, out, dout, lse, statistics, dq)
+    call.launch(kernel.attention_backward_keys, call.tilings.keys, dout, statistics, dk, dv, by_keys=True)
+    return dq, dk, dv, statistics
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[torch.Tensor, torch.Tensor]) -> None:
@@ -188,10 +194,10 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[torch.Tensor, torch.T
 
 def _differentiate(ctx: Any, dout: torch.Tensor, _: Any) -> tuple[torch.Tensor | None, ...]:
     q, k, v, sinks, cu_seqlens, out, lse = ctx.saved_tensors
-    dq, dk, dv, delta = _backward_op(q, k, v, lse, out, dout, cu_seqlens, *ctx.options)
+    dq, dk, dv, statistics = _backward_op(q, k, v, lse, out, dout, cu_seqlens, *ctx.options)
     dsinks = None
     if sinks is not None:
-        dsinks = -(torch.exp2(sinks.float()[:, None] / math.log(2) - lse) * delta).sum((0, 2))
+        dsinks = -(torch.exp2(sinks.float()[:, None] / math.log(2) - lse) * statistics[..., 1]).sum((0, 2))
     return dq, dk, dv, dsinks, None, None, None, None
 
 

@@ -9,7 +9,7 @@ from primus_kernels._runtime.chips import Chip
 
 @dataclass(frozen=True)
 class Tiling:
-    queries: int
+    queries: int  # tokens times heads
     keys: int
     warps: int
     stages: int
@@ -24,16 +24,19 @@ class Tilings:
 
 # By head size. The first table needs 227 KiB of shared memory, and the second 64 KiB.
 _LARGE = {
-    64: Tilings(Tiling(64, 64, 4, 3), Tiling(64, 32, 4, 4), Tiling(64, 64, 4, 3)),
-    128: Tilings(Tiling(128, 64, 8, 3), Tiling(128, 64, 8, 3), Tiling(64, 128, 8, 3)),
-    256: Tilings(Tiling(128, 64, 8, 2), Tiling(64, 32, 4, 2), Tiling(32, 64, 8, 2)),
+    64: Tilings(Tiling(64, 64, 4, 3), Tiling(64, 32, 4, 3), Tiling(64, 64, 4, 3)),
+    128: Tilings(Tiling(128, 64, 8, 3), Tiling(128, 64, 8, 3), Tiling(32, 128, 8, 3)),
+    256: Tilings(Tiling(128, 64, 8, 2), Tiling(128, 32, 8, 2), Tiling(64, 64, 8, 2)),
 }
 _SMALL = {
     64: Tilings(Tiling(128, 64, 4, 2), Tiling(64, 64, 4, 1), Tiling(64, 64, 4, 1)),
     128: Tilings(Tiling(128, 64, 4, 1), Tiling(64, 64, 4, 1), Tiling(32, 64, 4, 1)),
     256: Tilings(Tiling(64, 32, 4, 1), Tiling(32, 32, 4, 1), Tiling(32, 32, 4, 1)),
 }
-_SHORT_WINDOW = Tilings(Tiling(64, 64, 4, 2), Tiling(64, 64, 4, 2), Tiling(64, 64, 4, 2))
+_SHORT_WINDOW = {
+    64: Tilings(Tiling(64, 32, 4, 3), Tiling(64, 32, 4, 3), Tiling(64, 64, 4, 3)),
+    128: Tilings(Tiling(64, 32, 4, 3), Tiling(64, 32, 4, 3), Tiling(32, 64, 4, 3)),
+}
 _FP32 = Tilings(Tiling(32, 32, 4, 1), Tiling(32, 32, 4, 1), Tiling(32, 32, 4, 1))
 
 
@@ -42,7 +45,7 @@ def tilings(chip: Chip, dtype: torch.dtype, head_block: int, window: int | None)
         return _FP32
     table = chip.select({"sm_90": _LARGE, "sm_100": _LARGE, "default": _SMALL})
     if table is _LARGE and head_block <= 128 and window is not None and window <= 256:
-        return _SHORT_WINDOW  # most of a tall tile would lie outside the window
+        table = _SHORT_WINDOW  # most of a large tile would lie outside the window
     return table[max(head_block, 64)]
 
 
