@@ -14,6 +14,7 @@ from torch import Tensor
 from primus_kernels import add_rms_norm, rms_norm, swiglu
 from primus_megatron.model.kernels import kernel_impl
 from primus_megatron.model.recompute import remade, through
+from primus_megatron.model.samples import pick
 
 
 class Sum(NamedTuple):
@@ -72,9 +73,7 @@ class FusedLayer(TransformerLayer):
         )
         branch = _biased(*mixed)
         if self.feeds_loss and packed and packed.trained is not None:
-            branch, residual = (
-                x.flatten(0, 1).index_select(0, packed.trained)[:, None] for x in (branch, residual)
-            )
+            branch, residual = (pick(x.flatten(0, 1), packed.trained)[:, None] for x in (branch, residual))
         if not isinstance(self.mlp, IdentityOp):
             normed, residual = self.pre_mlp_layernorm(Sum(branch, residual))
             branch = _biased(*self._run_mlp(normed, residual, None, None, packed_seq_params=packed))

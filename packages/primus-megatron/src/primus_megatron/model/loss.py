@@ -9,6 +9,7 @@ from torch import Tensor
 
 from primus_kernels import linear_cross_entropy_into
 from primus_megatron.model.kernels import kernel_impl
+from primus_megatron.model.samples import pick
 
 _IGNORED = -100
 
@@ -47,7 +48,7 @@ def fused_loss(
     if trained is not None:
         targets = targets.index_select(0, trained)
         if len(hidden) != len(trained):  # the last layer may have picked them already
-            hidden = hidden.index_select(0, trained)
+            hidden = pick(hidden, trained)
     options: dict[str, Any] = {
         "vocab_size": context,
         "group": group if group.size() > 1 else None,

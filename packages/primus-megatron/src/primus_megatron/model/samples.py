@@ -50,6 +50,26 @@ def offsets_of(samples: Samples | None) -> Tensor | None:
     return samples.spans.offsets if samples and samples.spans else None
 
 
+def pick(rows: Tensor, places: Tensor) -> Tensor:
+    """The rows at these places, none of which comes twice."""
+    picked: Tensor = _Pick.apply(rows, places)
+    return picked
+
+
+class _Pick(torch.autograd.Function):
+    """`index_select` would add its gradient up with atomics, which are slow in bf16."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, places: Tensor) -> Tensor:
+        ctx.save_for_backward(places)
+        ctx.shape = rows.shape
+        return rows.index_select(0, places)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad.new_zeros(ctx.shape).index_copy_(0, ctx.saved_tensors[0], grad), None
+
+
 def on_device(values: NDArray[Any] | Tensor) -> Tensor:
     # From pinned memory the copy is queued, where from pageable memory it would wait for the GPU.
     return torch.as_tensor(values).pin_memory().to(torch.cuda.current_device(), non_blocking=True)
