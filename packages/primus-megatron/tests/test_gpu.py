@@ -1,6 +1,7 @@
 """What only a GPU can show."""
 
 import gzip
+import json
 import pickle
 
 import pytest
@@ -111,6 +112,17 @@ def test_one_rank_of_a_large_layout_runs(train, rank, layout):
     run = train(f"{BF16} {layout} {cluster} train.steps=3")
     assert run.column("step") == [1, 2, 3]
     assert all(0 < norm < float("inf") for norm in run.column("grad_norm"))
+
+
+def test_the_host_waits_for_nothing_in_a_layer_with_experts(train):
+    """Whole micro-batches lie between a step's first grouped product and its last."""
+    run = train(f"{FAMILIES['qwen3_moe']} {BF16} train.steps=4 profile.start_step=4")
+    with gzip.open(run.folder / "profile/trace-rank-0.json.gz") as trace:
+        events = json.load(trace)["traceEvents"]
+    ops = [each["ts"] for each in events if each["name"] == "aten::_grouped_mm"]
+    waits = [each["ts"] for each in events if "Synchronize" in each["name"]]
+    assert max(waits) > max(ops)  # the optimizer's
+    assert [each for each in waits if min(ops) < each < max(ops)] == []
 
 
 def test_background_saves_recomputing_and_a_trace_leave_the_curve_alone(train):
