@@ -17,6 +17,13 @@ from primus_core.data.batches import Batches
 read = Batches.train
 Batches.train = lambda self, rows: (time.sleep(4 * (rows[0] == 16)), read(self, rows))[1]
 """
+LATE_SECOND_FIGURES = """
+import time
+from primus_core.training import Run
+
+report = Run.step
+Run.step = lambda self, step, **figures: (time.sleep(4 * (step == 2)), report(self, step, **figures))
+"""
 
 
 def test_a_run_goes_on_with_another_number_of_devices_and_can_be_traced(train):
@@ -45,9 +52,10 @@ def test_a_data_error_fails_the_run_with_its_cause(train, primus):
 
 
 @pytest.mark.slow
-def test_a_slow_queueing_of_the_next_step_is_not_counted_to_this_one(train, cli, workdir):
-    """A GPU takes a step's kernels only as fast as it runs them. Here a sleep stands for that."""
-    (workdir / "sitecustomize.py").write_text(SLOW_THIRD_BATCH)
+@pytest.mark.parametrize("delay", [SLOW_THIRD_BATCH, LATE_SECOND_FIGURES], ids=["queueing", "figures"])
+def test_a_slow_queueing_of_the_next_step_is_not_counted_to_this_one(train, cli, workdir, delay):
+    """A GPU takes a step's kernels only as fast as it runs them, and holds figures back. A sleep stands for that."""
+    (workdir / "sitecustomize.py").write_text(delay)
     settings = "train.steps=3 eval.steps=0 checkpoint.enabled=false"
     cli(f"train small.yaml --backend maxtext --output run {settings}", PYTHONPATH=workdir).ends(0)
     _, second, third = (event["seconds"] for event in events("step"))

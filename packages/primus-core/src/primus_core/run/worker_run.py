@@ -88,17 +88,21 @@ class Run:
         lr: float,
         peak_memory: int,
         balance_loss: float | None = None,
+        ended: float | None = None,
     ) -> None:
-        """Report a finished step. Raises when it diverged, before anything can be saved."""
-        seconds = time.perf_counter() - self._clock
+        """Report a finished step. Raises when it diverged, before anything can be saved.
+
+        `ended` is when it finished, by `time.perf_counter`, for an engine whose figures arrive later than that.
+        """
+        ended = time.perf_counter() if ended is None else ended
+        seconds = ended - self._clock
         tokens = self._tokens(step)
         speed = throughput(self._flops, tokens, seconds, self.plan.layout.world_size, self.plan.machine.name)
         values = {"step": step, "loss": loss, "grad_norm": grad_norm, "lr": lr, "tokens": tokens}
         if balance_loss is not None:
             values["balance_loss"] = balance_loss
-        now = time.perf_counter()
         self._emit("step", **values, seconds=seconds, peak_memory=peak_memory, **asdict(speed))
-        self._clock = now  # writing the event belongs to the next step
+        self._clock = ended  # writing the event belongs to the next step
         if not (math.isfinite(loss) and math.isfinite(grad_norm)):
             raise PrimusError(
                 f"step {step} diverged (loss {loss:.4g}, gradient norm {grad_norm:.4g}), and was not saved. "

@@ -1,6 +1,7 @@
 """What happens between MaxText's steps: reports, evaluations, saves and traces."""
 
 import resource
+import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import ContextVar
 from typing import Any
@@ -65,9 +66,12 @@ class Observer:
             self._reports.pop().result()
 
     def _report_step(self, step: int, metrics: dict[str, Any]) -> None:
+        loss = jax.block_until_ready(metrics["learning/lm_loss"])
+        ended = time.perf_counter()  # on a GPU, the figures reach the host only once the next step is queued
         self.run.step(
             step,
-            loss=float(metrics["learning/lm_loss"]),
+            ended=ended,
+            loss=float(loss),
             grad_norm=float(metrics["learning/raw_grad_norm"]),
             lr=self._rate(step),
             peak_memory=_peak_memory(),
