@@ -115,12 +115,16 @@ def _one_thread():
         torch.set_num_threads(threads)
 
 
+def _setting_of(result):
+    plan = Plan.model_validate(result.events("run_started")[0]["plan"])
+    experiment = Experiment.from_dict(plan.experiment)
+    return experiment, Batches(experiment, plan.train_tokens, plan.eval_tokens, plan.eos_token)
+
+
 @_one_thread()
 def replay(result, *, decays=lambda weight: weight.ndim >= 2, rate=cosine_rate):
     """Train what `result` trained."""
-    plan = Plan.model_validate(result.events("run_started")[0]["plan"])
-    experiment = Experiment.from_dict(plan.experiment)
-    batches = Batches(experiment, plan.train_tokens, plan.eval_tokens, plan.eos_token)
+    experiment, batches = _setting_of(result)
     settings, rows = experiment.optimizer, experiment.train.global_batch_size
     curve = Curve(first_model(experiment, result.folder / "oracle"))
     if experiment.lora:
@@ -152,6 +156,21 @@ def replay(result, *, decays=lambda weight: weight.ndim >= 2, rate=cosine_rate):
     if experiment.eval.steps:
         curve.eval_loss = mean_loss(curve.model, batches.eval(range(experiment.eval.steps * rows))).item()
     return curve
+
+
+@_one_thread()
+def norms_at_its_weights(result, primus):
+    """Each step's gradient norm, from the checkpoint before it."""
+    experiment, batches = _setting_of(result)
+    rows, norms = experiment.train.global_batch_size, []
+    for done in range(experiment.train.steps):
+        folder = result.folder / f"after-{done}"
+        if done:
+            assert primus(f"export {result.folder} --step {done} --to {folder}").code == 0
+        model = open_model(folder) if done else first_model(experiment, folder)
+        mean_loss(model, batches.train(range(done * rows, (done + 1) * rows))).backward()
+        norms.append(torch.nn.utils.get_total_norm([each.grad for each in model.parameters()]).item())
+    return norms
 
 
 def assert_gradients_match(result, primus):

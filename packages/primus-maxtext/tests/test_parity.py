@@ -12,6 +12,7 @@ from harness.oracle import (
     cosine_rate,
     first_model,
     mean_loss,
+    norms_at_its_weights,
     open_model,
     replay,
 )
@@ -148,22 +149,8 @@ def train_with_product(train, product, settings):
     return run
 
 
-@pytest.mark.gpu
-@needs_a_gpu
-@pytest.mark.parametrize(
-    ("product", "precision", "tolerance"),
-    [("tokamax", "bf16", 0.05), ("tiles", "bf16", 0.05), ("tiles", "fp32", 1e-3)],
-)
-def test_each_grouped_product_follows_the_curve_on_a_gpu(train, product, precision, tolerance):
-    settings = (
-        f"{plain('qwen3_moe')} model.init_std=0.02 data.seq_length=64 optimizer.lr=2e-3 "
-        f"launch.device=gpu train.precision={precision} checkpoint.enabled=false eval.steps=0"
-    )
-    run = train_with_product(train, product, settings)
-    assert_follows(run, replay(run), tolerance)
-
-
-@pytest.mark.parametrize(
+CURVE = f"{plain('qwen3_moe')} model.init_std=0.02 data.seq_length=64 optimizer.lr=2e-3 eval.steps=0"
+each_product = pytest.mark.parametrize(
     ("product", "device"),
     [
         pytest.param("tiles", "cpu", marks=pytest.mark.slow),
@@ -171,6 +158,29 @@ def test_each_grouped_product_follows_the_curve_on_a_gpu(train, product, precisi
         pytest.param("tokamax", "gpu", marks=[pytest.mark.gpu, needs_a_gpu]),
     ],
 )
+
+
+@pytest.mark.gpu
+@needs_a_gpu
+def test_the_tiled_product_follows_the_curve_on_a_gpu(train):
+    run = train_with_product(train, "tiles", f"{CURVE} launch.device=gpu checkpoint.enabled=false")
+    assert_follows(run, replay(run), 1e-3)
+
+
+@each_product
+def test_each_grouped_product_follows_the_curve_in_bf16(train, primus, product, device):
+    """The norms are compared at the run's own weights.
+
+    Rounding flips routes, so two runs drift apart: for 12 seeds of 40, one of these norms in transformers' own bf16
+    is over 5% from that of its fp64 run.
+    """
+    saves = "checkpoint.every=1 checkpoint.keep=10"
+    run = train_with_product(train, product, f"{CURVE} {saves} launch.device={device} train.precision=bf16")
+    assert run.column("loss") == pytest.approx(replay(run).loss, abs=0.05)
+    assert run.column("grad_norm") == pytest.approx(norms_at_its_weights(run, primus), rel=0.02)
+
+
+@each_product
 def test_each_grouped_product_gives_every_gradient_in_bf16(train, primus, product, device):
     settings = f"{plain('mixtral')} model.moe.top_k=4 {ONE_BF16_STEP} launch.device={device}"
     assert_gradients_match(train_with_product(train, product, settings), primus)
