@@ -13,6 +13,7 @@ from collections import Counter
 PARTS = {
     "attention": r"sdpa|cudnn::|flash|^attention_",
     "matrix products": r"nvjet|gemm|cutlass|^Cijk|add_expert_grads",
+    "the output layer's forward product, with the loss": r"_logits$|finish_rows",
     "casts to FP8": r"fp8_cast",
     "SwiGLU": r"swiglu",
     "norms": r"rms_norm",
