@@ -27,6 +27,17 @@ def _tile_rows(TOKENS: tl.constexpr, PACK: tl.constexpr):
 
 
 @triton.jit
+def _locate_queries(
+    cu_seqlens, sequences, length, HEADS: tl.constexpr, PACK: tl.constexpr, TOKENS: tl.constexpr
+):
+    """This program's first head, and its chunk. Late queries have the most keys, so they start first."""
+    program = tl.num_programs(0) - 1 - tl.program_id(0)
+    slot, head = program // (HEADS // PACK), (program % (HEADS // PACK) * PACK).to(tl.int64)
+    row, first, end, start = locate_chunk(cu_seqlens, sequences, length, slot, TOKENS)
+    return head, row, first, end, start
+
+
+@triton.jit
 def _load_rows(corner, offsets, real, COLUMNS: tl.constexpr, BLOCK: tl.constexpr):
     column = tl.arange(0, BLOCK)[None, :]
     return tl.load(corner + (offsets[:, None] + column), real[:, None] & (column < COLUMNS), other=0.0)
@@ -73,10 +84,7 @@ def attention_forward(
     VALUE_DIM: tl.constexpr, KEY_BLOCK: tl.constexpr, VALUE_BLOCK: tl.constexpr, PACK: tl.constexpr,
     TOKENS: tl.constexpr, KEYS: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
-    # Late queries have the most keys, so they start first.
-    program = tl.num_programs(0) - 1 - tl.program_id(0)
-    slot, head = program // (HEADS // PACK), (program % (HEADS // PACK) * PACK).to(tl.int64)
-    row, first, end, start = locate_chunk(cu_seqlens, sequences, length, slot, TOKENS)
+    head, row, first, end, start = _locate_queries(cu_seqlens, sequences, length, HEADS, PACK, TOKENS)
     if start == end:
         return
     token, member = _tile_rows(TOKENS, PACK)
@@ -120,9 +128,7 @@ def attention_backward_queries(
     TOKENS: tl.constexpr, KEYS: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
     """dQ = scale (P * (dO V' - rowsum(dO * O))) K. Also writes `statistics`."""
-    program = tl.num_programs(0) - 1 - tl.program_id(0)
-    slot, head = program // (HEADS // PACK), (program % (HEADS // PACK) * PACK).to(tl.int64)
-    row, first, end, start = locate_chunk(cu_seqlens, sequences, length, slot, TOKENS)
+    head, row, first, end, start = _locate_queries(cu_seqlens, sequences, length, HEADS, PACK, TOKENS)
     if start == end:
         return
     token, member = _tile_rows(TOKENS, PACK)

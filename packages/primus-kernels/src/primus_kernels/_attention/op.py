@@ -124,10 +124,11 @@ class _Call:
         self, function: Any, tiling: Tiling, *tensors: torch.Tensor | None, by_keys: bool = False
     ) -> None:
         (q, k, _), tokens = self.qkv, tiling.queries // self.pack
-        (batch, length, heads, _), tile, pack = (
-            (k.shape, tiling.keys, 1) if by_keys else (q.shape, tokens, self.pack)
-        )
-        function[(count_slots(self.cu_seqlens, batch, length, tile) * heads // pack,)](
+        if by_keys:
+            programs = count_slots(self.cu_seqlens, *k.shape[:2], tiling.keys) * k.shape[2]
+        else:
+            programs = count_slots(self.cu_seqlens, *q.shape[:2], tokens) * q.shape[2] // self.pack
+        function[(programs,)](
             *self.qkv, *tensors, *self.arguments, tokens, tiling.keys,
             dot_precision(chip_of(q), q.dtype), num_warps=tiling.warps, num_stages=tiling.stages,
         )  # fmt: skip
