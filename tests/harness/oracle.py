@@ -115,7 +115,7 @@ def _one_thread():
         torch.set_num_threads(threads)
 
 
-def _setting_of(result):
+def experiment_and_batches(result):
     plan = Plan.model_validate(result.events("run_started")[0]["plan"])
     experiment = Experiment.from_dict(plan.experiment)
     return experiment, Batches(experiment, plan.train_tokens, plan.eval_tokens, plan.eos_token)
@@ -124,7 +124,7 @@ def _setting_of(result):
 @_one_thread()
 def replay(result, *, decays=lambda weight: weight.ndim >= 2, rate=cosine_rate):
     """Train what `result` trained."""
-    experiment, batches = _setting_of(result)
+    experiment, batches = experiment_and_batches(result)
     settings, rows = experiment.optimizer, experiment.train.global_batch_size
     curve = Curve(first_model(experiment, result.folder / "oracle"))
     if experiment.lora:
@@ -161,7 +161,7 @@ def replay(result, *, decays=lambda weight: weight.ndim >= 2, rate=cosine_rate):
 @_one_thread()
 def norms_at_its_weights(result, primus):
     """Each step's gradient norm, from the checkpoint before it."""
-    experiment, batches = _setting_of(result)
+    experiment, batches = experiment_and_batches(result)
     rows, norms = experiment.train.global_batch_size, []
     for done in range(experiment.train.steps):
         folder = result.folder / f"after-{done}"

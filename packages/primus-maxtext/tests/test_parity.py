@@ -10,16 +10,13 @@ from harness.oracle import (
     assert_follows,
     assert_gradients_match,
     cosine_rate,
+    experiment_and_batches,
     first_model,
     mean_loss,
     norms_at_its_weights,
     open_model,
     replay,
 )
-
-from primus_core import Experiment
-from primus_core.backend import Plan
-from primus_core.data.batches import Batches
 
 pytestmark = pytest.mark.e2e
 needs_a_gpu = pytest.mark.skipif(not Path("/dev/nvidiactl").exists(), reason="needs an NVIDIA GPU")
@@ -103,9 +100,8 @@ def test_the_balance_loss_is_taken_for_each_whole_row(train):
         f"{EXPERTS} model.moe.balance_loss=0.5 parallel.context=2 launch.processes=4 train.steps=1 "
         "eval.steps=0 checkpoint.enabled=false"
     )
-    plan = Plan.model_validate(run.events("run_started")[0]["plan"])
-    experiment = Experiment.from_dict(plan.experiment)
-    batch = Batches(experiment, plan.train_tokens, (), None).train(range(8))
+    experiment, batches = experiment_and_batches(run)
+    batch = batches.train(range(8))
     model = first_model(experiment, run.folder / "oracle")
     layers = []
     for logits in model(torch.from_numpy(batch.tokens), output_router_logits=True).router_logits:

@@ -7,11 +7,9 @@ import torch
 import transformers
 from harness.families import FAMILIES, plain, smooth
 from harness.hybrid import ZEBRA
-from harness.oracle import assert_follows, mean_loss, open_model, replay
+from harness.oracle import assert_follows, experiment_and_batches, mean_loss, open_model, replay
 
 from primus_core import load_experiment
-from primus_core.backend import Plan
-from primus_core.data.batches import Batches
 from primus_core.model.huggingface import to_config
 
 pytestmark = pytest.mark.e2e
@@ -65,9 +63,7 @@ def test_an_imported_model_gives_transformers_loss_and_every_gradient(train, pri
         else "model.moe.balance_loss=0 model.moe.bias_update_rate=0"
     )
     run = train(f"model.from=in data.tokenizer=bytes {shape} {step} eval.steps=0")
-    plan = Plan.model_validate(run.events("run_started")[0]["plan"])
-    experiment = load_experiment(run.folder / "experiment.yaml")
-    loss = mean_loss(theirs, Batches(experiment, plan.train_tokens, (), None).train(range(8)))
+    loss = mean_loss(theirs, experiment_and_batches(run)[1].train(range(8)))
     loss.backward()
     assert run.column("loss") == pytest.approx([loss.item()], rel=1e-6)
     assert primus(f"export {run.folder} --to out").code == 0
@@ -133,10 +129,7 @@ def test_layouts_and_recompute_follow_the_plain_run_with_balancing_on(train, nam
 
 def test_the_balance_loss_is_taken_for_each_row(train):
     run = train(f"{FAMILIES['qwen3_moe']} model.moe.balance_loss=0.5 train.steps=1")
-    plan = Plan.model_validate(run.events("run_started")[0]["plan"])
-    batch = Batches(load_experiment(run.folder / "experiment.yaml"), plan.train_tokens, (), None).train(
-        range(8)
-    )
+    batch = experiment_and_batches(run)[1].train(range(8))
     replay(run)
     model = open_model(run.folder / "oracle")
     total = 0

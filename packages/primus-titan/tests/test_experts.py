@@ -6,11 +6,9 @@ from functools import partial
 import pytest
 import torch
 import transformers
-from harness.oracle import assert_follows, mean_loss, open_model, replay
+from harness.oracle import assert_follows, experiment_and_batches, mean_loss, open_model, replay
 
 from primus_core import load_experiment
-from primus_core.backend import Plan
-from primus_core.data.batches import Batches
 from primus_core.model.huggingface import to_config
 
 pytestmark = pytest.mark.e2e
@@ -85,10 +83,7 @@ def test_the_balance_loss_is_a_mean_over_rows_and_reaches_the_gradient(train):
     run = train(f"{MODELS['qwen3_moe'].replace('steps=5', 'steps=1')} model.moe.balance_loss=0.5")
     replay(run)  # writes the first weights
     model = open_model(run.folder / "oracle")
-    plan = Plan.model_validate(run.events("run_started")[0]["plan"])
-    batch = Batches(load_experiment(run.folder / "experiment.yaml"), plan.train_tokens, (), None).train(
-        range(8)
-    )
+    batch = experiment_and_batches(run)[1].train(range(8))
     layers = model(torch.from_numpy(batch.tokens), output_router_logits=True).router_logits
     scores = torch.stack(layers).view(2, 8, 16, 4).softmax(-1)  # layer, row, token, expert
     chosen = torch.nn.functional.one_hot(scores.topk(2).indices, 4).double().mean((2, 3))
