@@ -125,9 +125,9 @@ class _Call:
     ) -> None:
         (q, k, _), tokens = self.qkv, tiling.queries // self.pack
         if by_keys:
-            programs = count_slots(self.cu_seqlens, *k.shape[:2], tiling.keys) * k.shape[2]
+            programs = count_slots(self.cu_seqlens, len(k), k.shape[1], tiling.keys) * k.shape[2]
         else:
-            programs = count_slots(self.cu_seqlens, *q.shape[:2], tokens) * q.shape[2] // self.pack
+            programs = count_slots(self.cu_seqlens, len(q), q.shape[1], tokens) * q.shape[2] // self.pack
         function[(programs,)](
             *self.qkv, *tensors, *self.arguments, tokens, tiling.keys,
             dot_precision(chip_of(q), q.dtype), num_warps=tiling.warps, num_stages=tiling.stages,
