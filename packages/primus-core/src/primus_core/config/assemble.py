@@ -24,7 +24,7 @@ from primus_core.model.description import Model
 
 type History = dict[str, list[Setting]]
 
-PATHS = ("output", "data.files", "data.eval_files", "data.cache", "checkpoint.from")
+PATHS = ("output", "data.files", "data.eval_files", "data.chat_template", "data.cache", "checkpoint.from")
 PATHS_OR_IDS = ("model.from", "data.tokenizer", "data.dataset")
 
 

@@ -4,8 +4,10 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PrivateAttr, model_validator
 
+from primus_core.config.data import Data
 from primus_core.config.launch import Launch
-from primus_core.config.section import Conflict, Count, Fraction, Listed, NonNegative, Positive, Section, Size
+from primus_core.config.lora import Lora
+from primus_core.config.section import Conflict, Count, Fraction, NonNegative, Positive, Section, Size
 from primus_core.config.settings import Setting
 from primus_core.config.verdicts import Verdict
 from primus_core.errors import ConfigError
@@ -13,55 +15,6 @@ from primus_core.model.description import Model
 from primus_core.model.lora import targets_in
 
 FORMAT_VERSION = 1
-
-
-class WeightedFiles(Section):
-    path: str
-    weight: Positive
-
-
-class Data(Section):
-    """What to train on. With neither `files` nor `mock`, half a megabyte of Python's own documentation."""
-
-    files: Annotated[tuple[str | WeightedFiles, ...], Listed] = ()
-    """Text, JSONL, JSON, CSV, Parquet or Megatron `.bin`/`.idx` files, as paths or globs.
-    Write each entry as `{path, weight}` to blend them in those proportions."""
-    dataset: str | None = None
-    """A Hugging Face dataset's id or folder, in place of `files`."""
-    subset: str | None = None
-    """The configuration of `dataset`. Default: its only or default one."""
-    split: str = "train"
-    """The split of `dataset` to train on."""
-    eval_files: Annotated[tuple[str, ...], Listed] = ()
-    """Files to evaluate on, in place of a held-out share of `files`."""
-    held_out: Fraction = 0.01
-    """The share at the end of each entry of `files` that is kept for evaluation."""
-    mock: bool = False
-    """Train on random tokens, to measure speed."""
-    tokenizer: str = "bytes"
-    """`bytes`, or a Hugging Face folder or id. A preset or `model.from` sets it for your files."""
-    text_field: str = "text"
-    """The field or column that holds the text to pretrain on."""
-    seq_length: Size = 2048
-    """Tokens in a row."""
-    packing: bool = True
-    """Under `train.task: sft`, fill each row with several samples that do not see each other."""
-    mask_eos: bool = False
-    """Leave out of the loss the guess that follows each end-of-text token."""
-    cache: str | None = None
-    """Folder for tokenized files. Default: `$PRIMUS_CACHE/tokens`, or `~/.cache/primus/tokens`."""
-
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        if self.mock and (self.files or self.eval_files):
-            raise Conflict("mock data and files exclude each other", "mock", "files", "eval_files")
-        if self.dataset and (self.files or self.mock):
-            raise Conflict("a dataset takes the place of data.files and data.mock", "dataset")
-        if not self.dataset and (self.subset or self.split != "train"):
-            raise Conflict("this applies only with data.dataset", "subset" if self.subset else "split")
-        if len({isinstance(entry, str) for entry in self.files}) > 1:
-            raise Conflict("give a weight to every entry or to none", "files")
-        return self
 
 
 class Train(Section):
@@ -88,29 +41,6 @@ class Train(Section):
     """Decides the first weights and the order of the data."""
     deterministic: bool = False
     """Use only algorithms that give the same bits on every run. `PRIMUS_DETERMINISTIC=1` sets it."""
-
-
-type LoraTarget = Literal[
-    "attention", "mlp", "experts", "q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"
-]
-
-
-class Lora(Section):
-    """Train low-rank adapters, and freeze the model. Setting any of these keys turns it on."""
-
-    rank: Size = 16
-    """The inner width of each adapter."""
-    alpha: Positive | None = None
-    """An adapter's output is multiplied by `alpha / rank`. Default: twice the rank."""
-    dropout: Fraction = 0.0
-    """The share of an adapter's inputs that is dropped in training."""
-    targets: Annotated[tuple[LoraTarget, ...], Listed] = ()
-    """The linear layers that get an adapter, by kind or by name. Default: all.
-    Only `experts` selects the routed experts."""
-
-    @property
-    def scale(self) -> float:
-        return self.alpha / self.rank if self.alpha else 2.0
 
 
 class Optimizer(Section):
@@ -267,10 +197,8 @@ class Experiment(Section):
         data, sft = self.data, self.train.task == "sft"
         if sft and not (data.files or data.dataset):
             raise Conflict("sft needs records in data.files or data.dataset", "data.mock", "train.task")
-        for name in ("text_field", "mask_eos") if sft else ("packing",):
-            if getattr(data, name) != Data.model_fields[name].default:
-                raise Conflict(f"this does not apply to train.task {self.train.task}", f"data.{name}")
-        if self.train.epochs and (data.mock or any(not isinstance(entry, str) for entry in data.files)):
+        data.check_task(self.train.task)
+        if self.train.epochs and (data.mock or data.weighted):
             raise Conflict("mock data and weighted blends have no end. Set train.steps.", "train.epochs")
         if self.lora and not self.model.from_ and self.model.init != "portable":
             raise Conflict(

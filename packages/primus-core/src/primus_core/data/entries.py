@@ -4,7 +4,8 @@ import glob
 from collections.abc import Sequence
 from pathlib import Path
 
-from primus_core.config.experiment import Experiment, WeightedFiles
+from primus_core.config.data import WeightedFiles
+from primus_core.config.experiment import Experiment
 from primus_core.data.datasets import dataset_files
 from primus_core.data.records import format_of
 from primus_core.errors import suggest

@@ -24,6 +24,9 @@ class Source:
     tokens: Tokens
     texts: tuple[Path, ...] = ()
     """The files that the tokens are made from; none when the user brought tokens."""
+    content: str | None = None
+    """A hash of those files and of the user's choice of what to read from them. Checkpoints record it, so it
+    must not change with their paths or with the version of Primus."""
 
 
 @dataclass(frozen=True)
@@ -68,7 +71,9 @@ def find_sources(experiment: Experiment) -> Sources:
         if texts and tokenizer:
             contents = [(format_of(path), _digest(path, cache)) for path in texts]
             key = hashlib.sha256(json.dumps([tokenizer.fingerprint, recipe, contents]).encode())
-            found.append(Source(name, Tokens(str(cache / key.hexdigest()[:32]), weight), texts))
+            chosen = [data.text_field, [digest for _, digest in contents]]
+            content = hashlib.sha256(json.dumps(chosen).encode()).hexdigest()
+            found.append(Source(name, Tokens(str(cache / key.hexdigest()[:32]), weight), texts, content))
         return found
 
     return Sources(

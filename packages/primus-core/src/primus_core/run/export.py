@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from primus_core.backend.registry import require_backend
-from primus_core.config.experiment import Experiment, Lora
+from primus_core.config.experiment import Experiment
+from primus_core.config.lora import Lora
 from primus_core.data.chat import Chat
 from primus_core.data.tokenizer import load_tokenizer, write_byte_tokenizer
 from primus_core.errors import ConfigError

@@ -1,0 +1,27 @@
+"""The `lora` section of an experiment file."""
+
+from typing import Annotated, Literal
+
+from primus_core.config.section import Fraction, Listed, Positive, Section, Size
+
+type LoraTarget = Literal[
+    "attention", "mlp", "experts", "q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"
+]
+
+
+class Lora(Section):
+    """Train low-rank adapters, and freeze the model. Setting any of these keys turns it on."""
+
+    rank: Size = 16
+    """The inner width of each adapter."""
+    alpha: Positive | None = None
+    """An adapter's output is multiplied by `alpha / rank`. Default: twice the rank."""
+    dropout: Fraction = 0.0
+    """The share of an adapter's inputs that is dropped in training."""
+    targets: Annotated[tuple[LoraTarget, ...], Listed] = ()
+    """The linear layers that get an adapter, by kind or by name. Default: all.
+    Only `experts` selects the routed experts."""
+
+    @property
+    def scale(self) -> float:
+        return self.alpha / self.rank if self.alpha else 2.0
