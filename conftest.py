@@ -15,4 +15,4 @@ if not any(Path("/dev", driver).exists() for driver in ("nvidiactl", "kfd", "dxg
 sys.modules.setdefault("fla", None)
 
 pytest.register_assert_rewrite("harness")
-pytest_plugins = ["harness.commands", "harness.fixtures"]
+pytest_plugins = ["harness.commands", "harness.fixtures", "harness.hub"]

@@ -1,7 +1,9 @@
-"""Files from a Hugging Face folder or id."""
+"""Files from a Hugging Face folder, `id` or `id@revision`. Those of an id all come from one commit."""
 
 import json
 import re
+import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +17,30 @@ TOKENIZER_FILES = (
     "chat_template.jinja",
     "generation_config.json",
 )
+_COMMIT = re.compile(r"[0-9a-f]{40}")
+_commits: dict[tuple[str, str], str] = {}
+"""By cache folder and source. Another program may move the cache's branch while this one reads."""
+_absent: dict[tuple[str, str], bool] = {}
+"""Optional files that were not found, by commit and name, and whether the Hub itself said so."""
+
+
+class _Unreachable(ConfigError):
+    """The Hub did not answer, so a file that the cache lacks may or may not exist."""
+
+
+def split_revision(source: str) -> tuple[str, str | None]:
+    name, _, revision = (source, "", "") if Path(source).is_absolute() else source.partition("@")
+    return name, revision or None
+
+
+def at_commit(source: str, name: str) -> str:
+    """`id@commit` for an id, which must have the file `name`, and a folder as it is."""
+    if Path(source).is_absolute():
+        return source
+    repository, commit = split_revision(source)[0], _commit(source)
+    if not commit:
+        fetch(source, name)
+    return f"{repository}@{commit or _commit(source)}"
 
 
 def fetch(source: str, name: str, *, required: bool = True) -> Path | None:
@@ -24,7 +50,7 @@ def fetch(source: str, name: str, *, required: bool = True) -> Path | None:
             raise ConfigError(f"there is no folder {shown(source)}")
         found = Path(source, name) if Path(source, name).exists() else None
     else:
-        found = _download(source, name, required)
+        found = _from_hub(source, name, required)
     if found is None and required:
         raise ConfigError(f"{shown(source)} has no {name}")
     return found
@@ -48,41 +74,91 @@ def fetch_weights(source: str) -> Path:
     """The folder that holds the model's safetensors."""
     if Path(source).is_absolute():
         return Path(source)
-    whole = fetch(source, "model.safetensors", required=False)
+    fetch(source, "config.json")
+    sharded = _cached(source, "model.safetensors.index.json")  # so that a full cache needs no network
+    whole = None if isinstance(sharded, str) else fetch(source, "model.safetensors", required=False)
     names = [] if whole else fetch_json(source, "model.safetensors.index.json")["weight_map"].values()
     paths = [whole, *(fetch(source, name) for name in sorted(set(names)))]
     return next(path.parent for path in paths if path)
 
 
-def _download(repository: str, name: str, required: bool) -> Path | None:
-    from huggingface_hub import constants, errors, hf_hub_download, try_to_load_from_cache
+def _commit(source: str) -> str | None:
+    """The cache decides where a branch stands, so that this needs no network. None before the first download."""
+    from huggingface_hub import constants
 
-    if not re.fullmatch(r"[\w.-]+(/[\w.-]+)?", repository):
-        raise ConfigError(f"{repository!r} is neither a folder nor a Hugging Face id")
-    # The cache first: a resumed run must see the files that it began with, also with no network.
-    cached = try_to_load_from_cache(repository, name)
+    repository, revision = split_revision(source)
+    if not re.fullmatch(r"[\w.-]+(/[\w.-]+)?", repository) or ".." in (revision or ""):
+        raise ConfigError(f"{source!r} is neither a folder nor a Hugging Face id")
+    if revision and _COMMIT.fullmatch(revision):
+        return revision
+    key = constants.HF_HUB_CACHE, source
+    branch = Path(key[0], "--".join(["models", *repository.split("/")]), "refs", revision or "main")
+    if key not in _commits and branch.is_file():
+        _commits[key] = branch.read_text().strip()
+    return _commits.get(key)
+
+
+def _cached(source: str, name: str) -> Any:
+    """A path, None when the cache knows nothing of the file, or a mark that the repository lacks it."""
+    from huggingface_hub import try_to_load_from_cache
+
+    commit = _commit(source)
+    return try_to_load_from_cache(split_revision(source)[0], name, revision=commit) if commit else None
+
+
+def _from_hub(source: str, name: str, required: bool) -> Path | None:
+    from huggingface_hub import constants
+
+    (repository, revision), commit, cached = split_revision(source), _commit(source), _cached(source, name)
     if cached is not None:
         return Path(cached) if isinstance(cached, str) else None
+    if not required and constants.HF_HUB_OFFLINE:
+        return None
+    if commit and not required:
+        return _optional(repository, commit, name)
+    return _download(repository, commit or revision, name, required)
+
+
+def _optional(repository: str, commit: str, name: str) -> Path | None:
+    """A cache that was copied from another machine does not say which files a repository lacks."""
+    if (commit, name) in _absent:
+        return None
+    if all(_absent.values()):  # each try at a Hub that does not answer takes half a minute
+        with suppress(_Unreachable):
+            if not (found := _download(repository, commit, name, required=False)):
+                _absent[commit, name] = True
+            return found
+    _absent[commit, name] = False
+    print(
+        f"warning: Hugging Face cannot be reached, and the cache has no {name} of {repository}. Going on "
+        "without it. Set HF_HUB_OFFLINE=1 if the cache is complete.",
+        file=sys.stderr,
+    )
+    return None
+
+
+def _download(repository: str, revision: str | None, name: str, required: bool) -> Path | None:
+    from huggingface_hub import errors, hf_hub_download
+
     try:
-        return Path(hf_hub_download(repository, name))
+        return Path(hf_hub_download(repository, name, revision=revision))
     except errors.GatedRepoError as error:
         raise ConfigError(
             f"{repository} is gated. Accept its licence on Hugging Face and set HF_TOKEN."
         ) from error
+    except errors.RevisionNotFoundError as error:
+        raise ConfigError(f"{repository} has no branch, tag or commit {revision}") from error
     except errors.LocalEntryNotFoundError as error:
-        # A mirror's 404 may not say what is missing. In offline mode, the cache is all there is.
         status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
-        if not required and (status == 404 or constants.HF_HUB_OFFLINE):
+        if status == 404 and not required:  # a mirror may not say what is missing
             return None
-        raise _unreachable(repository, name, error) from error
-    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
-        raise _unreachable(repository, name, error) from error
+        raise (ConfigError if status else _Unreachable)(_failure(repository, name, error)) from error
     except errors.EntryNotFoundError:
         return None
-    except (OSError, errors.HfHubHTTPError) as error:
-        raise _unreachable(repository, name, error) from error
+    except (OSError, errors.HfHubHTTPError, errors.HFValidationError) as error:
+        raise ConfigError(_failure(repository, name, error)) from error
 
 
-def _unreachable(repository: str, name: str, error: Exception) -> ConfigError:
-    cause = str(error.__cause__ or error).strip().splitlines()[0]
-    return ConfigError(f"{repository} is not a folder here, and its {name} could not be downloaded ({cause})")
+def _failure(repository: str, name: str, error: Exception) -> str:
+    cause = (str(error.__cause__ or "") or str(error)).strip().splitlines()[0]
+    return f"{repository} is not a folder here, and its {name} could not be downloaded ({cause})"
