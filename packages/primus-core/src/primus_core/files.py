@@ -1,37 +1,32 @@
 """Reading text as people save it, and writing files that a crash cannot tear."""
 
-import codecs
-import gzip
 import io
+import json
 import os
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, cast
+from typing import IO, Any
 
 from primus_core.errors import ConfigError
 
-# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+
+def decompress(raw: IO[bytes]) -> Any:
+    """The bytes of a plain, gzip, bzip2, xz or zstd file."""
+    from xopen import xopen
+
+    return xopen(raw, "rb", threads=0)
 
 
-def decode_stream(raw: IO[bytes]) -> io.TextIOWrapper:
-    """Text from a seekable stream, whatever its gzip wrapping, byte-order mark and line ends.
+def decode_stream(raw: IO[bytes], newline: str | None = None) -> io.TextIOWrapper:
+    """The text of a file, whatever its compression, byte-order mark and line ends.
 
     Bytes that are not UTF-8 become lone surrogates, so that `check_decoded` can name their line.
     """
-    zipped = raw.read(2) == b"\x1f\x8b"
-    raw.seek(0)
-    stream = cast(IO[bytes], gzip.GzipFile(fileobj=raw)) if zipped else raw
-    head = stream.read(4)
-    stream.seek(0)
-    encoding = next((name for mark, name in _MARKS if head.startswith(mark)), "utf-8-sig")
-    return io.TextIOWrapper(stream, encoding=encoding, errors="surrogateescape")
+    stream = decompress(raw)
+    encoding = json.detect_encoding(stream.peek(4)[:4])
+    return io.TextIOWrapper(stream, encoding, "surrogateescape", newline)
 
 
 def check_decoded(text: str, path: Path, first_line: int = 1) -> None:
@@ -45,6 +40,29 @@ def check_decoded(text: str, path: Path, first_line: int = 1) -> None:
     if bad >= 0:
         line = first_line + text.count("\n", 0, bad)
         raise ConfigError(f"{shown(path)}:{line}: this is not UTF-8 text. Save the file as UTF-8.")
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[IO[bytes]]:
+    """An open file. A failure to read, decompress or decode it becomes a message."""
+    try:
+        with path.open("rb") as raw:
+            yield raw
+    except Exception as error:
+        # The decompressors' errors have no common base, and which ones are in use depends on the platform.
+        of_codec = type(error).__name__ in ("error", "IsalError", "LZMAError", "ZstdError")
+        if not (of_codec or isinstance(error, OSError | EOFError | UnicodeError)):
+            raise
+        cause = getattr(error, "strerror", None) or error
+        raise ConfigError(f"{shown(path)}: cannot read this file: {cause}") from error
+
+
+def read_text(path: Path, limit: int = -1) -> str:
+    """A small file's text, up to `limit` characters."""
+    with reading(path) as raw:
+        text = decode_stream(raw).read(limit)
+    check_decoded(text, path)
+    return text
 
 
 def shown(path: Path | str) -> str:
@@ -63,9 +81,10 @@ def cache_root() -> Path:
 def replacing(path: Path) -> Iterator[IO[bytes]]:
     """Write `path` whole or not at all."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    # Containers that share a folder can share a process id too, and `tempfile` would ignore the umask.
+    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     try:
-        with draft.open("wb") as stream:
+        with draft.open("xb") as stream:
             yield stream
             stream.flush()
             os.fsync(stream.fileno())

@@ -5,7 +5,6 @@ PyYAML only composes here and never constructs, so no tag runs and no scalar is 
 """
 
 import re
-import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -14,7 +13,7 @@ import yaml
 from primus_core.config.settings import Layer, Raw, Setting, canonical
 from primus_core.config.variables import expand
 from primus_core.errors import ConfigError
-from primus_core.files import check_decoded, decode_stream, shown
+from primus_core.files import read_text, shown
 
 MAX_CHARACTERS = 4 * 2**20
 MAX_DEPTH = 32
@@ -29,15 +28,9 @@ _OWN_TAGS = "tag:yaml.org,2002:"
 
 
 def read_file(path: Path) -> Layer:
-    try:
-        with path.open("rb") as raw:
-            text = decode_stream(raw).read(MAX_CHARACTERS + 1)
-    except (OSError, EOFError, UnicodeError, zlib.error) as error:
-        cause = error.strerror if isinstance(error, OSError) and error.strerror else error
-        raise ConfigError(f"{shown(path)}: cannot read this file: {cause}") from error
+    text = read_text(path, MAX_CHARACTERS + 1)
     if len(text) > MAX_CHARACTERS:
         raise ConfigError(f"{shown(path)}: too large for an experiment file (the limit is 4 MiB)")
-    check_decoded(text, path)
     if "\xa0" in text and (found := _NO_BREAK_SPACE.search(text)):
         line = text.count("\n", 0, found.start()) + 1
         raise ConfigError(f"{shown(path)}:{line}: this line has a no-break space. Use a plain one.")
