@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from primus_core.config.data import Data
 from primus_core.data.batch import Sample
 from primus_core.data.conversations import FORMS, listed, read_conversation
 from primus_core.data.records import Record, text_in
@@ -39,6 +40,9 @@ class Chat:
             )
         except TemplateError as error:
             raise ConfigError(f"the chat template of {shown(source)} cannot be used: {error}") from error
+        end = self.template.end_of_turn
+        self.stop_ids: list[int] = [self.tokenizer.token_to_id(end) if end else tokenizer.eos]
+        """The tokens that end a turn."""
         described = [tokenizer.fingerprint, self.template.source, self.template.names]
         self.fingerprint = hashlib.sha256(json.dumps(described).encode()).hexdigest()
 
@@ -62,6 +66,10 @@ class Chat:
                 trained |= (ends > start) & (starts < end)
             samples.append(Sample(np.array(encoding.ids, np.int64), trained))
         return samples
+
+
+def load_chat(data: Data, tokenizer: Tokenizer) -> Chat:
+    return Chat(data.tokenizer, tokenizer)
 
 
 def pretokenized(record: Record, vocab_size: int, *, three_axes: bool) -> Sample:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -36,6 +37,8 @@ class Sources:
     tokenizer: Tokenizer | None
     chat: Chat | None = None
     """Under `train.task: sft`."""
+    notes: Sequence[str] = ()
+    """The files that were taken, and those that were passed over."""
 
 
 def find_sources(experiment: Experiment) -> Sources:

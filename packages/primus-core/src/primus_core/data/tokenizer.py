@@ -100,6 +100,6 @@ def load_tokenizer(name: str) -> Tokenizer:
 
 def write_byte_tokenizer(folder: Path) -> None:
     """`Bytes` in the files that transformers reads."""
-    Bytes().backend().save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer.json").write_text(Bytes().backend().to_str())
     config = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<|endoftext|>"}
     (folder / "tokenizer_config.json").write_text(json.dumps(config, indent=2) + "\n")
