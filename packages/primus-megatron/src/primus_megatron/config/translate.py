@@ -146,7 +146,7 @@ def _checkpoints(request: Request) -> dict[str, Any]:
         "save": str(request.checkpoints),
         "save_interval": checkpoint.every or request.experiment.train.steps,
     }
-    loading = {"load": str(resume.path.parent), "ckpt_step": resume.step} if resume else {}
+    loading = {"load": str(resume.path), "ckpt_step": resume.step} if resume else {}
     return (saving if checkpoint.enabled else {}) | loading
 
 

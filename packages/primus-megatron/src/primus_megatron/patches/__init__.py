@@ -7,6 +7,8 @@ from primus_megatron.patches.cpu_targets import CPU_TARGETS
 _ENGINE = ">=0.21,<0.22"
 _HERE = "primus_megatron.patches"
 _OPTIMIZER = "megatron.core.optimizer.optimizer"
+_DISTRIBUTED = "megatron.core.optimizer:DistributedOptimizer"
+_CHECKPOINTING = "megatron.training.checkpointing"
 _LAYERS = "megatron.core.tensor_parallel.layers"
 _GROUP = "torch.distributed:ProcessGroup"
 _RECOMPUTE = "megatron.core.activation_policy.recompute.checkpointing"
@@ -37,6 +39,13 @@ def _skip_empty_adamw(request: Request) -> str | None:
     if experiment.parallel.shard in ("none", "weights") or experiment.optimizer.name == "muon":
         return "the optimizer is not distributed"
     return None if experiment.checkpoint.enabled or request.resume else "this run neither saves nor resumes"
+
+
+def _skip_own_shard(request: Request, *, loading: bool = False) -> str | None:
+    saved = [request.resume.experiment()] if request.resume else []
+    forms = saved if loading or not request.experiment.checkpoint.enabled else [*saved, request.experiment]
+    reshardable = any(each.native.get("dist_ckpt_optim_fully_reshardable", True) for each in forms)
+    return _skip_empty_adamw(request) or (None if reshardable else "dist_ckpt_optim_fully_reshardable is off")
 
 
 def _skip_weight_grad(request: Request) -> str | None:
@@ -91,7 +100,10 @@ PATCHES = (
     Patch(
         "named_step",
         "loads the checkpoint that core found complete, without reading tracker files that a kill can tear",
-        [Replace("megatron.training.checkpointing:_resolve_load_iteration", f"{_HERE}.resume:named_step")],
+        [
+            Replace(f"{_CHECKPOINTING}:_resolve_load_iteration", f"{_HERE}.resume:named_step"),
+            Replace(f"{_CHECKPOINTING}:get_checkpoint_name", f"{_HERE}.resume:named_folder"),
+        ],
         _ENGINE,
         skip=_fresh,
         required=True,
@@ -99,13 +111,35 @@ PATCHES = (
     Patch(
         "empty_adamw",
         "lets the distributed optimizer describe its state before the first step, and on a rank that has none",
+        [Replace(f"{_DISTRIBUTED}.state_dict", f"{_HERE}.resume:with_adamw_state")],
+        _ENGINE,
+        skip=_skip_empty_adamw,
+        required=True,
+    ),
+    Patch(
+        "save_own_shard",
+        "has each rank save and read its own part of the optimizer's state, where Megatron gathers all of it",
         [
             Replace(
-                "megatron.core.optimizer:DistributedOptimizer.state_dict", f"{_HERE}.resume:with_adamw_state"
+                f"{_DISTRIBUTED}.sharded_param_state_fully_reshardable",
+                f"{_HERE}.optimizer_shards:describe_own_blocks",
             )
         ],
         _ENGINE,
-        skip=_skip_empty_adamw,
+        skip=_skip_own_shard,
+        required=True,
+    ),
+    Patch(
+        "load_own_shard",
+        "loads that part, where Megatron would cut it out of the whole",
+        [
+            Replace(
+                f"{_DISTRIBUTED}.load_parameter_state_from_fully_reshardable",
+                f"{_HERE}.optimizer_shards:load_own_blocks",
+            )
+        ],
+        _ENGINE,
+        skip=lambda request: _fresh(request) or _skip_own_shard(request, loading=True),
         required=True,
     ),
     Patch(

@@ -19,6 +19,16 @@ def named_step(original: Function) -> Function:
     return resolve
 
 
+def named_folder(original: Function) -> Function:
+    """`load` is the checkpoint itself, which its user may have given another name."""
+
+    def name(folder: str, *args: Any, **options: Any) -> Any:
+        itself = folder == get_args().load and options.get("return_base_dir")
+        return folder if itself else original(folder, *args, **options)
+
+    return name
+
+
 def with_adamw_state(original: Function) -> Function:
     """The distributed optimizer takes its step from the state of torch's AdamW, also where there is none."""
 
