@@ -118,7 +118,7 @@ def _one_thread():
 def experiment_and_batches(result):
     plan = Plan.model_validate(result.events("run_started")[0]["plan"])
     experiment = Experiment.from_dict(plan.experiment)
-    return experiment, Batches(experiment, plan.train_tokens, plan.eval_tokens, plan.eos_token)
+    return experiment, Batches(experiment, plan.train_tokens, plan.eval_tokens, plan.eos_token, plan.cursor)
 
 
 @_one_thread()

@@ -19,8 +19,9 @@ from hypothesis import strategies as st
 
 from primus_core import load_experiment
 from primus_core.data import syntax
+from primus_core.data.epochs import with_steps
 from primus_core.data.packing import pack
-from primus_core.data.prepare import prepared_batches, with_steps
+from primus_core.data.prepare import prepared_batches
 from primus_core.data.sources import find_sources
 
 SFT = "train.task=sft data.cache=cache data.held_out=0 eval.steps=0 model.vocab_size=400 data.seq_length=256"

@@ -23,14 +23,15 @@ def test_a_commit_made_after_the_config_was_cached_is_not_mixed_in(hub):
     hub.new_process()
     folder = fetch_weights("org/model")
     assert ["old" in path.read_text() for path in folder.iterdir()] == [True, True]
-    assert at_commit("org/model", "config.json") == f"org/model@{first}"
+    assert at_commit("org/model") == f"org/model@{first}"
 
 
 def test_a_revision_is_a_branch_or_a_commit(hub):
     old, other = push(hub, "old"), push(hub, "other", "refs-2")
     push(hub, "new")
     assert fetch_json(f"org/model@{old}", "config.json") == {"version": "old"}
-    assert at_commit("org/model@refs-2", "config.json") == f"org/model@{other}"
+    assert fetch_json("org/model@refs-2", "config.json") == {"version": "other"}
+    assert at_commit("org/model@refs-2") == f"org/model@{other}"
     with pytest.raises(ConfigError, match="has no branch, tag or commit v9"):
         fetch("org/model@v9", "config.json")
 

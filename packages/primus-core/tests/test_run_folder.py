@@ -5,8 +5,9 @@ import json
 import pytest
 
 from primus_core import ConfigError, load_experiment, read_events
-from primus_core.run.checkpoints import Checkpoint, complete_checkpoints, mark_complete, starting_point
+from primus_core.run.checkpoints import Checkpoint, complete_checkpoints, mark_complete
 from primus_core.run.events import append_event
+from primus_core.run.start import find_start
 
 
 def test_a_torn_line_costs_only_itself(tmp_path):
@@ -23,7 +24,7 @@ def save(run, step, keep=0, complete=True):
     path = run / "checkpoints" / f"step-{step}"
     path.mkdir(parents=True)
     if complete:
-        mark_complete(Checkpoint(path, step, 16 * step), load_experiment().to_dict(), keep)
+        mark_complete(Checkpoint(path, step, 16 * step), {"experiment": load_experiment().to_dict()}, keep)
     return path
 
 
@@ -36,10 +37,10 @@ def test_only_complete_checkpoints_count_toward_keep(tmp_path):
 def test_going_back_in_place_is_refused(tmp_path):
     save(tmp_path, 1), save(tmp_path, 2)
     with pytest.raises(ConfigError, match="would overwrite the later checkpoints"):
-        starting_point(load_experiment(None, ["checkpoint.step=1"]), tmp_path)
+        find_start(load_experiment(None, ["checkpoint.step=1"]), tmp_path)
 
 
 def test_a_newer_format_is_refused_and_not_passed_over(tmp_path):
-    (save(tmp_path, 1) / "primus.json").write_text(json.dumps({"version": 2}))
+    (save(tmp_path, 1) / "primus.json").write_text(json.dumps({"version": 3}))
     with pytest.raises(ConfigError, match="newer Primus"):
         complete_checkpoints(tmp_path)

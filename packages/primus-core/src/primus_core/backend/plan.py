@@ -7,7 +7,9 @@ from typing import Any, Literal
 from primus_core.config.experiment import Experiment
 from primus_core.config.layout import Layout
 from primus_core.config.section import Section
+from primus_core.data.cursor import START, Cursor
 from primus_core.run.checkpoints import Checkpoint
+from primus_core.run.identity import Identity
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,8 @@ class Tokens:
 
     prefix: str
     weight: float | None = None
+    content: str | None = None
+    """What its position is recorded under."""
 
 
 class Plan(Section):
@@ -75,6 +79,11 @@ class Plan(Section):
     layout: Layout
     precision: str
     resume: Checkpoint | None
+    cursor: Cursor = START
+    """Where the data stands before the first step."""
+    tokens: int = 0
+    """Trained on before the first step."""
+    identity: Identity = Identity()
     train_tokens: tuple[Tokens, ...]
     eval_tokens: tuple[Tokens, ...]
     eos_token: int | None

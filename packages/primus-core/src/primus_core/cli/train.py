@@ -5,7 +5,6 @@ from argparse import Namespace
 from primus_core.backend.registry import require_backend
 from primus_core.config.load import load_stage
 from primus_core.config.published import check_preset_fits_weights
-from primus_core.data.prepare import with_steps
 from primus_core.files import shown
 from primus_core.launch import train as launch
 from primus_core.launch.machine import find_machine
@@ -20,7 +19,6 @@ def train(arguments: Namespace) -> int:
     check_preset_fits_weights(experiment)
     if runs_elsewhere(experiment):
         return submit_training(experiment, choose_folder(experiment), dry_run=arguments.dry_run)
-    experiment = with_steps(experiment)
     backend, folder = require_backend(experiment.backend), choose_folder(experiment)
     if arguments.dry_run:
         print(make_plan(experiment, backend, find_machine(experiment), folder)[0].model_dump_json(indent=2))

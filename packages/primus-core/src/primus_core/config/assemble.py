@@ -19,13 +19,14 @@ from primus_core.config.problems import expected
 from primus_core.config.reader import read_file
 from primus_core.config.section import Conflict
 from primus_core.config.settings import Layer, Raw, Setting, raise_all
+from primus_core.config.task_defaults import task_layer
 from primus_core.errors import ConfigError, suggest
 from primus_core.model.description import Model
 
 type History = dict[str, list[Setting]]
 
 PATHS = ("output", "data.files", "data.eval_files", "data.chat_template", "data.cache", "checkpoint.from")
-PATHS_OR_IDS = ("model.from", "data.tokenizer", "data.dataset")
+PATHS_OR_IDS = ("model.from", "lora.from", "data.tokenizer", "data.dataset")
 
 
 def assemble(files: list[Layer], flags: list[Layer], backend: str | None) -> Experiment:
@@ -56,6 +57,7 @@ def assemble(files: list[Layer], flags: list[Layer], backend: str | None) -> Exp
             layer.pop("data.tokenizer", None)
 
     history = _merge([*bases, *own])
+    history = _merge([task_layer({key: each[-1].value for key, each in history.items()}), *bases, *own])
     values = {key: _anchored(key, settings[-1]) for key, settings in history.items()}
     values |= chosen | {"backend": name} | _length(own, notes)
     engines = _engine_settings(values, history, names, notes)
@@ -138,9 +140,9 @@ def _model_layers(own: list[Layer]) -> tuple[dict[str, str | None], list[Layer]]
     if preset:  # it gives the shape, so nothing is downloaded
         layers.append({"data.tokenizer": replace(source, value=location, where=f"preset {name}")})
     else:
-        from primus_core.model.huggingface import imported_layer
+        from primus_core.run.initial import source_layer
 
-        layers.append(imported_layer(source, location))
+        layers.append(source_layer(source, location))
     return {"model.preset": name, "model.from": location}, layers
 
 

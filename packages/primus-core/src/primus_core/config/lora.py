@@ -2,6 +2,8 @@
 
 from typing import Annotated, Literal
 
+from pydantic import Field
+
 from primus_core.config.section import Fraction, Listed, Positive, Section, Size
 
 type LoraTarget = Literal[
@@ -12,6 +14,8 @@ type LoraTarget = Literal[
 class Lora(Section):
     """Train low-rank adapters, and freeze the model. Setting any of these keys turns it on."""
 
+    from_: str | None = Field(None, alias="from")
+    """A PEFT adapter of `model.from` to go on training. Naming an adapter or a LoRA run in `model.from` sets both."""
     rank: Size = 16
     """The inner width of each adapter."""
     alpha: Positive | None = None

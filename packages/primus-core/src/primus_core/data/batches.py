@@ -9,15 +9,23 @@ import numpy as np
 from primus_core.backend.plan import Tokens
 from primus_core.config.experiment import Experiment
 from primus_core.data.batch import Batch, Sample
+from primus_core.data.cursor import START, Cursor, Position
 from primus_core.data.indexed import read_tokens
-from primus_core.data.order import Blend, shuffled
+from primus_core.data.mix import Mix
+from primus_core.data.order import shuffled
 from primus_core.data.rows import SampleRows, Stream
 from primus_core.data.samples import StoredSamples, read_counts
+from primus_core.digests import digest_of
 
 
 class Batches:
     def __init__(
-        self, experiment: Experiment, train: Sequence[Tokens], held: Sequence[Tokens], eos: int | None
+        self,
+        experiment: Experiment,
+        train: Sequence[Tokens],
+        held: Sequence[Tokens],
+        eos: int | None,
+        start: Cursor = START,
     ) -> None:
         data = experiment.data
         self._length, self._vocab_size = data.seq_length, experiment.model.vocab_size
@@ -25,16 +33,18 @@ class Batches:
         self._masked_after = eos if data.mask_eos else None
         self._sft = experiment.train.task == "sft"
         self._packing = self._sft and data.packing
-        heads, tails = [], [self._split(each.prefix, 1)[1] for each in held]
-        for each in train:
-            head, tail = self._split(each.prefix, 0 if held else data.held_out)
-            heads.append(head)
+        self._heads: dict[str, Any] = {}
+        tails = [self._split(each.prefix, 1)[1] for each in held]
+        for number, each in enumerate(train):
+            self._heads[each.content or str(number)], tail = self._split(
+                each.prefix, 0 if held else data.held_out
+            )
             tails.append(tail)
-        weights = [each.weight for each in train if each.weight]
-        self._train = [self._rows(group) for group in ([[head] for head in heads] if weights else [heads])]
-        self._held = self._rows(tails)
-        self._blend = Blend(weights) if weights else None
-        self.train_tokens = sum(rows.tokens for rows in self._train)
+        self._weights = [each.weight for each in train if each.weight]
+        streams = self._streams(start)
+        self._train, self._held = list(streams.values()), self._rows(tails)
+        whole = [self._rows([head]).tokens for head in self._heads.values() if not self._sft]
+        self.train_tokens = sum(whole or (rows.tokens for rows in self._train))
         self.train_rows = sum(rows.training_rows for rows in self._train)
         self.eval_tokens = self._held.tokens
         self.most_segments = 1 + max(
@@ -45,6 +55,24 @@ class Batches:
         self.notes = [f"of {each.total():,} records, {loss}" for each in counts for loss in each.losses()]
         if not data.mock:
             self._check(experiment)
+            sizes = {sources: rows.training_rows for sources, rows in streams.items()}
+            self._mix = Mix(sizes, self._weights, self._seed, start)
+            if self._mix.cut_again:
+                self.notes.append(
+                    f"{len(self._mix.cut_again)} of {len(sizes)} sources now lie in other rows than before the "
+                    "checkpoint. Each goes on at the same share of its pass, in which some text can come again"
+                )
+
+    def cursor(self, samples: int) -> Cursor:
+        """Where the data stands once this many rows have been trained on."""
+        return Cursor(samples, samples) if self._mock else self._mix.cursor(samples)
+
+    def pooled_cursor(self, samples: int) -> Cursor:
+        """As `cursor`, in the order of version 1 checkpoints: entries without weights were shuffled as one."""
+        if self._weights or self._mock:
+            return self.cursor(samples)
+        rows = self._rows(list(self._heads.values())).training_rows
+        return Cursor(samples, samples, (Position(tuple(self._heads), rows, self._seed, 0, samples),))
 
     def train(self, samples: Sequence[int]) -> Batch:
         if self._mock:
@@ -84,10 +112,27 @@ class Batches:
             return SampleRows(parts, self._length, packing=self._packing)
         return Stream(parts, self._length, self._vocab_size)
 
+    def _streams(self, start: Cursor) -> dict[tuple[str, ...], Any]:
+        """Each source has rows of its own, so that it keeps its position in any mix."""
+        every = tuple(self._heads)
+        if not self._weights and any(each.sources == every for each in start.positions):
+            return {every: self._rows(list(self._heads.values()))}
+        streams: dict[tuple[str, ...], Any] = {
+            (name,): self._rows([head]) for name, head in self._heads.items()
+        }
+        if self._weights:
+            return streams
+        if not self._sft:  # what is left of each after its last whole row, end to end
+            ends = [
+                (name, tokens[rows.training_rows * self._length + bool(rows.training_rows) :])
+                for (name, tokens), rows in zip(self._heads.values(), streams.values(), strict=True)
+            ]
+            streams[(f"ends of {digest_of(every)[:32]}",)] = self._rows(ends)
+        return {sources: rows for sources, rows in streams.items() if rows.training_rows}
+
     def _locate(self, sample: int) -> tuple[Any, int]:
-        source, index = self._blend(sample) if self._blend else (0, sample)
-        rows = self._train[source]
-        return rows, shuffled(index, rows.training_rows, self._seed, source)
+        stream, row = self._mix(sample)
+        return self._train[stream], row
 
     def _eval_row(self, sample: int) -> list[Sample]:
         if self._mock:
@@ -131,16 +176,21 @@ class Batches:
         )
 
     def _check(self, experiment: Experiment) -> None:
-        for number, rows in enumerate(self._train, 1):
-            which = f"entry {number} of the blend" if self._blend else "the data"
-            if self._sft and not rows.training_rows:
+        parts = [
+            (f"entry {number} of the blend", rows.training_rows, rows.tokens)
+            for number, rows in enumerate(self._train, 1)
+        ]
+        for which, rows, tokens in (
+            parts if self._weights else [("the data", self.train_rows, self.train_tokens)]
+        ):
+            if self._sft and not rows:
                 raise experiment.error(
                     f"every sample of {which} is held out. Add records, or set data.held_out and eval.steps to 0.",
                     *("data.held_out", "data.files", "data.dataset"),
                 )
-            if not rows.training_rows:
+            if not rows:
                 raise experiment.error(
-                    f"{which} has {rows.tokens:,} tokens to train on, and one row needs "
+                    f"{which} has {tokens:,} tokens to train on, and one row needs "
                     f"{self._length + 1:,}. Add data, or lower data.seq_length.",
                     *("data.files", "data.seq_length"),
                 )

@@ -5,11 +5,16 @@ Stored runs resume by this order, so it must never change.
 
 import hashlib
 from collections.abc import Sequence
+from functools import lru_cache
 
 import numpy as np
+from numpy.typing import NDArray
 
 _ROUNDS = 6
 _BLEND_PERIOD = 100_000
+_BLOCK = 2**16
+
+type Integers = NDArray[np.int64]
 
 
 def shuffled(index: int, rows: int, seed: int, source: int = 0) -> int:
@@ -29,18 +34,38 @@ def shuffled(index: int, rows: int, seed: int, source: int = 0) -> int:
 
 
 class Blend:
-    """Interleaves sources evenly, so that any stretch of samples holds them in proportion."""
+    """Interleaves sources evenly, so that any stretch of samples holds them in proportion.
 
-    def __init__(self, weights: Sequence[float]) -> None:
+    In a period, turn `k` of a source with `n` turns comes at the time `(k + 0.5) / n`.
+    """
+
+    def __init__(self, weights: Sequence[float], period: int = _BLEND_PERIOD) -> None:
         shares = np.array(weights) / sum(weights)
-        self._counts = np.maximum(np.rint(shares * _BLEND_PERIOD), 1).astype(np.int64)
-        turns = np.concatenate([np.arange(count) for count in self._counts])
-        sources = np.repeat(np.arange(len(weights)), self._counts)
-        order = np.argsort((turns + 0.5) / self._counts[sources], kind="stable")
-        self._sources, self._turns = sources[order], turns[order]
+        self._counts = np.maximum(np.rint(shares * period), 1).astype(np.int64)
+        self._period = int(self._counts.sum())
+        self._block = lru_cache(maxsize=2)(self._sorted_block)
 
     def __call__(self, index: int) -> tuple[int, int]:
         """The source of a sample, and how many samples that source gave before it."""
-        period, place = divmod(index, len(self._sources))
-        source = int(self._sources[place])
-        return source, period * int(self._counts[source]) + int(self._turns[place])
+        period, place = divmod(index, self._period)
+        _, first, sources, turns = self._block(place // _BLOCK)
+        source = int(sources[place - first])
+        return source, period * int(self._counts[source]) + int(turns[place - first])
+
+    def counts_before(self, index: int) -> list[int]:
+        """How many of the first `index` samples each source gave."""
+        period, place = divmod(index, self._period)
+        earlier, first, sources, _ = self._block(place // _BLOCK)
+        within = np.bincount(sources[: place - first], minlength=len(earlier))
+        return list(map(int, period * self._counts + earlier + within))
+
+    def _sorted_block(self, block: int) -> tuple[Integers, int, Integers, Integers]:
+        """Each source's turns before a stretch that holds the block, their sum, and the stretch's turns."""
+        # Up to any time, each source is within half a turn of its share.
+        margin, counts = len(self._counts) + 2, self._counts
+        times = np.array([block * _BLOCK - margin, (block + 1) * _BLOCK + margin]) / self._period
+        starts, stops = np.clip(np.ceil(times[:, None] * counts - 0.5).astype(np.int64), 0, counts)
+        turns = np.concatenate([np.arange(start, stop) for start, stop in zip(starts, stops, strict=True)])
+        sources = np.repeat(np.arange(len(counts)), stops - starts)
+        order = np.argsort((turns + 0.5) / counts[sources], kind="stable")
+        return starts, int(starts.sum()), sources[order], turns[order]

@@ -1,10 +1,8 @@
 """Tokenizing text files, in parallel and in bounded memory."""
 
-import math
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from fractions import Fraction
 from pathlib import Path
 
 import numpy as np
@@ -13,10 +11,11 @@ from filelock import FileLock
 from primus_core.config.experiment import Experiment
 from primus_core.data.batches import Batches
 from primus_core.data.chat import Chat
+from primus_core.data.cursor import START, Cursor
 from primus_core.data.indexed import Block, write_tokens
 from primus_core.data.pieces import Piece, read_pieces
 from primus_core.data.samples import write_samples
-from primus_core.data.sources import Source, Sources, find_sources
+from primus_core.data.sources import Source, Sources
 from primus_core.data.tokenizer import Tokenizer
 from primus_core.errors import ConfigError
 from primus_core.terminal import byte_progress
@@ -42,20 +41,10 @@ def prepare(sources: Sources, experiment: Experiment) -> list[Source]:
     return made
 
 
-def prepared_batches(sources: Sources, experiment: Experiment) -> Batches:
+def prepared_batches(sources: Sources, experiment: Experiment, start: Cursor = START) -> Batches:
     prepare(sources, experiment)
     train, held = ([source.tokens for source in each] for each in (sources.train, sources.eval))
-    return Batches(experiment, train, held, sources.tokenizer.eos if sources.tokenizer else None)
-
-
-def with_steps(experiment: Experiment) -> Experiment:
-    """The experiment with `train.steps` worked out from `train.epochs`, which takes tokenizing its data."""
-    train = experiment.train
-    if not train.epochs:
-        return experiment
-    rows = prepared_batches(find_sources(experiment), experiment).train_rows
-    steps = math.ceil(Fraction(str(train.epochs)) * rows / train.global_batch_size)
-    return experiment.model_copy(update={"train": train.model_copy(update={"steps": steps})})
+    return Batches(experiment, train, held, sources.tokenizer.eos if sources.tokenizer else None, start)
 
 
 def _tokenize(source: Source, tokenizer: Tokenizer, chat: Chat | None, experiment: Experiment) -> None:

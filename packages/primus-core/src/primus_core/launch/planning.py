@@ -12,10 +12,10 @@ from primus_core.config.secrets import mask
 from primus_core.config.writer import masked
 from primus_core.launch.environment import worker_environment
 from primus_core.patches.patch import decide, unselected
-from primus_core.run.checkpoints import Checkpoint, starting_point
+from primus_core.run.checkpoints import Checkpoint
 
 if TYPE_CHECKING:
-    from primus_core.data.sources import Sources
+    from primus_core.run.start import Start
 
 
 def make_request(
@@ -43,11 +43,12 @@ def patch_decisions(backend: Backend, request: Request) -> dict[str, str | None]
 
 def make_plan(
     experiment: Experiment, backend: Backend, machine: Machine, output: Path
-) -> tuple[Plan, dict[str, str], "Sources"]:
-    """The plan, the workers' variables with their secrets, and the data that the plan refers to."""
-    from primus_core.data.sources import find_sources
+) -> tuple[Plan, dict[str, str], "Start"]:
+    """The plan, the workers' variables with their secrets, and what the plan was made from."""
+    from primus_core.run.start import find_start
 
-    resume, resume_notes = starting_point(experiment, output)
+    start = find_start(experiment, output)
+    experiment, sources, resume = start.experiment, start.sources, start.resume
     request = make_request(experiment, backend, machine, output, resume)
     translation = backend.plan(request)
     alone = experiment.launch.only_rank is not None
@@ -55,7 +56,6 @@ def make_plan(
         1 if alone or translation.start == "host" else request.layout.world_size // experiment.launch.nodes
     )
     env = worker_environment(experiment, machine, processes, translation.env) | translation.forced_env
-    sources = find_sources(experiment)
     plan = Plan(
         backend=backend.name,
         output=output,
@@ -64,6 +64,9 @@ def make_plan(
         layout=request.layout,
         precision=request.precision,
         resume=resume,
+        cursor=start.cursor,
+        tokens=start.tokens,
+        identity=start.identity,
         train_tokens=tuple(source.tokens for source in sources.train),
         eval_tokens=tuple(source.tokens for source in sources.eval),
         eos_token=sources.tokenizer.eos if sources.tokenizer else None,
@@ -71,6 +74,6 @@ def make_plan(
         env=mask(env),
         native=translation.native,
         experiment=masked(experiment),
-        notes=(*experiment._notes, *resume_notes, *translation.notes),
+        notes=(*experiment._notes, *start.notes, *translation.notes),
     )
-    return plan, env, sources
+    return plan, env, start

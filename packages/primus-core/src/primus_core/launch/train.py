@@ -3,6 +3,7 @@
 import itertools
 import sys
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 from primus_core.backend.plan import Plan
@@ -18,22 +19,25 @@ from primus_core.launch.planning import make_plan
 from primus_core.model.hub import fetch_weights
 from primus_core.model.weights import stored_weights
 from primus_core.projection.advice import fit_warning, out_of_memory_advice
+from primus_core.run.comparison import initial_digests
 from primus_core.run.folder import holding, record_experiment
+from primus_core.run.initial import export_initial_weights
 from primus_core.run.sinks import check_sinks
 
 
-def train(experiment: Experiment, backend: Backend, folder: Path, advice: list[str]) -> int:
+def train(asked: Experiment, backend: Backend, folder: Path, advice: list[str]) -> int:
     """Returns the exit code of a run that completed or was interrupted, and raises for one that failed."""
-    place, restarts = find_place(experiment), experiment.launch.restarts
-    check_sinks(experiment)
-    machine = find_machine(experiment)
+    place, restarts = find_place(asked), asked.launch.restarts
+    check_sinks(asked)
+    machine = find_machine(asked)
     with ExitStack() as stack:
         # An existing folder is held before its checkpoints are read, and a new one is made only when
         # there is something to run.
         if held := place.index == 0 and folder.exists():
             stack.enter_context(holding(folder))
         for number in itertools.count(1):
-            plan, env, sources = make_plan(experiment, backend, machine, folder)
+            plan, env, start = make_plan(asked, backend, machine, folder)
+            experiment = start.experiment
             _check_place(experiment, plan, place)
             if plan.resume and plan.resume.step >= experiment.train.steps:
                 print(
@@ -43,9 +47,13 @@ def train(experiment: Experiment, backend: Backend, folder: Path, advice: list[s
                 return 0
             if place.index == 0 and number == 1 and (warning := fit_warning(experiment, plan, backend)):
                 print(f"warning: {warning}", file=sys.stderr, flush=True)
-            batches = prepared_batches(sources, experiment)
+            batches = prepared_batches(start.sources, experiment, start.cursor)
             if experiment.model.from_ and (experiment.lora or not plan.resume):
+                export_initial_weights(experiment, plan.identity.resolved)
                 stored_weights(fetch_weights(experiment.model.from_), experiment.model)
+            if not plan.resume and place.index == 0:
+                identity = replace(plan.identity, weights=initial_digests(experiment))
+                plan = plan.model_copy(update={"identity": identity})
             attempt = Attempt(experiment, place, env)
             if place.index:
                 ending, again = attempt.follow(plan)

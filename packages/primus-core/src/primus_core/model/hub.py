@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from primus_core.digests import digest_of, each_in_parallel, file_digest
 from primus_core.errors import ConfigError
 from primus_core.files import decode_stream, shown
 
@@ -33,14 +34,10 @@ def split_revision(source: str) -> tuple[str, str | None]:
     return name, revision or None
 
 
-def at_commit(source: str, name: str) -> str:
-    """`id@commit` for an id, which must have the file `name`, and a folder as it is."""
-    if Path(source).is_absolute():
-        return source
-    repository, commit = split_revision(source)[0], _commit(source)
-    if not commit:
-        fetch(source, name)
-    return f"{repository}@{commit or _commit(source)}"
+def at_commit(source: str) -> str:
+    """`id@commit` for an id that has been fetched from, and anything else as it is."""
+    commit = None if Path(source).is_absolute() else _commit(source)
+    return f"{split_revision(source)[0]}@{commit}" if commit else source
 
 
 def fetch(source: str, name: str, *, required: bool = True) -> Path | None:
@@ -80,6 +77,16 @@ def fetch_weights(source: str) -> Path:
     names = [] if whole else fetch_json(source, "model.safetensors.index.json")["weight_map"].values()
     paths = [whole, *(fetch(source, name) for name in sorted(set(names)))]
     return next(path.parent for path in paths if path)
+
+
+def weights_digest(source: str) -> str:
+    """Of the safetensors of a model or of a PEFT adapter, wherever they lie."""
+    if not fetch(source, "config.json", required=False):
+        return file_digest(Path(str(fetch(source, "adapter_model.safetensors"))))
+    folder = fetch_weights(source)
+    index = fetch_json(str(folder), "model.safetensors.index.json", required=False)
+    names = sorted(set(index["weight_map"].values())) if index else ["model.safetensors"]
+    return digest_of(each_in_parallel(file_digest, (folder / name for name in names)))
 
 
 def _commit(source: str) -> str | None:

@@ -1,22 +1,30 @@
-"""Which checkpoints are complete, and which one a run starts from.
+"""A run's checkpoints: their records, finding them, checking them and removing old ones.
 
 The engine writes a checkpoint in its own format. It counts once `primus.json` stands inside it.
 """
 
 import json
-import shutil
+import re
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from primus_core.config.experiment import Experiment
-from primus_core.config.keys import flatten
+from primus_core.digests import digest_of
 from primus_core.errors import ConfigError
 from primus_core.files import shown, write_whole
+from primus_core.run.checksums import checksums, find_damage
+from primus_core.run.events import FILE as EVENTS
+from primus_core.run.events import read_events
 from primus_core.run.pickles import check_index
 
-FORMAT_VERSION = 1
-_MARK = "primus.json"
+FORMAT_VERSION = 2
+RECORD = "primus.json"
+INITIAL = "initial"
+"""The folder in which a run keeps the weights that it took from another run."""
+_ENGINES_NAME = re.compile(r"(?:iter_|step-)?(\d+)")
 
 
 @dataclass(frozen=True)
@@ -28,117 +36,149 @@ class Checkpoint:
 
     def experiment(self) -> Experiment:
         """The experiment that saved this checkpoint."""
-        return Experiment.from_dict(_read_mark(self.path / _MARK)["experiment"])
+        values = read_record(self.path)["experiment"]
+        for section in filter(None, (values["model"], values.get("lora"))):
+            source = Path(section.get("from") or "")
+            if source.parent.name == INITIAL and (moved := self.run / INITIAL / source.name).exists():
+                section["from"] = str(moved)
+        return Experiment.from_dict(values)
+
+    @property
+    def run(self) -> Path:
+        """The run's folder, or its own where it has been taken out of that."""
+        return self.path.parents[1] if self.path.parent.name == "checkpoints" else self.path
 
 
-def mark_complete(checkpoint: Checkpoint, experiment: dict[str, Any], keep: int) -> None:
-    """Record a finished save, and only then remove what it makes unnecessary."""
-    mark = {"version": FORMAT_VERSION, "step": checkpoint.step, "samples": checkpoint.samples}
-    write_whole(checkpoint.path / _MARK, json.dumps(mark | {"experiment": experiment}, indent=1))
-    for old in _complete(checkpoint.path.parent)[:-keep] if keep else []:
-        # The mark goes first, so that a half-removed checkpoint is never taken for a whole one.
-        (old.path / _MARK).unlink()
-        shutil.rmtree(old.path)
+def digest(checkpoint: Checkpoint) -> str:
+    return digest_of(read_record(checkpoint.path))
 
 
-def complete_checkpoints(run: Path) -> list[Checkpoint]:
-    """Oldest first."""
-    return _complete(run / "checkpoints")
-
-
-def pick(run: Path, step: int | None) -> Checkpoint:
-    """The named step or the last one. Raises ConfigError when there is none."""
-    found = complete_checkpoints(run)
-    if not run.is_dir():
-        raise ConfigError(f"there is no folder {shown(run)}")
-    if not found:
-        raise ConfigError(f"{shown(run)} has no complete checkpoint" + (f" of step {step}" if step else ""))
-    if step and step not in (steps := [each.step for each in found]):
-        raise ConfigError(
-            f"{shown(run)} has no checkpoint of step {step}, only of {', '.join(map(str, steps))}"
-        )
-    return next(each for each in reversed(found) if step in (None, each.step))
-
-
-def starting_point(experiment: Experiment, output: Path) -> tuple[Checkpoint | None, list[str]]:
-    """The checkpoint to resume from, if any, and what the user should know about that."""
-    asked, own = experiment.checkpoint, complete_checkpoints(output)
-    if own and (asked.from_ or not asked.step):
-        found = own[-1]
-    elif asked.from_ or asked.step:
-        try:
-            found = pick(Path(asked.from_ or output), asked.step)
-        except ConfigError as error:
-            raise experiment.error(str(error), "checkpoint.step", "checkpoint.from") from error
-        if own and found != own[-1]:
-            raise experiment.error(
-                f"going back to step {found.step} would overwrite the later checkpoints in {shown(output)}. "
-                "Train into a new output, with checkpoint.from naming this one.",
-                "checkpoint.step",
-            )
-    else:
-        model = experiment.model
-        weights = f"the weights of {shown(model.from_)}" if model.from_ else f"{model.init} initial weights"
-        note = (
-            f"{shown(output / 'checkpoints')} holds no complete checkpoint, so this run starts from {weights}"
-        )
-        return None, [note] if (output / "checkpoints").exists() else []
-    check_index(found.path)
-    return found, _compare(found, experiment)
-
-
-def _compare(checkpoint: Checkpoint, experiment: Experiment) -> list[str]:
-    """Refuse a checkpoint of another model or engine, and list the other settings that changed."""
-    saved = checkpoint.experiment()
-    if saved.backend != experiment.backend:
-        raise ConfigError(
-            f"{shown(checkpoint.path)} was written by {saved.backend}. To go on with {experiment.backend}, "
-            "export it and name the export in model.from, with a new output."
-        )
-    if changes := _changes({"model": saved.model.architecture()}, {"model": experiment.model.architecture()}):
-        raise ConfigError(
-            f"{shown(checkpoint.path)} is a checkpoint of another model ({changes}). "
-            "Give the settings that it was trained with, or a new output."
-        )
-    if changes := _changes(_adapter(saved), _adapter(experiment)):
-        raise ConfigError(
-            f"{shown(checkpoint.path)} does not fit this run's LoRA settings ({changes}). Give those that it was "
-            "trained with, or export it (with --merge for an adapter) and name the export in model.from."
-        )
-    sections = ("model", "data", "train", "lora", "optimizer", "parallel", experiment.backend)
-    before, after = (
-        {name: each.to_dict().get(name, {}) for name in sections} for each in (saved, experiment)
-    )
-    changes = _changes(before, after)
-    return [f"changed since the checkpoint: {changes}"] if changes else []
-
-
-def _adapter(experiment: Experiment) -> dict[str, Any]:
-    """What decides an adapter's tensors, and the frozen weights under them where those are drawn."""
-    if not (lora := experiment.lora):
-        return {}
-    drawn = {} if experiment.model.from_ else {"train.seed": experiment.train.seed}
-    return {"lora.rank": lora.rank, "lora.targets": sorted(set(lora.targets)), **drawn}
-
-
-def _changes(before: dict[str, Any], after: dict[str, Any]) -> str:
-    old, new = ({k: v for k, v in flatten(each).items() if v != {}} for each in (before, after))
-    changed = [key for key in old | new if old.get(key) != new.get(key)]
-    return ", ".join(f"{key} {json.dumps(old.get(key))} -> {json.dumps(new.get(key))}" for key in changed)
-
-
-def _complete(folder: Path) -> list[Checkpoint]:
-    marks = {path.parent: _read_mark(path) for path in folder.glob(f"*/{_MARK}")}
-    found = [Checkpoint(path, mark["step"], mark["samples"]) for path, mark in marks.items()]
-    return sorted(found, key=lambda each: each.step)
-
-
-def _read_mark(path: Path) -> dict[str, Any]:
+def read_record(folder: Path) -> dict[str, Any]:
+    path = folder / RECORD
     try:
-        mark: dict[str, Any] = json.loads(path.read_text())
-        newer = mark["version"] > FORMAT_VERSION
+        record: dict[str, Any] = json.loads(path.read_text())
+        newer = record["version"] > FORMAT_VERSION
     except (ValueError, KeyError, TypeError) as error:
         raise ConfigError(f"{shown(path)} is damaged. Remove it to pass over this checkpoint.") from error
     if newer:
-        raise ConfigError(f"{shown(path.parent)} was written by a newer Primus. Upgrade primus-core.")
-    return mark
+        raise ConfigError(f"{shown(folder)} was written by a newer Primus. Upgrade primus-core.")
+    return record
+
+
+def mark_complete(
+    checkpoint: Checkpoint, contents: dict[str, Any], keep: int, known: Mapping[str, str] | None = None
+) -> None:
+    """Record a finished save, and only then remove what it makes unnecessary."""
+    path = checkpoint.path
+    files = checksums(path, known=known)
+    files.pop(RECORD, None)
+    head = {
+        "version": FORMAT_VERSION,
+        "name": path.name,
+        "step": checkpoint.step,
+        "samples": checkpoint.samples,
+    }
+    write_whole(path / RECORD, json.dumps(head | contents | {"files": files}, indent=1))
+    # A link, and the checkpoint that it leads to, are the user's way to set one aside.
+    linked = {each.resolve() for each in path.parent.iterdir() if each.is_symlink()}
+    removable = [each for each in _own(path.parent) if each.path.resolve() not in linked]
+    for old in removable[:-keep] if keep else []:
+        _remove(old.path)
+
+
+def complete_checkpoints(run: Path) -> list[Checkpoint]:
+    """Oldest first, without the copies that stand under another name."""
+    return _own(run / "checkpoints")
+
+
+def pick(run: Path, step: int | None) -> Checkpoint:
+    """The named step or the last one, of a run folder or a single checkpoint's. Raises ConfigError."""
+    if not run.is_dir():
+        raise ConfigError(f"there is no folder {shown(run)}")
+    every = [_opened(run)] if (run / RECORD).exists() else _all(run / "checkpoints")
+    if not every:
+        raise ConfigError(f"{shown(run)} has no complete checkpoint" + (f" of step {step}" if step else ""))
+    if step and step not in (steps := sorted({each.step for each in every})):
+        raise ConfigError(
+            f"{shown(run)} has no checkpoint of step {step}, only of {', '.join(map(str, steps))}"
+        )
+    return next(each for each in reversed(every + complete_checkpoints(run)) if step in (None, each.step))
+
+
+def verify(checkpoint: Checkpoint, share: slice = slice(None)) -> None:
+    """Refuse a damaged checkpoint. All sizes are checked, and the content of a share of the files."""
+    if damage := _damage(checkpoint, share):
+        earlier = reversed([each for each in _own(checkpoint.path.parent) if each.step < checkpoint.step])
+        good = next((each.step for each in earlier if not _damage(each, slice(None))), None)
+        way = (
+            f"The last good step is {good}. To go back to it, rename or remove {shown(checkpoint.path)}."
+            if good
+            else "No earlier checkpoint beside it is whole."
+        )
+        raise ConfigError(f"step {checkpoint.step} is damaged: {shown(damage[0])} {damage[1]}. {way}")
+    check_index(checkpoint.path)
+
+
+def check_nothing_is_overwritten(run: Path, done: int, steps: int) -> None:
+    """An engine writes over whatever has the name of the step that it saves."""
+    folder, ours = run / "checkpoints", (run / EVENTS).exists()
+    own = {each.path for each in complete_checkpoints(run)}
+    others = {
+        path: int(named[1])
+        for path in (sorted(folder.iterdir()) if folder.is_dir() else [])
+        if (named := _ENGINES_NAME.fullmatch(path.name)) and path not in own
+        if path.is_symlink() or path.is_file() or any(path.iterdir())
+    }
+    # In another tool's folder, its tracker files are at stake too.
+    at_stake = {path: step for path, step in others.items() if done < step <= steps or not ours}
+    events = read_events(run) if at_stake and ours else []
+    trained = {event["step"] for event in events if event["kind"] == "step"}
+    for path, step in at_stake.items():
+        cut_short = step in trained and not path.is_symlink() and not (path / RECORD).exists()
+        if not cut_short:
+            raise ConfigError(
+                f"this run did not write {shown(path)}, and could overwrite it. "
+                "Move it away, or choose another output."
+            )
+
+
+def _damage(checkpoint: Checkpoint, share: slice) -> tuple[Path, str] | None:
+    files = read_record(checkpoint.path).get("files", {})  # version 1 has no checksums
+    by_size = sorted(files, key=lambda name: int(files[name].partition(":")[0]))
+    return find_damage(checkpoint.path, files, by_size[share])
+
+
+def _remove(folder: Path) -> None:
+    """Leaves what was put into the folder after the save."""
+    record, saved = read_record(folder), (folder / RECORD).stat().st_mtime_ns
+    inside = sorted(folder.rglob("*"), reverse=True)
+    files = (
+        [folder / name for name in record["files"]]
+        if "files" in record
+        else [path for path in inside if not path.is_dir() and path.lstat().st_mtime_ns <= saved]
+    )
+    # The record goes first, so that a half-removed checkpoint is never taken for a whole one.
+    for path in (folder / RECORD, *files):
+        path.unlink(missing_ok=True)
+    for path in (*inside, folder):
+        with suppress(OSError):  # it is a file, or holds one of the user's
+            path.rmdir()
+
+
+def _opened(folder: Path) -> Checkpoint:
+    record = read_record(folder)
+    return Checkpoint(folder, record["step"], record["samples"])
+
+
+def _all(folder: Path) -> list[Checkpoint]:
+    return sorted((_opened(path.parent) for path in folder.glob(f"*/{RECORD}")), key=lambda each: each.step)
+
+
+def _own(folder: Path) -> list[Checkpoint]:
+    def has_its_name(checkpoint: Checkpoint) -> bool:
+        name, record = checkpoint.path.name, read_record(checkpoint.path)
+        if "name" in record:
+            return bool(name == record["name"])
+        return bool((named := _ENGINES_NAME.fullmatch(name)) and int(named[1]) == checkpoint.step)
+
+    return list(filter(has_its_name, _all(folder)))

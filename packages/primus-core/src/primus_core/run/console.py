@@ -104,7 +104,8 @@ class RunConsole:
         if self._experiment.data.mock:
             return "random tokens"
         train = self._experiment.train
-        passes = train.steps * train.global_batch_size / data["train_rows"]
+        steps = train.steps - (self._plan.resume.step if self._plan.resume else 0)
+        passes = (self._plan.cursor.in_mix + steps * train.global_batch_size) / data["train_rows"]
         what = (
             ""
             if self._experiment.data.files or self._experiment.data.dataset

@@ -19,15 +19,16 @@ from primus_core.model.hub import TOKENIZER_FILES, fetch, fetch_json
 from primus_core.model.huggingface import to_config
 from primus_core.model.lora import adapter_shapes
 from primus_core.model.weights import Weights, base_weights, write_weights
-from primus_core.run.checkpoints import Checkpoint
-from primus_core.run.pickles import check_index
+from primus_core.run.checkpoints import Checkpoint, verify
+from primus_core.run.recorded import check_base
 
 
 def export(checkpoint: Checkpoint, target: Path, *, tokenizer: bool = True, merge: bool = False) -> None:
     """`target` appears whole or not at all. A LoRA run gives a PEFT adapter, unless it is merged."""
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise ConfigError(f"{shown(target)} already exists and is not empty. Choose another folder.")
-    check_index(checkpoint.path)
+    verify(checkpoint)
+    check_base(checkpoint)
     experiment = checkpoint.experiment()
     model, lora = experiment.model, experiment.lora
     if merge and not lora:

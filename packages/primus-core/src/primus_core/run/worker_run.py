@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ from primus_core.errors import PrimusError
 from primus_core.model.adapter_weights import first_adapter
 from primus_core.model.lora import adapter_shapes
 from primus_core.model.weights import Weights, base_weights, portable_weights
-from primus_core.run.checkpoints import Checkpoint, mark_complete
+from primus_core.run.checkpoints import Checkpoint, mark_complete, verify
 from primus_core.run.events import append_event
 from primus_core.run.throughput import flops_per_token, throughput
 
@@ -32,12 +32,17 @@ class Run:
         self.rendezvous_file = rendezvous_file
         """On one machine, the ranks meet through this file and open no port to the network."""
         self.experiment = Experiment.from_dict(plan.experiment)
-        self.batches = Batches(self.experiment, plan.train_tokens, plan.eval_tokens, plan.eos_token)
+        self.batches = Batches(
+            self.experiment, plan.train_tokens, plan.eval_tokens, plan.eos_token, plan.cursor
+        )
+        if plan.resume:  # no rank gets past the rendezvous before all have checked their share
+            verify(plan.resume, slice(rank, None, processes) if plan.only_rank is None else slice(None))
         self._reports = rank == processes - 1 or plan.only_rank is not None
         self._flops = flops_per_token(self.experiment.model, self.batches.mean_context())
         if self.experiment.lora:
             self._flops *= 2 / 3  # frozen weights get no gradient
         self._counted = 0, 0
+        self._trained, self._trained_by = plan.tokens, dict[int, int]()
         self._kernels: set[tuple[str, str]] = set()
         self._clock = time.perf_counter()
 
@@ -97,6 +102,8 @@ class Run:
         ended = time.perf_counter() if ended is None else ended
         seconds = ended - self._clock
         tokens = self._tokens(step)
+        self._trained += tokens
+        self._trained_by[step] = self._trained  # a save in the background is reported steps later
         speed = throughput(self._flops, tokens, seconds, self.plan.layout.world_size, self.plan.machine.name)
         values = {"step": step, "loss": loss, "grad_norm": grad_norm, "lr": lr, "tokens": tokens}
         if balance_loss is not None:
@@ -112,11 +119,21 @@ class Run:
     def evaluated(self, step: int, loss: float) -> None:
         self._emit("eval", step=step, loss=loss)
 
-    def saved(self, step: int, path: Path) -> None:
-        """Report that every rank has finished writing a checkpoint. Older ones are then removed."""
+    def saved(self, step: int, path: Path, known: Mapping[str, str] | None = None) -> None:
+        """Report that every rank has finished writing a checkpoint. Older ones are then removed.
+
+        `known` has the `checksums` that the ranks took of their own files. One rank reads all the others.
+        """
         if self._reports:
-            checkpoint = Checkpoint(path, step, self.samples_before(step + 1))
-            mark_complete(checkpoint, self.plan.experiment, self.experiment.checkpoint.keep)
+            samples = self.samples_before(step + 1)
+            contents = {
+                "tokens": self._trained_by.get(step, self._trained),
+                "cursor": asdict(self.batches.cursor(samples)),
+                "identity": asdict(self.plan.identity),
+                "experiment": self.plan.experiment,
+            }
+            mark_complete(Checkpoint(path, step, samples), contents, self.experiment.checkpoint.keep, known)
+        self._trained_by = {later: count for later, count in self._trained_by.items() if later > step}
         self._emit("checkpoint", step=step, path=str(path))
 
     def kernel(self, op: str, impl: str, reason: str) -> None:

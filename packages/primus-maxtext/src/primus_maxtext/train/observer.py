@@ -52,8 +52,7 @@ class Observer:
         if experiment.checkpoint.enabled and (last or stops or _due(step, experiment.checkpoint.every)):
             self.finish_report()
             path = self.run.plan.output / "checkpoints" / f"step-{step}"
-            save(path, device["state"], self._config)
-            self.run.saved(step, path)
+            self.run.saved(step, path, save(path, device["state"], self._config))
         if experiment.eval.steps and (last or _due(step, experiment.eval.every)):
             self.finish_report()
             self.run.evaluated(step, self._evaluate(device, loop["eval_data_iterator"]))

@@ -4,14 +4,19 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import torch
 from megatron.core.dist_checkpointing import ShardedTensor
 
+from primus_megatron.train.checksums import gather_checksums
+
 type Function = Callable[..., Any]
 
 _writing: list[Future[Any]] = []
+taken: dict[Path, dict[str, str]] = {}
+"""The checksums of each checkpoint that the thread has written."""
 
 
 @cache
@@ -41,7 +46,12 @@ def _on_host(shard: Any) -> Any:
 def in_background(original: Function) -> Function:
     def save(state: dict[str, Any], **options: Any) -> None:
         thread, group = _writer()
-        _writing.append(thread.submit(original, state, process_group=group, **options))
+        _writing.append(thread.submit(write, state, group, options))
+
+    def write(state: dict[str, Any], group: Any, options: dict[str, Any]) -> None:
+        original(state, process_group=group, **options)
+        path = Path(options["storage_writer"].path)
+        taken[path] = gather_checksums(path, group)
 
     return save
 

@@ -13,7 +13,8 @@ import primus_kernels
 from primus_core.training import Run
 from primus_megatron.model.router import Router
 from primus_megatron.model.softmax import CausalAttention
-from primus_megatron.patches.background import written
+from primus_megatron.patches.background import taken, written
+from primus_megatron.train.checksums import gather_checksums
 from primus_megatron.train.step import LOSS
 
 
@@ -73,9 +74,8 @@ class Observer(Callback):
 
     def _report_saves(self) -> None:
         for step in self._saving:
-            self._run.saved(
-                step, Path(get_checkpoint_name(self._run.plan.native["save"], step, return_base_dir=True))
-            )
+            path = Path(get_checkpoint_name(self._run.plan.native["save"], step, return_base_dir=True))
+            self._run.saved(step, path, taken.pop(path, None) or gather_checksums(path))
         self._saving.clear()
 
     def _balance_loss(self) -> float | None:

@@ -1,13 +1,15 @@
 """TorchTitan's checkpoint manager, made to load what core chose and to report what it saves."""
 
+from collections import ChainMap
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torchtitan.components.checkpoint import MODEL, CheckpointManager, ModelWrapper
 
-from primus_core.training import Run
+from primus_core.training import Run, checksums
 
 
 class Checkpoints:
@@ -30,4 +32,8 @@ class Checkpoints:
             # The manager keeps the tensors that it saw first, and FSDP may have moved a padded shard since.
             self._manager.states[MODEL] = ModelWrapper(self._manager.states[MODEL].model)
             self._manager.save(step, last)
-            self._run.saved(step, Path(self._manager._create_checkpoint_id(step)))
+            path = Path(self._manager._create_checkpoint_id(step))
+            shares: list[Any] = [{}] * dist.get_world_size()
+            # Each rank's own files are still in its node's page cache.
+            dist.all_gather_object(shares, checksums(path, f"__{self._run.rank}_*"))
+            self._run.saved(step, path, ChainMap(*shares))

@@ -24,7 +24,7 @@ def performance(arguments: Namespace) -> None:
     job, backend = read_job(arguments)
     step, steps = project_step(job), job.experiment.train.steps
     if job.experiment.train.epochs:
-        from primus_core.data.prepare import with_steps
+        from primus_core.data.epochs import with_steps
 
         steps = with_steps(job.experiment).train.steps
     speed, (verdict, sentence) = speed_fields(job, step.total), judge_fit(job, backend)

@@ -1,0 +1,30 @@
+"""What makes a run the one that it is, by content. Its checkpoints record this beside the experiment."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class DataSource:
+    name: str
+    content: str
+    share: float | None
+    """Its part of the mix, where entries have weights."""
+    tokens: str
+    """The prefix of its token files."""
+
+
+@dataclass(frozen=True)
+class Identity:
+    data: tuple[DataSource, ...] = ()
+    tokenizer: str | None = None
+    """None when no text was tokenized."""
+    weights: dict[str, str] = field(default_factory=dict)
+    """The digest of `model.from` and of `lora.from`, by key."""
+    parent: str | None = None
+    """The digest of the checkpoint that `checkpoint.from` named."""
+    resolved: dict[str, str] = field(default_factory=dict)
+    """For each name that can come to mean other files, such as a Hub branch, one that cannot."""
+
+    @property
+    def mix(self) -> list[tuple[str, float | None]]:
+        return [(each.content, each.share) for each in self.data]

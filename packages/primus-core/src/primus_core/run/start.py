@@ -1,0 +1,204 @@
+"""Where a run starts: afresh, from its own last checkpoint, or from another run's as a branch."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from primus_core.config.experiment import Experiment
+from primus_core.config.task_defaults import with_saved_defaults
+from primus_core.data.cursor import START, Cursor
+from primus_core.data.epochs import with_steps
+from primus_core.data.prepare import prepare
+from primus_core.data.sources import Sources
+from primus_core.errors import ConfigError
+from primus_core.files import shown
+from primus_core.run import comparison
+from primus_core.run.checkpoints import (
+    Checkpoint,
+    check_nothing_is_overwritten,
+    complete_checkpoints,
+    digest,
+    pick,
+    verify,
+)
+from primus_core.run.comparison import Described, identified_sources, initial_digests
+from primus_core.run.identity import Identity
+from primus_core.run.initial import resolve_sources, resolve_tokenizer
+from primus_core.run.recorded import Recorded, recorded, recorded_identity, same_tokens
+
+_RESULT = ("model", "data", "train", "lora", "optimizer")
+_NOT_THE_RESULT = ("train.micro_batch_size ", "train.recompute ", "train.kernels ", "train.deterministic ")
+
+
+@dataclass(frozen=True)
+class Start:
+    experiment: Experiment
+    """With its steps counted, and each Hub id at its commit."""
+    sources: Sources
+    identity: Identity
+    """In a new run it lacks the weights, which are downloaded only once the plan stands."""
+    resume: Checkpoint | None = None
+    cursor: Cursor = START
+    tokens: int = 0
+    notes: tuple[str, ...] = ()
+
+
+def find_start(experiment: Experiment, output: Path) -> Start:
+    """Raises ConfigError rather than go on from another experiment's checkpoint."""
+    resume, branch = _starting_point(experiment, output)
+    if resume:
+        verify(resume, slice(0))  # the ranks share the reading of the content
+    experiment, resolved = resolve_sources(
+        experiment, output, recorded_identity(resume).resolved if resume else {}
+    )
+    sources, identity = identified_sources(experiment)
+    if sources.tokenizer:
+        experiment, resolved = resolve_tokenizer(experiment, resolved)
+    identity = replace(identity, resolved=resolved)
+    if resume:
+        start = _continuing(Start(experiment, sources, identity, resume), resume, output, branch=branch)
+    else:
+        start = Start(
+            with_steps(experiment, sources), sources, identity, notes=_fresh_notes(experiment, output)
+        )
+    if experiment.checkpoint.enabled:
+        check_nothing_is_overwritten(output, resume.step if resume else 0, start.experiment.train.steps)
+    return start
+
+
+def _starting_point(experiment: Experiment, output: Path) -> tuple[Checkpoint | None, bool]:
+    """The checkpoint, and whether it is another run's."""
+    asked, own = experiment.checkpoint, complete_checkpoints(output)
+    if own and (asked.from_ or not asked.step):
+        return own[-1], False
+    if not (asked.from_ or asked.step):
+        return None, False
+    found = _asked_for(experiment, output)
+    if own and found != own[-1]:
+        raise experiment.error(
+            f"going back to step {found.step} would overwrite the later checkpoints in {shown(output)}. "
+            "Train into a new output, with checkpoint.from naming this one.",
+            "checkpoint.step",
+        )
+    return found, found.path.parent.resolve() != (output / "checkpoints").resolve()
+
+
+def _asked_for(experiment: Experiment, output: Path) -> Checkpoint:
+    try:
+        return pick(Path(experiment.checkpoint.from_ or output), experiment.checkpoint.step)
+    except ConfigError as error:
+        raise experiment.error(str(error), "checkpoint.step", "checkpoint.from") from error
+
+
+def _fresh_notes(experiment: Experiment, output: Path) -> tuple[str, ...]:
+    model = experiment.model
+    weights = f"the weights of {shown(model.from_)}" if model.from_ else f"{model.init} initial weights"
+    note = f"{shown(output / 'checkpoints')} holds no complete checkpoint, so this run starts from {weights}"
+    return (note,) if (output / "checkpoints").exists() else ()
+
+
+def _continuing(start: Start, resume: Checkpoint, output: Path, *, branch: bool) -> Start:
+    _check_it_loads(resume, start.experiment)
+    before = recorded(resume, start.experiment)
+    experiment = with_saved_defaults(start.experiment, before.experiment)
+    parent = digest(resume) if branch else before.identity.parent
+    identity = replace(start.identity, weights=initial_digests(experiment, before), parent=parent)
+    after = Described(experiment, identity)
+    course = comparison.course_changes(before, after)
+    refused = comparison.origin_changes(before, after, branch=branch)
+    if refused := refused + ([] if branch else course + _parent_changes(before, experiment, output)):
+        raise _another_experiment(resume, refused, branch=branch)
+    other_data = any(each.startswith("data") for each in course)
+    cursor = replace(before.cursor, in_mix=0) if other_data else before.cursor
+    experiment = with_steps(experiment, start.sources, resume.step, cursor)
+    if resume.step >= experiment.train.steps:
+        _check_finished(resume, before.experiment, experiment, branch=branch)
+    sections = (*_RESULT, "parallel", experiment.backend)
+    changed = comparison.changed_settings(before.experiment, experiment, sections)
+    changed += [each for each in course if each.startswith("data:")]
+    notes = [f"changed since the checkpoint: {', '.join(changed)}"] if changed else []
+    notes += [] if course else _token_notes(before.identity, start.sources, experiment)
+    return Start(experiment, start.sources, identity, resume, cursor, before.tokens, tuple(notes))
+
+
+def _check_it_loads(checkpoint: Checkpoint, experiment: Experiment) -> None:
+    saved, run = checkpoint.experiment(), shown(checkpoint.run)
+    if saved.backend != experiment.backend:
+        raise ConfigError(
+            f"{shown(checkpoint.path)} was written by {saved.backend}. To go on from its weights with "
+            f"{experiment.backend}, set model.from to {run}, with a new output."
+        )
+    if changes := comparison.tensor_changes(saved, experiment):
+        what = "another model" if changes[0].startswith("model.") else "other LoRA settings"
+        raise ConfigError(
+            f"{shown(checkpoint.path)} is a checkpoint of {what} ({', '.join(changes)}). Give the settings "
+            f"that it was trained with, or start from its weights with model.from: {run} and a new output."
+        )
+
+
+def _parent_changes(before: Recorded, experiment: Experiment, output: Path) -> list[str]:
+    """The run that was branched from may have moved on or be gone, so its name is enough."""
+    old, new = before.experiment.checkpoint, experiment.checkpoint
+    if (
+        not new.from_
+        or Path(new.from_) == output
+        or (new.from_, new.step or old.step) == (old.from_, old.step)
+    ):
+        return []
+    asked = _asked_for(experiment, output)
+    if before.identity.parent:
+        same = digest(asked) == before.identity.parent
+    else:  # version 1 recorded only the name
+        same = Path(old.from_ or "").name == Path(new.from_).name
+    return [] if same else [f"checkpoint.from: it was not branched from {shown(asked.path)}"]
+
+
+def _another_experiment(checkpoint: Checkpoint, changes: list[str], *, branch: bool) -> ConfigError:
+    run = shown(checkpoint.run)
+    ways = {
+        f"checkpoint.from: {run}": "go on from its weights, optimizer and step, with other data or context",
+        f"model.from: {run}": "start a new stage from its weights alone",
+    }
+    lines = [
+        f"{run} belongs to another experiment. These differ from its checkpoint of step {checkpoint.step}:",
+        *(f"  {each}" for each in changes),
+        "A branch keeps the initial weights and the tokenizer. In place of checkpoint.from, use:"
+        if branch
+        else f"To resume it, train {run}/experiment.yaml. For anything else choose a new output, and add to it:",
+        *(f"  {key}   to {what}" for key, what in list(ways.items())[branch:]),
+    ]
+    return ConfigError("\n".join(lines))
+
+
+def _check_finished(
+    checkpoint: Checkpoint, saved: Experiment, experiment: Experiment, *, branch: bool
+) -> None:
+    """Only the same experiment may end without a step."""
+    train = experiment.train
+    ignored = (*_NOT_THE_RESULT, "train.steps ") if train.epochs else _NOT_THE_RESULT
+    changes = comparison.changed_settings(saved, experiment, _RESULT)
+    changes = [each for each in changes if not each.startswith(ignored)]
+    if changes or branch:
+        key = "train.epochs" if train.epochs else "train.steps"
+        raise experiment.error(
+            f"nothing is left to train{f' with these changes ({", ".join(changes)})' if changes else ''}: "
+            f"{shown(checkpoint.path)} is already at step {checkpoint.step}, and {key} counts what came before. "
+            f"Raise it, or count from 0 with model.from: {shown(checkpoint.run)} and a new output.",
+            key,
+        )
+
+
+def _token_notes(before: Identity, sources: Sources, experiment: Experiment) -> list[str]:
+    """The same files can give other tokens under another version of Primus."""
+    pairs = [
+        (old.tokens, new)
+        for old, new in zip(before.data, sources.train, strict=True)
+        if new.texts and Path(old.tokens).name != Path(new.tokens.prefix).name
+    ]
+    if pairs:
+        prepare(sources, experiment)
+    return [
+        f"this version of Primus {'may tokenize' if same is None else 'tokenizes'} {new.name} differently from "
+        "the one that saved the checkpoint. The run goes on with the new tokens"
+        for old, new in pairs
+        if not (same := same_tokens(old, new.tokens.prefix))
+    ]
