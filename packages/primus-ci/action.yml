@@ -44,4 +44,7 @@ runs:
         PRIMUS_CI_COMMANDS: ${{ inputs.commands }}
         PRIMUS_CI_PYTHON: ${{ steps.python.outputs.python-path }}
         GITHUB_TOKEN: ${{ inputs.token }}
-      run: '"$PRIMUS_CI_PYTHON" -I -B "$GITHUB_ACTION_PATH/action.py" </dev/null'
+      # That Python finds libpython by itself only in /opt/hostedtoolcache, where GitHub's own runners keep it.
+      run: |
+        export LD_LIBRARY_PATH="${PRIMUS_CI_PYTHON%/bin/*}/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}"
+        "$PRIMUS_CI_PYTHON" -I -B "$GITHUB_ACTION_PATH/action.py" </dev/null

@@ -20,13 +20,13 @@ FILES = {
 }
 
 
-def run_action(commands):
+def run_action(commands, python=sys.executable):
     """The action's own script and environment, with the expressions filled in as a runner would."""
     step = ACTION["runs"]["steps"][-1]
     context = {
         "inputs.commands": commands,
         "inputs.token": "",
-        "steps.python.outputs.python-path": sys.executable,
+        "steps.python.outputs.python-path": str(python),
     }
     env = {name: context[value.strip("${} ")] for name, value in step["env"].items()}
     env |= {
@@ -56,6 +56,22 @@ def test_the_action_runs_every_line_and_fails_if_one_does(write, git):
     assert {name: f"${{{{ steps.run.outputs.{name} }}}}" for name in outputs} == {
         name: output["value"] for name, output in ACTION["outputs"].items()
     }
+
+
+def test_the_action_runs_a_python_whose_library_is_not_where_it_was_built(tmp_path, write):
+    """As in the tool cache of a self-hosted runner or a container job."""
+    library = f'#include <unistd.h>\nint run(char **words) {{ return execv(words[0] = "{sys.executable}", words); }}'
+    program = "int run(char **); int main(int count, char **words) { return run(words); }"
+    (python := tmp_path / "tool/bin/python").parent.mkdir(parents=True)
+    (lib := tmp_path / "tool/lib").mkdir()
+    for source, flags in (
+        (library, ["-shared", "-fPIC", "-o", lib / "libmoved.so"]),
+        (program, [f"-L{lib}", "-lmoved", "-o", python]),
+    ):
+        subprocess.run(["cc", "-xc", "-", *flags], input=source, text=True, check=True)
+    assert subprocess.run([python, "-V"], capture_output=True).returncode == 127
+    write(FILES)
+    assert run_action("coverage lcov.info", python).returncode == 0
 
 
 def test_no_shell_sees_the_actions_input():

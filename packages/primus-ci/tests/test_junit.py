@@ -233,3 +233,18 @@ def test_a_hundred_thousand_cases_take_linear_time(ci, request):
     assert large < 8 * small  # linear gives 4, quadratic 16
     if sys.gettrace() is None:  # coverage slows it several times
         assert large < 3
+
+
+def test_declared_tests_that_are_not_listed_fail_the_check(ci, write):
+    write({"a.xml": '<testsuite name="pytest" tests="500"><testcase name="a"/></testsuite>'})
+    done = ci("junit", "--check", "a.xml")
+    assert (done.status, "499 declared but not listed" in done.out) == (1, True)
+    assert ci("junit", "a.xml").status == 0
+
+
+def test_pytests_subtests_pass_the_check(ci, write):
+    write({"test_a.py": "def test(subtests):\n  for n in range(3):\n    with subtests.test(n=n): pass"})
+    command = [sys.executable, "-m", "pytest", "--junitxml=a.xml", "--disable-plugin-autoload"]
+    subprocess.run(command, check=True, capture_output=True)
+    done = ci("junit", "--check", "a.xml")
+    assert (done.status, "declares 4 tests but lists 1" in done.out) == (0, True)

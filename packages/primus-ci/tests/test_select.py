@@ -183,6 +183,17 @@ def test_no_history_selects_everything(ci, selected, git, write, event, monkeypa
     assert "shallow" in ci("select-tests", "HEAD~1..HEAD").out
 
 
+def test_pull_request_target_selects_the_changes_that_are_not_checked_out(selected, git, write, event):
+    base = git.commit()
+    git("switch", "-c", "work")
+    write({LONE: "X = 2"})
+    head = git.commit()
+    git("switch", "main")
+    for sha, expected in ((head, {"lone", "tests"}), ("1" * 40, ALL)):  # the second is in a fork
+        event("pull_request_target", {"pull_request": {"base": {"sha": base}, "head": {"sha": sha}}})
+        assert selected() == expected
+
+
 def test_a_submodule_selects_everything(selected, git):
     base = git.commit()
     git("update-index", "--add", "--cacheinfo", f"160000,{base},packages/lone/vendor")

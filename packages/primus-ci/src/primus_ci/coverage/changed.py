@@ -20,11 +20,11 @@ def changed_lines(root: Path, spec: str, files: Files) -> tuple[Files, list[str]
     options = ("--unified=0", "--inter-hunk-context=0", "--find-renames", "--no-prefix")
     added = _added(git.run(root, *git.DIFF, *options, *commits))
     if len(commits) == 1:
-        added |= {path: files.get(path, Lines()).measured for path in git.untracked(root)}
+        added |= {path: set(files.get(path, Lines()).measured) for path in git.untracked(root)}
     measured = {
-        path: Lines(files[path].measured & numbers, files[path].covered & numbers)
+        path: Lines(numbers.intersection(files[path].measured), numbers.intersection(files[path].covered))
         for path, numbers in sorted(added.items())
-        if path in files and files[path].measured & numbers
+        if path in files and not numbers.isdisjoint(files[path].measured)
     }
     suffixes = {Path(path).suffix for path in files}
     return measured, sorted(path for path in added if path not in files and Path(path).suffix in suffixes)

@@ -45,7 +45,7 @@ def run(args: Namespace) -> Result:
     if args.changed is not None:
         changed, unmeasured = changed_lines(checkout.root, args.changed, union)
         files = [
-            {"file": path, **figures([lines]), "missing": sorted(lines.measured - lines.covered)}
+            {"file": path, **figures([lines]), "missing": sorted({*lines.measured} - {*lines.covered})}
             for path, lines in changed.items()
         ]
         data["changed"] = {**figures(changed.values()), "files": files, "unmeasured": unmeasured}

@@ -1,8 +1,11 @@
 """Reads coverage.py JSON, Cobertura and LCOV, told apart by content. Totals come from the lines listed."""
 
+import itertools
 import json
 import re
+from array import array
 from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,17 +16,37 @@ from primus_ci.result import InputError
 
 @dataclass
 class Lines:
-    measured: set[int] = field(default_factory=set)
-    covered: set[int] = field(default_factory=set)
+    """Line numbers, packed: a set would take fifteen times the memory. Files may share an array."""
+
+    measured: Collection[int] = ()
+    covered: Collection[int] = ()
+
+    def merge(self, other: "Lines") -> None:
+        self.measured = _union(self.measured, other.measured)
+        self.covered = _union(self.covered, other.covered)
+
+
+def _union(old: Collection[int], new: Collection[int]) -> Collection[int]:
+    try:
+        return new if isinstance(new, array) and not old else array("i", {*old, *new})
+    except OverflowError:
+        raise InputError(f"{max(new, key=abs)} is too large for a line number") from None
+
+
+class _Record:
+    """The lines of one file or class, while they are read."""
+
+    def __init__(self) -> None:
+        self.measured: set[int] = set()
+        self.covered: set[int] = set()
 
     def add(self, number: str, hits: str) -> None:
         self.measured.add(int(number))
         if float(hits) > 0:
             self.covered.add(int(number))
 
-    def merge(self, other: "Lines") -> None:
-        self.measured |= other.measured
-        self.covered |= other.covered
+    def lines(self) -> Lines:
+        return Lines(self.measured, self.covered)
 
 
 Files = dict[str, Lines]
@@ -38,11 +61,13 @@ class Report:
 
 def read(file: str) -> Report:
     try:
-        text = inputs.read_text(file)
+        rest = inputs.read_pieces(file)
+        text = next(rest)
+        pieces = itertools.chain([text], rest)
         if text.startswith("{"):
-            report = _coverage_py(text)
+            report = _coverage_py("".join(pieces))
         elif text.startswith("<"):
-            xmlstream.parse(text, cobertura := _Cobertura())
+            xmlstream.parse(pieces, cobertura := _Cobertura())
             report = cobertura.report
             if cobertura.declared > cobertura.listed:
                 report.notes.append(
@@ -51,7 +76,7 @@ def read(file: str) -> Report:
         elif text.startswith("SQLite format"):
             raise InputError("this is coverage.py's data file; make a report of it with `coverage json`")
         elif re.search(r"(^|[\r\n])[ \t]*SF:", text):
-            report = _lcov(text)
+            report = _lcov(_split_lines(pieces))
         else:
             raise InputError("this is not coverage.py JSON, Cobertura XML or LCOV")
         if not any(lines.measured for lines in report.files.values()):
@@ -94,7 +119,7 @@ class _Cobertura:
         self._tags: list[str] = []
         self.declared = self.listed = 0
         self._file = ""
-        self._of_class, self._of_methods = Lines(), Lines()
+        self._of_class, self._of_methods = _Record(), _Record()
 
     def start(self, tag: str, attributes: dict[str, str]) -> None:
         tag = xmlstream.local(tag)
@@ -108,7 +133,7 @@ class _Cobertura:
                 self.declared = int(attributes["lines-valid"])
             elif tag == "class":
                 self._file = normalise(attributes["filename"])
-                self._of_class, self._of_methods = Lines(), Lines()
+                self._of_class, self._of_methods = _Record(), _Record()
             elif tag == "line":
                 lines = self._of_methods if "method" in self._tags else self._of_class
                 lines.add(attributes["number"], attributes["hits"])
@@ -120,7 +145,7 @@ class _Cobertura:
         if self._tags.pop() == "class":
             # Istanbul lists each method's first line, which is no statement, so the class's own list wins.
             lines = self._of_class if self._of_class.measured else self._of_methods
-            self.report.files[self._file].merge(lines)
+            self.report.files[self._file].merge(lines.lines())
             self.listed += len(lines.measured)
 
     def text(self, data: str) -> None:
@@ -128,16 +153,25 @@ class _Cobertura:
             self.report.sources.append(normalise(data))
 
 
-def _lcov(text: str) -> Report:
+def _split_lines(pieces: Iterable[str]) -> Iterator[str]:
+    last = ""
+    for piece in filter(None, pieces):
+        *whole, last = (last + piece).splitlines(keepends=True)
+        yield from whole
+    yield last
+
+
+def _lcov(text: Iterable[str]) -> Report:
     report = Report()
-    lines = None
-    for number, line in enumerate(text.splitlines(), 1):
+    file, lines = "", None
+    for number, line in enumerate(text, 1):
         key, _, value = line.strip().partition(":")
         if key == "SF":
             if lines is not None:
                 raise InputError(f"line {number}: a record starts before the last has ended")
-            lines = report.files[normalise(value)]
-        elif key == "end_of_record":
+            file, lines = normalise(value), _Record()
+        elif key == "end_of_record" and lines is not None:
+            report.files[file].merge(lines.lines())
             lines = None
         elif key == "DA":
             if lines is None:
@@ -146,7 +180,9 @@ def _lcov(text: str) -> Report:
                 place, hits, *_ = value.split(",")
                 lines.add(place, hits)
             except ValueError as error:
-                raise InputError(f"line {number}: expected DA:<line>,<hits>, got {line[:40]!r}") from error
+                raise InputError(
+                    f"line {number}: expected DA:<line>,<hits>, got {line.rstrip()[:40]!r}"
+                ) from error
     if lines is not None:
         raise InputError("the report is cut short: its last record has no end_of_record")
     return report

@@ -7,31 +7,30 @@ from typing import Any
 from primus_ci import actions, inputs
 from primus_ci import markdown as md
 from primus_ci.junit.locate import Locator
-from primus_ci.junit.reader import Case, Report, count, read
+from primus_ci.junit.reader import read
+from primus_ci.junit.report import FOLDED, Case, Report, Wanted, count
 from primus_ci.result import Result
 
 _MARKS = {"broken": "❌", "failed": "❌", "empty": "⚠️", "skipped": "⚠️", "passed": "✅"}  # worst first
-_FOLDED = 100  # failures shown in full; the JSON has them all
 _ANNOTATED = 10  # GitHub shows no more of one level for a step
 
 _Listed = list[tuple[Report, Case]]
 
 
 def run(args: Namespace) -> Result:
-    reports = [read(file) for file in inputs.expand(args.files)]
-    cases = [(report, case) for report in reports for case in report.cases]
-    failures = [(report, case) for report, case in cases if case.failing]
-    flaky = [(report, case) for report, case in cases if case.flaky]
-    timed = (pair for pair in cases if pair[1].seconds)
+    wanted = Wanted(args.slowest, Locator(), every_cause=args.json)  # locating is the one costly part
+    reports = [read(file, wanted) for file in inputs.expand(args.files)]
+    failures = [(report, case) for report in reports for case in report.failures]
+    flaky = [(report, case) for report in reports for case in report.flaky]
+    timed = ((report, case) for report in reports for case in report.slowest())
     slowest = heapq.nlargest(args.slowest, timed, key=lambda pair: pair[1].seconds)
     totals = _totals(reports)
     rows = [{"file": report.file, **_totals([report]), "problem": report.problem} for report in reports]
     notes = [f"{report.file} {note}" for report in reports for note in report.notes]
     problems = [f"{report.file}: {report.problem}" for report in reports if report.problem]
-    locate = Locator()
 
     parts = [
-        f"## {_MARKS[totals['status']]} Tests: {_headline(totals, rows)}",
+        f"## {_MARKS[totals['status']]} Tests: {_headline(totals, rows, reports)}",
         _table(totals, rows),
         *md.warnings(problems + notes),
         *_folds("Failures", failures),
@@ -39,15 +38,15 @@ def run(args: Namespace) -> Result:
         *_slowest(slowest, several=len(reports) > 1),
     ]
     data = {**totals, "reports": rows, "notes": notes}
-    if args.json:  # locating every failure is the one costly part
-        data["failures"] = [_describe(*pair) | _cause(pair[1], locate) for pair in failures]
-        data["flaky_tests"] = [_describe(*pair) | _cause(pair[1], locate) for pair in flaky]
+    if args.json:
+        data["failures"] = [_describe(*pair) | _cause(pair[1]) for pair in failures]
+        data["flaky_tests"] = [_describe(*pair) | _cause(pair[1]) for pair in flaky]
         data["slowest"] = [_describe(*pair) for pair in slowest]
     result = Result("\n\n".join(parts), data, bad_inputs=problems)
     if args.annotations:
-        result.annotations = _annotations("error", failures, locate) + _annotations("warning", flaky, locate)
+        result.annotations = _annotations("error", failures) + _annotations("warning", flaky)
     if args.check:
-        result.failed_checks = _failed_checks(rows, flaky)
+        result.failed_checks = _failed_checks(rows, reports, flaky)
     return result
 
 
@@ -55,22 +54,29 @@ def _totals(reports: list[Report]) -> dict[str, Any]:
     counts = count(reports)
     if any(report.problem for report in reports):
         status = "broken"
-    elif counts["failed"] or counts["errors"] or any(report.unlisted_failure for report in reports):
+    elif (
+        counts["failed"]
+        or counts["errors"]
+        or any(report.unlisted_failure for report in reports)
+        or any(report.unlisted_tests and report.outcomes for report in reports)
+    ):
         status = "failed"
-    elif not all(report.cases for report in reports):
+    elif not all(report.outcomes for report in reports):
         status = "empty"
     else:
         status = "passed" if counts["passed"] else "skipped"
     return {"status": status, **counts, "seconds": round(sum(report.seconds for report in reports), 3)}
 
 
-def _headline(totals: dict[str, Any], rows: list[dict[str, Any]]) -> str:
+def _headline(totals: dict[str, Any], rows: list[dict[str, Any]], reports: list[Report]) -> str:
     broken = sum(row["status"] == "broken" for row in rows)
     empty = sum(not row["tests"] for row in rows) - broken
-    unlisted = totals["status"] == "failed" and not totals["failed"] + totals["errors"]
+    unlisted = any(report.unlisted_failure for report in reports) and not totals["failed"] + totals["errors"]
+    missing = sum(report.unlisted_tests for report in reports)
     phrases = [
         (broken, f"{md.plural(broken, 'report')} unreadable"),
         (unlisted, "a failure is declared"),
+        (missing, f"{missing:,} declared but not listed"),
         (empty, f"{md.plural(empty, 'report')} with no tests"),
         (totals["failed"], f"{totals['failed']:,} failed"),
         (totals["errors"], md.plural(totals["errors"], "error")),
@@ -98,7 +104,7 @@ def _table(totals: dict[str, Any], rows: list[dict[str, Any]]) -> str:
 
 def _folds(heading: str, listed: _Listed) -> list[str]:
     parts = [f"### {heading}"] if listed else []
-    for report, case in listed[:_FOLDED]:
+    for report, case in listed[:FOLDED]:
         cause = md.shorten(case.message.strip().partition("\n")[0], 160)
         if case.flaky:
             cause = f"passed on attempt {case.attempts}"
@@ -106,8 +112,8 @@ def _folds(heading: str, listed: _Listed) -> list[str]:
         parts.append(
             md.fold(f"{case.title}: {cause or case.outcome}", f"From {md.text(report.file)}.\n\n{details}")
         )
-    if len(listed) > _FOLDED:
-        parts.append(f"{len(listed) - _FOLDED:,} more are not shown. `--json` lists them all.")
+    if len(listed) > FOLDED:
+        parts.append(f"{len(listed) - FOLDED:,} more are not shown. `--json` lists them all.")
     return parts
 
 
@@ -127,15 +133,15 @@ def _describe(report: Report, case: Case) -> dict[str, Any]:
     }
 
 
-def _cause(case: Case, locate: Locator) -> dict[str, Any]:
-    file, line = locate(case)
+def _cause(case: Case) -> dict[str, Any]:
+    file, line = case.location
     return {"message": case.message, "file": file, "line": line}
 
 
-def _annotations(level: str, listed: _Listed, locate: Locator) -> list[str]:
+def _annotations(level: str, listed: _Listed) -> list[str]:
     lines = []
     for _, case in listed[:_ANNOTATED]:
-        file, line = locate(case)
+        file, line = case.location
         message = f"Flaky: passed on attempt {case.attempts}. {case.message}" if case.flaky else case.message
         shown = md.shorten(message.strip(), 2000) or case.outcome
         lines.append(
@@ -144,8 +150,9 @@ def _annotations(level: str, listed: _Listed, locate: Locator) -> list[str]:
     return lines
 
 
-def _failed_checks(rows: list[dict[str, Any]], flaky: _Listed) -> list[str]:
-    checks = [f"{row['file']} has failures" for row in rows if row["status"] == "failed"]
+def _failed_checks(rows: list[dict[str, Any]], reports: list[Report], flaky: _Listed) -> list[str]:
+    checks = [f"{each.file} has failures" for each in reports if each.failures or each.unlisted_failure]
+    checks += [f"{each.file} declares tests that it does not list" for each in reports if each.unlisted_tests]
     checks += [f"{row['file']} lists no tests" for row in rows if row["status"] == "empty"]
     return checks + [
         f"{case.title} failed and later passed, and {report.file} does not mark that as a retry"

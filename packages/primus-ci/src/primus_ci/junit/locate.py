@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 
 from primus_ci.checkout import Checkout, is_absolute, normalise
-from primus_ci.junit.reader import Case
+from primus_ci.junit.report import Case
 from primus_ci.markdown import shorten
 
 # Both start with a literal, which a search skips to. Matching the path first is much slower.

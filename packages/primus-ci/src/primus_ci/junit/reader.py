@@ -2,10 +2,15 @@
 
 import math
 import re
-from collections import Counter
-from dataclasses import dataclass, field
+from array import array
+from collections.abc import Iterator
+from dataclasses import dataclass, field, fields
+from itertools import pairwise, starmap
+from operator import attrgetter
 
 from primus_ci import inputs, xmlstream
+from primus_ci.junit.report import Case, Report, Wanted
+from primus_ci.junit.spool import Spool
 from primus_ci.result import InputError
 
 _RANK = {"passed": 0, "skipped": 1, "failed": 2, "error": 3}  # a case with several results takes the worst
@@ -18,51 +23,16 @@ _STATUSES = {
     **dict.fromkeys(["fail", "failed", "failure"], "failed"),
     **dict.fromkeys(["error", "errored"], "error"),
 }
+_as_row = attrgetter(*(each.name for each in fields(Case)))
+_identity = attrgetter("classname", "name", "file", "line")
 
 
-@dataclass(slots=True)
-class Case:
-    classname: str
-    name: str
-    file: str
-    line: int | None
-    seconds: float
-    outcome: str
-    message: str = ""
-    details: str = ""
-    attempts: int = 1
-    retry_inferred: bool = False  # from a repeated name alone, which two different tests could share
-
-    @property
-    def title(self) -> str:
-        prefix = self.classname if self.classname != self.name else ""
-        return "::".join(filter(None, [prefix, self.name])) or "(unnamed)"
-
-    @property
-    def failing(self) -> bool:
-        return self.outcome in ("failed", "error")
-
-    @property
-    def flaky(self) -> bool:
-        return self.outcome == "passed" and self.attempts > 1
-
-
-@dataclass
-class Report:
-    file: str
-    cases: list[Case] = field(default_factory=list)
-    seconds: float = 0.0
-    notes: list[str] = field(default_factory=list)
-    unlisted_failure: bool = False  # the report tells of a failure, and no case shows it
-    problem: str | None = None  # why the file could not be read
-
-
-def read(file: str) -> Report:
-    reader = _Reader(file)
+def read(file: str, wanted: Wanted) -> Report:
+    reader = _Reader(Report(file, wanted))
     try:
-        xmlstream.parse(inputs.read_text(file), reader)
+        xmlstream.parse(inputs.read_pieces(file), reader)
     except InputError as error:
-        return Report(file, problem=str(error))
+        return Report(file, wanted, problem=str(error))
     return reader.finish()
 
 
@@ -70,22 +40,23 @@ def read(file: str) -> Report:
 class _Suite:
     attributes: dict[str, str]
     pytest: bool = False
-    cases: list[Case] = field(default_factory=list)  # its own, without those of the suites inside it
+    cases: Spool = field(default_factory=Spool)  # its own, without those of the suites inside it
+    hashes: "array[int]" = field(default_factory=lambda: array("q"))  # of their identities
     seconds: float = 0.0  # these three add up what is inside it
     tests: int = 0
     failures: int = 0
 
 
 class _Reader:
-    def __init__(self, file: str) -> None:
-        self._report = Report(file)
+    def __init__(self, report: Report) -> None:
+        self._report = report
         self._suites = [_Suite({})]
         self._depth = 0
         self._case: Case | None = None
         self._result: dict[str, str] = {}
         self._result_depth = 0  # of the element whose text is being kept, or 0
         self._chunks: list[str] = []
-        self._listed = self._listed_failures = self._bad_times = 0
+        self._listed = self._listed_failures = self._bad_times = self._subtests = 0
 
     def start(self, tag: str, attributes: dict[str, str]) -> None:
         self._depth += 1
@@ -117,7 +88,10 @@ class _Reader:
         elif tag == "testcase" and self._case:
             self._listed += 1
             self._listed_failures += self._case.failing
-            self._suites[-1].cases.append(self._case)
+            self._suites[-1].cases.append(
+                _as_row(self._case), len(self._case.message) + len(self._case.details)
+            )
+            self._suites[-1].hashes.append(hash(_identity(self._case)))
             self._suites[-1].seconds += self._case.seconds
             self._case = None
         elif tag in _SUITE_TAGS:
@@ -126,11 +100,13 @@ class _Reader:
 
     def finish(self) -> Report:
         report, whole = self._report, self._suites[0]
-        report.cases += whole.cases
+        for row in whole.cases:
+            report.add(Case(*row))
         report.seconds = whole.seconds
         if whole.tests > self._listed:
             report.notes.append(f"declares {whole.tests} tests but lists {self._listed}")
-        if whole.failures and not self._listed_failures and not any(case.flaky for case in report.cases):
+            report.unlisted_tests = max(whole.tests - self._listed - self._subtests, 0)
+        if whole.failures and not self._listed_failures and not report.flaky:
             report.unlisted_failure = True
             report.notes.append(f"declares {whole.failures} failed but lists no failure")
         if self._bad_times:
@@ -163,7 +139,7 @@ class _Reader:
         if case is None:
             if tag in ("failure", "error"):  # a suite's set-up failed, outside any case
                 name = self._suites[-1].attributes.get("name", "")
-                self._report.cases.append(Case(name, "(suite)", "", None, 0.0, "error", message, body))
+                self._report.add(Case(name, "(suite)", "", None, 0.0, "error", message, body))
                 self._listed_failures += 1
             return
         if tag in _RESULT_TAGS:
@@ -183,8 +159,13 @@ class _Reader:
             return int(value) if value.isdecimal() else 0
 
         # pytest-rerunfailures writes each failed attempt as a pass, and leaves it out of the header's count.
-        blank_retries = suite.pytest and 0 < declared("tests") < len(suite.cases)
-        self._report.cases += _merge_attempts(suite.cases, blank_retries)
+        blank_retries = suite.pytest and 0 < declared("tests") < len(suite.hashes)
+        for case in _merge_attempts(suite, blank_retries):
+            self._report.add(case)
+        suite.cases.close()
+        # pytest counts each subtest in the header, and lists only the test that holds it.
+        if suite.pytest and suite.hashes and {"hostname", "timestamp"} <= suite.attributes.keys():
+            self._subtests += max(declared("tests") - len(suite.hashes), 0)
         # A suite's own time is wall time, which the sum of cases overstates when they ran in parallel.
         parent.seconds += self._seconds(suite.attributes) or suite.seconds
         parent.tests += max(declared("tests"), suite.tests)
@@ -206,17 +187,19 @@ class _Reader:
         return None
 
 
-def _merge_attempts(cases: list[Case], blank_retries: bool) -> list[Case]:
+def _merge_attempts(suite: _Suite, blank_retries: bool) -> Iterator[Case]:
     """Make one case of those that are attempts at the same test."""
-    merged: list[Case] = []
+    repeated = {one for one, other in pairwise(sorted(suite.hashes)) if one == other}
+    merged: dict[int, Case] = {}
     latest: dict[tuple[str, str, str, int | None], Case] = {}
-    for case in cases:
-        key = (case.classname, case.name, case.file, case.line)
+    for index, row in enumerate(suite.cases if repeated else ()):
+        if suite.hashes[index] not in repeated:
+            continue
+        key = _identity(case := Case(*row))
         # Jest and its like fill in no class of its own, and allow two tests one title.
         earlier = latest.get(key) if case.name and case.classname not in ("", case.name) else None
         if earlier is None or not (earlier.failing or (blank_retries and earlier.outcome == "passed")):
-            latest[key] = case
-            merged.append(case)
+            latest[key] = merged[index] = case
             continue
         earlier.retry_inferred = earlier.failing
         if not (earlier.failing and case.outcome == "skipped"):
@@ -225,18 +208,6 @@ def _merge_attempts(cases: list[Case], blank_retries: bool) -> list[Case]:
         earlier.seconds += case.seconds
         earlier.message = earlier.message or case.message
         earlier.details = "\n\n".join(filter(None, [earlier.details, case.details]))
-    return merged
-
-
-def count(reports: list[Report]) -> dict[str, int]:
-    """`passed`, `failed`, `errors` and `skipped` add up to `tests`. Flaky tests are among the passed."""
-    cases = [case for report in reports for case in report.cases]
-    outcomes = Counter(case.outcome for case in cases)
-    return {
-        "tests": len(cases),
-        "passed": outcomes["passed"],
-        "failed": outcomes["failed"],
-        "errors": outcomes["error"],
-        "skipped": outcomes["skipped"],
-        "flaky": sum(case.flaky for case in cases),
-    }
+    for index, case in enumerate(starmap(Case, suite.cases)):
+        if index in merged or suite.hashes[index] not in repeated:
+            yield merged.get(index, case)

@@ -39,7 +39,9 @@ def find(root: Path, spec: str | None) -> Changes:
 
 def _event_base() -> str | None:
     if base := actions.event_value("pull_request", "base", "sha"):
-        return f"{base}...HEAD"
+        # On this event, the default checkout is the base branch and holds none of the changes.
+        apart = os.environ.get("GITHUB_EVENT_NAME") == "pull_request_target"
+        return f"{base}...{actions.event_value('pull_request', 'head', 'sha') if apart else 'HEAD'}"
     base = actions.event_value("merge_group", "base_sha") or actions.event_value("before")
     return f"{base}..HEAD" if base else None
 

@@ -1,5 +1,6 @@
 """Path patterns: `*` and `?` stay within a name, `**` crosses folders, and a folder matches all it holds."""
 
+import fnmatch
 import functools
 import re
 
@@ -10,17 +11,14 @@ _WILDCARDS = {"**/": "(?:.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
 def _compile(pattern: str) -> re.Pattern[str]:
     parts = re.split(r"(\*\*/|\*\*|\*|\?|\[[^\]\\/]+\])", pattern.removeprefix("./").strip("/"))
     body = "".join(
-        _WILDCARDS.get(part) or (_one_of(part[1:-1]) if i % 2 else re.escape(part))
-        for i, part in enumerate(parts)
+        _WILDCARDS.get(part) or (_one_of(part) if i % 2 else re.escape(part)) for i, part in enumerate(parts)
     )
     return re.compile(f"({body})(?:/.*)?", re.DOTALL)
 
 
 def _one_of(chars: str) -> str:
-    negated = chars.startswith("!") and len(chars) > 1
-    ranges = re.findall(r"(.)(?:-(.))?", chars[negated:])
-    body = "".join(f"{re.escape(low)}-{re.escape(max(low, high))}" for low, high in ranges)
-    return f"[{'^/' * negated}{body}]"
+    # `glob.translate` would do for the whole pattern, but it needs Python 3.13. The end anchor is cut off.
+    return "(?!/)" + fnmatch.translate(chars)[:-2]
 
 
 def match(pattern: str, path: str) -> str | None:
