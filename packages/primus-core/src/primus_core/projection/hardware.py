@@ -1,5 +1,6 @@
 """Cards and their networks as data: the built-in table, and the user's own files."""
 
+import re
 from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -14,6 +15,8 @@ from primus_core.errors import ConfigError, suggest
 
 GIB = 2**30
 _FORMAT_VERSION = 1
+# Words of a card's name that give it other rates or less memory.
+_VARIANTS = {"PCIE", "NVL", "MIG", "40GB"}
 
 Efficiency = Annotated[float, Field(gt=0, le=1)]
 
@@ -52,9 +55,18 @@ def _built_in() -> dict[str, dict[str, Any]]:
 
 
 def hardware_for_card(name: str) -> Hardware | None:
-    """By the name that the driver reports. The longest match wins, so that a GB200 is no B200."""
-    matches = [entry for entry in _built_in().values() if entry["card"] in name]
-    return Hardware(**max(matches, key=lambda entry: len(entry["card"]))) if matches else None
+    """By the name that the driver reports. A variant that the table lacks, such as a PCIe form, has no rating."""
+    words = _words(name)
+    for entry in _built_in().values():
+        own = _words(entry["card"])
+        if own <= words and own & _VARIANTS == words & _VARIANTS:
+            return Hardware(**entry)
+    return None
+
+
+def _words(name: str) -> set[str]:
+    """Whole words, so that an A1000 is no A100 and a GH200 no H200."""
+    return set(re.findall(r"[A-Z0-9]+", name.upper()))
 
 
 def load_hardware(name: str) -> Hardware:

@@ -1,6 +1,9 @@
 # From the vendors' datasheets. Rates are dense, and those of links are for one GPU in one direction.
 # Where a card does not fix the network, it is one 400 Gb/s adapter for each GPU.
 a100: {card: A100, memory_gib: 80, bf16_tflops: 312, memory_gb_s: 2039, link_gb_s: 300, network_gb_s: 25}
+a100-40gb: {card: A100 40GB, memory_gib: 40, bf16_tflops: 312, memory_gb_s: 1555, link_gb_s: 300, network_gb_s: 25}
+a100-pcie: {card: A100 PCIe, memory_gib: 80, bf16_tflops: 312, memory_gb_s: 1935, link_gb_s: 32, network_gb_s: 25}
+a100-pcie-40gb: {card: A100 PCIe 40GB, memory_gib: 40, bf16_tflops: 312, memory_gb_s: 1555, link_gb_s: 32, network_gb_s: 25}
 l40s: {card: L40S, memory_gib: 45, bf16_tflops: 362, fp8_tflops: 733, memory_gb_s: 864, link_gb_s: 32, network_gb_s: 25}
 h100: {card: H100, memory_gib: 79.6, bf16_tflops: 989, fp8_tflops: 1979, memory_gb_s: 3350, link_gb_s: 450}
 h100-pcie: {card: H100 PCIe, memory_gib: 79.6, bf16_tflops: 756, fp8_tflops: 1513, memory_gb_s: 2000, link_gb_s: 64}
