@@ -88,7 +88,8 @@ class Commands:
         shutil.copy(Path(__file__).with_name("toy_backend.py"), site)
         (folder / "toy.yaml").write_text(TOY)
         self.env = {name: value for name, value in os.environ.items() if not name.startswith(_JOB_VARIABLES)}
-        self.env |= {"PYTHONPATH": str(site), "OMP_NUM_THREADS": "1", "TEST_OWNER": str(folder)}
+        path = os.pathsep.join(filter(None, [str(site), os.environ.get("PYTHONPATH")]))
+        self.env |= {"PYTHONPATH": path, "OMP_NUM_THREADS": "1", "TEST_OWNER": str(folder)}
 
     def __call__(self, line, *more, under=(), **env):
         return self.start([*under, sys.executable, "-m", "primus_core", *shlex.split(line), *more], **env)

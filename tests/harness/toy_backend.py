@@ -24,6 +24,9 @@ class Toy:
         return []
 
     def plan(self, request):
+        node, *delay = os.environ.get("TOY_SLOW_START", "none").split()
+        if node == os.environ.get("NODE_RANK"):
+            _prepare(*delay)
         return Translation({}, start=request.experiment.env.get("TOY_START", "torchrun"))
 
     def train(self, run):
@@ -58,6 +61,14 @@ def losses(steps, ranks):
     return found[1:]
 
 
+def _prepare(state, seconds):
+    """As a launcher that downloads, or one whose download has stalled."""
+    end = time.monotonic() + float(seconds)
+    while time.monotonic() < end:
+        os.urandom(2**16)
+        time.sleep(0.01 if state == "working" else float(seconds))
+
+
 def _connect(run, ranks):
     import torch
     import torch.distributed as dist
@@ -87,6 +98,8 @@ def _misbehave(run, step, stop):
             _stuck_here()
         case "raise":
             raise ValueError("Connection closed by peer, or so this message says")
+        case "quote":
+            raise ValueError(f"cannot reach {os.environ['TOY_TEXT']!r}")
         case "exhaust":
             bytearray(2**60)
         case "die":

@@ -76,3 +76,21 @@ def test_light_commands_are_quick(primus, command):
     assert not imported & {"torch", "numpy", "jax", "megatron", "pyarrow", "huggingface_hub"}
     # Coverage and a busy machine add to the half second that a user sees.
     assert resource.getrusage(resource.RUSAGE_CHILDREN).ru_utime - before < 2
+
+
+def test_check_takes_many_files_and_goes_past_a_bad_one(primus):
+    for name, steps in (("a", 1), ("b", "many"), ("c", 3)):
+        Path(f"{name}.yaml").write_text(f"train: {{steps: {steps}}}")
+    done = primus("config check a.yaml b.yaml c.yaml")
+    assert (done.code, done.out.splitlines()[-1]) == (2, "2 of 3 files are valid.")
+    assert "b.yaml:1: train.steps: expected a whole number" in done.err
+    found = primus("config check a.yaml --train.steps 5 b.yaml --json").json()
+    assert [(each["file"], each["error"]) for each in found] == [("a.yaml", None), ("b.yaml", None)]
+
+
+@pytest.mark.parametrize("backend", ["megatron", "titan", "maxtext"])
+def test_patches_refuses_what_train_does(primus, backend):
+    listed, trained = (
+        primus(f"{verb} train.precision=mxfp8", backend) for verb in ("patches", "train --dry-run")
+    )
+    assert (listed.code, listed.err) == (2, trained.err)

@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 from primus_core import ConfigError, load_experiment
 from primus_core.backend import unlisted_keys
 from primus_core.config.keys import flatten, nest
+from primus_core.config.secrets import stored_value
 from primus_core.config.writer import to_short_yaml, to_yaml
 
 pytestmark = pytest.mark.usefixtures("workdir")
@@ -255,7 +256,7 @@ def test_a_resolved_experiment_loads_as_itself_and_keeps_secrets_out(monkeypatch
         "model: {preset: llama3.2_1B, rope_scaling: null}\nlog: {wandb: '$${a}'}\n"
         "env: {HF_TOKEN: s3cret, TOKENIZERS_PARALLELISM: no, N: 'null', E: ''}"
     )
-    text = to_yaml(first)
+    text = to_yaml(first, stored_value)
     assert "s3cret" not in text
     assert load(text).to_dict() == first.to_dict()
 

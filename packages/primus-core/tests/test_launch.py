@@ -157,6 +157,28 @@ class TestTwoNodes:
         for node in cli.nodes(f"{ONE} --train.seed ${{NODE_RANK}}"):
             assert "train.seed is 1, not 0" in node.ends(2).err
 
+    @pytest.mark.parametrize(("slow", "working"), [(0, True), (1, True), (1, False)])
+    def test_a_node_that_prepares_slowly_is_awaited_while_it_works(self, cli, slow, working):
+        delay = f"{slow} {'working' if working else 'stalled'} 12"
+        first, second = cli.nodes(f"{ONE} --launch.join_timeout 5", TOY_SLOW_START=delay)
+        if working:
+            first.ends(), second.ends()
+            assert curve() == losses(6, ranks=2)
+        else:
+            assert "node 1 did not join within 5 s" in first.ends(1).err
+
+    def test_kubeflow_trainers_variables_are_enough(self, cli):
+        cli.nodes("", count=0)
+        job = {
+            "PET_NNODES": 2,
+            "PET_NPROC_PER_NODE": "auto",
+            "PET_MASTER_ADDR": "127.0.0.1",
+            "PET_MASTER_PORT": 29777,
+        }
+        for node in [cli(ONE, PET_NODE_RANK=rank, **job) for rank in range(2)]:
+            node.ends()
+        assert curve() == losses(6, ranks=2)
+
     def test_when_the_first_node_is_lost_the_other_does_not_wait_for_ever(self, cli):
         first, second = cli.nodes(ONE, TOY_FAULT="hang 0 3")
         at_fault(first).process.kill()

@@ -65,7 +65,10 @@ def test_rdma_ports(tmp_path, hca, status):
         (port := tmp_path / name / "ports/1").mkdir(parents=True)
         (port / "state").write_text(state)
         (port / "rate").write_text("400 Gb/sec (4X NDR)\n")
-    (check,) = network.check_rdma(tmp_path, {"NCCL_IB_HCA": hca}, needed=True)
+    (check,) = network.check_rdma(tmp_path, tmp_path / "not passed in", {}, needed=True)
+    assert (check.status, "Pass it into the container" in check.remedy) == ("fail", True)
+    (tmp_path / "uverbs0").touch()
+    (check,) = network.check_rdma(tmp_path, tmp_path, {"NCCL_IB_HCA": hca}, needed=True)
     assert (check.status, check.found) == (status, "1 of 2 ports active at 400 Gb/sec")
 
 

@@ -1,6 +1,7 @@
 """`primus report`."""
 
 import json
+import tracemalloc
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -57,7 +58,7 @@ def test_a_restart_replaces_the_steps_that_it_repeats_and_a_live_run_shows(primu
 
 def test_users_text_stays_text_and_the_page_loads_nothing(primus):
     folder = Path('<img src=x onerror="a">')
-    attempt(folder, [1, 2], f"env.NOTE={MARKUP}")
+    attempt(folder, [1, 2], f"env.NCCL_DEBUG={MARKUP}")
     append_event(folder, "kernel", op=MARKUP, impl=MARKUP, reason=MARKUP)
     append_event(folder, "patch", id=MARKUP, status="applied", reason=MARKUP)
     append_event(folder, "run_ended", status="failed", cause=MARKUP)
@@ -70,9 +71,23 @@ def test_users_text_stays_text_and_the_page_loads_nothing(primus):
 
 def test_a_long_curve_keeps_its_spike_and_its_ends():
     points = [(step, 99.0 if step == 54321 else 1 + step % 7) for step in range(1, 100_001)]
-    kept = thinned(points)
+    kept = thinned(iter(points), len(points))
     assert len(kept) < 1300
     assert {points[0], (54321, 99.0), points[-1]} <= set(kept)
+
+
+def test_a_long_run_takes_a_few_numbers_of_memory_for_each_step(primus):
+    attempt("a", [1])
+    assert primus("report a").code == 0  # the imports
+    step = json.loads(Path("a/events.jsonl").read_text().splitlines()[-1])
+    with Path("a/events.jsonl").open("a") as stream:
+        stream.writelines(json.dumps(step | {"step": number}) + "\n" for number in range(2, 20_000))
+    tracemalloc.start()
+    primus("report a")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert max(Page().curves()[0]) == 19_999
+    assert peak < 200 * 20_000
 
 
 @pytest.mark.parametrize(

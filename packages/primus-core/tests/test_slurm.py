@@ -4,6 +4,7 @@ import json
 import os
 import re
 import signal
+import sys
 from pathlib import Path
 
 import pytest
@@ -70,6 +71,39 @@ def test_inside_an_allocation_a_run_takes_its_nodes(cli):
 def test_srun_may_start_each_rank(cli):
     cli("train toy.yaml --output run", under=["srun", "-J", "run", "-N1", "-n2"]).ends()
     assert curve() == losses(6, ranks=2)
+
+
+def test_a_task_that_is_bound_to_one_gpu_takes_it_as_its_first(cli):
+    code = (
+        "from primus_core import load_experiment; from primus_core.launch import place; "
+        "print(place.tasks_with_one_gpu(), place.find_place(place.sized(load_experiment())).local_rank)"
+    )
+    for gpus, expected in (("--gpus-per-task=1", ["2 0", "2 0"]), ("--gpus-per-node=2", ["0 0", "0 1"])):
+        done = cli.start(
+            ["srun", "-J", "run", "-N1", "--ntasks-per-node=2", gpus, sys.executable, "-c", code]
+        )
+        assert sorted(done.ends().out.splitlines()) == expected
+
+
+def test_a_whole_node_comes_with_all_of_its_memory(cli):
+    held = cli("train toy.yaml --output run launch.mode=slurm launch.slurm.options=--hold").ends()
+    job = re.search(r"Submitted job (\d+)", held.out)[1]
+    assert "MinMemoryNode=0 " in cli.start(["scontrol", "show", "job", job]).ends().out
+
+
+def test_docker_is_given_the_jobs_own_gpu_and_its_variables_by_name(cli, workdir):
+    (workdir / "docker").write_text('#!/bin/sh\necho "$@" "[$NOTE]"')
+    (workdir / "docker").chmod(0o755)
+    other = cli.start(["srun", "-J", "run", "-w", "other", "--gpus=1", "sh", "-c", "echo up; exec sleep 300"])
+    other.until(lambda: other.out)
+    job = "launch.mode=slurm launch.processes=1 launch.slurm.cpus=1 launch.slurm.exclude=localhost"
+    container = "launch.container={image: own, vendor: nvidia, options: --env=NOTE=hush}"
+    line = f"train toy.yaml --output run launch.device=gpu launch.slurm.wait=true {job}"
+    cli(line, container, PATH=f"{workdir}:{os.environ['PATH']}").ends()
+    words = next(Path("run/logs").glob("slurm-*.log")).read_text().split()
+    assert {'--gpus="device=1"', "--env=NOTE"} <= set(words)
+    assert [word for word in words if "hush" in word] == ["[hush]"]
+    assert "hush" not in next(Path("run/logs").glob("job-*.sh")).read_text()
 
 
 def test_what_slurm_refuses_is_reported(cli):

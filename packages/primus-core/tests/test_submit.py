@@ -2,12 +2,9 @@
 
 import os
 import shlex
-import sys
 from pathlib import Path
 
 import pytest
-from harness.commands import curve
-from harness.toy_backend import losses
 
 from primus_core import ConfigError, load_experiment
 from primus_core.backend import Machine
@@ -16,7 +13,6 @@ from primus_core.launch.place import Place, find_place, first_host, sized
 
 SRUN = "SLURM_JOB_ID=12 SLURM_STEP_ID=0 SLURM_STEP_NUM_NODES=4 SLURM_STEP_NODELIST=gpu[008-010],login2"
 TORCHRUN = "RANK=5 WORLD_SIZE=8 LOCAL_RANK=1 LOCAL_WORLD_SIZE=4 MASTER_ADDR=a MASTER_PORT=7"
-AWKWARD = "Et*1|t*2 $(touch pwned) `id` 'a' \"b\"\n#SBATCH --x ; %j"
 
 
 @pytest.fixture
@@ -44,6 +40,7 @@ def test_the_master_is_the_first_of_the_node_list(hosts, first):
         ("", (1, None), Place()),
         ("NNODES=2 NODE_RANK=1 GPUS_PER_NODE=8 MASTER_ADDR=a MASTER_PORT=7", (2, 8), Place(1, 2, "a", 7)),
         ("PET_NNODES=3 PET_NODE_RANK=2 RANK=2 WORLD_SIZE=24 MASTER_ADDR=a", (3, None), Place(2, 3, "a")),
+        ("PET_NNODES=2 PET_NODE_RANK=1 PET_MASTER_ADDR=a PET_MASTER_PORT=7", (2, None), Place(1, 2, "a", 7)),
         (f"{SRUN} SLURM_STEP_NUM_TASKS=4 SLURM_PROCID=3", (4, None), Place(3, 4, "gpu008", 20012)),
         (
             f"{SRUN} SLURM_STEP_NUM_TASKS=8 SLURM_PROCID=3 SLURM_LOCALID=1",
@@ -57,6 +54,7 @@ def test_the_master_is_the_first_of_the_node_list(hosts, first):
         "alone",
         "named",
         "kubernetes",
+        "kubeflow trainer",
         "srun",
         "srun for each rank",
         "torchrun over srun",
@@ -124,73 +122,54 @@ def test_defaults_follow_the_hardware_and_yield_to_the_user(given, monkeypatch, 
     assert set(variables("nvidia", "H100", "launch.nodes=2")) == {
         "OMP_NUM_THREADS",
         "NCCL_DEBUG",
+        "TRITON_CACHE_DIR",
         "TORCH_FORCE_WEIGHTS_ONLY_LOAD",
     }
 
 
+def test_ainic_gets_its_transport_and_each_node_its_own_caches(given, monkeypatch):
+    def variables(node):
+        monkeypatch.setattr("platform.node", lambda: node)
+        machine = Machine("gpu", "amd", "AMD MI300X", 8)
+        return environment.worker_environment(load_experiment(None, ["launch.nodes=2"]), machine, 8, {})
+
+    assert "RCCL_AINIC_ROCE" not in variables("a")
+    given("USING_AINIC=1 PRIMUS_HIPBLASLT_TUNING=1")
+    first, second = variables("a"), variables("b")
+    assert (first["RCCL_AINIC_ROCE"], first["NCCL_NET_PLUGIN"], first["NCCL_IB_TC"]) == ("1", "none", "104")
+    differing = {name for name in first if first[name] != second[name]}
+    assert differing == {"TRITON_CACHE_DIR", "PYTORCH_TUNABLEOP_FILENAME"}
+    given("RCCL_AINIC_ROCE=0")
+    assert variables("a")["NCCL_NET_PLUGIN"] == "librccl-anp.so"
+
+
 @pytest.mark.parametrize(
-    ("runtime", "vendor", "flags"),
+    ("options", "memory"),
     [
-        (
-            "docker",
-            "nvidia",
-            {"--gpus=all", "--env=HF_TOKEN", "--env=SLURM_PROCID", "--volume=/data:/data:ro"},
-        ),
-        ("docker", "amd", {"--device=/dev/kfd", "--device=/dev/dri", "--ipc=host", "--network=host"}),
-        ("podman", "nvidia", {"--device=nvidia.com/gpu=all"}),
-        ("podman", "amd", {"--device=/dev/kfd", "--group-add=keep-groups"}),
-        ("apptainer", "nvidia", {"--nv", "--bind=/data:/data:ro"}),
-        ("apptainer", "amd", {"--rocm"}),
+        ("", ["--mem=0"]),
+        ("launch.slurm.cpus=4", []),
+        ("launch.slurm.options=--mem-per-gpu=9G", ["--mem-per-gpu=9G"]),
     ],
 )
-def test_a_dry_run_shows_the_job_and_no_secret(given, primus, workdir, runtime, vendor, flags):
-    Path("job.yaml").write_text(f"""
-        backend: titan
-        env: {{HF_TOKEN: hush1}}
-        launch:
-          mode: slurm
-          nodes: 2
-          slurm: {{time: 4:00:00, options: --qos=high}}
-          container: {{image: own, runtime: {runtime}, vendor: {vendor}, mounts: "/data:/data:ro"}}
-    """)
-    done = primus("train job.yaml --dry-run --output 'a b%j'")
+def test_a_dry_run_shows_the_job_and_writes_nothing(given, primus, workdir, options, memory):
+    done = primus(f"train --dry-run --output 'a b%j' launch.mode=slurm launch.slurm.time=4:00:00 {options}")
     assert done.code == 0, done.err
-    assert "hush" not in done.out
-    lines = done.out.splitlines()
-    step = shlex.split(next(line for line in lines if line.startswith("srun ")))
-    assert flags | {"--nodes=2", runtime} <= set(step[: step.index("own")])
-    wanted = {"sbatch", "--time=4:00:00", "--qos=high", "--signal=USR1@300", "--exclusive", "--requeue"}
-    assert wanted | {f"--output={workdir}/a b%%j/logs/slurm-%j.log"} <= set(shlex.split(lines[-1]))
-    assert [path.name for path in workdir.iterdir()] == ["job.yaml"]
+    words = shlex.split(done.out.splitlines()[-1])
+    wanted = {"sbatch", "--time=4:00:00", "--signal=USR1@300", "--requeue"}
+    assert wanted | {f"--output={workdir}/a b%%j/logs/slurm-%j.log"} <= set(words)
+    assert [word for word in words if word.startswith("--mem")] == memory
+    assert not list(workdir.iterdir())
 
 
-def test_a_secret_among_a_runtimes_options_is_refused(given, primus):
-    done = primus("train --dry-run launch.container.image=own launch.container.options=--env=API_KEY=hush")
-    assert "Give API_KEY under `env`" in done.err
-    assert "hush" not in done.out + done.err
+@pytest.mark.parametrize(("hang", "least"), [(5, 1800), (7200, 7200), (0, 20 * 86400)])
+@pytest.mark.parametrize("backend", ["megatron", "titan", "maxtext"])
+def test_no_engine_gives_up_before_the_hang_timeout(given, primus, backend, hang, least):
+    plan = primus(f"train --dry-run launch.device=cpu launch.hang_timeout={hang}", backend).json()
+    seconds = [v * (60 if "minutes" in k else 1) for k, v in plan["native"].items() if "timeout" in k]
+    assert seconds
+    assert all(least < each < 2**31 / 1000 for each in seconds)
 
 
 def test_a_layout_that_cannot_run_is_refused_before_it_queues(given, primus):
     done = primus("train launch.mode=slurm launch.nodes=3 launch.processes=1 parallel.tensor=2")
     assert (done.code, "needs a multiple of 2" in done.err) == (2, True)
-
-
-@pytest.mark.e2e
-def test_text_secrets_and_the_exit_code_cross_a_containers_edge(cli, workdir):
-    """No engine runs in CI. This stand-in gives the command only the variables that it is told to."""
-    (docker := workdir / "docker").write_text(f"""#!{sys.executable}
-import os, sys
-image = sys.argv.index("own")
-names = [each[6:].partition("=") for each in sys.argv[:image] if each.startswith("--env=")]
-env = {{name: value or os.environ[name] for name, _, value in names if value or name in os.environ}}
-os.execve(sys.executable, [sys.executable, *sys.argv[image + 2 :]], env | {{"PYTHONPATH": "site"}})
-""")
-    docker.chmod(0o755)
-    line = "train toy.yaml --output run launch.container.image=own env.TOY_TEXT=${OUTSIDE} env.MY_TOKEN=hush"
-    variables = {"PATH": f"{workdir}:{os.environ['PATH']}", "OUTSIDE": AWKWARD}
-    assert "rank 0: ValueError" in cli(line, "env.TOY_FAULT=raise 0 5", **variables).ends(1).err
-    assert curve() == losses(4, ranks=1)
-    assert AWKWARD in Path("run/logs/rank-0.log").read_text()
-    assert not Path("pwned").exists()
-    assert not any("hush" in path.read_text() for path in Path("run").rglob("*") if path.is_file())
-    assert "docker is not on PATH" in cli(line, OUTSIDE="", PATH="").ends(1).err

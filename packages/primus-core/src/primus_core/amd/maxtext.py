@@ -80,7 +80,11 @@ def _precision(job: Job) -> None:
     if recipe in ("fp8", "nanoo_fp8", "fp8_full"):
         job.set("quantization", {"train.precision": "fp8"})
         if recipe != "fp8_full":
-            job.differs("quantization", {"train.precision": "fp8"}, "FP8 runs as MaxText's recipe fp8_full")
+            job.differs(
+                "quantization",
+                {"train.precision": "fp8"},
+                "FP8 runs as nanoo_fp8 on MI300 and MI325, and as fp8_full elsewhere",
+            )
         job.agree("dtype")
     elif precision := {"bfloat16": "bf16", "float32": "fp32"}.get(job.read("dtype", "text")):
         job.set("dtype", {"train.precision": precision})
@@ -137,7 +141,7 @@ def _speed(job: Job, draft: Experiment) -> None:
         policy = "minimal_with_context" if policy == "minimal_flash" else policy  # its older name
         job.set("remat_policy", {"train.recompute": "selective", "maxtext.remat_policy": policy})
     if job.raw("attention") in ("cudnn_flash_te", "autoselected"):
-        job.idle("attention", "Transformer Engine is not used, and the run picks the best kernel that fits")
+        job.idle("attention", "the run picks the best kernel that fits")
     if not draft.model.moe:
         job.idle("sparse_matmul capacity_factor", "this model has no experts")
     elif job.read("capacity_factor", "float", -1) <= 0 or job.on("sparse_matmul"):

@@ -4,13 +4,14 @@ import hashlib
 import itertools
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from primus_core.config.experiment import Experiment
 from primus_core.config.load import load_experiment
 from primus_core.config.settings import canonical
-from primus_core.config.writer import masked
+from primus_core.config.writer import masked, shown_setting
 from primus_core.errors import ConfigError
 
 # Stronger than the files, which describe long runs, and weaker than the command line.
@@ -38,8 +39,11 @@ def make_cases(
     if "output" in keys or any(each.startswith("output=") for each in overrides):
         raise ConfigError("each run gets a folder of its own. --output names the folder that holds them.")
     titles: dict[str | None, str] = dict(zip(files, _titles(files), strict=True)) if files else {None: ""}
+    labels = {each: _label(each, number) for axis in axes for number, each in enumerate(axis, 1)}
     grid = {
-        (file, *settings): _case(titles[file], file, settings, overrides, backend)
+        (file, *settings): _case(
+            titles[file], file, {each: labels[each] for each in settings if each}, overrides, backend
+        )
         for file, *settings in itertools.product(titles, *axes)
     }
     for part in (*titles, *itertools.chain(*axes)):
@@ -52,12 +56,12 @@ def make_cases(
 def _case(
     title: str,
     file: str | None,
-    settings: Sequence[str | None],
+    swept: dict[str, str],
     overrides: Sequence[str],
     backend: str | None,
 ) -> Case:
-    swept = [each for each in settings if each]
-    name = " ".join(filter(None, [title, *swept]))
+    """`swept` maps each setting to its label."""
+    name = " ".join(filter(None, [title, *swept.values()]))
     # With their dashes, so that none is taken for the value of a bare flag before it.
     flags = [*_TIMING, *overrides, *(f"--{each}" for each in swept)]
     try:
@@ -67,9 +71,34 @@ def _case(
     if experiment.train.steps <= experiment.log.skip_steps:
         problem = f"nothing is left to time after log.skip_steps ({experiment.log.skip_steps})"
         return Case(name, [], None, str(experiment.error(problem, "train.steps")))
-    resolved = json.dumps(masked(experiment) | {"output": None}, sort_keys=True)
     arguments = [*([str(Path(file).absolute())] if file else []), *flags, f"--backend={experiment.backend}"]
-    return Case(name or experiment.model.name, arguments, hashlib.sha256(resolved.encode()).hexdigest()[:16])
+    return Case(name or experiment.model.name, arguments, _fingerprint(experiment))
+
+
+def _fingerprint(experiment: Experiment) -> str:
+    shown, whole = (
+        json.dumps(values | {"output": None}, sort_keys=True).encode()
+        for values in (masked(experiment), experiment.to_dict())
+    )
+    if shown == whole:
+        return hashlib.sha256(whole).hexdigest()[:16]
+    # A password hash, so that the results are no quick way to test guesses at a private value.
+    return hashlib.scrypt(whole, salt=shown, n=2**14, r=8, p=1, dklen=8).hex()
+
+
+def _label(setting: str, number: int) -> str:
+    """A private value goes by its place in the list."""
+    key, _, value = setting.partition("=")
+    return setting if shown_setting(key, value) == value else f"{key}=#{number}"
+
+
+def shown_arguments(arguments: Sequence[str]) -> Iterator[str]:
+    for before, word in itertools.pairwise(["", *arguments]):
+        if before.startswith("--") and "=" not in before and not word.startswith("--"):
+            yield shown_setting(before.lstrip("-"), word)
+        else:
+            key, equals, value = word.partition("=")
+            yield key + equals + (value and shown_setting(key.lstrip("-"), value))
 
 
 def _axis(text: str) -> list[str]:

@@ -6,6 +6,7 @@ from pathlib import Path
 from primus_core.bench.grid import make_cases
 from primus_core.config.load import load_experiment
 from primus_core.config.presets import preset_files
+from primus_core.config.writer import masked, to_short_yaml
 from primus_core.errors import ConfigError
 from primus_core.files import shown
 from primus_core.model.tensors import count_parameters
@@ -65,7 +66,10 @@ def _preview(name: str, is_file: bool, backend: str | None) -> str:
         name if is_file else None, [] if is_file else [f"model={name}"], backend=backend
     )
     model, train = experiment.model, experiment.train
-    return (Path(name).read_text(errors="replace") if is_file else "") + (
+    text = Path(name).read_text(errors="replace") if is_file else ""
+    if masked(experiment) != experiment.to_dict():  # the file holds private values
+        text = to_short_yaml(experiment, Path.cwd())
+    return text + (
         f"# {model.name} ({count(count_parameters(model))} parameters) on {experiment.backend}, "
         f"{train.global_batch_size} rows of {experiment.data.seq_length} tokens a step"
     )

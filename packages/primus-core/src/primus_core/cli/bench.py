@@ -11,7 +11,7 @@ from typing import Any
 
 from primus_core.bench import results as tables
 from primus_core.bench import shapes
-from primus_core.bench.grid import make_cases
+from primus_core.bench.grid import make_cases, shown_arguments
 from primus_core.bench.menu import choose
 from primus_core.bench.sweep import run_sweep
 from primus_core.cli.parser import parse
@@ -54,7 +54,11 @@ def sweep(arguments: Namespace) -> int:
         for case in cases:
             print(
                 f"# {case.name}\n"
-                + (f"# {case.problem}" if case.problem else f"primus train {shlex.join(case.arguments)}")
+                + (
+                    f"# {case.problem}"
+                    if case.problem
+                    else f"primus train {shlex.join(shown_arguments(case.arguments))}"
+                )
             )
         return 0
     folder = absolute(arguments.output or f"runs/bench-{time.strftime('%Y%m%d-%H%M%S')}", Path.cwd())

@@ -9,9 +9,10 @@ from primus_core.backend.registry import find_backend
 from primus_core.config import keys
 from primus_core.config.experiment import Experiment
 from primus_core.config.load import load_experiment
-from primus_core.config.secrets import is_secret
+from primus_core.config.secrets import is_credential
+from primus_core.config.variables import as_written
 from primus_core.config.verdicts import Refused, Verdict
-from primus_core.config.writer import masked
+from primus_core.config.writer import masked, shown_setting
 from primus_core.errors import ConfigError, suggest
 from primus_core.terminal import print_table
 
@@ -50,7 +51,7 @@ def _print_verdicts(verdicts: dict[str, Verdict], values: dict[str, Any], as_jso
     rows: list[dict[str, Any]] = [
         {
             "key": key,
-            "value": "***" if is_secret(key, each.setting.value) else each.setting.value,
+            "value": _shown(key, each.setting.value),
             "origin": each.setting.where,
             "status": each.status,
             "sets": {name: values.get(name) for name in each.sets},
@@ -89,13 +90,7 @@ def _matching(experiment: Experiment, name: str, values: dict[str, Any]) -> list
 
 def _explained(experiment: Experiment, key: str, value: Any) -> dict[str, Any]:
     history = experiment._history.get(key, [])
-    replaced = [
-        {
-            "value": "***" if key.startswith("env.") and is_secret(key[4:], each.value) else each.value,
-            "origin": each.where,
-        }
-        for each in reversed(history[:-1])
-    ]
+    replaced = [{"value": _shown(key, each.value), "origin": each.where} for each in reversed(history[:-1])]
     return {
         "key": key,
         "value": value,
@@ -104,6 +99,12 @@ def _explained(experiment: Experiment, key: str, value: Any) -> dict[str, Any]:
         "replaced": replaced,
         "description": keys.describe(key) if key in keys.fields() else "",
     }
+
+
+def _shown(key: str, value: Any) -> Any:
+    """A value that the run does not use, and that `masked` therefore has not seen."""
+    text = as_written(value)
+    return "***" if is_credential(key.rpartition(".")[2], str(text)) else shown_setting(key, text)
 
 
 def _story(row: dict[str, Any]) -> str:

@@ -46,13 +46,14 @@ def models(arguments: Namespace) -> None:
 
 def patches(arguments: Namespace) -> None:
     from primus_core.launch.machine import find_machine
+    from primus_core.launch.place import sized
     from primus_core.launch.planning import make_request, patch_decisions
 
-    experiment = load_experiment(arguments.file, arguments.overrides, backend=arguments.backend)
+    experiment = sized(load_experiment(arguments.file, arguments.overrides, backend=arguments.backend))
     backend = require_backend(experiment.backend)
-    skipped = patch_decisions(
-        backend, make_request(experiment, backend, find_machine(experiment), Path("runs"))
-    )
+    request = make_request(experiment, backend, find_machine(experiment), Path("runs"))
+    backend.plan(request)  # for its refusals: a run that cannot start applies no patch
+    skipped = patch_decisions(backend, request)
     if arguments.json:
         found = [
             {

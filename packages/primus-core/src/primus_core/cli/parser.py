@@ -77,9 +77,9 @@ def build(backend: str | None) -> _Parser:
     train.usage = f"{train.usage}\n       {train.prog} pretrain|posttrain --config FILE [options] [overrides]"
 
     config = root.command("config", "check and inspect an experiment")
-    config.command(
-        "check", "validate an experiment, on any machine", "config:check"
-    ).with_experiment().with_json()
+    check = config.command("check", "validate experiments, on any machine", "config:check")
+    check.with_experiment("[FILE ...]").with_json()
+    check.add_argument("more", nargs="*", metavar="FILE", help="more files, each checked by itself")
     config.command("show", "print the resolved experiment", "config:show").with_experiment().with_json()
     explain = config.command("explain", "say where values came from", "explain:explain")
     explain.with_experiment("[KEY ...]").with_json()

@@ -3,23 +3,15 @@
 import re
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import Field, model_validator
 
-from primus_core.config.secrets import is_secret
 from primus_core.config.section import Conflict, Count, Listed, Section, Size
 
-
-def _without_secrets(options: tuple[str, ...]) -> tuple[str, ...]:
-    for name, value in re.findall(r"(?<![\w-])(?=(\w+)=([^\s,]+))", " ".join(options)):
-        if is_secret(name, value):
-            raise ValueError(
-                f"options are stored in the run folder. Give {name} under `env`, where it is masked"
-            )
-    return options
-
-
 Words = Annotated[tuple[str, ...], Listed]
-Options = Annotated[Words, AfterValidator(_without_secrets)]
+# A time-out that suits a step may not suit compiling, or reading a large checkpoint.
+START_SECONDS = 1800
+# The longest whose milliseconds fit in 32 bits, as the engines' clocks need.
+_LONGEST_SECONDS = 24 * 86400
 
 
 class Slurm(Section):
@@ -39,7 +31,7 @@ class Slurm(Section):
     """Seconds before the time limit at which the job saves and goes back in the queue; 0 turns that off."""
     wait: bool = False
     """Return when the job has ended, with its exit code."""
-    options: Options = ()
+    options: Words = ()
     """More arguments for `sbatch`, such as `--qos=high`."""
 
     @model_validator(mode="after")
@@ -49,8 +41,8 @@ class Slurm(Section):
         if self.time and self.time[0].isdigit() and 0 < _seconds(self.time) <= self.save_before:
             problem = f"the job would stop as soon as it starts. Lower save_before ({self.save_before} s)."
             raise Conflict(problem, "time")
-        if bare := [each for each in self.options if not each.startswith("-")]:
-            raise Conflict(f"expected each option as --name=value, got {bare[0]!r}", "options")
+        if bare := [number for number, each in enumerate(self.options, 1) if not each.startswith("-")]:
+            raise Conflict(f"expected each option as --name=value, and entry {bare[0]} is not", "options")
         return self
 
 
@@ -70,10 +62,10 @@ class Container(Section):
     runtime: Literal["docker", "podman", "apptainer"] = "docker"
     """The program that runs the image."""
     vendor: Literal["nvidia", "amd"] | None = None
-    """Whose GPUs to pass in. Default: those of the machine that the command is typed on."""
+    """Whose GPUs to pass in. Default: those that each node has."""
     mounts: Words = ()
     """More folders, each as `/path` or `/outside:/inside[:ro]`. The experiment's own are always mounted."""
-    options: Options = ()
+    options: Words = ()
     """More arguments for the runtime, placed before the image."""
 
     @model_validator(mode="after")
@@ -101,8 +93,13 @@ class Launch(Section):
     hang_timeout: Count = 1800
     """Seconds with no step, evaluation or save after which the ranks count as hung; 0 waits for ever."""
     join_timeout: Size = 600
-    """Seconds that the nodes wait for one another before a start."""
+    """Seconds to wait before a start for a node that is missing, or has stopped preparing its data."""
     only_rank: Count | None = None
     """Run just this rank of the layout, on one device, to try its memory and start-up. Its losses mean nothing."""
     slurm: Slurm = Field(default_factory=Slurm)
     container: Container | None = None
+
+    @property
+    def engine_timeout(self) -> int:
+        """Seconds for every store, collective and barrier: long enough that `hang_timeout` ends a wait first."""
+        return min(2 * max(self.hang_timeout or _LONGEST_SECONDS, START_SECONDS), _LONGEST_SECONDS)

@@ -83,6 +83,8 @@ class Names:
             return key, setting
         if setting.value is None or setting.value == {}:
             return None
+        if key == "env":
+            raise setting.error("expected a section of variables, such as env.NCCL_DEBUG=INFO")
         inner = [name for name in keys.fields() if name.startswith(key + ".")]
         example = f", such as {inner[0]}" if inner else ""
         raise setting.error(f"expected a section of keys{example}; got {setting.value!r}")

@@ -4,6 +4,7 @@ import re
 
 from pydantic_core import ErrorDetails
 
+from primus_core.config.variables import as_written
 from primus_core.errors import suggest
 
 _WANTED = {
@@ -20,7 +21,9 @@ _WANTED = {
 
 def expected(error: ErrorDetails) -> str:
     kind, got = error["type"], error["input"]
-    shown = "no value" if got is None else repr(got)
+    shown = "no value" if got is None else repr(as_written(got))
+    if got is not None and (error["loc"][:1] == ("env",) or "options" in error["loc"]):
+        shown = "a list" if isinstance(got, list) else "a mapping"  # which may hold a private value
     if kind == "missing":
         return "needs a value"
     if kind == "extra_forbidden":

@@ -1,6 +1,8 @@
-"""An experiment as it is shown and stored: resolved, loadable, and with secrets masked."""
+"""An experiment as it is shown and stored: resolved, loadable, and with private values withheld."""
 
+import json
 import os
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,21 +11,59 @@ import yaml
 from primus_core.config import keys
 from primus_core.config.assemble import PATHS, PATHS_OR_IDS, load_preset
 from primus_core.config.experiment import Experiment
-from primus_core.config.secrets import mask
-from primus_core.config.variables import escape
+from primus_core.config.secrets import rewrite_options, shown_value, stored_value, write_private
+from primus_core.config.variables import as_written
+from primus_core.files import write_whole
+
+type Hide = Callable[[str, str], str]
+"""`shown_value` or `stored_value`."""
 
 
 def masked(experiment: Experiment) -> dict[str, Any]:
-    return experiment.to_dict() | {"env": mask(experiment.env)}
+    return hidden(experiment.to_dict() | _written(experiment))
 
 
-def to_yaml(experiment: Experiment) -> str:
-    return _dump(experiment.to_dict())
+def masked_env(experiment: Experiment, env: Mapping[str, str]) -> dict[str, str]:
+    """`env` is the workers' whole environment, which the file's own is a part of."""
+    written = _written(experiment)["env"]
+    referring = {name: text for name, text in written.items() if text != experiment.env[name]}
+    return {name: shown_value(name, text) for name, text in (as_written(dict(env)) | referring).items()}
 
 
-def to_short_yaml(experiment: Experiment, folder: Path) -> str:
+def hidden(values: dict[str, Any], hide: Hide = shown_value) -> dict[str, Any]:
+    """An experiment's values, with `hide` applied to every environment variable that they set."""
+    launch = dict(values.get("launch", {}))
+    for name in ("slurm", "container"):
+        if (section := launch.get(name)) and "options" in section:
+            commas = name == "slurm" or section.get("runtime") == "apptainer"
+            options = rewrite_options(section["options"], lambda k, v: f"{k}={hide(k, v)}", commas=commas)
+            launch[name] = section | {"options": list(options)}
+    changed = {"launch": launch, "env": {k: hide(k, v) for k, v in values.get("env", {}).items()}}
+    return {key: changed.get(key, value) for key, value in values.items()}
+
+
+def shown_setting(key: str, text: Any) -> Any:
+    """What may be shown of one value as written, which may be of the wrong type for its key."""
+    if key.startswith("env.") and isinstance(text, str):
+        return shown_value(key.removeprefix("env."), text)
+    head, _, _ = key.partition(".")
+    in_options = head == "launch" and "options" in f"{key} {text}" and "=" in str(text)
+    return "***" if text is not None and (head == "env" or in_options) else text
+
+
+def to_yaml(experiment: Experiment, hide: Hide = shown_value) -> str:
+    return _dump(hidden(_loadable(experiment), hide))
+
+
+def store(path: Path, text: Callable[[Hide], str]) -> None:
+    """Write an experiment file that trains as the original does, so with its private values."""
+    whole = text(stored_value)
+    (write_whole if whole == text(shown_value) else write_private)(path, whole)
+
+
+def to_short_yaml(experiment: Experiment, folder: Path, hide: Hide = shown_value) -> str:
     """Only what differs from the defaults and the preset, for a file in `folder`."""
-    model, whole = experiment.model, keys.flatten(experiment.to_dict())
+    model, whole = experiment.model, keys.flatten(_loadable(experiment))
     preset = (
         keys.flatten({"model": load_preset(model.preset).model_dump(mode="json")}) if model.preset else {}
     )
@@ -40,7 +80,7 @@ def to_short_yaml(experiment: Experiment, folder: Path) -> str:
             same = field is not None and not optional and value == field.default
         if key == "backend" or (history and not same):
             kept[key] = _relative(value, folder) if key in (*PATHS, *PATHS_OR_IDS) else value
-    return _dump(keys.nest(kept))
+    return _dump(hidden(keys.nest(kept), hide))
 
 
 def _relative(value: Any, folder: Path) -> Any:
@@ -55,19 +95,30 @@ def _relative(value: Any, folder: Path) -> Any:
     return value
 
 
-def _dump(experiment: dict[str, Any]) -> str:
-    values = _escaped(experiment)
-    if "env" in values:
-        values["env"] = mask(values["env"])
+def _written(experiment: Experiment) -> dict[str, Any]:
+    """The sections in which `${VAR}` stays a reference: `env`, and those of the backends that do not run."""
+    env = {name: _source(experiment, f"env.{name}", value) for name, value in experiment.env.items()}
+    unused = {name: values for name, values in experiment._engines.items() if name != experiment.backend}
+    return {"env": env, **as_written(unused)}
+
+
+def _loadable(experiment: Experiment) -> dict[str, Any]:
+    # Through JSON, so that the engine's settings are resolved as the neutral keys are.
+    values: dict[str, Any] = as_written(json.loads(json.dumps(experiment.to_dict())))
+    for name in ("slurm", "container"):
+        if (section := getattr(experiment.launch, name)) and section.options:
+            options = _source(experiment, f"launch.{name}.options", list(section.options))
+            values["launch"][name]["options"] = options if isinstance(options, list) else [options]
+    return values | _written(experiment)
+
+
+def _source(experiment: Experiment, key: str, value: Any) -> Any:
+    history = experiment._history.get(key)
+    return as_written(history[-1].value if history else value)
+
+
+def _dump(values: dict[str, Any]) -> str:
     return yaml.dump(values, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=110)
-
-
-def _escaped(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {name: _escaped(item) for name, item in value.items()}
-    if isinstance(value, list):
-        return [_escaped(item) for item in value]
-    return escape(value) if isinstance(value, str) else value
 
 
 class _Dumper(yaml.SafeDumper):

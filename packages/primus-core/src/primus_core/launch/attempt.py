@@ -10,9 +10,10 @@ from primus_core.backend.plan import Plan
 from primus_core.backend.protocol import Backend
 from primus_core.backend.registry import versions
 from primus_core.config.experiment import Experiment
+from primus_core.config.secrets import withheld
 from primus_core.data.batches import Batches
 from primus_core.files import write_whole
-from primus_core.launch import local, meeting
+from primus_core.launch import local, rendezvous
 from primus_core.launch.place import Place
 from primus_core.launch.progress import Ending, Progress
 from primus_core.launch.supervise import Supervisor
@@ -32,8 +33,8 @@ class Attempt:
     ) -> tuple[Ending, bool]:
         """Returns how it ended, and whether another attempt follows."""
         folder, console = plan.output, RunConsole(self.experiment, plan, advice)
-        write_whole(meeting.plan_file(folder), plan.model_dump_json(indent=2))
-        meeting.gather(folder, self.place, self.experiment.launch.join_timeout)
+        write_whole(rendezvous.plan_file(folder), plan.model_dump_json(indent=2))
+        rendezvous.gather(folder, self.place, self.experiment.launch.join_timeout)
         events, progress = EventFollower(folder), self._progress(plan)
         sinks: list[Sink] = [console]
 
@@ -67,8 +68,8 @@ class Attempt:
     def follow(self, own: Plan) -> tuple[Ending, bool]:
         """As `lead`, for the other launchers. They run the leader's plan, and end as it says."""
         timeout = self.experiment.launch.join_timeout
-        plan, events = meeting.join(own, self.place, timeout)
-        unread = meeting.await_event(events, "run_started", timeout)
+        plan, events = rendezvous.join(own, self.place, timeout)
+        unread = rendezvous.await_event(plan.output, events, "run_started", timeout)
         verdict: list[Event] = []
 
         def read() -> list[Event]:
@@ -80,7 +81,7 @@ class Attempt:
         self._run(plan, progress, read, lambda text: None)
         if not verdict and 0 not in progress.finished:
             return progress.ending(), False
-        said = (verdict or meeting.await_event(events, "run_ended", timeout))[0]
+        said = (verdict or rendezvous.await_event(plan.output, events, "run_ended", timeout))[0]
         return Ending(said["status"], said["exit_code"], said["cause"], said["reason"]), said["restarting"]
 
     def _progress(self, plan: Plan) -> Progress:
@@ -92,12 +93,11 @@ class Attempt:
     ) -> None:
         place, env = self.place, self.env | local.place_variables(plan, self.place)
         processes = local.total_processes(plan) // place.launchers
-        supervisor = Supervisor(
-            progress, place.index, processes, self.experiment.launch.hang_timeout, read, say
-        )
+        timeout, private = self.experiment.launch.hang_timeout, withheld(plan.env, env)
+        supervisor = Supervisor(progress, place.index, processes, timeout, read, say, private)
         with tempfile.TemporaryDirectory(prefix="primus-") as scratch:
             supervisor.watch(
-                lambda: local.start_workers(plan, meeting.plan_file(plan.output), Path(scratch), env)
+                lambda: local.start_workers(plan, rendezvous.plan_file(plan.output), Path(scratch), env)
             )
 
 

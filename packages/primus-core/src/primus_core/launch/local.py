@@ -1,13 +1,17 @@
 """Starting the ranks on this machine."""
 
 import ctypes
+import fcntl
 import os
+import select
 import signal
 import subprocess
 import sys
 from pathlib import Path
 
 from primus_core.backend.plan import Plan
+from primus_core.config.launch import Launch
+from primus_core.config.secrets import make_private, withheld
 from primus_core.launch.place import Place
 
 # Tells a rank which launcher watches it.
@@ -18,6 +22,14 @@ _PR_SET_PDEATHSIG = 1
 def die_with_parent() -> None:
     """Have the kernel end this process when its parent ends, even by `kill -9`."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def die_with_stdin() -> None:
+    """Have the kernel end this process, by SIGIO, when the other end of its standard input closes."""
+    fcntl.fcntl(0, fcntl.F_SETOWN, os.getpid())
+    fcntl.fcntl(0, fcntl.F_SETFL, fcntl.fcntl(0, fcntl.F_GETFL) | os.O_ASYNC)
+    if select.select([0], [], [], 0)[0]:  # closed already
+        signal.raise_signal(signal.SIGIO)
 
 
 def process_count(plan: Plan) -> int:
@@ -43,28 +55,36 @@ def place_variables(plan: Plan, place: Place) -> dict[str, str]:
 def start_workers(plan: Plan, plan_file: Path, scratch: Path, env: dict[str, str]) -> subprocess.Popen[bytes]:
     # -P keeps a stray `torch.py` in the working folder out of the workers' imports.
     command = [sys.executable, "-P", "-u", "-m", "primus_core.launch.worker", str(plan_file)]
+    seconds = Launch.model_validate(plan.experiment["launch"]).engine_timeout
     if LAUNCHER not in env:
         command.append(str(scratch / "ranks"))
         env = env | {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", LAUNCHER: "0"}
         env["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
         # A file, because torchrun's TCP store listens on every interface.
-        meeting = ["--rdzv-backend=c10d", f"--rdzv-endpoint={scratch / 'agent'}"]
-        meeting += ["--rdzv-conf=store_type=file", "--local-addr=127.0.0.1"]
+        rendezvous = ["--rdzv-backend=c10d", f"--rdzv-endpoint={scratch / 'agent'}"]
+        rendezvous += [f"--rdzv-conf=store_type=file,join_timeout={seconds}", "--local-addr=127.0.0.1"]
     elif "RANK" not in env:
-        meeting = [f"--nnodes={_nodes(plan)}", f"--node-rank={env[LAUNCHER]}"]
-        meeting += [f"--master-addr={env['MASTER_ADDR']}", f"--master-port={env['MASTER_PORT']}"]
+        rendezvous = [
+            f"--nnodes={_nodes(plan)}",
+            f"--node-rank={env[LAUNCHER]}",
+            f"--rdzv-conf=timeout={seconds}",
+        ]
+        rendezvous += [f"--master-addr={env['MASTER_ADDR']}", f"--master-port={env['MASTER_PORT']}"]
     else:
-        meeting = []
+        rendezvous = []
     # For one process, torchrun would only add the seconds that it takes to import torch.
-    if meeting and process_count(plan) > 1:
-        torchrun = [sys.executable, "-P", "-m", "torch.distributed.run", *meeting]
+    if rendezvous and process_count(plan) > 1:
+        torchrun = [sys.executable, "-P", "-m", "torch.distributed.run", *rendezvous]
         command = [
             *(*torchrun, f"--nproc-per-node={process_count(plan)}", f"--log-dir={scratch}"),
             *("--no-python", *command),
         ]
     # torchrun would take the PET_ variables that Kubernetes sets as more options.
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("PET_")}
-    with launcher_log(plan.output, int(env[LAUNCHER])).open("ab") as log:
+    path = launcher_log(plan.output, int(env[LAUNCHER]))
+    if withheld(plan.env, env):
+        make_private(path)
+    with path.open("ab") as log:
         return subprocess.Popen(
             command,
             env=inherited | env,

@@ -13,6 +13,8 @@ from primus_core.errors import ConfigError
 
 # Set for the command that Slurm or a container runs, whose file already holds the job's size.
 INSIDE = "_PRIMUS_INSIDE"
+# These are set on each node when the job runs, so a container gets them whether or not they are set now.
+JOB_VARIABLES = ("NODE_RANK", "MASTER_ADDR", "MASTER_PORT", "SLURMD_NODENAME")
 SLURM_VARIABLES = tuple(
     f"SLURM_{name}"
     for name in (
@@ -32,7 +34,7 @@ class Place:
     master: str = "127.0.0.1"
     port: int = 29500
     local_rank: int | None = None
-    """Set when this launcher stands for a single rank."""
+    """Set when this launcher stands for a single rank: which of the visible GPUs is its own."""
 
 
 def is_loopback(host: str) -> bool:
@@ -45,7 +47,7 @@ def is_loopback(host: str) -> bool:
 
 def master_is_local() -> bool:
     """Whether the nodes of this job can only be launchers on one machine."""
-    return is_loopback(os.environ.get("MASTER_ADDR", ""))
+    return is_loopback(_master() or "")
 
 
 def sized(experiment: Experiment) -> Experiment:
@@ -73,14 +75,15 @@ def sized(experiment: Experiment) -> Experiment:
 def find_place(experiment: Experiment) -> Place:
     """`experiment` has been through `sized`."""
     nodes, port, local_rank = experiment.launch.nodes, Place.port, None
-    master = os.environ.get("MASTER_ADDR")
+    master = _master()
     if experiment.launch.only_rank is not None:
         return Place()
     if under_torchrun():
         index, launchers, local_rank = _number("RANK"), _number("WORLD_SIZE"), _number("LOCAL_RANK")
     elif slurm_tasks() > 1:
         index, launchers = _number("SLURM_PROCID"), slurm_tasks()
-        local_rank = _number("SLURM_LOCALID") if launchers > nodes else None
+        if launchers > nodes:
+            local_rank = 0 if tasks_with_one_gpu() else _number("SLURM_LOCALID")
         master = master or first_host(os.environ["SLURM_STEP_NODELIST"])
         port = 20000 + _number("SLURM_JOB_ID") % 10000  # jobs that share a node each get their own
     elif name := _first_set("NODE_RANK", "PET_NODE_RANK"):
@@ -101,8 +104,9 @@ def find_place(experiment: Experiment) -> Place:
         return Place()
     if not master:
         raise ConfigError("MASTER_ADDR is not set. Set it to the address of node 0, on every node.")
-    if (port := _number("MASTER_PORT", least=1, default=port)) >= 2**16:
-        raise ConfigError(f"MASTER_PORT: expected a port up to 65535, got {port}")
+    name = _first_set("MASTER_PORT", "PET_MASTER_PORT")
+    if name and (port := _number(name, least=1)) >= 2**16:
+        raise ConfigError(f"{name}: expected a port up to 65535, got {port}")
     return Place(index, launchers, master, port, local_rank)
 
 
@@ -116,6 +120,16 @@ def slurm_tasks() -> int:
     step = os.environ.get("SLURM_STEP_ID", "")
     in_step = step.isdecimal() and int(step) < _SPECIAL_STEPS
     return _number("SLURM_STEP_NUM_TASKS", default=0) if in_step else 0
+
+
+def tasks_with_one_gpu() -> int:
+    """How many tasks share this node, if srun has bound each to a GPU of its own; else 0."""
+    if under_torchrun() or slurm_tasks() <= 1:
+        return 0
+    each = slurm_tasks() // _number("SLURM_STEP_NUM_NODES", least=1)
+    visible = os.environ.get(_first_set("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES") or "", ",")
+    enough = os.environ.get("SLURM_GPUS_PER_TASK") or _number("SLURM_GPUS_ON_NODE", default=0) >= each
+    return each if each > 1 and enough and "," not in visible else 0
 
 
 def first_host(hosts: str) -> str:
@@ -145,6 +159,11 @@ def _require(experiment: Experiment, starter: str, **facts: int) -> Experiment:
             problem = f"{starter} started this job with {value}. Make the two agree, or leave this out."
             raise experiment.error(problem, f"launch.{key}")
     return with_launch(experiment, **facts)
+
+
+def _master() -> str | None:
+    # Kubeflow Trainer sets only the second.
+    return os.environ.get("MASTER_ADDR") or os.environ.get("PET_MASTER_ADDR")
 
 
 def _first_set(*names: str) -> str | None:

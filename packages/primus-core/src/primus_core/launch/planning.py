@@ -8,8 +8,7 @@ from primus_core.backend.protocol import Backend
 from primus_core.backend.registry import versions
 from primus_core.config.experiment import Experiment
 from primus_core.config.layout import lay_out, smallest_world
-from primus_core.config.secrets import mask
-from primus_core.config.writer import masked
+from primus_core.config.writer import masked, masked_env
 from primus_core.launch.environment import worker_environment
 from primus_core.patches.patch import decide, unselected
 from primus_core.run.checkpoints import Checkpoint
@@ -71,7 +70,7 @@ def make_plan(
         eval_tokens=tuple(source.tokens for source in sources.eval),
         eos_token=sources.tokenizer.eos if sources.tokenizer else None,
         patches=patch_decisions(backend, request),
-        env=mask(env),
+        env=masked_env(experiment, env),
         native=translation.native,
         experiment=masked(experiment),
         notes=(*experiment._notes, *start.notes, *translation.notes),

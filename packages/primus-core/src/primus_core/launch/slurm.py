@@ -8,6 +8,7 @@ import shlex
 from pathlib import Path
 
 from primus_core.config.experiment import Experiment
+from primus_core.config.secrets import take_private
 from primus_core.launch.progress import REQUEUE
 
 
@@ -48,7 +49,11 @@ def _resources(experiment: Experiment) -> list[str]:
     named |= job.model_dump(include={"partition", "account", "time", "exclude"})
     named["gpus-per-node"] = launch.processes if launch.device != "cpu" else None
     flags = [f"--{name}={value}" for name, value in named.items() if value]
-    return [*flags, *([] if job.cpus else ["--exclusive"]), *job.options]
+    if not job.cpus:
+        # A whole node still comes with only the default share of its memory. Slurm takes one such option.
+        sized = any(each.startswith(("--mem=", "--mem-per-")) for each in job.options)
+        flags += ["--exclusive", *([] if sized else ["--mem=0"])]
+    return [*flags, *take_private(job.options, commas=True)[0]]
 
 
 def batch_script(step: list[str]) -> str:

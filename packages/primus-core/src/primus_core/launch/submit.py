@@ -4,20 +4,23 @@ It gets the resolved experiment as a file. A queued job is therefore safe from l
 user's settings passes through a shell.
 """
 
-import hashlib
+import json
 import os
 import shlex
 import shutil
 import subprocess
 import sys
+import uuid
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from primus_core.backend.plan import Machine
 from primus_core.backend.registry import find_backend, require_backend
 from primus_core.config.experiment import Experiment
-from primus_core.config.secrets import is_secret
-from primus_core.config.writer import to_yaml
+from primus_core.config.secrets import is_credential, stored_value, take_private
+from primus_core.config.variables import SUBMITTED, referenced
+from primus_core.config.writer import store, to_yaml
 from primus_core.errors import PrimusError
 from primus_core.files import cache_root, shown, write_whole
 from primus_core.launch import slurm
@@ -29,31 +32,37 @@ from primus_core.launch.planning import make_request
 @dataclass(frozen=True)
 class Job:
     command: list[str]
-    files: dict[Path, str]
+    program: str
+    """What the command needs on this machine's PATH."""
+    experiment: Experiment
+    file: Path
+    """Where the job reads the experiment. Its batch script, if any, stands beside it."""
+    script: str | None
     env: dict[str, str]
-    folder: Path
 
     def describe(self) -> str:
         variables = "".join(f"export {name}=...\n" for name in self.env if name != INSIDE)
-        files = "".join(f"# {path}\n{text}\n" for path, text in self.files.items())
+        script = f"# {self.file.with_suffix('.sh')}\n{self.script}\n" if self.script else ""
+        files = f"# {self.file}\n{to_yaml(self.experiment)}\n{script}"
         return f"{files}# The command\n{variables}{INSIDE}=1 {shlex.join(self.command)}"
 
     def run(self) -> int:
-        if not shutil.which(program := self.command[0]):
+        if not shutil.which(program := self.program):
             raise PrimusError(f"{program} is not on PATH. --dry-run shows what it would be asked to run.")
         cache_root().mkdir(parents=True, exist_ok=True)  # or Docker would make it, for root
-        for path, text in self.files.items():
-            write_whole(path, text)
+        store(self.file, partial(to_yaml, self.experiment))
+        if self.script:
+            write_whole(self.file.with_suffix(".sh"), self.script)
         env = os.environ | self.env
         if program != "sbatch":
             # Signals and the exit code then need no passing on.
             sys.stdout.flush()
-            os.execvpe(program, self.command, env)
+            os.execvpe(self.command[0], self.command, env)
         with subprocess.Popen(self.command, env=env, stdout=subprocess.PIPE, text=True) as sbatch:
             assert sbatch.stdout
             if not (number := sbatch.stdout.readline().strip().partition(";")[0]):
                 raise PrimusError("Slurm refused the job, for the reason above")
-            log = self.folder / "logs" / f"slurm-{number}.log"
+            log = self.file.with_name(f"slurm-{number}.log")
             print(f"Submitted job {number}. Its output goes to {shown(log)}", flush=True)
         return sbatch.returncode
 
@@ -81,24 +90,36 @@ def submit_training(experiment: Experiment, folder: Path, *, dry_run: bool) -> i
 
 def make_job(experiment: Experiment, folder: Path, words: list[str], *, attached: bool = False) -> Job:
     """`words` is the subcommand with its flags. With `attached`, its output comes here and not to a log."""
-    experiment = _with_allocation(experiment)
+    experiment = _with_allocation(experiment).model_copy(update={"output": str(folder)})
     launch, with_slurm = experiment.launch, _needs_slurm(experiment)
-    text = to_yaml(experiment.model_copy(update={"output": str(folder)}))
-    stem = folder / "logs" / f"job-{hashlib.sha256((text + words[0]).encode()).hexdigest()[:8]}"
-    files = {stem.with_suffix(".yaml"): text}
+    file, script = folder / "logs" / f"job-{uuid.uuid4().hex[:8]}.yaml", None
     python = "python3" if launch.container else sys.executable
-    command = [python, "-P", "-m", "primus_core", *words, str(stem.with_suffix(".yaml"))]
+    command, env = [python, "-P", "-m", "primus_core", *words, str(file)], _variables(experiment)
     if launch.container:
-        command = in_container(experiment, launch.container, folder, command)
+        command, private = in_container(experiment, launch.container, folder, command, env)
+        env |= private
     if with_slurm and slurm.in_allocation():
         command = slurm.srun(experiment, command)
     elif with_slurm and attached:
         command = slurm.salloc(experiment, slurm.srun(experiment, command))
     elif with_slurm:
-        files[stem.with_suffix(".sh")] = slurm.batch_script(slurm.srun(experiment, command))
-        command = slurm.sbatch(experiment, folder, stem.with_suffix(".sh"))
-    secrets = {name: value for name, value in experiment.env.items() if is_secret(name, value)}
-    return Job(command, files, secrets | {INSIDE: "1"}, folder)
+        script = slurm.batch_script(slurm.srun(experiment, command))
+        command = slurm.sbatch(experiment, folder, file.with_suffix(".sh"))
+    program = launch.container.runtime if launch.container and not with_slurm else command[0]
+    return Job(command, program, experiment, file, script, env)
+
+
+def _variables(experiment: Experiment) -> dict[str, str]:
+    """What the job's file leaves out: credentials, and the values of the variables that it refers to."""
+    launch = experiment.launch
+    exported = take_private(launch.slurm.options, commas=True)[1]
+    given = experiment.env | exported
+    if container := launch.container:
+        given |= take_private(container.options, commas=container.runtime == "apptainer")[1]
+    credentials = {name: value for name, value in given.items() if is_credential(name, value)}
+    referred = {name: os.environ.get(name) for name in referenced(to_yaml(experiment, stored_value))}
+    values = {SUBMITTED: json.dumps(referred | credentials)} if referred else {}
+    return exported | credentials | values | {INSIDE: "1"}
 
 
 def _needs_slurm(experiment: Experiment) -> bool:

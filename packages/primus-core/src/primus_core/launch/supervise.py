@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, Protocol
 
+from primus_core.config.launch import START_SECONDS
+from primus_core.config.secrets import redact
 from primus_core.files import shown
 from primus_core.launch.local import launcher_log
 from primus_core.launch.progress import Progress
@@ -19,8 +21,6 @@ _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1)
 # How long the other launchers may take to answer a failure, and the ranks to exit once they have finished.
 _ANSWER_SECONDS = 30
 _TEARDOWN_SECONDS = 120
-# A time-out that suits a step may not suit reading a large checkpoint.
-_START_SECONDS = 1800
 
 
 class Process(Protocol):
@@ -42,11 +42,12 @@ class Supervisor:
         hang_timeout: int,
         read: Callable[[], list[Event]],
         say: Callable[[str], None],
+        private: dict[str, str],
     ) -> None:
         """`processes` counts this launcher's own. `read` returns the events written since its last call."""
         self._progress, self._index, self._processes = progress, index, processes
         self._hang_timeout, self._read, self._say = hang_timeout, read, say
-        self._ranks = Ranks()
+        self._ranks, self._private = Ranks(), private
         self._signals: list[tuple[int, float]] = []
         self._asked = False
         # Counted in polls, so that the time for which a job was suspended does not make it a hung one.
@@ -98,7 +99,8 @@ class Supervisor:
                 return {"warning": "a worker did not exit after training had finished, and was killed"}
         elif code is not None and not progress.failures():
             log = launcher_log(progress.folder, self._index)
-            tail = "".join(log.read_text(errors="replace").strip().splitlines()[-1:]) if log.exists() else ""
+            said = redact(log.read_text(errors="replace"), self._private) if log.exists() else ""
+            tail = "".join(said.strip().splitlines()[-1:])
             what = "torchrun stopped" if self._ranks.pids else "the ranks did not start"
             return {"reason": "died", "cause": f"{what} (exit code {code}): {tail}\nSee {shown(log)}"}
         elif self._hung():
@@ -153,7 +155,7 @@ class Supervisor:
         self._write("rank_ended", rank=rank, exit_code=1, reason=reason, cause=cause, unreported=True)
 
     def _hung(self) -> bool:
-        limit = self._hang_timeout if self._progress.training else max(self._hang_timeout, _START_SECONDS)
+        limit = self._hang_timeout if self._progress.training else max(self._hang_timeout, START_SECONDS)
         return self._hang_timeout > 0 and self._quiet > limit
 
     def _hang(self) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from primus_core.launch.attempt import Attempt
 from primus_core.launch.machine import find_machine
 from primus_core.launch.place import Place, find_place, under_torchrun
 from primus_core.launch.planning import make_plan
+from primus_core.launch.rendezvous import heartbeat
 from primus_core.model.hub import fetch_weights
 from primus_core.model.weights import stored_weights
 from primus_core.projection.advice import fit_warning, out_of_memory_advice
@@ -30,7 +31,7 @@ def train(asked: Experiment, backend: Backend, folder: Path, advice: list[str]) 
     place, restarts = find_place(asked), asked.launch.restarts
     check_sinks(asked)
     machine = find_machine(asked)
-    with ExitStack() as stack:
+    with heartbeat(asked), ExitStack() as stack:
         # An existing folder is held before its checkpoints are read, and a new one is made only when
         # there is something to run.
         if held := place.index == 0 and folder.exists():

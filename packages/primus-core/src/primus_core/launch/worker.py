@@ -11,6 +11,7 @@ from pathlib import Path
 
 from primus_core.backend.plan import Plan
 from primus_core.backend.registry import require_backend
+from primus_core.config.secrets import make_private, redact, withheld
 from primus_core.errors import PrimusError
 from primus_core.launch.local import LAUNCHER, die_with_parent
 from primus_core.launch.ranks import DUMP_SIGNAL, stack_log
@@ -29,6 +30,9 @@ def main(plan_file: str, rendezvous_file: str | None = None) -> int:
     if plan.only_rank is not None:
         os.environ |= {"RANK": str(plan.only_rank), "WORLD_SIZE": str(plan.layout.world_size)}
     rank = int(os.environ["RANK"])
+    # What an engine prints cannot be filtered, and may hold its environment.
+    if private := withheld(plan.env, os.environ):
+        make_private(rank_log(plan.output, rank))
     _send_output_to(rank_log(plan.output, rank), stack_log(plan.output, rank))
     launcher = int(os.environ.get(LAUNCHER, "0"))
     try:
@@ -46,7 +50,7 @@ def main(plan_file: str, rendezvous_file: str | None = None) -> int:
         traceback.print_exc()
         known = isinstance(error, PrimusError)
         code = error.exit_code if isinstance(error, PrimusError) else 1
-        cause = str(error) if known else f"{type(error).__name__}: {error}"
+        cause = redact(str(error) if known else f"{type(error).__name__}: {error}", private)
         reason = "refused" if known else "memory" if _out_of_memory(error) else "crashed"
         _flush()
         append_event(plan.output, "rank_ended", rank=rank, exit_code=code, cause=cause, reason=reason)

@@ -17,7 +17,7 @@ def check_interfaces(env: Mapping[str, str]) -> Iterator[Check]:
     yield judged("interfaces", ", ".join(names), remedy, fail=bool(wrong))
 
 
-def check_rdma(devices: Path, env: Mapping[str, str], needed: bool) -> Iterator[Check]:
+def check_rdma(devices: Path, verbs: Path, env: Mapping[str, str], needed: bool) -> Iterator[Check]:
     ports = sorted(devices.glob("*/ports/*"))
     active = [port for port in ports if (port / "state").read_text().split()[-1] == "ACTIVE"]
     rates = sorted({(port / "rate").read_text().partition(" (")[0].strip() for port in active})
@@ -27,6 +27,10 @@ def check_rdma(devices: Path, env: Mapping[str, str], needed: bool) -> Iterator[
     chosen = ",".join(each.partition(":")[0] for each in env.get("NCCL_IB_HCA", "").split(","))
     if needed and chosen and not _selected(chosen, [port.parts[-3] for port in active]):
         yield Check("rdma", "fail", found, f"NCCL_IB_HCA={env['NCCL_IB_HCA']} names no active port.")
+        return
+    if needed and active and not any(verbs.glob("uverbs*")):
+        # /sys shows the host's cards in every container, and NCCL would fall back to TCP in silence.
+        yield Check("rdma", "fail", found, f"{verbs} has no device for them. Pass it into the container.")
         return
     remedy = (
         "Nodes will talk over TCP, which is far slower. Check the links, and /dev/infiniband in a container."

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import asdict, replace
 from importlib import metadata
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 from primus_core.backend.plan import Machine
@@ -67,7 +68,9 @@ def _own_checks(
     yield from check_host(machine.gpus, place.launchers)
     env = os.environ | worker_environment(experiment, machine, 1, {})
     yield from network.check_interfaces(env)
-    yield from network.check_rdma(RDMA_DEVICES, env, needed=place.launchers > 1 and machine.gpus > 0)
+    yield from network.check_rdma(
+        RDMA_DEVICES, Path("/dev/infiniband"), env, needed=place.launchers > 1 and machine.gpus > 0
+    )
     if place.launchers > 1:
         yield network.check_route(place)
 

@@ -12,6 +12,8 @@ from typing import Any
 
 from primus_core.backend.plan import Machine
 from primus_core.config.experiment import Experiment
+from primus_core.config.secrets import redact, withheld
+from primus_core.config.writer import masked_env
 from primus_core.errors import ConfigError, PrimusError
 from primus_core.launch.environment import worker_environment
 from primus_core.launch.local import die_with_parent
@@ -50,7 +52,7 @@ def measure(
         ranks = range(place.index * each, (place.index + 1) * each)
         processes = {rank: _start(scratch, rank, env) for rank in ranks}
         try:
-            _wait(processes, scratch)
+            _wait(processes, scratch, withheld(masked_env(experiment, experiment.env), env))
         finally:
             for process in processes.values():
                 process.kill()
@@ -67,11 +69,11 @@ def _start(scratch: Path, rank: int, env: dict[str, str]) -> subprocess.Popen[by
         )
 
 
-def _wait(processes: dict[int, subprocess.Popen[bytes]], scratch: Path) -> None:
+def _wait(processes: dict[int, subprocess.Popen[bytes]], scratch: Path, private: dict[str, str]) -> None:
     while {process.poll() for process in processes.values()} != {0}:
         for rank, process in processes.items():
             if process.returncode:
                 lines = (scratch / f"{rank}.log").read_text(errors="replace").strip().splitlines()
-                cause = lines[-1] if lines else f"exit code {process.returncode}"
+                cause = redact(lines[-1], private) if lines else f"exit code {process.returncode}"
                 raise PrimusError(f"the probe of rank {rank} failed: {cause}")
         time.sleep(0.05)

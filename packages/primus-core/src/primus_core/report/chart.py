@@ -1,7 +1,9 @@
 """A line chart as SVG."""
 
+import itertools
 import json
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from html import escape
 
@@ -23,7 +25,7 @@ class Line:
 
 def chart(title: str, lines: list[Line], *, from_zero: bool) -> str:
     """Nothing, when no run has such values."""
-    lines = [Line(line.run, thinned(line.points), line.dots) for line in lines if line.points]
+    lines = [line for line in lines if line.points]
     if not lines:
         return ""
     values = [value for line in lines for _, value in line.points]
@@ -65,14 +67,15 @@ def run_style(run: int) -> str:
     return f'data-run="{run}" style="color:var(--c{run % 10})" class="{"dashed" if run >= 10 else ""}"'
 
 
-def thinned(points: Points) -> Points:
-    """Each stretch keeps its lowest and highest point, so that no spike is lost."""
-    if len(points) <= _MOST_POINTS:
-        return points
-    size = math.ceil(2 * len(points) / _MOST_POINTS)
-    stretches = (points[start : start + size] for start in range(0, len(points), size))
-    kept = {pick(each, key=lambda point: point[1]) for each in stretches for pick in (min, max)}
-    return sorted(kept | {points[0], points[-1]})
+def thinned(points: Iterable[tuple[int, float]], count: int) -> Points:
+    """Of at most `count` points. Each stretch keeps its lowest and highest, so that no spike is lost."""
+    if count <= _MOST_POINTS:
+        return list(points)
+    kept, ends = set(), list[tuple[int, float]]()
+    for stretch in itertools.batched(points, math.ceil(2 * count / _MOST_POINTS)):
+        kept |= {pick(stretch, key=lambda point: point[1]) for pick in (min, max)}
+        ends = [ends[0] if ends else stretch[0], stretch[-1]]
+    return sorted(kept.union(ends))
 
 
 def _ticks(low: float, high: float) -> list[float]:

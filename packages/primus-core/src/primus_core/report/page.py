@@ -10,8 +10,8 @@ from importlib import resources
 from typing import Any
 
 from primus_core.config.keys import flatten
-from primus_core.report.chart import Line, Points, chart, run_style
-from primus_core.report.history import History
+from primus_core.report.chart import Line, Points, chart, run_style, thinned
+from primus_core.report.history import History, Steps
 from primus_core.run.events import Event
 from primus_core.terminal import duration
 
@@ -82,7 +82,7 @@ def _charts(runs: Runs) -> str:
     def lines(field: str, scale: float = 1) -> list[Line]:
         return [Line(index, _points(run.steps, field, scale)) for index, run in histories]
 
-    held_out = [Line(index, _points(run.evals, "loss", 1), dots=True) for index, run in histories]
+    held_out = [Line(index, _held_out(run.evals), dots=True) for index, run in histories]
     loss = "Loss (dots: held out)" if any(line.points for line in held_out) else "Loss"
     return chart(loss, lines("loss") + held_out, from_zero=False) + "".join(
         chart(title, lines(field, scale), from_zero=True)
@@ -141,11 +141,17 @@ def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     return f'<div class="wide"><table><tr>{head}</tr>{body}</table></div>'
 
 
-def _points(events: list[Event], field: str, scale: float) -> Points:
-    return [(each["step"], each[field] * scale) for each in events if each.get(field) is not None]
+def _points(steps: Steps, field: str, scale: float) -> Points:
+    return [(step, value * scale) for step, value in thinned(steps.curve(field), len(steps))]
 
 
-def _loss(events: list[Event]) -> str:
+def _held_out(evals: list[Event]) -> Points:
+    return thinned(
+        ((each["step"], each["loss"]) for each in evals if each.get("loss") is not None), len(evals)
+    )
+
+
+def _loss(events: Steps | list[Event]) -> str:
     return "" if not events else "not finite" if events[-1]["loss"] is None else f"{events[-1]['loss']:.4f}"
 
 

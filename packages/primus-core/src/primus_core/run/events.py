@@ -5,6 +5,7 @@ import json
 import math
 import os
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -31,17 +32,22 @@ def append_event(folder: Path, kind: str, **fields: Any) -> None:
 
 def read_events(run: str | os.PathLike[str]) -> list[Event]:
     """Every event in a run folder, oldest first. Lines that a crash tore are left out."""
+    return list(iter_events(run))
+
+
+def iter_events(run: str | os.PathLike[str]) -> Iterator[Event]:
     if not Path(run, FILE).is_file():
         raise ConfigError(f"{shown(Path(run))} is not a run folder: it has no {FILE}")
-    return EventFollower(Path(run), from_start=True).poll()
+    with Path(run, FILE).open("rb") as stream:
+        yield from (event for line in stream if line.endswith(b"\n") and (event := _parse(line)))
 
 
 class EventFollower:
     """Reads events as they are written."""
 
-    def __init__(self, folder: Path, *, from_start: bool = False) -> None:
+    def __init__(self, folder: Path) -> None:
         self._path = folder / FILE
-        self._offset = self._path.stat().st_size if self._path.exists() and not from_start else 0
+        self._offset = self._path.stat().st_size if self._path.exists() else 0
 
     def poll(self) -> list[Event]:
         if not self._path.exists():

@@ -4,12 +4,13 @@ import itertools
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 from primus_core.config.experiment import Experiment
-from primus_core.config.writer import to_yaml
+from primus_core.config.writer import store, to_yaml
 from primus_core.errors import ConfigError
-from primus_core.files import shown, write_whole
+from primus_core.files import shown
 from primus_core.run.events import FILE as EVENTS
 
 
@@ -46,7 +47,7 @@ def holding(folder: Path) -> Iterator[None]:
 
 def record_experiment(folder: Path, experiment: Experiment) -> None:
     (folder / EVENTS).touch()
-    write_whole(folder / "experiment.yaml", to_yaml(experiment.model_copy(update={"output": str(folder)})))
+    store(folder / "experiment.yaml", partial(to_yaml, experiment.model_copy(update={"output": str(folder)})))
 
 
 def rank_log(folder: Path, rank: int) -> Path:

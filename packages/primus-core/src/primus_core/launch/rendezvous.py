@@ -1,29 +1,63 @@
 """How the launchers of several nodes find each other in the run folder that they share.
 
 The leader keeps rewriting a call until all have answered. A call that changes cannot be one that a dead
-job left behind, and telling so needs no agreement between the nodes' clocks.
+job left behind, and telling so needs no agreement between the nodes' clocks. In the same way, a node that
+is still downloading or tokenizing keeps rewriting a heartbeat, and the others wait for as long as it does.
 """
 
 import itertools
 import platform
+import threading
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from primus_core.backend.plan import Plan
+from primus_core.config.experiment import Experiment
 from primus_core.config.keys import flatten
 from primus_core.errors import ConfigError, PrimusError
 from primus_core.files import shown, write_whole
-from primus_core.launch.place import Place
+from primus_core.launch.place import Place, find_place
 from primus_core.run.events import Event, EventFollower, append_event
 
 _POLL_SECONDS = 0.25
 _SHARED = "Every node must run the same command, with `output` on a file system that they all see."
+_PREPARED = threading.Event()
 
 
 def plan_file(folder: Path) -> Path:
     return folder / "logs" / "plan.json"
+
+
+@contextmanager
+def heartbeat(experiment: Experiment) -> Iterator[None]:
+    """Show the other launchers that this one is making progress, until it reaches the rendezvous."""
+    place = find_place(experiment)
+    if place.launchers == 1 or not experiment.output:
+        yield
+        return
+    _PREPARED.clear()
+    file, seconds = _heartbeat_file(Path(experiment.output), place.index), experiment.launch.join_timeout / 4
+    thread = threading.Thread(target=_beat, args=(file, min(seconds, 10)), daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        _PREPARED.set()
+        thread.join()
+
+
+def _beat(file: Path, seconds: float) -> None:
+    """Progress is processor time, of which even a slow download uses some and a stalled one none."""
+    before = 0.0
+    while not _PREPARED.wait(seconds):
+        used = time.process_time() - time.thread_time()
+        if used > before + seconds / 1000:
+            write_whole(file, repr(used))
+        before = used
+    file.unlink(missing_ok=True)
 
 
 def gather(folder: Path, place: Place, timeout: int) -> None:
@@ -31,8 +65,9 @@ def gather(folder: Path, place: Place, timeout: int) -> None:
     events, call, missing = EventFollower(folder), uuid.uuid4().hex, set(range(1, place.launchers))
     if not missing:
         return
+    _PREPARED.set()
     try:
-        for beat in _polls(timeout):
+        for beat in _polls(timeout, lambda: (_heartbeat_file(folder, index) for index in missing)):
             write_whole(_call_file(folder), f"{call} {beat}")
             for event in events.poll():
                 if event["kind"] == "launcher_joined" and event["call"] == call:
@@ -51,10 +86,10 @@ def gather(folder: Path, place: Place, timeout: int) -> None:
 def join(own: Plan, place: Place, timeout: int) -> tuple[Plan, EventFollower]:
     """Answer the leader's call. Returns its plan, and the events from before any rank starts."""
     folder = own.output
-    first = _read_call(folder)
-    if not (
-        call := next((now for _ in _polls(timeout) if (now := _read_call(folder)) not in ("", first)), "")
-    ):
+    _PREPARED.set()
+    first = _read(_call_file(folder))
+    calls = (_read(_call_file(folder)) for _ in _polls(timeout, lambda: [_heartbeat_file(folder, 0)]))
+    if not (call := next((now for now in calls if now not in ("", first)), "")):
         raise PrimusError(f"node 0 did not call within {timeout} s in {shown(folder)}. {_SHARED}")
     plan, events = Plan.model_validate_json(plan_file(folder).read_text()), EventFollower(folder)
     problem = _difference(own, plan, place)
@@ -65,9 +100,9 @@ def join(own: Plan, place: Place, timeout: int) -> tuple[Plan, EventFollower]:
     return plan, events
 
 
-def await_event(events: EventFollower, kind: str, timeout: int) -> list[Event]:
+def await_event(folder: Path, events: EventFollower, kind: str, timeout: int) -> list[Event]:
     """The events from the next one of this kind on."""
-    for _ in _polls(timeout):
+    for _ in _polls(timeout, lambda: [_call_file(folder)]):  # the leader may be waiting for a third node
         if found := list(itertools.dropwhile(lambda event: event["kind"] != kind, events.poll())):
             return found
     raise PrimusError(f"node 0 has not answered for {timeout} s. Its own output says why.")
@@ -93,18 +128,26 @@ def _named(indices: set[int], place: Place) -> str:
     return f"{what}{'s' * (len(indices) > 1)} {', '.join(map(str, sorted(indices)))}"
 
 
-def _polls(timeout: int) -> Iterator[int]:
-    for beat in range(int(timeout / _POLL_SECONDS)):
-        yield beat
+def _polls(timeout: int, signs_of_progress: Callable[[], Iterable[Path]]) -> Iterator[int]:
+    """Ends when none of these files has changed for `timeout` seconds."""
+    count, quiet, seen = itertools.count(), 0.0, list[str]()
+    while quiet < timeout:
+        yield next(count)
         time.sleep(_POLL_SECONDS)
+        before, seen = seen, [_read(path) for path in signs_of_progress()]
+        quiet = quiet + _POLL_SECONDS if seen == before else 0
+
+
+def _heartbeat_file(folder: Path, launcher: int) -> Path:
+    return folder / "logs" / f".heartbeat-{launcher}"
 
 
 def _call_file(folder: Path) -> Path:
     return folder / "logs" / ".call"
 
 
-def _read_call(folder: Path) -> str:
+def _read(path: Path) -> str:
     try:
-        return _call_file(folder).read_text()
+        return path.read_text()
     except OSError:  # not there yet, or on NFS replaced under our hands
         return ""
