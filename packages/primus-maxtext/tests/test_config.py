@@ -88,6 +88,39 @@ def test_cudnn_attention_is_chosen_only_where_it_applies(plan, settings, machine
     assert plan(settings, machine).native["attention"] == attention
 
 
+@pytest.mark.parametrize(
+    ("version", "library", "settings", "attention"),
+    [
+        ("2.8.0", "jax", "", "cudnn_flash_te"),
+        ("2.8.0", "torch", "", "dot_product"),
+        ("2.12.0", "jax", "", "dot_product"),
+        ("2.8.0", "jax", "train.precision=fp32", "dot_product"),
+        ("2.8.0", "jax", "train.task=sft data.files=chats.jsonl", "dot_product"),
+    ],
+)
+def test_amd_fuses_attention_where_installed(
+    plan, workdir, monkeypatch, version, library, settings, attention
+):
+    (info := workdir / f"transformer_engine-{version}.dist-info").mkdir()
+    (info / "METADATA").write_text(f"Name: transformer_engine\nVersion: {version}\n")
+    (info / "RECORD").write_text(f"transformer_engine_{library}.abi3.so,,\n")
+    (workdir / f"transformer_engine_{library}.abi3.so").touch()
+    monkeypatch.syspath_prepend(workdir)
+    assert plan(settings, MI300).native["attention"] == attention
+
+
+def test_fp8_takes_the_formats_that_the_card_has(plan):
+    mi355 = Machine("gpu", "amd", "AMD MI355X", gpus=8)
+    recipes = [plan("train.precision=fp8", card).native["quantization"] for card in (MI300, mi355, H100)]
+    assert recipes == ["nanoo_fp8", "fp8_full", "fp8_full"]
+    for card, recipe in ((MI300, "fp8_full"), (H100, "nanoo_fp8")):
+        with pytest.raises(ConfigError, match="lacks this recipe's FP8 formats"):
+            plan(f"train.precision=fp8 quantization={recipe}", card)
+    with pytest.raises(ConfigError, match=r"Set train\.micro_batch_size to 2, or use bf16"):
+        plan("train.precision=fp8 train.micro_batch_size=1", MI300)
+    assert plan("train.precision=fp8 train.micro_batch_size=2", MI300).native["quantization"] == "nanoo_fp8"
+
+
 def test_the_environment_names_the_platform_and_keeps_the_users_flags(plan, monkeypatch):
     assert plan().forced_env["XLA_FLAGS"], "MaxText dumps its programs when this is empty"
     monkeypatch.setenv("XLA_FLAGS", "--mine")

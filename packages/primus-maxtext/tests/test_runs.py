@@ -85,6 +85,13 @@ def test_maxtexts_own_refusals_are_reported_as_mistakes(train, monkeypatch):
             id="fp8-delayed",
             marks=pytest.mark.slow,
         ),
+        pytest.param(
+            "train.precision=fp8 quantization=nanoo_fp8 train.micro_batch_size=8",
+            0.01,
+            0.15,
+            id="fp8-fnuz",
+            marks=pytest.mark.slow,
+        ),
         pytest.param("train.precision=bf16 quantization=int8", 0.003, 0.1, id="int8", marks=pytest.mark.slow),
     ],
 )

@@ -1,5 +1,6 @@
 """The choice of attention kernel and of what to recompute."""
 
+from importlib.metadata import distributions
 from typing import Any
 
 from primus_core.backend import Experiment, Machine, Request
@@ -29,23 +30,50 @@ def attention(experiment: Experiment, machine: Machine, precision: str) -> tuple
     # On a GPU, MaxText's own pick would leave out Llama 4's chunks.
     if experiment.train.kernels == "stock" and not experiment.model.window:
         return "autoselected", "train.kernels is stock"
+    if machine.vendor == "amd":
+        why = _why_no_transformer_engine(experiment, precision)
+        return (
+            ("dot_product", why) if why else ("cudnn_flash_te", "Transformer Engine's fused attention fits")
+        )
     return ("dot_product", no_cudnn) if no_cudnn else ("cudnn_flash_jax", "cuDNN's fused attention fits")
 
 
+def _why_no_transformer_engine(experiment: Experiment, precision: str) -> str | None:
+    """On ROCm, MaxText's `cudnn_flash_te` runs Composable Kernel's attention."""
+    # From the installed files, because importing it takes seconds. Its JAX part is a library of its own.
+    versions = [
+        each.version
+        for each in distributions()
+        if each.name.replace("-", "_").startswith("transformer_engine")
+        and any(file.match("transformer_engine_jax*.so") for file in each.files or ())
+    ]
+    if not versions:
+        return "fused attention on an AMD GPU needs Transformer Engine's JAX extension"
+    if versions[0].startswith(("2.12.", "2.13.")):
+        return f"MaxText's fused attention does not work with Transformer Engine {versions[0]}"
+    if experiment.train.task != "pretrain":
+        return "MaxText gives Transformer Engine one length for each row, which would join packed samples"
+    return _why_not_fused(experiment, precision)
+
+
 def _why_no_cudnn(experiment: Experiment, machine: Machine, precision: str) -> str | None:
-    model, width = experiment.model, experiment.model.head_dim
     if machine.vendor != "nvidia":
         return "cuDNN attention needs an NVIDIA GPU"
+    return _why_not_fused(experiment, precision)
+
+
+def _why_not_fused(experiment: Experiment, precision: str) -> str | None:
+    model, width = experiment.model, experiment.model.head_dim
     if precision == "fp32":
-        return "cuDNN attention has no fp32"
+        return "fused attention has no fp32"
     if model.latent_attention or model.window:
-        return "MaxText's cuDNN attention takes only plain causal heads"
+        return "MaxText's fused attention takes only plain causal heads"
     if experiment.parallel.context > 1:
-        return "MaxText's cuDNN attention cannot split the context"
+        return "MaxText's fused attention cannot split the context"
     if width % 8 or width > 128:
-        return f"cuDNN attention needs a head_dim that is a multiple of 8 and at most 128, not {width}"
+        return f"fused attention needs a head_dim that is a multiple of 8 and at most 128, not {width}"
     if experiment.data.seq_length % 2:
-        return "cuDNN attention needs an even data.seq_length"
+        return "fused attention needs an even data.seq_length"
     return None
 
 

@@ -9,8 +9,10 @@ from primus_maxtext.config.refused import CALIBRATION
 _RECIPES = {
     "fp32": ("",),
     "bf16": ("", "int8"),
-    "fp8": ("fp8_full", "fp8"),
+    "fp8": ("fp8_full", "fp8", "nanoo_fp8"),
 }
+# gfx942 has only the FNUZ formats of FP8, and every other GPU only OCP's.
+_FNUZ_CARDS = ("MI300", "MI308", "MI325")
 _THROUGH_QWIX = ("fp8_full", "int8")
 
 
@@ -20,7 +22,9 @@ def precision(request: Request) -> dict[str, Any]:
         problem = f"{request.precision} is not supported on MaxText. Use bf16 or fp8."
         raise experiment.error(problem, "train.precision")
     allowed = _RECIPES[request.precision]
-    recipe = own.get("quantization", allowed[0])
+    card = request.machine.name
+    fnuz = request.precision == "fp8" and any(name in card for name in _FNUZ_CARDS)
+    recipe = own.get("quantization", "nanoo_fp8" if fnuz else allowed[0])
     if recipe not in allowed:
         fitting = [name for name, recipes in _RECIPES.items() if recipe in recipes]
         known = ", ".join(each for recipes in _RECIPES.values() for each in recipes if each)
@@ -30,11 +34,16 @@ def precision(request: Request) -> dict[str, Any]:
             else f"Primus supports these recipes: {known}",
             "maxtext.quantization",
         )
-    if recipe == "fp8" and request.layout.micro_batches > 1:
+    if request.machine.vendor and fnuz != (recipe == "nanoo_fp8"):
         raise experiment.error(
-            "this recipe's scales are not updated when gradients accumulate. "
-            "Use fp8_full, or one micro-batch a step.",
-            "maxtext.quantization",
+            f"the {card} lacks this recipe's FP8 formats. Leave this out.", "maxtext.quantization"
+        )
+    if recipe in ("fp8", "nanoo_fp8") and (count := request.layout.micro_batches) > 1:
+        whole = count * request.layout.micro_batch_size
+        raise experiment.error(
+            f"the scales of the recipe {recipe} are not updated when gradients accumulate. "
+            f"Set train.micro_batch_size to {whole}, or use {'bf16' if fnuz else 'fp8_full'}.",
+            *("maxtext.quantization", "train.precision"),
         )
     for key in CALIBRATION:
         if key in own and recipe != "fp8_full":

@@ -25,6 +25,7 @@ _SWITCHED_OFF = {
     "packing": False,
 }
 _DEFAULTS = {"jax_cache_dir": "", "log_config": False}
+_TIMEOUTS = ("jax_distributed_initialization_timeout", "async_checkpointing_timeout_secs")
 # As in MaxText's own scripts for GPUs. XLA would otherwise compile and time many kernels for every product.
 _GPU_FLAGS = ("--xla_gpu_enable_latency_hiding_scheduler=true", "--xla_gpu_enable_triton_gemm=false")
 # With YNNPACK on, XLA leaves products in bf16, and adds up those that the library declines in bf16 too.
@@ -48,11 +49,13 @@ def translate(request: Request) -> Translation:
         | kernels.recomputation(request)
         | {"attention": attention, "hardware": request.machine.device}
         | _folders(request)
+        | dict.fromkeys(_TIMEOUTS, experiment.launch.engine_timeout)
         | _SWITCHED_OFF
         | experiment.native
     )
     # JAX would otherwise keep a quarter of each GPU free.
     env = {"XLA_PYTHON_CLIENT_MEM_FRACTION": "0.9"} if request.machine.device == "gpu" else {}
+    env |= {"NVTE_FUSED_ATTN": "1"} if attention == "cudnn_flash_te" else {}  # off by default under JAX
     forced, notes = _forced_env(request)
     return Translation(native, start="host", env=env, forced_env=forced, notes=notes)
 

@@ -24,6 +24,7 @@ def save(path: Path, state: Any, config: Any) -> dict[str, str]:
     with checkpoint_context.build_context(
         ocdbt_target_data_file_size_bytes=config.checkpoint_storage_target_data_file_size_bytes,
         checkpoint_storage_concurrent_gb=config.checkpoint_storage_concurrent_gb,
+        async_checkpointing_timeout_secs=config.async_checkpointing_timeout_secs,
     ):
         orbax.save_checkpointables(
             path,

@@ -12,7 +12,7 @@ from primus_core.training import Run
 
 def start_jax(run: Run) -> None:
     plan, hosts = run.plan, int(os.environ["WORLD_SIZE"])
-    jax.config.update("jax_platforms", plan.env["JAX_PLATFORMS"])
+    jax.config.update("jax_platforms", os.environ["JAX_PLATFORMS"])
     # Also for the products that MaxText gives no precision of their own.
     jax.config.update("jax_default_matmul_precision", plan.native["matmul_precision"])
     if plan.machine.device == "gpu":
@@ -29,7 +29,8 @@ def start_jax(run: Run) -> None:
             process_id=run.rank,
             coordinator_bind_address=address if local else None,
             cluster_detection_method="deactivate",  # it would ask cloud metadata servers
-            initialization_timeout=plan.native.get("jax_distributed_initialization_timeout", 300),
+            initialization_timeout=plan.native["jax_distributed_initialization_timeout"],
+            shutdown_timeout_seconds=run.experiment.launch.engine_timeout,
         )
     try:
         found = jax.device_count()

@@ -110,6 +110,7 @@ def _defaults(request: Request) -> dict[str, Any]:
         # The observer checks the loss and the gradient norm, which needs no extra pass or sync.
         "check_for_nan_in_loss_and_grad": False,
         "rerun_mode": "disabled",
+        "distributed_timeout_minutes": experiment.launch.engine_timeout // 60,
         "enable_one_logger": False,
         "save_tokenizer_assets": False,
         # These need Apex or Transformer Engine, unless a patch stands in.

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 from functools import partial
 from typing import Any
 
@@ -59,7 +60,6 @@ def train(run: Run) -> None:
             **options,
         )
 
-    ranks = run.plan.layout.world_size
     with _explaining_checkpoint_failures():
         with _stopping_early():
             pretrain(
@@ -68,7 +68,7 @@ def train(run: Run) -> None:
                 ModelType.encoder_or_decoder,
                 forward_step,
                 model_provider=partial(build_stage, run, loss is fused_loss),
-                store=FileStore(str(run.rendezvous_file), ranks) if run.rendezvous_file else None,
+                store=_rendezvous_store(run),
                 callbacks=callbacks,
                 build_tokenizer=False,
                 next_train_iterator=next_batches,
@@ -76,6 +76,19 @@ def train(run: Run) -> None:
             )
         observer.finish_saves(wait=True)
     torch.distributed.destroy_process_group()
+
+
+def _rendezvous_store(run: Run) -> FileStore | None:
+    timeout = timedelta(minutes=run.plan.native["distributed_timeout_minutes"])
+    # A group that is given no time-out takes these, and not that of the world.
+    vars(torch.distributed.distributed_c10d).update(
+        default_pg_timeout=timeout, default_pg_nccl_timeout=timeout
+    )
+    if not run.rendezvous_file:
+        return None
+    store = FileStore(str(run.rendezvous_file), run.plan.layout.world_size)
+    store.set_timeout(timeout)
+    return store
 
 
 @contextmanager

@@ -28,9 +28,8 @@ def _defaults(request: Request) -> dict[str, Any]:
     return {
         "activation_checkpoint.selective_ac_option": "op",
         "compile.components": ["model", "loss"] if stock else ["model"],
-        # A save or the first evaluation can outlast TorchTitan's 100 seconds.
-        "comm.init_timeout_seconds": 600,
-        "comm.train_timeout_seconds": 600,
+        "comm.init_timeout_seconds": request.experiment.launch.engine_timeout,
+        "comm.train_timeout_seconds": request.experiment.launch.engine_timeout,
     }
 
 

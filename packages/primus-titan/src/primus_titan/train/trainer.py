@@ -73,12 +73,17 @@ class PrimusTrainer(Trainer):
         ranks = run.plan.layout.world_size
         # TorchTitan's own start-up knows only env://, whose store listens on every interface.
         store = FileStore(str(run.rendezvous_file), ranks) if run.rendezvous_file else None
+        timeout = timedelta(seconds=self.job_config.comm.init_timeout_seconds)
+        if store:
+            store.set_timeout(timeout)
+        # A device mesh gives its groups PyTorch's default, which is ten minutes for NCCL.
+        vars(dist.distributed_c10d).update(default_pg_timeout=timeout, default_pg_nccl_timeout=timeout)
         dist.init_process_group(
             "nccl" if gpu else "gloo",
             store=store,
             rank=run.rank,
             world_size=ranks,
-            timeout=timedelta(seconds=self.job_config.comm.init_timeout_seconds),
+            timeout=timeout,
         )
         return Dims(**asdict(super().init_distributed()))
 
