@@ -2,6 +2,7 @@
 
 import json
 import random
+import shlex
 from pathlib import Path
 
 import tokenizers
@@ -10,6 +11,8 @@ CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role + '\\n' }}{{ m.content }}<|im_end|>{{ '\\n' }}{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>{{ 'assistant\\n' }}{% endif %}"
 )
+SFT = "train.task=sft data.cache=cache data.held_out=0 eval.steps=0 model.vocab_size=400 data.seq_length=256"
+END = "<|endoftext|>"
 _WORDS = ["the", "sum", "of", "one", "two", "and", "is", "end"]
 
 
@@ -25,6 +28,20 @@ def chat(*turns):
 def write_records(path, records):
     Path(path).write_text("".join(json.dumps(record) + "\n" for record in records))
     return str(path)
+
+
+def show_samples(primus, records, overrides="", code=0):
+    """The samples of records or of a file as text, with what is trained in brackets. Or else the error."""
+    file = records if isinstance(records, str) else write_records("a.jsonl", records)
+    source = f"data.files={shlex.quote(file)}" if file else ""
+    result = primus(f"data show --json --samples 99 {SFT} {source} {overrides}")
+    assert result.code == code, result.err
+    if code:
+        return result.err
+    return [
+        "".join(f"[{run['text']}]" if run["trained"] else run["text"] for run in runs)
+        for runs in result.json()["samples"]
+    ]
 
 
 def write_tokenizer(folder, template=CHATML, special=("<|im_start|>", "<|im_end|>")):

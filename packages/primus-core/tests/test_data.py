@@ -117,7 +117,7 @@ def test_the_cache_goes_by_content(primus):
     [
         (b'{"text": "cut', "a.jsonl:3: expected one JSON object on each line"),
         (b'{"txet": "a"}', "a.jsonl:3: no field 'text' (found: txet)"),
-        (b'{"text": null}', "a.jsonl:3: 'text' should be text, and is null"),
+        (b'{"text": [1]}', "a.jsonl:3: 'text' should be text, and is [1]"),
         (b"[1]", "a.jsonl:3: expected one object on each line"),
         (b'{"text": "caf\xe9"}', "a.jsonl:3: this is not UTF-8"),
         (b'{"text": "\\ud83d"}', "a.jsonl:3: 'text' holds half of a surrogate pair"),
@@ -190,7 +190,8 @@ def test_held_out_tokens_are_never_trained_on_and_are_evaluated_once(workdir):
 def test_targets_follow_their_tokens_across_files(workdir):
     Path("a.txt").write_text("abc")
     Path("b.txt").write_text("defghi")
-    batch = batches("data.files=[a.txt,b.txt] data.eval_files=a.txt data.mask_eos=true").train([0])
+    Path("c.txt").write_text("held")
+    batch = batches("data.files=[a.txt,b.txt] data.eval_files=c.txt data.mask_eos=true").train([0])
     assert batch.tokens.tolist() == [[*b"abc", 256, *b"defg"]]
     assert batch.targets.tolist() == [[*b"bc", 256, *b"defgh"]]
     assert np.flatnonzero(~batch.loss_mask).tolist() == [3]

@@ -1,6 +1,7 @@
 """Conversations: their forms and files, which tokens are trained, and how they share rows."""
 
 import csv
+import functools
 import gzip
 import io
 import json
@@ -13,7 +14,7 @@ import numpy as np
 import pyarrow
 import pyarrow.parquet
 import pytest
-from harness.chats import CHATML, chat, write_records, write_tokenizer
+from harness.chats import CHATML, END, SFT, chat, show_samples, write_records, write_tokenizer
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -24,29 +25,13 @@ from primus_core.data.packing import pack
 from primus_core.data.prepare import prepared_batches
 from primus_core.data.sources import find_sources
 
-SFT = "train.task=sft data.cache=cache data.held_out=0 eval.steps=0 model.vocab_size=400 data.seq_length=256"
-END = "<|endoftext|>"
 PAIRS = [("Größe; 1,5?", 'Say "hi"\nthen 🙂'), ("2", "two")]
 PLAIN = [f"User:\n{asked}\nAssistant:\n[{answer}{END}]" for asked, answer in PAIRS]
 
 
 @pytest.fixture
 def show(primus):
-    """The samples as text, with what is trained in brackets."""
-
-    def run(records, overrides="", code=0):
-        file = records if isinstance(records, str) else write_records("a.jsonl", records)
-        source = f"data.files={shlex.quote(file)}" if file else ""
-        result = primus(f"data show --json --samples 9 {SFT} {source} {overrides}")
-        assert result.code == code, result.err
-        if code:
-            return result.err
-        return [
-            "".join(f"[{run['text']}]" if run["trained"] else run["text"] for run in runs)
-            for runs in result.json()["samples"]
-        ]
-
-    return run
+    return functools.partial(show_samples, primus)
 
 
 def experiment(records, overrides=""):
@@ -67,9 +52,11 @@ def test_the_targets_are_the_answer_and_its_end_of_turn_token(workdir):
 
 
 def test_masks_go_by_position_and_not_by_token(workdir):
-    # The end token stands in a question, between turns and in an answer, and 0 is also the padding.
-    batch = batches([chat(f"a{END}b", "\0", "c", f"d{END}e")]).train([0])
-    assert batch.targets[batch.loss_mask].tolist() == [0, 256, *b"d", 256, *b"e", 256]
+    # The end token ends an answer that is only context, and 0 is also the padding.
+    record = chat("a", "\0", "b", "c", "d", "e")
+    record["messages"][3]["weight"] = 0
+    batch = batches([record]).train([0])
+    assert batch.targets[batch.loss_mask].tolist() == [0, 256, *b"e", 256]
     assert batch.targets[~batch.loss_mask].tolist().count(256) == 1
 
 
@@ -118,11 +105,28 @@ TEMPLATES = {
         _each("<s>{{ m.role }}:{% generation %}{{ m.content }}</s>{% endgeneration %}") + PROMPT,
         TURNS,
     ),
-    "no generation prompt": (_each("<s>{{ m.role }}:{{ m.content }}</s>"), TURNS),
+    "no generation prompt": (
+        _each("<s>{{ m.role }}:{{ m.content }}</s>"),
+        ["<s>user:a</s>[<s>assistant:b</s>]<s>user:c</s>[<s>assistant:d</s>]"],
+    ),
+    "two tokens end a turn": (
+        _each("{{ m.role }}:{{ m.content }}<s></s>") + PROMPT.replace("<s>", ""),
+        ["user:a<s></s>assistant:[b<s></s>]user:c<s></s>assistant:[d<s></s>]"],
+    ),
+    "the last question has more than the others": (
+        _each("<s>{{ m.role }}:{{ m.content }}{{ '?' if loop.last and m.role == 'user' }}</s>") + PROMPT,
+        [
+            "<s>user:a?</s><s>assistant:[b</s>]",
+            "<s>user:a</s><s>assistant:b</s><s>user:c?</s><s>assistant:[d</s>]",
+        ],
+    ),
     "always a generation prompt": (_each("<s>{{ m.role }}:{{ m.content }}</s>") + "<s>assistant:", TURNS),
     "a prompt that opens a thought": (
         _each("<s>{{ m.role }}:{{ m.content }}</s>") + PROMPT.replace(":", ":<think>"),
-        TURNS,
+        [
+            "<s>user:a</s><s>assistant:<think>[\n</think>\n\nb</s>]",
+            "<s>user:a</s><s>assistant:b</s><s>user:c</s><s>assistant:<think>[\n</think>\n\nd</s>]",
+        ],
     ),
     "rewrites earlier turns": (
         _each("<s>{{ m.role }}:{{ '~' if loop.last and m.role != 'user' }}{{ m.content }}</s>") + PROMPT,
@@ -132,7 +136,7 @@ TEMPLATES = {
         ],
     ),
     "no end of turn": (
-        _each("{{ m.role }}:{{ m.content }};"),
+        _each("{{ m.role }}:{{ m.content }};") + PROMPT.replace("<s>", ""),
         [f"user:a;assistant:[b;]user:c;assistant:[d;{END}]"],
     ),
 }
@@ -206,7 +210,7 @@ def test_long_and_empty_records_are_cut_or_dropped_and_counted(primus):
         ({"messages": [{"role": "user"}]}, "message 1 needs `role` and `content`"),
         ({"messages": [{"role": "asistant", "content": "a"}]}, "message 1 has the role 'asistant'"),
         (chat([{"type": "image"}], "a"), "message 1 has a part that is not text"),
-        ({"prompt": "a", "completion": 4}, "'completion' should be text, and is 4"),
+        ({"prompt": "a", "completion": {"a": 4}}, "'completion' should be text, and is {'a': 4}"),
         ({"prompt": "a", "completion": "b"} | chat("a", "c"), "give different conversations"),
         (chat(*"ab" * 1001), "more than 2,000 messages"),
         ({"input_ids": [1, 2]}, "needs 'labels'"),

@@ -43,7 +43,7 @@ def check_decoded(text: str, path: Path, first_line: int = 1) -> None:
 
 
 @contextmanager
-def reading(path: Path) -> Iterator[IO[bytes]]:
+def reading(path: Path) -> Iterator[io.BufferedReader]:
     """An open file. A failure to read, decompress or decode it becomes a message."""
     try:
         with path.open("rb") as raw:

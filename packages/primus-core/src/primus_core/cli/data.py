@@ -14,7 +14,7 @@ from primus_core.data import prepare as tokenizing
 from primus_core.data.batch import Sample
 from primus_core.data.indexed import count_documents, read_tokens
 from primus_core.data.samples import StoredSamples, read_counts
-from primus_core.data.sources import find_sources
+from primus_core.data.sources import Sources, find_sources
 from primus_core.data.tokenizer import load_tokenizer
 from primus_core.errors import ConfigError
 from primus_core.files import shown
@@ -54,6 +54,8 @@ def prepare(arguments: Namespace) -> None:
         for each in found
     ]
     print_table(("source", "tokens", "documents", "status", "file"), rows, right=(1, 2))
+    for line in _account(sources)[0]:
+        print(line.translate(_ESCAPED))
 
 
 def show(arguments: Namespace) -> None:
@@ -65,25 +67,20 @@ def show(arguments: Namespace) -> None:
     sources = find_sources(experiment)
     batches = tokenizing.prepared_batches(sources, experiment)
     tokenizer = (sources.tokenizer or load_tokenizer(experiment.data.tokenizer)).backend()
-    report: dict[str, Any] = {"rows": batches.train_rows, "tokens": batches.train_tokens, "sources": []}
-    lines = []
+    lines, found = _account(sources)
+    report: dict[str, Any] = {"rows": batches.train_rows, "tokens": batches.train_tokens, "sources": found}
+    report["files"] = [
+        {
+            "entry": entry.name,
+            "taken": [shown(path) for path in entry.paths],
+            "passed_over": {shown(path): reason for path, reason in entry.passed_over.items()},
+        }
+        for entry in sources.entries
+    ]
     if sources.chat:
         stored = [StoredSamples(source.tokens.prefix) for source in sources.train]
         samples = (each[index] for each in stored for index in range(len(each.lengths)))
-        for source in sources.train + sources.eval:
-            counts, trained = (
-                read_counts(source.tokens.prefix),
-                StoredSamples(source.tokens.prefix).count_trained(),
-            )
-            report["sources"].append({"source": source.name, "trained_tokens": trained, **asdict(counts)})
-            lines.append(
-                f"{source.name}: {counts.total():,} records: {counts.kept:,} kept whole, {counts.truncated:,} "
-                f"truncated, {sum(counts.dropped.values()):,} dropped; {trained:,} trained tokens"
-            )
-            lines += [f"  {loss}" for loss in counts.losses()]
-        lines.append(
-            f"Chat template: {'plain, as the tokenizer has none' if sources.chat.is_plain else 'that of the tokenizer'}"
-        )
+        lines.append(f"Rendered with {sources.chat.name.rstrip(',')}.")
     else:
         rows = (batches.train([index]) for index in itertools.count())
         samples = (Sample(row.targets[0], row.loss_mask[0]) for row in rows)
@@ -109,10 +106,28 @@ def show(arguments: Namespace) -> None:
     filled = min(batches.train_tokens / batches.train_rows / length, 1)
     print(
         "---",
-        *lines,
+        *(line.translate(_ESCAPED) for line in lines),
         f"One pass is {batches.train_rows:,} rows of {length:,} tokens, {filled:.0%} full.",
         sep="\n",
     )
+
+
+def _account(sources: Sources) -> tuple[list[str], list[dict[str, Any]]]:
+    """What became of the files and their records, in lines and as data."""
+    lines, found = list(sources.notes), []
+    for source in [each for each in sources.train + sources.eval if each.texts]:
+        counts = read_counts(source.tokens.prefix)
+        found.append({"source": source.name, **asdict(counts)})
+        summary = f"{counts.total():,} documents"
+        if sources.chat:
+            trained = found[-1]["trained_tokens"] = StoredSamples(source.tokens.prefix).count_trained()
+            summary = (
+                f"{counts.total():,} records: {counts.kept:,} kept whole, {counts.truncated:,} truncated, "
+                f"{sum(counts.dropped.values()):,} dropped; {trained:,} trained tokens"
+            )
+        lines += [f"{source.name}: {summary}", *(f"  {loss}" for loss in counts.losses())]
+        lines += [f"  not read, as metadata: {', '.join(counts.metadata)}"] * bool(counts.metadata)
+    return lines, found
 
 
 def _runs(sample: Sample, tokenizer: Any) -> list[dict[str, Any]]:

@@ -1,31 +1,66 @@
 """The `data` section of an experiment file."""
 
-from typing import Annotated, Self
+import re
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from primus_core.config.section import Conflict, Fraction, Listed, Positive, Section, Size
+from primus_core.errors import suggest
+
+QUESTIONS = ("instruction", "prompt", "question")
+ANSWERS = ("output", "completion", "response", "answer")
+# The fields of a fine-tuning record, which `data.fields` can give to a file's columns.
+FIELDS = (
+    *("messages", "conversations", *QUESTIONS, "input", "context", "history", *ANSWERS, "answers"),
+    *("system", "reasoning", "tools", "documents", "chat_template_kwargs", "label"),
+    *("input_ids", "labels", "position_ids"),
+)
+_SFT_ONLY = ("packing", "fields", "chat_template", "template_options", "overlong")
 
 
-class WeightedFiles(Section):
+def _typed(value: Any) -> Any:
+    """A template's variables have no schema to type them, and to Jinja the text `false` is true."""
+    if isinstance(value, dict):
+        return {name: _typed(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_typed(item) for item in value]
+    if isinstance(value, str) and re.fullmatch(r"-?(0|[1-9]\d*)(\.\d+)?", value):
+        return float(value) if "." in value else int(value)
+    return {"true": True, "false": False}.get(value.lower(), value) if isinstance(value, str) else value
+
+
+def _without_nulls(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: item for name, item in value.items() if item is not None}
+    return {} if value is None else value
+
+
+Options = Annotated[dict[str, Any], BeforeValidator(_without_nulls)]
+
+
+class FilesEntry(Section):
     path: str
-    weight: Positive
+    weight: Positive | None = None
+    fields: Options | None = None
+    text_field: str | None = None
 
 
 class Data(Section):
     """What to train on. With neither `files` nor `mock`, half a megabyte of Python's own documentation."""
 
-    files: Annotated[tuple[str | WeightedFiles, ...], Listed] = ()
-    """Text, JSONL, JSON, CSV, Parquet or Megatron `.bin`/`.idx` files, as paths or globs.
-    Write each entry as `{path, weight}` to blend them in those proportions."""
+    files: Annotated[tuple[str | FilesEntry, ...], Listed] = ()
+    """Text, JSONL, JSON, CSV, Parquet, Arrow or Megatron `.bin`/`.idx` files, as paths, globs or folders.
+    Write each entry as `{path, weight}` to blend them in those proportions. An entry may also have its own
+    `fields` or `text_field`."""
     dataset: str | None = None
     """A Hugging Face dataset's id or folder, in place of `files`."""
     subset: str | None = None
     """The configuration of `dataset`. Default: its only or default one."""
     split: str = "train"
     """The split of `dataset` to train on."""
-    eval_files: Annotated[tuple[str, ...], Listed] = ()
-    """Files to evaluate on, in place of a held-out share of `files`."""
+    eval_files: Annotated[tuple[str | FilesEntry, ...], Listed] = ()
+    """Files to evaluate on, in place of a held-out share of `files`. They are left out of training."""
     held_out: Fraction = 0.01
     """The share at the end of each entry of `files` that is kept for evaluation."""
     mock: bool = False
@@ -34,6 +69,15 @@ class Data(Section):
     """`bytes`, or a Hugging Face folder or id. A preset or `model.from` sets it for your files."""
     text_field: str = "text"
     """The field or column that holds the text to pretrain on."""
+    fields: Options = Field(default_factory=dict)
+    """Under `train.task: sft`, the column that holds each field, such as `{prompt: problem, completion:
+    solution}`. `metadata` lists the columns, and the keys of messages, to leave out."""
+    chat_template: str | None = None
+    """A Jinja file to use in place of the tokenizer's chat template. The export carries it."""
+    template_options: Annotated[Options, BeforeValidator(_typed)] = Field(default_factory=dict)
+    """Variables of the chat template, such as `enable_thinking`. A record's `chat_template_kwargs` win."""
+    overlong: Literal["truncate", "drop"] = "truncate"
+    """Under `train.task: sft`, what becomes of a record that does not fit into `seq_length`."""
     seq_length: Size = 2048
     """Tokens in a row."""
     packing: bool = True
@@ -51,15 +95,45 @@ class Data(Section):
             raise Conflict("a dataset takes the place of data.files and data.mock", "dataset")
         if not self.dataset and (self.subset or self.split != "train"):
             raise Conflict("this applies only with data.dataset", "subset" if self.subset else "split")
-        if len({isinstance(entry, str) for entry in self.files}) > 1:
+        if len({entry.weight is None for entry in self.entries("files")}) > 1:
             raise Conflict("give a weight to every entry or to none", "files")
+        if any(entry.weight for entry in self.entries("eval_files")):
+            raise Conflict("files to evaluate on take no weight", "eval_files")
+        _check_fields(self.fields, None)
+        for key in ("files", "eval_files"):
+            for entry in self.entries(key):
+                _check_fields(entry.fields or {}, key)
         return self
+
+    def entries(self, key: str) -> list[FilesEntry]:
+        """Those of `files` or `eval_files`."""
+        return [FilesEntry(path=each) if isinstance(each, str) else each for each in getattr(self, key)]
 
     @property
     def weighted(self) -> bool:
-        return any(not isinstance(entry, str) for entry in self.files)
+        return any(entry.weight for entry in self.entries("files"))
 
     def check_task(self, task: str) -> None:
-        for name in ("text_field", "mask_eos") if task == "sft" else ("packing",):
-            if getattr(self, name) != Data.model_fields[name].default:
-                raise Conflict(f"this does not apply to train.task {task}", f"data.{name}")
+        for name in ("text_field", "mask_eos") if task == "sft" else _SFT_ONLY:
+            value, problem = getattr(self, name), f"does not apply to train.task {task}"
+            if value != Data.model_fields[name].get_default(call_default_factory=True):
+                inner = [f"data.{name}.{each}" for each in value] if isinstance(value, dict) else []
+                raise Conflict(f"this {problem}", f"data.{name}", *inner)
+            for key in ("files", "eval_files"):
+                if any(getattr(entry, name, None) for entry in self.entries(key)):
+                    raise Conflict(f"an entry's {name} {problem}", f"data.{key}")
+
+
+def _check_fields(fields: dict[str, Any], entries: str | None) -> None:
+    for name, column in fields.items():
+        place = entries or f"fields.{name}"
+        if name not in (*FIELDS, "metadata"):
+            hint = (
+                f" Write Primus's name first: `{column}: {name}`."
+                if column in FIELDS
+                else suggest(name, (*FIELDS, "metadata")) or f" It has: {', '.join(FIELDS)}."
+            )
+            raise Conflict(f"a record has no field {name!r}.{hint}", place)
+        columns = column if name == "metadata" and isinstance(column, list) else [column]
+        if not all(isinstance(each, str) for each in columns):
+            raise Conflict(f"expected the name of a column for {name}, got {column!r}", place)

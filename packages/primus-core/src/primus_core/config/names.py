@@ -61,7 +61,11 @@ class Names:
             return self._native(key, setting)  # such as Megatron's `--optimizer muon`
         if key in keys.sections() or key == "env" or (not rest and key in backend_names()):
             return self._section(key, setting)
-        if key in keys.fields() or head == "env":
+        if (
+            key in keys.fields()
+            or head == "env"
+            or key.startswith(("data.fields.", "data.template_options."))
+        ):
             return key, setting
         if head == self.name and self.backend:
             return self._native(rest, setting)

@@ -1,129 +1,149 @@
-"""From a fine-tuning record to its tokens, each marked as trained or not."""
+"""A tokenizer together with its chat templates: from a conversation to samples."""
 
 import hashlib
 import json
+from pathlib import Path
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
 from primus_core.config.data import Data
-from primus_core.data.batch import Sample
-from primus_core.data.conversations import FORMS, listed, read_conversation
+from primus_core.data.columns import REASONING, Columns, strings_in
+from primus_core.data.conversations import Conversation
+from primus_core.data.encoding import Encoder
+from primus_core.data.omissions import OWN_KEYS, shape_of, skeleton
 from primus_core.data.records import Record, text_in
-from primus_core.data.template import PLAIN, Rendered, Template, TemplateError
-from primus_core.data.tokenizer import Tokenizer
-from primus_core.errors import ConfigError
-from primus_core.files import decode_stream, shown
-from primus_core.model.hub import fetch, fetch_json
+from primus_core.data.template import PLAIN, Template, TemplateError
+from primus_core.data.tokenizer import Tokenizer, named_tokens, read_templates
+from primus_core.data.turns import CLOSE, OPEN, Omitted, Rendered, render_turns
+from primus_core.errors import ConfigError, suggest
+from primus_core.files import read_text, shown
 
-ALL_FORMS = (*FORMS, ("input_ids", "labels"))
-_IGNORED = -100
+_SHAPES = 4096  # remembered as checked
 
 
 class Chat:
-    """A tokenizer together with its chat template."""
-
-    def __init__(self, source: str, tokenizer: Tokenizer) -> None:
+    def __init__(
+        self,
+        source: str,
+        tokenizer: Tokenizer,
+        file: str | None = None,
+        options: dict[str, Any] | None = None,
+    ) -> None:
+        """`file` takes the place of the templates that the tokenizer in `source` has."""
         self.tokenizer = tokenizer.backend()
-        names = {"eos_token": self.tokenizer.id_to_token(tokenizer.eos)}
+        own = (
+            {"default": read_text(Path(file))}
+            if file
+            else {}
+            if source == "bytes"
+            else read_templates(source)
+        )
+        self.is_plain = not own
+        self.name = (
+            f"the chat template {'in' if file else 'of'} {shown(file or source)}"
+            if own
+            else "the plain chat template, for a tokenizer that has none,"
+        )
+        if own and "default" not in own:
+            raise ConfigError(
+                f"{shown(source)} has several chat templates, and none is named `default`. "
+                "Save one as a file, and name it in data.chat_template."
+            )
+        own = own or {"default": "{{ bos_token }}" * bool(tokenizer.bos) + PLAIN}
+        variables: dict[str, Any] = {"eos_token": self.tokenizer.id_to_token(tokenizer.eos)}
         if tokenizer.bos:
-            names["bos_token"] = self.tokenizer.id_to_token(tokenizer.bos[0])
-        own, named = (None, {}) if source == "bytes" else _read_template(source)
-        self.is_plain = own is None
+            variables["bos_token"] = self.tokenizer.id_to_token(tokenizer.bos[0])
+        variables |= {} if source == "bytes" else named_tokens(source)
         added = self.tokenizer.get_added_tokens_decoder().values()
+        special = {variables["eos_token"], *(token.content for token in added if token.special)}
+        variables |= options or {}
         try:
-            self.template = Template(
-                own or "{{ bos_token }}" * bool(tokenizer.bos) + PLAIN,
-                names | named,
-                [names["eos_token"], *(token.content for token in added if token.special)],
+            self.template = Template(own["default"], variables, list(special))
+            self._for_tools = (
+                Template(own["tool_use"], variables, list(special)) if "tool_use" in own else None
             )
         except TemplateError as error:
-            raise ConfigError(f"the chat template of {shown(source)} cannot be used: {error}") from error
-        end = self.template.end_of_turn
-        self.stop_ids: list[int] = [self.tokenizer.token_to_id(end) if end else tokenizer.eos]
-        """The tokens that end a turn."""
-        described = [tokenizer.fingerprint, self.template.source, self.template.names]
-        self.fingerprint = hashlib.sha256(json.dumps(described).encode()).hexdigest()
+            raise ConfigError(f"{self.name} cannot be used: {error}") from error
+        if problem := self._unread(options or {}):
+            raise ConfigError(f"data.template_options: {problem}")
+        # Some tokenizers do not call the tokens that open a turn special.
+        frame = self.template.frame()
+        framing = {token.content for token in added if token.content.strip() and token.content in frame}
+        self._encoder = Encoder(self.tokenizer, special | (framing - {OPEN, CLOSE}))
+        self.encode = self._encoder.encode
+        self._checked: set[Any] = set()
+        ends = [
+            self.template.end_of_turn or variables["eos_token"],
+            (self._for_tools or self.template).end_of_call(),
+        ]
+        self.stop_ids: list[int] = [self.tokenizer.token_to_id(end) for end in dict.fromkeys(ends) if end]
+        """The tokens that end a turn: an answer first, then a tool call if that differs."""
+        described = [tokenizer.fingerprint, own, variables]
+        self.fingerprint = hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()
 
-    def render(self, record: Record) -> list[Rendered]:
+    def render(self, record: Record, conversation: Conversation, columns: Columns) -> list[Rendered]:
+        """Refuses a conversation of which any part would be neither trained nor context."""
+        if conversation.options and (problem := self._unread(conversation.options)):
+            leave_out = [name for name in ("chat_template_kwargs", *conversation.options) if record.has(name)]
+            raise record.error(f"{problem} Or {columns.how_to_leave_out(leave_out)}.")
+        conversation, escaped = self._escaped(record, conversation)
+        template = self._for_tools if conversation.tools and self._for_tools else self.template
         try:
-            rendered = list(self.template.render(read_conversation(record)))
+            rendered = render_turns(template, conversation)
+            if (shape := shape_of(conversation)) not in self._checked:
+                render_turns(template, skeleton(conversation))
+                self._checked = {shape} if len(self._checked) == _SHAPES else self._checked
+                self._checked.add(shape)
+                keys = {key for each in conversation.messages for key in each} - OWN_KEYS
+                columns.metadata.update(f"{key} (of messages)" for key in keys if key not in template.source)
+        except Omitted as omitted:
+            raise record.error(self._explain(omitted, record, conversation, columns)) from omitted
         except TemplateError as error:
-            raise record.error(f"the chat template refuses this conversation: {error}") from error
-        for each in rendered:
-            text_in(record, "the conversation", each.text)
-        return rendered
+            raise record.error(
+                f"the chat template refuses this conversation: {str(error).rstrip('.')}. "
+                "Change the record, or name another template in data.chat_template."
+            ) from error
+        return [each._replace(escaped=True) for each in rendered] if escaped else rendered
 
-    def encode(self, rendered: list[Rendered]) -> list[Sample]:
-        """Each text is tokenized whole, as at inference. A token is trained when it reaches into a turn."""
-        encodings = self.tokenizer.encode_batch([each.text for each in rendered], add_special_tokens=False)
-        samples = []
-        for encoding, (_, spans) in zip(encodings, rendered, strict=True):
-            starts, ends = np.array(encoding.offsets, np.int64).reshape(-1, 2).T
-            trained = np.zeros(len(starts), np.bool_)
-            for start, end in spans:
-                trained |= (ends > start) & (starts < end)
-            samples.append(Sample(np.array(encoding.ids, np.int64), trained))
-        return samples
+    def _unread(self, options: dict[str, Any]) -> str | None:
+        known = self.template.options | (self._for_tools.options if self._for_tools else set())
+        if unread := sorted(options.keys() - known):
+            return (
+                f"{self.name} has no variable {unread[0]!r}.{suggest(unread[0], known)} "
+                "Remove the option, or name a template that reads it in data.chat_template."
+            )
+        return None
+
+    def _escaped(self, record: Record, conversation: Conversation) -> tuple[Conversation, bool]:
+        """A message that spells a special token must not be able to end or forge a turn."""
+        messages, tools, documents, options = conversation
+        if tools or documents or options or any(len(each) > 2 for each in messages):
+            text = "\n".join(strings_in([messages, tools, documents, options], keys=True))
+        else:
+            text = "\n".join(each["content"] for each in messages)
+        if not self._encoder.reserved.search(text_in(record, "the conversation", text)):
+            return conversation, False
+        escape = self._encoder.escape
+        safe = [escape(each, (OPEN, CLOSE) if each["role"] == "assistant" else ()) for each in messages]
+        escaped = Conversation(safe, escape(tools), escape(documents), options)
+        return escaped, escaped != conversation
+
+    def _explain(self, omitted: Omitted, record: Record, conversation: Conversation, columns: Columns) -> str:
+        key, what = omitted.key, repr(omitted.key)
+        if key == "reasoning_content":  # by the name that the file has for it
+            spelled = repr(record.fields)
+            key = next((name for name in REASONING if f"{name}':" in spelled or f'{name}":' in spelled), key)
+        if omitted.number:
+            role = conversation.messages[omitted.number - 1]["role"]
+            what = f"{key!r} of message {omitted.number} ({role})"
+        if omitted.switched_off:
+            return (
+                f"{what} has reasoning, and {self.name} gives a prompt that rules reasoning out. Switch it on in "
+                "data.template_options or the record's chat_template_kwargs, such as {enable_thinking: true}, "
+                "or name another template in data.chat_template."
+            )
+        other = f", or {columns.how_to_leave_out([key])}" if key not in ("content", "tool_calls") else ""
+        return f"{self.name} leaves out {what}. Name a template that writes it in data.chat_template{other}."
 
 
 def load_chat(data: Data, tokenizer: Tokenizer) -> Chat:
-    return Chat(data.tokenizer, tokenizer)
-
-
-def pretokenized(record: Record, vocab_size: int, *, three_axes: bool) -> Sample:
-    """`input_ids` with transformers' unshifted `labels`, and perhaps `position_ids`."""
-    if "labels" not in record.fields:
-        raise record.error(
-            f"'input_ids' needs 'labels' beside it: the same ids, or {_IGNORED} where not trained"
-        )
-    tokens, labels = _integers(record, "input_ids"), _integers(record, "labels")
-    if tokens.ndim != 1 or labels.shape != tokens.shape:
-        raise record.error("'input_ids' and 'labels' should be flat lists of one length")
-    if (bad := tokens[(tokens < 0) | (tokens >= vocab_size)]).size:
-        raise record.error(f"'input_ids' holds {bad[0]}, and model.vocab_size is {vocab_size}")
-    if ((labels != tokens) & (labels != _IGNORED)).any():
-        raise record.error(f"each label should be its own token's id or {_IGNORED}. Do not shift them.")
-    if record.fields.get("position_ids") is None:
-        return Sample(tokens, labels != _IGNORED)
-    positions = _integers(record, "position_ids")
-    if np.array_equal(positions, np.arange(len(tokens))):
-        return Sample(tokens, labels != _IGNORED)
-    if not three_axes:
-        raise record.error(
-            "'position_ids' can differ from 0, 1, 2... only for a model with model.rope_sections"
-        )
-    if positions.shape != (3, len(tokens)) or ((positions < 0) | (positions >= 2**31)).any():
-        raise record.error(f"'position_ids' should be three lists of {len(tokens)} positions, none below 0")
-    return Sample(tokens, labels != _IGNORED, positions)
-
-
-def _integers(record: Record, field: str) -> NDArray[np.int64]:
-    try:
-        values = np.array(listed(record, field))
-    except ValueError:
-        raise record.error(f"{field!r} holds lists of different lengths") from None
-    if values.size and values.dtype.kind != "i":
-        raise record.error(f"{field!r} should hold whole numbers")
-    return values.astype(np.int64)
-
-
-def _read_template(source: str) -> tuple[str | None, dict[str, str]]:
-    """The template, if there is one, and the special tokens that it may name."""
-    config: dict[str, Any] = fetch_json(source, "special_tokens_map.json", required=False)
-    config |= fetch_json(source, "tokenizer_config.json", required=False)
-    tokens = {
-        name: value.get("content") if isinstance(value, dict) else value
-        for name, value in config.items()
-        if name.endswith("_token")
-    }
-    template = config.get("chat_template")
-    if path := fetch(source, "chat_template.jinja", required=False):
-        with path.open("rb") as raw:
-            template = decode_stream(raw).read()
-    elif isinstance(template, list):
-        template = next((each["template"] for each in template if each["name"] == "default"), None)
-        if template is None:
-            raise ConfigError(f"{shown(source)} has several chat templates, and none is named `default`")
-    return template or None, {name: token for name, token in tokens.items() if isinstance(token, str)}
+    return Chat(data.tokenizer, tokenizer, data.chat_template, data.template_options)

@@ -1,28 +1,39 @@
 """The forms that fine-tuning records take, each read as a conversation."""
 
-import json
-from collections.abc import Callable, Iterator
+import itertools
+import re
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from primus_core.config.data import ANSWERS, QUESTIONS
+from primus_core.data.columns import FLAGS, OPTIONS, REASONING, SYSTEM, TOOLS, Columns, strings_in
+from primus_core.data.messages import Message, read_message, said
 from primus_core.data.records import Record, text_in
+from primus_core.errors import ConfigError
 
-type Message = dict[str, Any]
+type Form = tuple[str, ...]
 
 # Each turn is rendered with all before it, so the time grows with the square of this.
 MAX_MESSAGES = 2000
-_ROLES = {
-    **{role: role for role in ("system", "developer", "user", "assistant", "tool", "ipython")},
-    "human": "user",
-    "gpt": "assistant",
-    "bot": "assistant",
-    "model": "assistant",
-    "observation": "tool",
-}
+_MAIN: list[Form] = [
+    ("messages",),
+    ("conversations",),
+    ("instruction", "output"),
+    ("prompt", "completion"),
+    ("context", "question", "answers"),
+]
+# The other pairs count only in a record that has no main form.
+FORMS: list[Form] = list(dict.fromkeys([*_MAIN, *itertools.product(QUESTIONS, ANSWERS), ("input", "output")]))
+_IN_FORMS = frozenset(itertools.chain(*FORMS))
+_LISTED_MESSAGES = re.compile(r"""\s*\[\s*\{.*?["'](?:role|from)["']\s*:\s*["'](\w+)""", re.DOTALL)
 
 
 class Conversation(NamedTuple):
     messages: list[Message]
     tools: list[Any] | None
+    documents: list[Any] | None
+    options: dict[str, Any]
+    """Variables for the chat template."""
 
     def answers(self) -> list[int]:
         """The indexes of the messages to train on."""
@@ -32,7 +43,7 @@ class Conversation(NamedTuple):
             if message["role"] == "assistant"
             and index  # a greeting that opens a conversation answers nothing
             and message.get("weight", 1)
-            and (message["content"].strip() or message.get("tool_calls"))
+            and (message["content"].strip() or "tool_calls" in message or "reasoning_content" in message)
         ]
 
 
@@ -55,115 +66,155 @@ def unnested(record: Record) -> Iterator[Record]:
             yield record
 
 
-def read_conversation(record: Record) -> Conversation:
-    fields = record.fields
-    # Tables give every record every column, so an empty one is a form that this record does not have.
-    present = [form for form in FORMS if all(name in fields for name in form)]
-    filled = [form for form in present if fields[form[0]] not in (None, "")] or present[:1]
-    if not filled:
-        raise record.error(
-            f"this record has none of the known forms (found: {', '.join(list(fields)[:10]) or 'no fields'}). "
-            f"Expected the fields {'; or '.join(' and '.join(form) for form in FORMS)}."
-        )
-    messages, *others = (FORMS[form](record) for form in filled)
+def read_conversation(record: Record, columns: Columns) -> Conversation:
+    if record.has("chosen") or record.has("rejected") or record.has("rejected_response"):
+        raise _preferences(record)
+    forms = _forms(record, columns)
+    used = {*itertools.chain(*forms)}
+    messages, *others = (_read_form(record, form, columns, used) for form in forms)
     if any(other != messages for other in others):
-        names = " and ".join(repr(form[0]) for form in filled)
-        raise record.error(f"{names} give different conversations. Keep the fields of one form.")
+        names = " and ".join("/".join(form) for form in forms)
+        example = ", ".join(f"{name}: {name}" for name in forms[0])
+        raise record.error(
+            f"{names} give different conversations. Choose one with data.fields, such as {{{example}}}."
+        )
     if len(messages) > MAX_MESSAGES:
         raise record.error(f"this conversation has more than {MAX_MESSAGES:,} messages")
-    if fields.get("system") and [message["role"] for message in messages[:1]] != ["system"]:
-        messages.insert(0, _said("system", _text(record, "system")))
-    return Conversation(messages, listed(record, "tools") or None if fields.get("tools") else None)
+    if record.fields.keys() <= used:
+        return Conversation(messages, None, None, {})
 
+    def first_of(names: tuple[str, ...]) -> str:
+        name = next(filter(record.has, names), "")
+        used.add(name) if name else None
+        return name
 
-def listed(record: Record, field: str) -> list[Any]:
-    """A list, which a CSV holds as JSON."""
-    value = _parsed(record, field)
-    if not isinstance(value, list):
-        raise record.error(
-            f"{field!r} should be a list, and is {'null' if value is None else repr(value)[:40]}"
-        )
-    return value
-
-
-def _parsed(record: Record, field: str) -> Any:
-    value = record.fields[field]
-    try:
-        return json.loads(value) if isinstance(value, str) else value
-    except (ValueError, RecursionError):
-        raise record.error(f"{field!r} should hold JSON, and is {value[:40]!r}") from None
-
-
-def _said(role: str, content: str) -> Message:
-    return {"role": role, "content": content}
-
-
-def _text(record: Record, field: str) -> str:
-    return text_in(record, field, record.fields[field])
-
-
-def _messages(record: Record, field: str) -> list[Message]:
-    return [_message(record, number, each) for number, each in enumerate(listed(record, field), 1)]
-
-
-def _message(record: Record, number: int, given: Any) -> Message:
-    fields = (
-        {key: value for key, value in given.items() if value is not None} if isinstance(given, dict) else {}
+    if messages and messages[0]["role"] != "system" and (system := first_of(SYSTEM)):
+        messages.insert(0, said("system", record.text(system)))
+    last = messages[-1] if messages else {}
+    thought = record.text(first_of(REASONING)) if last.get("role") == "assistant" else ""
+    if thought and thought.strip() not in last["content"] + last.get("reasoning_content", ""):
+        last["reasoning_content"] = "\n\n".join(filter(None, [thought, last.get("reasoning_content")]))
+    tools, documents = (
+        record.listed(name) if (name := first_of(each)) else None for each in (TOOLS, ("documents",))
     )
-    speaker = fields.pop("role", None) or fields.pop("from", None)
-    content = fields.pop("content", fields.pop("value", "" if "tool_calls" in fields else None))
-    if speaker is None or content is None:
-        raise record.error(f"message {number} needs `role` and `content`, or `from` and `value`")
-    if (role := _ROLES.get(str(speaker).lower())) is None:
-        raise record.error(f"message {number} has the role {speaker!r}. Expected one of {', '.join(_ROLES)}.")
-    if fields.get("weight", 1) not in (0, 1):
-        raise record.error(f"the weight of message {number} should be 0 or 1")
-    if isinstance(content, list):
-        if not all(isinstance(part, dict) and part.get("type") == "text" for part in content):
-            raise record.error(f"message {number} has a part that is not text")
-        content = "".join(text_in(record, "text", part.get("text")) for part in content)
-    return fields | _said(role, text_in(record, "content", content))
-
-
-def _completion(record: Record) -> list[Message]:
-    def side(field: str, role: str) -> list[Message]:
-        whole = isinstance(record.fields[field], list)
-        return _messages(record, field) if whole else [_said(role, _text(record, field))]
-
-    prompt = [
-        each | {"weight": 0} if each["role"] == "assistant" else each for each in side("prompt", "user")
+    if documents and not all(isinstance(each, dict) for each in documents):
+        raise record.error("""each of 'documents' should look like {"title": "...", "text": "..."}""")
+    conversation = Conversation(messages, tools or None, documents or None, _options(record))
+    used |= {*FLAGS, *OPTIONS, "chat_template_kwargs"}
+    if len(forms[0]) == 1 or columns.sources.keys() & used:
+        # Data sets keep the question beside their messages, and a choice of form sets the others aside.
+        aside = {"prompt"} if not columns.sources else _IN_FORMS - {"input", "context"}
+        columns.metadata.update(filter(record.has, aside - used))
+        used |= aside
+    texts = [
+        text
+        for each in messages
+        for name, value in each.items()
+        if name != "role"
+        for text in strings_in(value)
     ]
-    return prompt + side("completion", "assistant")
+    columns.account_for(record, used, texts)
+    return conversation
 
 
-def _alpaca(record: Record) -> list[Message]:
-    messages = []
-    for pair in listed(record, "history") if record.fields.get("history") else []:
+def _forms(record: Record, columns: Columns) -> list[Form]:
+    """Those to read: the user's choice, else whole forms before those with an empty field."""
+    names = record.fields.keys()
+    present = [form for form in FORMS if form[-1] in names and all(name in names for name in form)]
+    if chosen := columns.sources.keys() & _IN_FORMS:
+        most = max(len(chosen.intersection(form)) for form in FORMS)
+        present = [
+            form for form in present if len(chosen.intersection(form)) == most or chosen == {"context"}
+        ]
+    if not present:
+        raise columns.no_form(record, "; or ".join(" and ".join(form) for form in _MAIN))
+    if len(present) == 1:
+        return present
+    whole = [form for form in present if all(map(record.has, form))]
+    fullest = max(present, key=lambda form: sum(map(record.has, form)))
+    return [form for form in whole if form in _MAIN] or whole or [fullest]
+
+
+def _preferences(record: Record) -> ConfigError:
+    name = "rejected_response" if record.has("rejected_response") else "rejected"
+    prompt = next(filter(record.has, ("messages", "conversations", *QUESTIONS)), None)
+    chosen = record.fields.get("chosen")
+    listed = not isinstance(chosen, dict) and _holds_messages(chosen, answer=False)
+    whole = not prompt or (listed and len(record.listed("chosen")) > 1)
+    fields = (
+        "" if not chosen else "messages: chosen, " if whole else f"prompt: {prompt}, completion: chosen, "
+    )
+    return record.error(
+        f"this is a preference pair ('chosen' and {name!r}), which is for DPO, and train.task is sft. "
+        f"To train on the better answer alone, set data.fields to {{{fields}metadata: [{name}]}}."
+    )
+
+
+def _options(record: Record) -> dict[str, Any]:
+    given = record.parsed("chat_template_kwargs") if record.has("chat_template_kwargs") else {}
+    if not isinstance(given, dict):
+        raise record.error(f"'chat_template_kwargs' should be an object, and is {repr(given)[:40]}")
+    texts = {name: record.text(name) for name in OPTIONS if record.has(name)}
+    own = {name: {"true": True, "false": False}.get(text.lower(), text) for name, text in texts.items()}
+    return own | {name: value for name, value in given.items() if value is not None}
+
+
+def _read_form(record: Record, form: Form, columns: Columns, used: set[str]) -> list[Message]:
+    """Adds to `used` the further fields that it reads."""
+
+    def messages(field: str, before: int = 0) -> list[Message]:
+        given = [record.fields[field]] if isinstance(record.fields[field], dict) else record.listed(field)
+        return [read_message(record, number, each, columns) for number, each in enumerate(given, before + 1)]
+
+    if len(form) == 1:
+        return messages(form[0])
+    *_, asked, answer = form
+    if _holds_messages(record.fields[asked], answer=False):
+        before = [each | {"weight": 0} if each["role"] == "assistant" else each for each in messages(asked)]
+    else:
+        before = [*_history(record), said("user", _question(record, asked))]
+        used.update(("history", "input", "context"))
+    if answer == "answers":
+        return [*before, said("assistant", _first_answer(record))]
+    if _holds_messages(record.fields[answer], answer=True):
+        return before + messages(answer, len(before))
+    return [*before, said("assistant", record.text(answer))]
+
+
+def _holds_messages(value: Any, *, answer: bool) -> bool:
+    """Messages may be stored as JSON text. An answer that is a whole dialogue in JSON is just text."""
+    if not isinstance(value, str):
+        return isinstance(value, list) or (isinstance(value, dict) and bool(value.keys() & {"role", "from"}))
+    found = _LISTED_MESSAGES.match(value)
+    if not found or not value.rstrip().endswith("]"):
+        return False
+    return found[1] in (
+        ("assistant", "gpt") if answer else ("system", "developer", "user", "human", "assistant")
+    )
+
+
+def _history(record: Record) -> Iterator[Message]:
+    for pair in record.listed("history"):
         if not isinstance(pair, list) or len(pair) != 2:
             raise record.error("'history' should be a list of [question, answer] pairs")
-        asked, answer = (text_in(record, "history", each) for each in pair)
-        messages += [_said("user", asked), _said("assistant", answer)]
-    given = "" if record.fields.get("input") is None else _text(record, "input")
-    asked = "\n\n".join(filter(None, [_text(record, "instruction"), given]))
-    return [*messages, _said("user", asked), _said("assistant", _text(record, "output"))]
+        yield said("user", text_in(record, "history", pair[0]))
+        yield said("assistant", text_in(record, "history", pair[1]))
 
 
-def _squad(record: Record) -> list[Message]:
-    match _parsed(record, "answers"):
+def _question(record: Record, field: str) -> str:
+    asked = record.text(field)
+    given, context = (record.text(name) if name != field else "" for name in ("input", "context"))
+    # A ready-made prompt may have these in it already.
+    parts = [asked, given if field == "instruction" or given not in asked else ""]
+    if field == "question" and context:
+        return f"Context: {context}\n\nQuestion: " + "\n\n".join(filter(None, parts))
+    return "\n\n".join(filter(None, [*parts, context if context not in asked else ""]))
+
+
+def _first_answer(record: Record) -> str:
+    match record.parsed("answers") if record.has("answers") else []:
         case {"text": [first, *_]} | [{"text": first}, *_]:
-            answer = text_in(record, "answers", first)
+            return text_in(record, "answers", first)
         case {"text": []} | []:
-            answer = ""
-        case _:
-            raise record.error("""'answers' should look like {"text": ["..."]} or [{"text": "..."}]""")
-    asked = f"Context: {_text(record, 'context')}\n\nQuestion: {_text(record, 'question')}"
-    return [_said("user", asked), _said("assistant", answer)]
-
-
-FORMS: dict[tuple[str, ...], Callable[[Record], list[Message]]] = {
-    ("messages",): lambda record: _messages(record, "messages"),
-    ("conversations",): lambda record: _messages(record, "conversations"),
-    ("instruction", "output"): _alpaca,
-    ("prompt", "completion"): _completion,
-    ("context", "question", "answers"): _squad,
-}
+            return ""
+    raise record.error("""'answers' should look like {"text": ["..."]} or [{"text": "..."}]""")

@@ -1,54 +1,84 @@
-"""The files that the entries of `data.files` name."""
+"""The files that the entries of `data.files` and `data.eval_files` name, and what to read from them."""
 
-import glob
-from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
-from primus_core.config.data import WeightedFiles
+from primus_core.config.data import FilesEntry
 from primus_core.config.experiment import Experiment
 from primus_core.data.datasets import dataset_files
-from primus_core.data.records import format_of
+from primus_core.data.folders import matches, passed_over, walk
+from primus_core.data.records import FORMATS, format_of
 from primus_core.errors import suggest
 from primus_core.files import shown
 
-
-def _find_files(experiment: Experiment, key: str, pattern: str) -> list[Path]:
-    """The files that one entry names. A pair of token files is given by its `.idx`."""
-    if Path(pattern).is_dir():
-        found = [p for p in Path(pattern).rglob("*") if (format_of(p) or p.suffix == ".idx") and p.is_file()]
-    elif Path(pattern).is_file():
-        found = [Path(pattern)]
-    elif Path(pattern + ".idx").is_file():
-        found = [Path(pattern + ".idx")]
-    else:
-        found = [p for p in map(Path, glob.glob(pattern, recursive=True)) if p.is_file()]  # noqa: PTH207
-    if not found:
-        folder = Path(pattern).parent
-        near = [path.name for path in folder.iterdir()] if folder.is_dir() else []
-        hint = "" if Path(pattern).exists() else suggest(Path(pattern).name, near)
-        raise experiment.error(f"no data file matches {shown(pattern)}.{hint}", key)
-    found = sorted({path.with_suffix(".idx") if path.suffix == ".bin" else path for path in found})
-    if unknown := [path for path in found if not format_of(path) and path.suffix != ".idx"]:
-        raise experiment.error(
-            f"cannot tell the format of {shown(unknown[0])}. Expected .txt, .md, .jsonl, .json, .csv or .tsv "
-            "(each also as .gz), .parquet, .arrow, or Megatron's .bin and .idx.",
-            key,
-        )
-    other = [path for path in found if format_of(path) in ("text", None)]
-    if experiment.train.task != "sft" or not other:
-        return found
-    if Path(pattern).is_dir() and len(other) < len(found):  # such as the folder's README
-        return [path for path in found if path not in other]
-    raise experiment.error(
-        f"{shown(other[0])} has no conversations. sft reads records from JSONL, JSON, CSV or Parquet.", key
-    )
+_NAMED = 8  # files in one note
 
 
-def list_entries(experiment: Experiment, key: str) -> list[tuple[str, list[Path], float | None]]:
-    """The name, files and weight of each entry of `data.files` or `data.eval_files`."""
+@dataclass
+class Entry:
+    name: str
+    paths: list[Path]
+    """A pair of token files is given by its `.idx`."""
+    weight: float | None = None
+    text_field: str = "text"
+    fields: dict[str, Any] = field(default_factory=dict)
+    root: Path | None = None
+    """The folder that was searched, unless the entry names its file."""
+    passed_over: dict[Path, str] = field(default_factory=dict)
+    """With the reason for each."""
+
+    def pass_over(self, reasons: dict[Path, str]) -> None:
+        self.paths = [path for path in self.paths if path not in reasons]
+        self.passed_over |= reasons
+
+    def notes(self) -> list[str]:
+        taken = [f"{self.name}: took {self._names(self.paths)}"] if self.root and self.paths else []
+        by_reason: dict[str, list[Path]] = {}
+        for path, reason in self.passed_over.items():
+            by_reason.setdefault(reason, []).append(path)
+        return taken + [
+            f"{self.name}: passed over {self._names(paths)} ({reason})" for reason, paths in by_reason.items()
+        ]
+
+    def _names(self, paths: list[Path]) -> str:
+        names = ", ".join(str(path.relative_to(self.root or path.parent)) for path in paths[:_NAMED])
+        return names + (f" and {len(paths) - _NAMED:,} more" if len(paths) > _NAMED else "")
+
+
+def list_entries(experiment: Experiment, key: str) -> list[Entry]:
+    """Those of `data.files` or `data.eval_files`."""
     data = experiment.data
     if data.dataset and key == "data.files":
-        return [(shown(data.dataset), dataset_files(experiment), None)]
-    entries: Sequence[str | WeightedFiles] = data.files if key == "data.files" else data.eval_files
-    weighted = [(each, None) if isinstance(each, str) else (each.path, each.weight) for each in entries]
-    return [(shown(pattern), _find_files(experiment, key, pattern), weight) for pattern, weight in weighted]
+        return [Entry(shown(data.dataset), dataset_files(experiment), None, data.text_field, data.fields)]
+    return [_find(experiment, key, given) for given in data.entries(key.removeprefix("data."))]
+
+
+def _find(experiment: Experiment, key: str, given: FilesEntry) -> Entry:
+    data, path, sft = experiment.data, Path(given.path), experiment.train.task == "sft"
+    root: Path | None = None
+    if path.is_dir():
+        root, found = path, list(walk(path, set()))
+    elif path.is_file():
+        found = [path.with_suffix(".idx") if path.suffix == ".bin" else path]
+    elif Path(f"{path}.idx").is_file():
+        found = [Path(f"{path}.idx")]
+    else:
+        root, found = matches(path)
+    indexes = {each: each.with_suffix(".idx") for each in found if each.suffix == ".bin"}
+    found = sorted({indexes[each] if each in indexes and indexes[each].exists() else each for each in found})
+    fields = data.fields if given.fields is None else given.fields
+    entry = Entry(shown(path), found, given.weight, given.text_field or data.text_field, fields, root)
+    if root:
+        entry.pass_over(passed_over(root, found, folder=root == path, sft=sft, train=key == "data.files"))
+    if not entry.paths:
+        near = [each.name for each in path.parent.iterdir()] if path.parent.is_dir() else []
+        hint = "".join(f" {note}." for note in entry.notes()) if path.exists() else suggest(path.name, near)
+        raise experiment.error(f"no data file matches {entry.name}.{hint}", key)
+    for each in entry.paths:
+        if not format_of(each):
+            raise experiment.error(f"cannot tell the format of {shown(each)}. Expected {FORMATS}.", key)
+        if sft and format_of(each) in ("text", "tokens"):
+            problem = "has no conversations. sft reads records from JSONL, JSON, CSV, Parquet or Arrow."
+            raise experiment.error(f"{shown(each)} {problem}", key)
+    return entry

@@ -1,27 +1,40 @@
 """A run's tokenizer and chat template, in the files that transformers reads."""
 
+import json
 import shutil
 from pathlib import Path
 
 from primus_core.config.experiment import Experiment
 from primus_core.data.chat import load_chat
-from primus_core.data.tokenizer import load_tokenizer, write_byte_tokenizer
-from primus_core.model.hub import TOKENIZER_FILES, fetch
+from primus_core.data.tokenizer import TEMPLATE_FILES, load_tokenizer, write_byte_tokenizer
+from primus_core.model.hub import TOKENIZER_FILES, fetch, fetch_json
 
 
 def write_tokenizer(experiment: Experiment, folder: Path) -> list[int]:
     """Returns the ids that the run trained to end a turn, or in pretraining a document."""
     source = experiment.data.tokenizer
-    tokenizer = load_tokenizer(source)
+    pretraining = experiment.train.task == "pretrain"
+    tokenizer = load_tokenizer(source, documents=pretraining)
     if source == "bytes":
         write_byte_tokenizer(folder)
     else:
-        for name in TOKENIZER_FILES:
+        for name in dict.fromkeys([*TOKENIZER_FILES, *(file for _, file in TEMPLATE_FILES)]):
             if path := fetch(source, name, required=False):
+                (folder / name).parent.mkdir(exist_ok=True)
                 shutil.copyfile(path, folder / name)
-    if experiment.train.task == "pretrain":
+    if pretraining:
         return [tokenizer.eos]
     chat = load_chat(experiment.data, tokenizer)
-    if chat.is_plain:
-        (folder / "chat_template.jinja").write_text(chat.template.source)
+    if chat.is_plain or experiment.data.chat_template:
+        _replace_templates(folder, chat.template.source)
     return chat.stop_ids
+
+
+def _replace_templates(folder: Path, template: str) -> None:
+    """A server must find none of the tokenizer's own."""
+    for _, file in TEMPLATE_FILES:
+        (folder / file).unlink(missing_ok=True)
+    (folder / "chat_template.jinja").write_text(template, encoding="utf-8")
+    config = fetch_json(str(folder.absolute()), "tokenizer_config.json", required=False)
+    if config.pop("chat_template", None):
+        (folder / "tokenizer_config.json").write_text(json.dumps(config, indent=2) + "\n")

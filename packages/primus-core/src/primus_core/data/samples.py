@@ -4,54 +4,30 @@ Each is one sequence of a `.bin`/`.idx` pair. Beside those, `.mask` has a byte f
 trained), `.pos` three int32 positions for each token when the model has three axes, and `.json` the counts.
 """
 
-import json
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from primus_core.config.experiment import Experiment
 from primus_core.data.batch import Sample
-from primus_core.data.chat import ALL_FORMS, Chat, pretokenized
-from primus_core.data.conversations import unnested
+from primus_core.data.cache import Counts
+from primus_core.data.cache import read_counts as read_counts
+from primus_core.data.chat import Chat
+from primus_core.data.columns import Columns, is_wanted
+from primus_core.data.conversations import FORMS, read_conversation, unnested
 from primus_core.data.indexed import Block, read_lengths, read_tokens, write_tokens
+from primus_core.data.pretokenized import TOKEN_FIELDS, pretokenized
 from primus_core.data.records import Advance, Record, read_records
-from primus_core.data.template import Rendered
+from primus_core.data.sources import Source
+from primus_core.data.turns import Rendered
 from primus_core.errors import ConfigError
-from primus_core.files import replacing, write_whole
+from primus_core.files import replacing
 
 _GROUP_CHARACTERS = 2**19
 _GROUP_RECORDS = 2**11
-_NO_ANSWER, _NO_ROOM = "no answer to train on", "the prompt fills data.seq_length"
-
-
-@dataclass
-class Counts:
-    """Of records. Those that are kept whole, truncated and dropped add up to all."""
-
-    kept: int = 0
-    truncated: int = 0
-    dropped: dict[str, int] = field(default_factory=dict)
-    """By reason."""
-    first: dict[str, str] = field(default_factory=dict)
-    """The place of the first record that was `truncated`, and of the first dropped for each reason."""
-
-    def total(self) -> int:
-        return self.kept + self.truncated + sum(self.dropped.values())
-
-    def losses(self) -> list[str]:
-        """A phrase for each way in which records were cut or left out."""
-        cut = f"{self.truncated:,} truncated to data.seq_length (first: {self.first.get('truncated')})"
-        return [cut] * bool(self.truncated) + [
-            f"{count:,} dropped: {reason} (first: {self.first[reason]})"
-            for reason, count in self.dropped.items()
-        ]
-
-
-def read_counts(prefix: str) -> Counts:
-    return Counts(**json.loads(Path(prefix + ".json").read_text()))
 
 
 class StoredSamples:
@@ -71,22 +47,31 @@ class StoredSamples:
         return int(np.count_nonzero(self._trained))
 
 
+class _Read(NamedTuple):
+    place: str
+    texts: list[Rendered]
+    samples: list[Sample]
+
+
 def write_samples(
-    prefix: str, name: str, paths: Iterable[Path], chat: Chat, experiment: Experiment, advance: Advance
+    source: Source, chat: Chat, experiment: Experiment, advance: Advance, counts: Counts
 ) -> None:
+    prefix, model = source.tokens.prefix, experiment.model
+    columns = Columns(source.fields)
+    header = columns.header([*FORMS, ("input_ids",)])
     records = (
-        each for path in paths for whole in read_records(path, advance, ALL_FORMS) for each in unnested(whole)
+        columns.renamed(each)
+        for path in source.texts
+        for whole in read_records(path, advance, header)
+        for each in unnested(whole)
     )
-    counts, model = Counts(), experiment.model
 
     def blocks() -> Iterator[Block]:
         with ExitStack() as stack:
             mask = stack.enter_context(replacing(Path(prefix + ".mask")))
             places = stack.enter_context(replacing(Path(prefix + ".pos"))) if model.rope_sections else None
-            for group in _encoded(records, chat, experiment):
-                fitted = [
-                    each for found in group for each in _fit(*found, experiment.data.seq_length, counts)
-                ]
+            for group in _encoded(_rendered(records, columns, chat, experiment, counts), chat):
+                fitted = [each for found in group for each in _fit(found, experiment, counts)]
                 for tokens, trained, positions in fitted:
                     mask.write(trained.tobytes())
                     if places:
@@ -99,60 +84,78 @@ def write_samples(
                         lengths,
                         np.ones(len(fitted), np.bool_),
                     )
+            columns.check_all_seen(source.name)
             if not counts.kept + counts.truncated:
                 raise ConfigError(
-                    f"{name} has nothing to train on: {'; '.join(counts.losses()) or 'no records'}"
+                    f"{source.name} has nothing to train on: {'; '.join(counts.losses()) or 'no records'}"
                 )
-        write_whole(Path(prefix + ".json"), json.dumps(asdict(counts)))
+        counts.metadata = sorted(columns.metadata)
 
     write_tokens(prefix, blocks(), model.vocab_size)
 
 
-def _encoded(
-    records: Iterable[Record], chat: Chat, experiment: Experiment
-) -> Iterator[list[tuple[str, list[Sample]]]]:
-    """Each record's place and samples, in groups that the tokenizer spreads over all cores."""
+def _rendered(
+    records: Iterable[Record], columns: Columns, chat: Chat, experiment: Experiment, counts: Counts
+) -> Iterator[_Read]:
     model = experiment.model
-    group: list[tuple[str, list[Rendered], list[Sample]]] = []
+    for record in records:
+        if not is_wanted(record):
+            counts.drop("marked as not to be trained", record.place)
+        elif record.has("input_ids"):
+            columns.metadata.update(record.fields.keys() - TOKEN_FIELDS)
+            sample = pretokenized(record, model.vocab_size, three_axes=bool(model.rope_sections))
+            yield _Read(record.place, [], [sample])
+        else:
+            conversation = read_conversation(record, columns)
+            texts = chat.render(record, conversation, columns)
+            if texts and conversation.answers()[-1] < len(conversation.messages) - 1:
+                counts.remark("with messages after the last trained answer, which are not used", record.place)
+            if texts and texts[-1].escaped:
+                counts.remark("with a special token spelled in a message, which stays text", record.place)
+            yield _Read(record.place, texts, [])
+
+
+def _encoded(records: Iterable[_Read], chat: Chat) -> Iterator[list[_Read]]:
+    """In groups that the tokenizer spreads over all cores."""
+    group: list[_Read] = []
     size = 0
 
-    def finished() -> list[tuple[str, list[Sample]]]:
-        encoded = iter(chat.encode([text for _, texts, _ in group for text in texts]))
-        return [(place, ready + [next(encoded) for _ in texts]) for place, texts, ready in group]
+    def finished() -> list[_Read]:
+        encoded = iter(chat.encode([text for each in group for text in each.texts]))
+        for each in group:
+            each.samples.extend(sample for _ in each.texts for sample in next(encoded))
+        return group
 
     for record in records:
-        if record.fields.get("input_ids") is None:
-            texts = chat.render(record)
-            group.append((record.place, texts, []))
-            size += sum(len(each.text) for each in texts)
-        else:
-            sample = pretokenized(record, model.vocab_size, three_axes=bool(model.rope_sections))
-            group.append((record.place, [], [sample]))
-            size += len(sample.tokens)
+        group.append(record)
+        size += sum(len(each.text) for each in record.texts) + sum(
+            len(each.tokens) for each in record.samples
+        )
         if size >= _GROUP_CHARACTERS or len(group) == _GROUP_RECORDS:
             yield finished()
             group, size = [], 0
     yield finished()
 
 
-def _fit(place: str, samples: list[Sample], seq_length: int, counts: Counts) -> list[Sample]:
+def _fit(record: _Read, experiment: Experiment, counts: Counts) -> list[Sample]:
     """Cut each sample after the last trained token that a row has room for, and count the record."""
-    fitted, cut = [], False
-    for tokens, trained, positions in samples:
+    fitted, cut, room = [], False, experiment.data.seq_length + 1
+    for tokens, trained, positions in record.samples:
         trained[:1] = False  # nothing comes before it to predict it from
-        cut |= bool(trained[seq_length + 1 :].any())
-        if (inside := np.flatnonzero(trained[: seq_length + 1])).size:
+        cut |= bool(trained[room:].any())
+        if (inside := np.flatnonzero(trained[:room])).size:
             end = inside[-1] + 1
             fitted.append(
                 Sample(tokens[:end], trained[:end], None if positions is None else positions[:, :end])
             )
+    if cut and experiment.data.overlong == "drop":
+        counts.drop("longer than data.seq_length", record.place)
+        return []
     if not fitted:
-        reason = _NO_ROOM if cut else _NO_ANSWER
-        counts.dropped[reason] = counts.dropped.get(reason, 0) + 1
-        counts.first.setdefault(reason, place)
+        counts.drop("the prompt fills data.seq_length" if cut else "no answer to train on", record.place)
     elif cut:
         counts.truncated += 1
-        counts.first.setdefault("truncated", place)
+        counts.first.setdefault("truncated", record.place)
     else:
         counts.kept += 1
     return fitted

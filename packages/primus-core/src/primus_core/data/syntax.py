@@ -1,10 +1,11 @@
-"""The objects in JSONL, JSON and CSV text, each with its line. No more than one is held at a time."""
+"""The objects in JSONL and JSON text, each with its line. No more than one is held at a time.
 
-import csv
-import itertools
+pyarrow's reader would give all objects one schema, and takes no list.
+"""
+
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
@@ -14,22 +15,21 @@ from primus_core.files import check_decoded, shown
 type Objects = Iterator[tuple[int, dict[str, Any]]]
 
 MAX_RECORD = 256 * 2**20  # characters
-_TITLE_LINES = 20
 _BLOCK = 2**16
 # Files that were joined with `cat` keep their byte-order marks.
 _BLANK = re.compile(r"[\s\ufeff]*")
 _DECODER = json.JSONDecoder()
 
 
-def _refuse(path: Path, line: int, problem: str) -> ConfigError:
+def refuse(path: Path, line: int, problem: str) -> ConfigError:
     return ConfigError(f"{shown(path)}:{line}: {problem}")
 
 
 def _too_long(path: Path, line: int) -> ConfigError:
-    return _refuse(path, line, f"this record is longer than {MAX_RECORD:,} characters")
+    return refuse(path, line, f"this record is longer than {MAX_RECORD:,} characters")
 
 
-def _lines(path: Path, stream: IO[str]) -> Iterator[str]:
+def checked_lines(path: Path, stream: IO[str]) -> Iterator[str]:
     for number, line in enumerate(iter(lambda: stream.readline(MAX_RECORD + 1), ""), 1):
         if len(line) > MAX_RECORD:
             raise _too_long(path, number)
@@ -38,18 +38,18 @@ def _lines(path: Path, stream: IO[str]) -> Iterator[str]:
 
 
 def json_lines(path: Path, stream: IO[str]) -> Objects:
-    for number, line in enumerate(_lines(path, stream), 1):
+    for number, line in enumerate(checked_lines(path, stream), 1):
         if not line or line.isspace():
             continue
         try:
             record = json.loads(line)
         except json.JSONDecodeError as error:
             cause = f"{error.msg.removesuffix(' at')} at column {error.pos + 1}"
-            raise _refuse(path, number, f"expected one JSON object on each line ({cause})") from None
+            raise refuse(path, number, f"expected one JSON object on each line ({cause})") from None
         except (RecursionError, ValueError) as error:
-            raise _refuse(path, number, f"this record cannot be read: {error}") from None
+            raise refuse(path, number, f"this record cannot be read: {error}") from None
         if not isinstance(record, dict):
-            raise _refuse(path, number, "expected one object on each line. A file of one list ends in .json.")
+            raise refuse(path, number, "expected one object on each line. A file of one list ends in .json.")
         yield number, record
 
 
@@ -61,9 +61,9 @@ def json_values(path: Path, stream: IO[str]) -> Objects:
         while more:
             yield text.record()
             if not (more := text.take(",")) and not text.take("]"):
-                raise _refuse(path, text.line, "expected a comma or the end of the list")
+                raise refuse(path, text.line, "expected a comma or the end of the list")
         if text.peek():
-            raise _refuse(path, text.line, "expected nothing after the end of the list")
+            raise refuse(path, text.line, "expected nothing after the end of the list")
     while text.peek():
         yield text.record()
 
@@ -90,7 +90,7 @@ class _JsonText:
 
     def record(self) -> tuple[int, dict[str, Any]]:
         if self.peek() != "{":
-            raise _refuse(self._path, self.line, "expected a JSON object")
+            raise refuse(self._path, self.line, "expected a JSON object")
         while True:
             try:
                 value, end = _DECODER.raw_decode(self._text, self._at)
@@ -100,9 +100,9 @@ class _JsonText:
                     continue
                 self._move(error.pos)
                 cause = error.msg.removesuffix(" at")
-                raise _refuse(self._path, self.line, f"this is not valid JSON ({cause})") from None
+                raise refuse(self._path, self.line, f"this is not valid JSON ({cause})") from None
             except (RecursionError, ValueError) as error:
-                raise _refuse(self._path, self.line, f"this record cannot be read: {error}") from None
+                raise refuse(self._path, self.line, f"this record cannot be read: {error}") from None
             line = self.line
             self._move(end)
             return line, value
@@ -120,43 +120,3 @@ class _JsonText:
             check_decoded(more, self._path, self.line + self._text.count("\n", self._at))
             self._text, self._at = self._text[self._at :] + more, 0
         return bool(more)
-
-
-def csv_rows(path: Path, stream: IO[str], forms: Sequence[Sequence[str]]) -> Objects:
-    csv.field_size_limit(MAX_RECORD)
-    lines = _lines(path, stream)
-    above, delimiter, spaced, header = _find_header(path, lines, forms)
-    if twice := [name for name in header if name and header.count(name) > 1]:
-        raise _refuse(path, above, f"the column {twice[0]!r} appears twice")
-    reader, line = csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced, strict=True), above + 1
-    try:
-        for cells in reader:
-            if any(map(str.strip, cells)):
-                if len(cells) < len(header) or any(cells[len(header) :]):
-                    raise _refuse(
-                        path,
-                        line,
-                        f"this row has {len(cells)} cell(s), and the header {len(header)}. "
-                        f"Text that holds {delimiter!r} or a line break needs double quotes around it.",
-                    )
-                yield line, dict(zip(header, cells, strict=False))
-            line = above + reader.line_num + 1
-    except csv.Error as error:
-        raise _refuse(path, line, f"the quotes in this row do not pair up ({error})") from None
-
-
-def _find_header(
-    path: Path, lines: Iterator[str], forms: Sequence[Sequence[str]]
-) -> tuple[int, str, bool, list[str]]:
-    """Its line, its delimiter, whether a space follows that, and its names in whatever letter case."""
-    known = {name.lower(): name for form in forms for name in form}
-    for number, line in enumerate(itertools.islice(lines, _TITLE_LINES), 1):
-        for delimiter in ",;\t|":
-            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-            names = [known.get(name, name) for name in (cell.strip().lower() for cell in cells)]
-            if any(set(form) <= set(names) for form in forms):
-                while not names[-1]:
-                    names.pop()
-                return number, delimiter, delimiter + " " in line, names
-    wanted = "; ".join(" and ".join(form) for form in forms)
-    raise _refuse(path, 1, f"none of the first {_TITLE_LINES} lines is a header with these columns: {wanted}")

@@ -1,21 +1,20 @@
-"""A chat template, and where in its text the assistant speaks.
-
-A turn is what the template adds to the prompt that the model would get at inference. So no template needs
-`{% generation %}` tags, and no token is told apart by its value.
-"""
+"""A chat template, rendered as transformers renders it, and what a few trial conversations show about it."""
 
 import json
-import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from datetime import datetime
-from typing import Any, NamedTuple, NoReturn
+from functools import cached_property
+from typing import Any, NoReturn
 
 import jinja2
 import jinja2.ext
+import jinja2.nodes
 import jinja2.sandbox
 
-from primus_core.data.conversations import Conversation, Message
+from primus_core.data.columns import REASONING
+from primus_core.data.conversations import Conversation
+from primus_core.data.messages import Message, said
 
 PLAIN = (
     "{% for message in messages %}"
@@ -24,25 +23,26 @@ PLAIN = (
     "{% endfor %}"
     "{% if add_generation_prompt %}{{ 'Assistant:\\n' }}{% endif %}"
 )
+# Text that no template writes, and that none would escape or trim.
+STAND_IN = "qz7standin7zq"
 # The same records must give the same tokens on any day.
 _TODAY = datetime(2025, 1, 1)
-_STAND_IN = "\U000f0a11"  # a private-use character, which no template writes
+_GIVEN = {"messages", "tools", "documents", "add_generation_prompt"}
+_ASKED = said("user", f"{STAND_IN}?")
+_ARGUMENTS = {"a": f"{STAND_IN}!"}
+_FUNCTION = {"id": "a" * 9, "type": "function", "function": {"name": "f", "arguments": _ARGUMENTS}}
+_CALL = [_ASKED, said("assistant", "") | {"tool_calls": [_FUNCTION]}]
+_TOOL = {"name": "f", "description": f"{STAND_IN}!", "parameters": {"type": "object", "properties": {}}}
 
 
 class TemplateError(Exception):
     """The template cannot be used, or refuses a conversation."""
 
 
-class Rendered(NamedTuple):
-    text: str
-    spans: list[tuple[int, int]]
-    """The characters to train on."""
-
-
 class Template:
-    def __init__(self, source: str, names: dict[str, str], special: Sequence[str]) -> None:
-        """`names` are the variables such as `eos_token`, and `special` the tokens that can end a turn."""
-        self.source, self.names = source, names
+    def __init__(self, source: str, variables: dict[str, Any], special: Sequence[str]) -> None:
+        """`variables` are `eos_token`, the user's options and so on. `special` tokens can end a turn."""
+        self.source, self.variables = source, variables
         sandbox = jinja2.sandbox.ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _GenerationTags]
         )
@@ -51,62 +51,63 @@ class Template:
         )
         sandbox.globals.update(raise_exception=_raise, strftime_now=_TODAY.strftime)
         try:
-            self._template = sandbox.from_string(source)
+            self._tree = sandbox.parse(source)
+            self._template = sandbox.from_string(self._tree)
         except jinja2.TemplateSyntaxError as error:
             raise TemplateError(f"line {error.lineno}: {error.message}") from error
-        probe = self._render([{"role": "user", "content": "a"}, {"role": "assistant", "content": _STAND_IN}])
-        if _STAND_IN not in probe:
-            raise TemplateError("it leaves the assistant's message out")
-        closing = probe.rpartition(_STAND_IN)[2]
-        found = re.search("|".join(map(re.escape, sorted(special, key=len, reverse=True))), closing)
-        self.end_of_turn = found[0] if found else None
-        self._after_turn = closing[found.end() :] if found else ""
+        self._special = re.compile("|".join(map(re.escape, sorted(special, key=len, reverse=True))))
+        exchange = [_ASKED, said("assistant", f"{STAND_IN}.")]
+        self._as_parts = self._arguments_as_text = self._tools_nested = False
+        # Templates of models that also take images may read content only as a list of parts.
+        self._as_parts = self._trial(exchange).count(STAND_IN) < 2
+        if f"{STAND_IN}." not in self._trial(exchange):
+            self._as_parts = False
+            if f"{STAND_IN}." not in self.render(Conversation(exchange, None, None, {})):
+                raise TemplateError("it leaves the assistant's message out")
+        # Some paste a call's arguments in, where an object would fail or show as Python prints it.
+        called = self._trial(_CALL)
+        self._arguments_as_text = f"{STAND_IN}!" not in called or repr(_ARGUMENTS) in called
+        # Some need a tool's schema under `function`, as OpenAI's API has it.
+        self._tools_nested = f"{STAND_IN}!" not in self._trial([_ASKED], [_TOOL], prompting=True)
+        closing = self._trial(exchange).rpartition(f"{STAND_IN}.")[2]
+        # Several special tokens may follow an answer, as may an end of text or the next prompt.
+        later = self._trial([*exchange, _ASKED]).rpartition(f"{STAND_IN}.")[2]
+        ends = list(self._special.finditer(closing))
+        of_text = [
+            end for end in ends if end[0] == variables["eos_token"] and later.startswith(closing[: end.end()])
+        ]
+        ends = of_text or (ends[::-1] if later.startswith(closing) else ends)
+        self.end_of_turn = ends[0][0] if ends else None
+        self.after_turn = closing[ends[0].end() :] if ends else ""
 
-    def render(self, conversation: Conversation) -> Iterator[Rendered]:
-        """One text, unless the template rewrites earlier turns. Each is then trained in the form it was said."""
-        done = Rendered("", [])
-        for index in conversation.answers():
-            text, start = self._turn(
-                conversation.messages[:index], conversation.messages[index], conversation.tools
-            )
-            if not text.startswith(done.text):
-                yield self._ended(done)
-                done = Rendered("", [])
-            done = Rendered(text, [*done.spans, (start, len(text))])
-        if done.spans:
-            yield self._ended(done)
+    @cached_property
+    def options(self) -> set[str]:
+        """The variables that it reads."""
+        return {each.name for each in self._tree.find_all(jinja2.nodes.Name) if each.ctx == "load"} - _GIVEN
 
-    def _turn(self, before: list[Message], answer: Message, tools: list[Any] | None) -> tuple[str, int]:
-        """The text up to the end of a turn, and where that turn starts."""
-        text = self._render([*before, answer], tools).removesuffix(self._after_turn)
-        prompt = (
-            self._render(before, tools, prompting=True) if "add_generation_prompt" in self.source else None
-        )
-        if prompt is None or not text.startswith(prompt):
-            # The turn then starts where another answer would first change the text.
-            other = self._render([*before, {"role": "assistant", "content": _STAND_IN}], tools)
-            prompt = os.path.commonprefix([text, other])  # noqa: RUF071  (these are not paths)
-        if not text[len(prompt) :].strip().removesuffix(self.end_of_turn or ""):
-            raise TemplateError(f"it leaves message {len(before) + 1} out")
-        return text, len(prompt)
+    def frame(self) -> str:
+        """The text around the messages of a plain conversation."""
+        return self._trial([_ASKED, said("assistant", "b"), _ASKED], prompting=True)
 
-    def _ended(self, rendered: Rendered) -> Rendered:
-        """Without some token to end on, a model would never learn to stop."""
-        if self.end_of_turn:
-            return rendered
-        text = rendered.text + self.names["eos_token"]
-        return Rendered(text, [*rendered.spans, (len(rendered.text), len(text))])
+    def end_of_call(self) -> str | None:
+        """The special token that ends a turn with a tool call."""
+        text = self._trial(_CALL).removesuffix(self.after_turn)
+        found = self._special.findall(text.rpartition(f"{STAND_IN}!")[2]) if f"{STAND_IN}!" in text else []
+        return found[-1] if found and text.endswith(found[-1]) else None
 
-    def _render(
-        self, messages: list[Message], tools: list[Any] | None = None, *, prompting: bool = False
-    ) -> str:
+    def render(self, conversation: Conversation, *, prompting: bool = False) -> str:
         try:
             return self._template.render(
-                self.names, messages=messages, tools=tools, documents=None, add_generation_prompt=prompting
+                self.variables | conversation.options,
+                messages=[self._adapted(each) for each in conversation.messages],
+                tools=conversation.tools and [self._adapted_tool(each) for each in conversation.tools],
+                documents=conversation.documents,
+                add_generation_prompt=prompting,
             )
         except (
             jinja2.TemplateError,
             ArithmeticError,
+            AttributeError,
             LookupError,
             RecursionError,
             TypeError,
@@ -114,16 +115,48 @@ class Template:
         ) as error:
             raise TemplateError(str(error)) from error
 
+    def _adapted(self, message: Message) -> Message:
+        if len(message) > 2:
+            if "reasoning_content" in message:
+                message = message | dict.fromkeys(REASONING, message["reasoning_content"])
+            if "tool_calls" in message and self._arguments_as_text:
+                message = message | {"tool_calls": [_with_text(each) for each in message["tool_calls"]]}
+        return (
+            message | {"content": [{"type": "text", "text": message["content"]}]}
+            if self._as_parts
+            else message
+        )
+
+    def _adapted_tool(self, tool: Any) -> Any:
+        bare = isinstance(tool, dict) and "function" not in tool
+        return {"type": "function", "function": tool} if bare and self._tools_nested else tool
+
+    def _trial(
+        self, messages: list[Message], tools: list[Any] | None = None, *, prompting: bool = False
+    ) -> str:
+        """Empty when the template refuses, which is an answer too."""
+        try:
+            return self.render(Conversation(messages, tools, None, {}), prompting=prompting)
+        except TemplateError:
+            return ""
+
+
+def _with_text(call: dict[str, Any]) -> dict[str, Any]:
+    function = call["function"]
+    return call | {
+        "function": function | {"arguments": json.dumps(function["arguments"], ensure_ascii=False)}
+    }
+
 
 def _raise(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
 
 class _GenerationTags(jinja2.ext.Extension):
-    """Lets transformers' `{% generation %}` blocks render as their content."""
+    """Lets transformers' `{% generation %}` blocks render as their content, in a scope of their own."""
 
     tags = {"generation"}  # noqa: RUF012
 
     def parse(self, parser: Any) -> Any:
         next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        return jinja2.nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))

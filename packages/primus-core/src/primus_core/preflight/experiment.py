@@ -65,7 +65,7 @@ def _data(experiment: Experiment) -> Check:
     size, mend = 0, "Mount the data on this node, and let this user read it."
     try:
         entries = list_entries(experiment, "data.files") + list_entries(experiment, "data.eval_files")
-        paths = [path for _, paths, _ in entries for path in paths]
+        paths = [path for entry in entries for path in entry.paths]
         for path in paths + [path.with_suffix(".bin") for path in paths if path.suffix == ".idx"]:
             with path.open("rb") as stream:
                 stream.read(1)
