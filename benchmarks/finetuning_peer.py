@@ -23,7 +23,6 @@ from primus_core.data.prepare import prepared_batches
 from primus_core.data.sources import find_sources
 from primus_core.model.adapter_weights import first_adapter
 from primus_core.model.huggingface import to_config
-from primus_core.model.lora import adapter_shapes
 from primus_core.model.weights import portable_weights
 
 # By default Liger makes logits for about 256 tokens at a time. This gives it chunks as large as ours.
@@ -51,7 +50,7 @@ def build(experiment, device):
     for name, weight in model.named_parameters():
         weight.copy_(torch.from_numpy(weights(name)))
     if lora := experiment.lora:
-        shapes = adapter_shapes(experiment.model, lora.rank, lora.targets)
+        shapes = lora.shapes(experiment.model)
         settings = peft.LoraConfig(
             r=lora.rank,
             lora_alpha=lora.scale * lora.rank,
@@ -59,7 +58,7 @@ def build(experiment, device):
             target_modules=list({name.split(".")[-2] for name in shapes}),
         )
         model = peft.get_peft_model(model, settings, autocast_adapter_dtype=False).get_base_model()
-        adapter = first_adapter(shapes, experiment.train.seed)
+        adapter = first_adapter(experiment.model, lora, experiment.train.seed)
         for name in shapes:
             model.get_parameter(f"{name}.default.weight").copy_(torch.from_numpy(adapter(name)))
     return model.train()

@@ -46,3 +46,76 @@ def plain(family):
     return smooth(family) + (
         "" if family == "mamba2" else " model.moe.balance_loss=0 model.moe.bias_update_rate=0"
     )
+
+
+_DECODER = {
+    "vocab_size": 300,
+    "hidden_size": 32,
+    "intermediate_size": 24,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 128,
+}
+_ROUTED = _DECODER | {"num_experts_per_tok": 2, "head_dim": 8}
+_DEEPSEEK = _DECODER | {
+    "num_key_value_heads": 4,
+    "moe_intermediate_size": 16,
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 2,
+    "n_group": 2,
+    "topk_group": 1,
+    "first_k_dense_replace": 1,
+    "q_lora_rank": 16,
+    "kv_lora_rank": 16,
+    "qk_nope_head_dim": 8,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 8,
+}
+_QWEN3_5 = _DECODER | {
+    "head_dim": 32,
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+    "rope_parameters": {"mrope_section": [2, 1, 1]},
+}
+_CONFIGS = {
+    "llama": _DECODER,
+    "qwen2": _DECODER,
+    "qwen3": _DECODER | {"head_dim": 8},
+    "mixtral": _ROUTED | {"num_local_experts": 4},
+    "qwen3_moe": _ROUTED | {"num_experts": 4, "moe_intermediate_size": 16, "num_hidden_layers": 4},
+    "deepseek_v2": _DEEPSEEK | {"topk_method": "group_limited_greedy"},
+    "deepseek_v3": _DEEPSEEK,
+    "gpt_oss": _ROUTED | {"num_local_experts": 4, "sliding_window": 5, "swiglu_limit": 0.7},
+    "llama4_text": _ROUTED
+    | {
+        "num_hidden_layers": 4,
+        "num_local_experts": 4,
+        "intermediate_size_mlp": 40,
+        "attention_chunk_size": 6,
+        "floor_scale": 6,
+    },
+    "qwen3_5_text": _QWEN3_5,
+    "qwen3_5_moe_text": _QWEN3_5
+    | {
+        "num_experts": 4,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 16,
+        "shared_expert_intermediate_size": 16,
+    },
+    "mamba2": {
+        "vocab_size": 300,
+        "hidden_size": 32,
+        "num_hidden_layers": 2,
+        "num_heads": 4,
+        "head_dim": 16,
+        "state_size": 8,
+        "n_groups": 2,
+        "chunk_size": 8,
+    },
+}
+# Each type of model that Primus reads, as a `config.json` that leaves all it can to transformers' defaults.
+TINY_CONFIGS = {name: {"model_type": name, **config} for name, config in _CONFIGS.items()}

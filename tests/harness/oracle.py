@@ -18,7 +18,6 @@ from primus_core.backend import Plan
 from primus_core.data.batches import Batches
 from primus_core.model.adapter_weights import first_adapter, write_peft
 from primus_core.model.huggingface import to_config
-from primus_core.model.lora import adapter_shapes
 from primus_core.model.weights import portable_weights, write_weights
 
 # 8,192 tokens at once. With this rate and epsilon, the weights after the step are a multiple of the gradients.
@@ -46,13 +45,28 @@ def open_model(folder, dtype=torch.float64):
         experts_implementation="eager",
         output_loading_info=True,
     )
-    assert not any(report.values()), report
+    unexpected = {key for key in report.pop("unexpected_keys") if not key.startswith("mtp.")}
+    assert not any([unexpected, *report.values()]), (unexpected, report)
+    return model
+
+
+@torch.no_grad()
+def grown(model, rows):
+    """With each new row at the mean of the old ones."""
+    if (old := model.config.vocab_size) < rows:
+        # Resizing would tie a head that transformers kept apart when it loaded.
+        model.config.tie_word_embeddings = (
+            model.get_input_embeddings().weight is model.get_output_embeddings().weight
+        )
+        model.resize_token_embeddings(rows, mean_resizing=False)
+        for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
+            layer.weight[old:] = layer.weight[:old].mean(0)
     return model
 
 
 def first_model(experiment, scratch: Path):
     if experiment.model.from_:
-        return open_model(experiment.model.from_)
+        return grown(open_model(experiment.model.from_), experiment.model.vocab_size)
     if experiment.model.mamba and experiment.model.latent_attention:
         return hybrid_model(experiment.model, portable_weights(experiment.model, experiment.train.seed))
     transformers.AutoConfig.for_model(**to_config(experiment.model)).save_pretrained(scratch)
@@ -65,11 +79,16 @@ def with_first_adapter(model, experiment, scratch: Path):
     import peft
 
     lora = experiment.lora
-    shapes = adapter_shapes(experiment.model, lora.rank, lora.targets)
-    settings = {"peft_type": "LORA", "r": lora.rank, "lora_alpha": lora.alpha or 2 * lora.rank}
+    shapes = lora.shapes(experiment.model)
     scratch.mkdir()
-    write_peft(scratch, experiment.model, first_adapter(shapes, experiment.train.seed), shapes, settings)
+    write_peft(scratch, experiment.model, lora, first_adapter(experiment.model, lora, experiment.train.seed))
+    embedding, head = (
+        each.weight.clone() for each in (model.get_input_embeddings(), model.get_output_embeddings())
+    )
     adapted = peft.PeftModel.from_pretrained(model, scratch, is_trainable=True)
+    torch.testing.assert_close(adapted.get_input_embeddings().weight, embedding)
+    torch.testing.assert_close(adapted.get_output_embeddings().weight, head)
+    assert adapted.peft_config["default"].lora_alpha == (lora.alpha or 2 * lora.rank)
     assert adapted.get_nb_trainable_parameters()[0] == sum(map(math.prod, shapes.values()))
     return adapted
 

@@ -109,7 +109,16 @@ def build(backend: str | None) -> _Parser:
     export.add_argument(
         "--merge", action="store_true", help="write a LoRA run as whole weights, not an adapter"
     )
-    export.add_argument("--no-tokenizer", action="store_true", help="leave the tokenizer's files out")
+    export.add_argument(
+        "--dtype", choices=("bf16", "fp16", "fp32"), help="the type of the weights; default: the checkpoint's"
+    )
+    tokenizers = export.add_mutually_exclusive_group()
+    tokenizers.add_argument(
+        "--tokenizer",
+        metavar="NAME",
+        help="the tokenizer that made the run's .bin files: a folder, an id or `bytes`",
+    )
+    tokenizers.add_argument("--no-tokenizer", action="store_true", help="leave the tokenizer's files out")
 
     preflight = root.command("preflight", "check the machines before a job", "preflight:preflight")
     preflight.with_experiment().with_forms("Markdown")

@@ -4,7 +4,7 @@ from argparse import Namespace
 
 from primus_core.backend.registry import require_backend
 from primus_core.config.load import load_stage
-from primus_core.config.published import check_preset_fits_weights
+from primus_core.config.published import fit_preset
 from primus_core.files import shown
 from primus_core.launch import train as launch
 from primus_core.launch.machine import find_machine
@@ -16,7 +16,7 @@ from primus_core.run.folder import choose_folder
 
 def train(arguments: Namespace) -> int:
     experiment = sized(load_stage(arguments.file, arguments.overrides, arguments.backend, arguments.stage))
-    check_preset_fits_weights(experiment)
+    experiment = fit_preset(experiment)
     if runs_elsewhere(experiment):
         return submit_training(experiment, choose_folder(experiment), dry_run=arguments.dry_run)
     backend, folder = require_backend(experiment.backend), choose_folder(experiment)

@@ -29,11 +29,19 @@ def load_stage(
     if is_amd_file(files):
         from primus_core.amd.read import read
 
-        return read(files, flags, backend, stage)
+        return _fitted(read(files, flags, backend, stage))
     experiment = assemble(files, flags, backend)
     if files and not any(files):
         experiment._notes.append(f"{file} has no settings, so the defaults are used")
     if stage and (stage == "pretrain") != (experiment.train.task == "pretrain"):
         problem = f"this is {experiment.train.task}, which `train {stage}` does not run. Use `train FILE`."
         raise experiment.error(problem, "train.task")
-    return experiment
+    return _fitted(experiment)
+
+
+def _fitted(experiment: Experiment) -> Experiment:
+    if not experiment.model.from_ or experiment.model.preset:
+        return experiment
+    from primus_core.config.published import fit_to_source
+
+    return fit_to_source(experiment)

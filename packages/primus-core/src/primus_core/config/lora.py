@@ -2,9 +2,12 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
-from primus_core.config.section import Fraction, Listed, Positive, Section, Size
+from primus_core.config.section import Count, Fraction, Listed, Positive, Section, Size
+from primus_core.model.description import Model
+from primus_core.model.lora import adapter_shapes
+from primus_core.model.tensors import Shapes
 
 type LoraTarget = Literal[
     "attention", "mlp", "experts", "q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"
@@ -25,7 +28,15 @@ class Lora(Section):
     targets: Annotated[tuple[LoraTarget, ...], Listed] = ()
     """The linear layers that get an adapter, by kind or by name. Default: all.
     Only `experts` selects the routed experts."""
+    tokens: (
+        Annotated[tuple[Count, ...], Listed, AfterValidator(lambda ids: tuple(sorted(set(ids))))] | None
+    ) = None
+    """The ids of tokens whose rows in the embedding and the output layer train too. Default: added tokens, and
+    the special tokens in the data that the model never learnt. `[]` is none."""
 
     @property
     def scale(self) -> float:
         return self.alpha / self.rank if self.alpha else 2.0
+
+    def shapes(self, model: Model) -> Shapes:
+        return adapter_shapes(model, self.rank, self.targets, self.tokens or ())

@@ -9,6 +9,8 @@ from pathlib import Path
 from primus_core.backend.plan import Plan
 from primus_core.backend.protocol import Backend
 from primus_core.config.experiment import Experiment
+from primus_core.config.from_weights import settings_from_weights
+from primus_core.config.published import with_settings
 from primus_core.data.prepare import prepared_batches
 from primus_core.errors import ConfigError, PrimusError
 from primus_core.files import shown
@@ -52,6 +54,10 @@ def train(asked: Experiment, backend: Backend, folder: Path, advice: list[str]) 
             if experiment.model.from_ and (experiment.lora or not plan.resume):
                 export_initial_weights(experiment, plan.identity.resolved)
                 stored_weights(fetch_weights(experiment.model.from_), experiment.model)
+            if not plan.resume and (found := settings_from_weights(experiment, start.sources, batches)):
+                asked = with_settings(asked, found)
+                plan, env, start = make_plan(asked, backend, machine, folder)
+                experiment = start.experiment
             if not plan.resume and place.index == 0:
                 identity = replace(plan.identity, weights=initial_digests(experiment))
                 plan = plan.model_copy(update={"identity": identity})

@@ -1,30 +1,58 @@
-"""An adapter's values: its first ones, merged into the model, and as the files that PEFT reads."""
+"""An adapter's values: its initial ones, merged into the model, and to and from the files of PEFT."""
 
 import json
-import re
+import math
+from collections.abc import Iterable
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
-from numpy.typing import NDArray
-from safetensors.numpy import save_file
+from numpy.typing import DTypeLike, NDArray
 
+from primus_core.config.lora import Lora, LoraTarget
+from primus_core.errors import ConfigError
+from primus_core.files import shown
 from primus_core.model.description import Model
-from primus_core.model.families import Family
-from primus_core.model.huggingface import family_in, to_config
-from primus_core.model.storage import module_name, stack_of
-from primus_core.model.tensors import EXPERT_BIAS, Shapes
-from primus_core.model.weights import Weights, generator_for
+from primus_core.model.families import Config
+from primus_core.model.hub import fetch_json
+from primus_core.model.huggingface import to_config
+from primus_core.model.lora import TOKEN_ROWS, adapter_shapes
+from primus_core.model.peft_layout import PeftLayout
+from primus_core.model.storage import stack_of
+from primus_core.model.stored import Entry, list_tensors
+from primus_core.model.tensors import EMBEDDING, EXPERT_BIAS, Shapes
+from primus_core.model.weights import Weights, base_weights, generator_for, write_tensors
 
-_PREFIX = "base_model.model."
+_CONFIG, _TENSORS = "adapter_config.json", "adapter_model.safetensors"
+_MATRICES = {rows: matrix for matrix, rows in TOKEN_ROWS.items()}
+# Any other setting that is switched on changes what the tensors mean. The tensors show which layers are adapted.
+_UNDERSTOOD = (
+    "peft_type task_type peft_version auto_mapping base_model_name_or_path revision inference_mode r lora_alpha "
+    "lora_dropout use_rslora bias init_lora_weights trainable_token_indices ensure_weight_tying target_modules "
+    "target_parameters exclude_modules layers_to_transform layers_pattern megatron_core qalora_group_size "
+    "runtime_config eva_config"
+)
+_NEEDED: dict[str, tuple[Any, ...]] = {
+    "peft_type": ("LORA",),
+    "task_type": ("CAUSAL_LM", None),
+    "bias": ("none", None),
+    # The other ways to start change the base's weights too.
+    "init_lora_weights": (True, False, None, "gaussian", "eva", "orthogonal"),
+}
 
 
-def first_adapter(shapes: Shapes, seed: int) -> Weights:
-    """As in PEFT, A is uniform within `1 / sqrt(inputs)` and B is zero. Each comes from the seed and its name."""
+def first_adapter(model: Model, lora: Lora, seed: int) -> Weights:
+    """As in PEFT, A is uniform within `1 / sqrt(inputs)`, B is zero, and a token's rows are the base's.
+
+    Each A comes from the seed and its name.
+    """
+    shapes = lora.shapes(model)
 
     def draw(name: str) -> NDArray[np.float32]:
         shape = shapes[name]
+        if name in _MATRICES:
+            return _base_rows(model, seed, name, lora.tokens or ())
         if name.endswith("lora_B"):
             return np.zeros(shape, np.float32)
         return (2 * generator_for(seed, name).random(shape, np.float32) - 1) * np.float32(shape[-1] ** -0.5)
@@ -32,59 +60,148 @@ def first_adapter(shapes: Shapes, seed: int) -> Weights:
     return draw
 
 
-def merged(base: Weights, adapter: Weights, shapes: Shapes, scale: float) -> Weights:
-    """Summed in fp32, and rounded once to the type that the adapter was trained in."""
-    adapter = lru_cache(maxsize=4)(adapter)
-    dtype = adapter(next(iter(shapes))).dtype
+def merged(
+    base: Weights, adapter: Weights, model: Model, lora: Lora, dtype: DTypeLike | None = None
+) -> Weights:
+    """Summed in fp32, and rounded once to `dtype`. Default: the type that the adapter was trained in."""
+    adapter, shapes = lru_cache(maxsize=4)(adapter), lora.shapes(model)
+    dtype = dtype or adapter(next(iter(shapes))).dtype
 
     def read(name: str) -> NDArray[Any]:
         place, weight = stack_of(name), base(name)
         linear = place.stored.removesuffix(".weight")
+        if TOKEN_ROWS.get(name) in shapes:
+            weight = weight.astype(dtype)
+            weight[list(lora.tokens or ())] = adapter(TOKEN_ROWS[name])
+            return weight
         if f"{linear}.lora_A" not in shapes:
-            return weight if name.endswith(EXPERT_BIAS) else weight.astype(dtype)
+            # Published models keep these in fp32 beside bf16 weights.
+            return weight if name.endswith((EXPERT_BIAS, "A_log")) else weight.astype(dtype)
         down, up = (adapter(f"{linear}.lora_{part}") for part in "AB")
         if place.expert is not None:
             down, up = down[place.expert], place.view(up[place.expert])
         change = up.astype(np.float32) @ down.astype(np.float32)
-        return np.asarray(weight.astype(np.float32) + np.float32(scale) * change, dtype)
+        return np.asarray(weight.astype(np.float32) + np.float32(lora.scale) * change, dtype)
 
     return read
 
 
-def write_peft(folder: Path, model: Model, adapter: Weights, shapes: Shapes, config: dict[str, Any]) -> None:
-    """`config` holds PEFT's settings, to which this adds the targets."""
-    family, tensors = family_in(to_config(model)), {}
-    modules: list[str] = []
-    stacks: list[str] = []
-    for name in [name.removesuffix(".lora_A") for name in shapes if name.endswith(".lora_A")]:
-        linear, down, up = module_name(name, family), adapter(f"{name}.lora_A"), adapter(f"{name}.lora_B")
-        (modules if down.ndim == 2 else stacks).append(linear)
-        if down.ndim == 3:
-            linear, down, up = _stacked(linear, down, up, family)
-        tensors[f"{_PREFIX}{linear}.lora_A.weight"] = np.ascontiguousarray(down)
-        tensors[f"{_PREFIX}{linear}.lora_B.weight"] = np.ascontiguousarray(up)
-    save_file(tensors, folder / "adapter_model.safetensors", metadata={"format": "pt"})
-    # With experts, a bare `gate_proj` would have PEFT look for the routed ones' too.
-    shortened = r"^.*\.layers\.\d+\." if model.moe else r"^.*\."
-    config = config | {"target_modules": sorted({re.sub(shortened, "", name) for name in modules})}
-    if stacks:
-        # PEFT cannot drop the inputs of a stack, and refuses an adapter that asks for it.
-        config |= {
-            "target_parameters": sorted({re.sub(shortened, "", name) for name in stacks}),
-            "lora_dropout": 0.0,
+def write_peft(folder: Path, model: Model, lora: Lora, adapter: Weights, base: Config | None = None) -> None:
+    """`base` is the base's `config.json`. The adapter is for the class that it names."""
+    layout, shapes = PeftLayout(base or to_config(model)), lora.shapes(model)
+    tensors, alpha = {}, lora.alpha or lora.scale * lora.rank
+    for name in shapes:
+        if name in _MATRICES:
+            tensors[layout.rows_key(name)] = adapter(name)
+        elif name.endswith(".lora_A"):
+            linear = name.removesuffix(".lora_A")
+            pair = layout.folded(linear, adapter(name), adapter(f"{linear}.lora_B"))
+            tensors |= dict(zip(layout.pair_keys(linear), pair, strict=True))
+    write_tensors(folder / _TENSORS, tensors)
+    config: Config = {"peft_type": "LORA", **layout.base_settings(model.from_)}
+    config |= {"r": lora.rank, "lora_alpha": int(alpha) if alpha.is_integer() else alpha}
+    config |= {"lora_dropout": lora.dropout, "bias": "none", "inference_mode": True}
+    config |= layout.targets(shapes, lora.tokens or (), experts=bool(model.moe))
+    (folder / _CONFIG).write_text(json.dumps(config, indent=2) + "\n")
+
+
+def read_peft(folder: Path, model: Model) -> tuple[Lora, Weights]:
+    """The inverse of `write_peft`, with fp32 values. Raises ConfigError for what Primus cannot honour."""
+    config = fetch_json(str(folder.absolute()), _CONFIG)
+    if not (folder / _TENSORS).exists():
+        raise ConfigError(f"{shown(folder)} has no {_TENSORS}. Pickled weights (.bin) are not read.")
+    layout, entries = PeftLayout(to_config(model)), list_tensors([folder / _TENSORS])
+    try:
+        _check_settings(config)
+        rows = _token_ids(config, layout, entries)
+        rank, stretch = config.get("r", 8), math.sqrt(config.get("r", 8)) if config.get("use_rslora") else 1
+        settings = {"rank": rank, "alpha": config.get("lora_alpha", 8) * stretch}
+        settings |= {
+            "dropout": config.get("lora_dropout") or 0.0,
+            "targets": _targets(model, layout, entries),
         }
-    (folder / "adapter_config.json").write_text(json.dumps(config, indent=2) + "\n")
+        lora = Lora.model_validate(settings | {"tokens": [token for ids in rows.values() for token in ids]})
+        _check_tensors(model, lora, layout, entries, rows)
+    except (ConfigError, ValueError, TypeError) as error:
+        raise ConfigError(f"the adapter in {shown(folder)}: {error}") from error
+    shapes, tokens = lora.shapes(model), lora.tokens or ()
+
+    def read(name: str) -> NDArray[np.float32]:
+        if name in _MATRICES:
+            values = _base_rows(model, 0, name, tokens)
+            if name in rows:
+                values[np.searchsorted(tokens, rows[name])] = entries[layout.rows_key(name)].read()
+            return values
+        linear = name.rpartition(".")[0]
+        down, up = (entries[key].read().astype(np.float32) for key in layout.pair_keys(linear))
+        pair = layout.unfolded(linear, down, up, lora.rank) if len(shapes[name]) == 3 else (down, up)
+        return np.ascontiguousarray(pair[name.endswith("B")])
+
+    return lora, read
 
 
-def _stacked(
-    linear: str, down: NDArray[Any], up: NDArray[Any], family: Family
-) -> tuple[str, NDArray[Any], NDArray[Any]]:
-    """PEFT wraps the experts' module once for each stack, and folds the experts into the rank."""
-    experts, _, stack = linear.rpartition(".")
-    if stack == "gate_up_proj" and family.stacked_experts == "alternating":
-        up = np.stack(np.split(up, 2, 1), 2).reshape(up.shape)
-    if family.model_type == "llama4_text":
-        # Its stacks are [expert, in, out] and do not say so, so PEFT takes inputs for outputs.
-        down, up = up.transpose(0, 2, 1), down.transpose(0, 2, 1)
-    wrapper = f"{experts}.base_layer" if stack == "gate_up_proj" else experts
-    return wrapper, down.reshape(-1, down.shape[-1]), up.transpose(1, 2, 0).reshape(up.shape[1], -1)
+def _base_rows(model: Model, seed: int, name: str, tokens: Iterable[int]) -> NDArray[np.float32]:
+    base = base_weights(model, seed)
+    assert base
+    return base(_MATRICES[name])[list(tokens)].astype(np.float32)
+
+
+def _check_settings(config: Config) -> None:
+    for key, value in ({"peft_type": None} | config).items():
+        if value not in _NEEDED[key] if key in _NEEDED else value and key not in _UNDERSTOOD.split():
+            raise ConfigError(
+                f"it sets {key} to {json.dumps(value)}, which Primus does not support. "
+                "Merge it with PEFT, and start from the merged model."
+            )
+
+
+def _token_ids(config: Config, layout: PeftLayout, entries: dict[str, Entry]) -> dict[str, list[int]]:
+    """For each tensor of rows that the file has, the tokens in its order."""
+    given = config.get("trainable_token_indices") or {}
+    by_module = given if isinstance(given, dict) else {layout.module(EMBEDDING): given}
+    return {
+        name: ids
+        for name in _MATRICES
+        for module, ids in by_module.items()
+        if layout.rows_key(name) in entries
+        and module.rpartition(".")[2] == layout.module(name).rpartition(".")[2]
+    }
+
+
+def _targets(model: Model, layout: PeftLayout, entries: dict[str, Entry]) -> tuple[LoraTarget, ...]:
+    """The fewest that cover the linear layers which the file adapts in every layer. None at all means all."""
+
+    def linears(*targets: str) -> set[str]:
+        return {name.rpartition(".")[0] for name in adapter_shapes(model, 1, targets)}
+
+    held = {linear for linear in linears() if layout.pair_keys(linear)[0] in entries}
+    targets: list[LoraTarget] = []
+    for target in get_args(LoraTarget.__value__):
+        if (own := linears(target)) <= held and not (targets and own <= linears(*targets)) and own:
+            targets.append(target)
+    if left := held - (linears(*targets) if targets else set()):
+        raise ConfigError(
+            f"it adapts {layout.module(min(left) + '.weight')}, but not all of a kind in lora.targets"
+        )
+    return () if held == linears() else tuple(targets)
+
+
+def _check_tensors(
+    model: Model, lora: Lora, layout: PeftLayout, entries: dict[str, Entry], rows: dict[str, list[int]]
+) -> None:
+    shapes = lora.shapes(model)
+    needed: Shapes = {
+        layout.rows_key(name): (len(ids), model.hidden_size) for name, ids in rows.items() if name in shapes
+    }
+    for linear in [name.removesuffix(".lora_A") for name in shapes if name.endswith(".lora_A")]:
+        pair = layout.folded_shapes(shapes[f"{linear}.lora_A"], shapes[f"{linear}.lora_B"])
+        needed |= dict(zip(layout.pair_keys(linear), pair, strict=True))
+    if others := entries.keys() - needed.keys():
+        raise ConfigError(f"it holds {entries[min(others)].key}, which Primus has no place for")
+    for key, shape in needed.items():
+        if key not in entries or entries[key].shape != shape:
+            raise ConfigError(f"this model needs {key} with the shape {shape}. Is it an adapter of another?")
+    if lora.tokens and lora.tokens[-1] >= model.vocab_size:
+        raise ConfigError(
+            f"it trains token {lora.tokens[-1]}. Set model.vocab_size to {lora.tokens[-1] + 1} or more."
+        )

@@ -37,7 +37,8 @@ class Model(Section):
     head_dim: Size = 0
     """Width of one head. Default: `hidden_size / num_heads`."""
     vocab_size: Size
-    """Rows of the embedding. Rows that an engine adds as padding never enter the loss."""
+    """Rows of the embedding. With `from`, it grows to hold the tokenizer's tokens. Rows that an engine adds as
+    padding never enter the loss."""
     max_positions: Size = 4096
     """The longest context that an exported model declares."""
     tie_embeddings: bool = False
@@ -130,12 +131,13 @@ class Model(Section):
         if self.mamba and self.mamba.expand * self.hidden_size % (self.mamba.head_dim * self.mamba.groups):
             message = "Mamba's inner width must divide into its groups of heads"
             raise Conflict(message, "mamba.head_dim", "mamba.groups", "hidden_size")
-        if self.moe and not any(map(self.has_experts, range(self.num_layers))):
+        if self.moe and not self.expert_layers:
             raise Conflict("no layer is left to have experts", "moe.dense_layers", "moe.every", "num_layers")
 
     @property
     def name(self) -> str:
-        return (self.from_ or self.preset or "model").rstrip("/").rpartition("/")[2].removesuffix(".yaml")
+        source = self.from_ if not self.from_ or self.from_.startswith("/") else self.from_.partition("@")[0]
+        return (source or self.preset or "model").rstrip("/").rpartition("/")[2].removesuffix(".yaml")
 
     @property
     def rotary_dim(self) -> int:
@@ -160,6 +162,10 @@ class Model(Section):
     def has_experts(self, layer: int) -> bool:
         return self.moe is not None and layer >= self.moe.dense_layers and (layer + 1) % self.moe.every == 0
 
+    @property
+    def expert_layers(self) -> list[int]:
+        return [layer for layer in range(self.num_layers) if self.has_experts(layer)]
+
     def architecture(self) -> dict[str, Any]:
         """The fields that a checkpoint's tensors depend on."""
         free = (
@@ -173,4 +179,5 @@ class Model(Section):
             "rope_scaling",
         )
         tuning = {"balance_loss": True, "bias_update_rate": True, "force_balance": True}
-        return self.model_dump(mode="json", exclude={**dict.fromkeys(free, True), "moe": tuning})
+        parts = {"moe": tuning, "mamba": {"residual_in_fp32": True}}
+        return self.model_dump(mode="json", exclude={**dict.fromkeys(free, True), **parts})

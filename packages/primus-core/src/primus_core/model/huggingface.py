@@ -1,70 +1,115 @@
 """A model description to and from Hugging Face's `config.json`."""
 
+import json
+import math
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
+from pydantic import ValidationError
+
 from primus_core.config.keys import flatten, nest
+from primus_core.config.section import Conflict
 from primus_core.config.settings import Layer, Setting
 from primus_core.errors import ConfigError
 from primus_core.model.description import Model
-from primus_core.model.families import FAMILIES, Family
+from primus_core.model.families import FAMILIES, Config, Family, family_in, language_part, with_defaults
 from primus_core.model.hub import fetch_json
+from primus_core.model.layers_config import layers_needed, read_layers, write_balance, write_layers
+from primus_core.model.rotary_config import ROTARY_KEYS, check_rotary, read_rotary, write_rotary
 
-type Config = dict[str, Any]
+IMPORTED = "config.json of "
+"""How the origin of a setting begins when `model.from` brought it."""
 
-_NEEDS = {"hidden_act": "silu", "attention_bias": False, "mlp_bias": False, "use_sliding_window": False}
-_ORIGINAL = {"factor": "factor", "original_positions": "original_max_position_embeddings"}
-_SCALING_NAMES = {
-    "linear": {"factor": "factor"},
-    "llama3": _ORIGINAL | {"low_freq_factor": "low_freq_factor", "high_freq_factor": "high_freq_factor"},
-    "yarn": _ORIGINAL
-    | {"low_freq_factor": "beta_slow", "high_freq_factor": "beta_fast", "truncate": "truncate"},
+_NEEDS = {
+    "hidden_act": "silu",
+    "attention_bias": False,
+    "mlp_bias": False,
+    "use_sliding_window": False,
+    "is_causal": True,
+    "per_layer_config": {},
+    "attention_dropout": 0.0,
 }
+# Where transformers gives null a meaning, it is the one that our default has, or false.
+_NULLABLE = ("num_key_value_heads", "head_dim", "q_lora_rank", "n_group", "topk_group")
+_SWITCHES = ("tie_word_embeddings", "norm_topk_prob", "use_qk_norm", "residual_in_fp32")
+_HINTS = {
+    "floor_scale": ", which is its attention_chunk_size",
+    "attention_dropout": ". On Megatron, set megatron.attention_dropout to that or to 0. Else change it in a copy.",
+    "router_jitter_noise": ". It affects only training, so you can set it to 0 in a copy of the model's folder.",
+}
+_PREDICTION_LAYERS = "num_nextn_predict_layers"
+# They describe the files that the config came with.
+_OF_THE_FILES = ("_name_or_path", "auto_map", "transformers_version", "dtype", "torch_dtype")
 
 
 def imported_layer(named: Setting, source: object) -> Layer:
-    """The settings that `model.from` brings."""
+    """The settings that `model.from` brings. `check_config` judges the keys that bring none."""
     if not isinstance(source, str):
         raise named.error(f"expected a Hugging Face folder or id, got {source!r}")
     try:
-        fields = from_config(fetch_json(source, "config.json"))
+        config = fetch_json(source, "config.json")
+        fields = from_config(config)
     except ConfigError as error:
         raise named.error(str(error)) from error
     values = flatten({"model": fields, "data": {"tokenizer": source}})
-    where = f"config.json of {named.value}"
-    return {key: replace(named, value=value, where=where, spelling=key) for key, value in values.items()}
-
-
-def family_in(config: Config) -> Family:
-    """Of a model that also reads images, only the language model is used."""
-    named = config.get("text_config", config).get("model_type")
-    family = next((each for each in FAMILIES if each.model_type == named), None)
-    if family is None:
-        known = ", ".join(each.model_type for each in FAMILIES)
-        raise ConfigError(f"its model type is {named!r}, and Primus reads {known}")
-    return family
+    theirs = {f"model.{ours}": f"{key} (model.{ours})" for ours, key in _spellings(config).items()}
+    where = f"{IMPORTED}{named.value}"
+    return {
+        key: replace(named, value=value, where=where, spelling=theirs.get(key, key))
+        for key, value in values.items()
+    }
 
 
 def from_config(whole: Config) -> dict[str, Any]:
-    family = family_in(whole)
-    config = {"rms_norm_eps": 1e-6} | family.defaults | whole | whole.get("text_config", {})
-    if "num_local_experts" in config:
-        config.setdefault("num_experts", config["num_local_experts"])
-    if config.get("quantization_config"):
-        raise ConfigError("its weights are quantized, and training needs them in bf16 or fp32")
-    for name, value in (_NEEDS | family.needs).items():
-        # Older Llama 4 configs write a switch as a number.
-        if config.get(name) is not None and config[name] != value and not (value is True and config[name]):
-            raise ConfigError(
-                f"its config.json sets {name} to {config[name]}, and Primus supports only {value}"
-            )
-    fields = {ours: config[theirs] for ours, theirs in family.names.items() if config.get(theirs) is not None}
-    try:
-        return nest(fields | family.fixed | _read_rotary(config, family) | _read_layers(config, family))
-    except (KeyError, TypeError) as error:
+    family, config = family_in(whole), with_defaults(whole)
+    if whole.get("quantization_config") or config.get("quantization_config"):
         raise ConfigError(
-            f"its config.json lacks a value, or has one that Primus cannot read: {error}"
-        ) from error
+            "its quantization_config says that the weights are quantized, and training needs floats"
+        )
+    fields = {}
+    for ours, theirs in family.names.items():
+        if config.get(theirs) is not None:
+            fields[ours] = config[theirs]
+        elif theirs in _SWITCHES:
+            fields[ours] = False
+        elif theirs not in _NULLABLE:
+            raise ConfigError(f"its config.json has no value for {theirs}")
+    try:
+        fields |= family.fixed | read_rotary(config, family) | read_layers(config, family)
+    except TypeError as error:
+        raise ConfigError(f"its config.json has a value of the wrong type: {error}") from error
+    if not {"sliding", "chunked", "unrotated"} & set(fields.get("mixers", ())):
+        fields.pop("window", None)
+    return nest(fields)
+
+
+def described(whole: Config) -> Model:
+    try:
+        return Model.model_validate(from_config(whole))
+    except ValidationError as error:
+        problem, names = error.errors()[0], _spellings(whole)
+        place, cause = [str(part) for part in problem["loc"]], problem.get("ctx", {}).get("error")
+        keys = [[*place, key] for key in cause.keys] if isinstance(cause, Conflict) else [place]
+        named = ", ".join(dict.fromkeys(names.get(key, key) for key in map(".".join, keys)))
+        raise ConfigError(f"its config.json: {named}: {cause or problem['msg']}") from error
+
+
+def check_config(whole: Config, answered: Collection[str] = ()) -> None:
+    """Refuse, by name, each key that changes transformers' result in a way that Primus does not follow."""
+    family, config = family_in(whole), with_defaults(whole)
+    check_rotary(config, family)
+    needs = _NEEDS | family.needs | layers_needed(config, family, described(whole))
+    for name, value in needs.items():
+        # A switch may be written as a number, and null switches it off.
+        given = bool(config[name]) if isinstance(value, bool) and name in config else config.get(name)
+        if given is not None and given != value and name not in answered:
+            raise _unsupported(name, config[name], value)
+    if family.model_type == "mamba2" and (limit := config.get("time_step_limit")):
+        # transformers 5 writes infinity as an object, and transformers 4 as a bare word.
+        low, high = (float(each["__float__"] if isinstance(each, dict) else each) for each in limit)
+        if low > 0 or high < math.inf:
+            raise _unsupported("time_step_limit", limit, [0.0, math.inf])
 
 
 def to_config(model: Model) -> Config:
@@ -74,32 +119,75 @@ def to_config(model: Model) -> Config:
     for family in FAMILIES:
         if not values.keys() >= family.names.keys():
             continue
-        config = {
-            "architectures": [family.architecture],
-            "model_type": family.model_type,
-            "hidden_act": "silu",
-        }
-        config |= {theirs: values[ours] for ours, theirs in family.names.items()}
-        config |= _write_rotary(model) | _write_layers(model, family)
+        config: Config = {"architectures": [family.architecture], "model_type": family.model_type}
+        config |= _written(model, family) | write_balance(model, family)
+        if family.model_type == "deepseek_v3":
+            config[_PREDICTION_LAYERS] = 0
         try:
-            ours, theirs = _network(model), _network(Model.model_validate(from_config(config)))
-        except (ConfigError, ValueError):
+            check_config(config)
+            lacks = differences(model, described(config))
+        except ConfigError:
             continue  # this family cannot express the model at all
-        lacks = [key for key in ours if ours[key] != theirs.get(key)]
         if not lacks:
             return config
         nearest = min(nearest or lacks, lacks, key=len)
     raise ConfigError(f"no transformers model matches this one. The nearest differs in: {', '.join(nearest)}")
 
 
+def updated_config(whole: Config, model: Model) -> Config:
+    """All that the config of a model's source said, with the keys that describe the network written anew."""
+    family = family_in(whole)
+    outdated = {*ROTARY_KEYS, *family.aliases, *_OF_THE_FILES}
+    kept = {key: value for key, value in language_part(whole).items() if key not in outdated}
+    text = kept | _written(model, family)
+    text |= {key: value for key, value in layers_needed(text, family, model).items() if key in kept}
+    if _PREDICTION_LAYERS in kept and kept["num_hidden_layers"] != model.num_layers:
+        text[_PREDICTION_LAYERS] = 0
+    if language_part(whole) is whole:
+        return text | {"architectures": [family.architecture]}
+    around = {key: value for key, value in whole.items() if key not in _OF_THE_FILES}
+    around |= {key: text[key] for key in ("vocab_size",) if key in around}
+    return around | {"text_config": text, "tie_word_embeddings": model.tie_embeddings}
+
+
+def differences(model: Model, other: Model) -> list[str]:
+    """The fields in which the two give other logits."""
+    ours, theirs = _network(model), _network(other)
+    return [key for key in ours if ours[key] != theirs.get(key)]
+
+
+def _spellings(whole: Config) -> dict[str, str]:
+    """The key of the config that each of our fields comes from."""
+    rope = "rope_scaling" if language_part(whole).get("rope_scaling") else "rope_parameters"
+    return {"mixers": "layer_types", "rope_fraction": f"partial_rotary_factor or {rope}"} | family_in(
+        whole
+    ).names
+
+
+def _written(model: Model, family: Family) -> Config:
+    values = flatten(model.model_dump(mode="json"))
+    config = {theirs: values[ours] for ours, theirs in family.names.items()}
+    if "window" in family.names and not model.window:
+        del config[family.names["window"]]
+    return (
+        {"hidden_act": "silu"}
+        | config
+        | family.needs
+        | write_rotary(model, family)
+        | write_layers(model, family)
+    )
+
+
 def _network(model: Model) -> dict[str, Any]:
-    """What decides the logits."""
-    layers = range(model.num_layers)
+    from primus_core.model.rotary import (
+        rotary_frequencies,
+    )  # NumPy is slow to import, and checking a file needs none
+
     network = flatten(model.architecture()) | {
-        "mixers": list(map(model.mixer, layers)),
+        "mixers": list(map(model.mixer, range(model.num_layers))),
         "norm_eps": model.norm_eps,
     }
-    if all(map(model.has_experts, layers)):
+    if len(model.expert_layers) == model.num_layers:
         del network["ffn_hidden_size"]
     if set(model.mixers) == {"mamba"}:
         return {
@@ -109,83 +197,12 @@ def _network(model: Model) -> dict[str, Any]:
         }
     return network | {
         "rope_theta": model.rope_theta,
-        "rope_scaling": (_write_rotary(model), model.attention_scale),
+        "rope_scaling": (rotary_frequencies(model).tolist(), model.attention_scale),
     }
 
 
-def _read_rotary(config: Config, family: Family) -> dict[str, Any]:
-    # transformers 5 moved everything into `rope_parameters`; older files keep some of it at the top.
-    rope = config | (config.get("rope_parameters") or config.get("rope_scaling") or {})
-    fields: dict[str, Any] = {"rope_theta": rope.get("rope_theta", 10000.0)}
-    if "delta_net" in family.layer_types:
-        fields["rope_fraction"] = rope.get("partial_rotary_factor", 0.25)
-        fields["rope_sections"] = rope.get("mrope_section", [11, 11, 10])
-    kind = rope.get("rope_type") or rope.get("type") or "default"
-    if kind == "default":
-        return fields
-    if kind not in _SCALING_NAMES or rope.get("attention_factor"):
-        raise ConfigError(f"its rotary scaling ({kind}) is not one that Primus supports")
-    scaling = {ours: rope[theirs] for ours, theirs in _SCALING_NAMES[kind].items() if theirs in rope}
-    # DeepSeek sharpens whole heads by `mscale_all_dim`, and rotated parts by the ratio of the two.
-    latent = "kv_lora_rank" in family.names.values()
-    if kind == "yarn" and (latent or rope.get("mscale_all_dim")):
-        if not (latent and rope.get("mscale") and rope["mscale"] == rope.get("mscale_all_dim")):
-            raise ConfigError(
-                "its yarn scaling treats the parts of a head differently, which is not supported"
-            )
-        scaling["mscale"] = rope["mscale"]
-    return fields | {"rope_scaling": {"type": kind, **scaling}}
-
-
-def _write_rotary(model: Model) -> Config:
-    """In the older form, which both transformers 4 and 5 read."""
-    rope: Config = {}
-    if scaling := model.rope_scaling:
-        rope = {theirs: getattr(scaling, ours) for ours, theirs in _SCALING_NAMES[scaling.type].items()}
-        if scaling.type == "yarn" and model.latent_attention:
-            rope |= {"mscale": scaling.mscale, "mscale_all_dim": scaling.mscale}
-    if model.rope_sections:
-        rope |= {"mrope_section": list(model.rope_sections), "mrope_interleaved": True}
-    config: Config = {"rope_theta": model.rope_theta}
-    if rope:
-        config["rope_scaling"] = {"rope_type": scaling.type if scaling else "default", **rope}
-    return config | ({"partial_rotary_factor": model.rope_fraction} if model.delta_net else {})
-
-
-def _read_layers(config: Config, family: Family) -> dict[str, Any]:
-    fields: dict[str, Any] = {}
-    if family.model_type.startswith("deepseek"):
-        fields["moe.shared_ffn_hidden_size"] = config["n_shared_experts"] * config["moe_intermediate_size"]
-        if config.get("topk_method") == "greedy":
-            fields |= {"moe.groups": 1, "moe.top_groups": 1}
-    if family.model_type == "llama4_text":
-        if config.get("floor_scale", 8192) != config["attention_chunk_size"]:
-            raise ConfigError("its floor_scale differs from its attention_chunk_size, which is not supported")
-        rotated = config.get("no_rope_layers") or [1, 1, 1, 0]
-        return {"mixers": _period(["chunked" if each else "unrotated" for each in rotated])}
-    if family.layer_types:
-        ours = {theirs: name for name, theirs in family.layer_types.items()}
-        fields["mixers"] = _period([ours[each] for each in config["layer_types"]])
-    return fields
-
-
-def _write_layers(model: Model, family: Family) -> Config:
-    mixers = [model.mixer(layer) for layer in range(model.num_layers)]
-    config: Config = (
-        {"layer_types": [family.layer_types.get(each) for each in mixers]} if family.layer_types else {}
+def _unsupported(name: str, given: Any, value: Any) -> ConfigError:
+    problem = (
+        f"its config.json sets {name} to {json.dumps(given)}, and Primus supports only {json.dumps(value)}"
     )
-    if family.model_type.startswith("deepseek") and model.moe:
-        config["n_shared_experts"] = model.moe.shared_ffn_hidden_size // model.moe.ffn_hidden_size
-        if family.model_type == "deepseek_v2":
-            config["topk_method"] = "group_limited_greedy" if model.moe.groups > 1 else "greedy"
-    if family.model_type == "llama4_text":
-        config |= {"no_rope_layers": [int(each == "chunked") for each in mixers], "floor_scale": model.window}
-    if family.model_type == "mamba2" and model.mamba:
-        config["num_heads"] = model.mamba.expand * model.hidden_size // model.mamba.head_dim
-    return config
-
-
-def _period(items: list[str]) -> list[str]:
-    """The shortest pattern that repeats to give `items`."""
-    sizes = range(1, len(items) + 1)
-    return next((items[:size] for size in sizes if items[size:] == items[:-size]), items)
+    return ConfigError(problem + _HINTS.get(name, ""))

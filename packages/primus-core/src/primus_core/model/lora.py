@@ -3,19 +3,22 @@
 from collections.abc import Iterator, Sequence
 
 from primus_core.model.description import Model
-from primus_core.model.tensors import Shapes, layer_shapes
+from primus_core.model.tensors import EMBEDDING, OUTPUT, Shapes, layer_shapes
 
+TOKEN_ROWS = {name: name.replace(".weight", ".token_rows") for name in (EMBEDDING, OUTPUT)}
 _FEED_FORWARD = ("gate_proj", "up_proj", "down_proj")
 # transformers may fuse Mamba's last projection into its scan, so PEFT takes no adapter for it.
 _LEFT_OUT = "mixer.out_proj.weight"
 
 
-def adapter_shapes(model: Model, rank: int, targets: Sequence[str]) -> Shapes:
+def adapter_shapes(model: Model, rank: int, targets: Sequence[str], tokens: Sequence[int] = ()) -> Shapes:
     """`<linear>.lora_A` is [rank, in] and `<linear>.lora_B` is [out, rank]. No targets means all.
 
     A layer's routed experts are stacked along a new first axis, and their gate and up projection are one.
+    `<matrix>.token_rows` takes the place of the rows of `tokens` in the embedding, and in an untied output layer.
     """
-    shapes: Shapes = {}
+    matrices = [EMBEDDING] if model.tie_embeddings else [EMBEDDING, OUTPUT]
+    shapes: Shapes = {TOKEN_ROWS[name]: (len(tokens), model.hidden_size) for name in matrices if tokens}
     for layer in range(model.num_layers):
         for name, (*stack, outputs, inputs) in adapted_linears(model, layer, targets).items():
             shapes[f"model.layers.{layer}.{name}.lora_A"] = (*stack, rank, inputs)

@@ -133,3 +133,5 @@ class Mamba(Section):
     """Groups of heads that share B and C."""
     conv_width: Size = Field(default=4, le=4)
     """Tokens that the convolution sees."""
+    residual_in_fp32: bool = False
+    """Keep the residual stream in fp32, whatever `train.precision` is."""

@@ -1,4 +1,4 @@
-"""Sources of weights: the portable initialiser, and safetensors files."""
+"""Weights by name: drawn by the portable initialiser, read from safetensors files, and written to them."""
 
 import hashlib
 import json
@@ -7,25 +7,23 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16)
 import numpy as np
-from numpy.typing import NDArray
-from safetensors import SafetensorError, safe_open
+from numpy.typing import DTypeLike, NDArray
 from safetensors.numpy import save_file
 
 from primus_core.errors import ConfigError
-from primus_core.files import shown
 from primus_core.model.description import Model
-from primus_core.model.hub import fetch_json, fetch_weights
-from primus_core.model.huggingface import family_in, to_config
+from primus_core.model.families import family_in
+from primus_core.model.hub import fetch_weights
+from primus_core.model.huggingface import to_config
 from primus_core.model.storage import Place, place_of
-from primus_core.model.tensors import FINAL_NORM, OUTPUT, tensor_shapes
+from primus_core.model.stored import INDEX, StoredModel
+from primus_core.model.tensors import EMBEDDING, EXPERT_BIAS, FINAL_NORM, OUTPUT, tensor_shapes
 
 # From a tensor's name to its value, one at a time, so that no whole model need fit in memory.
 type Weights = Callable[[str], NDArray[Any]]
 
 _SHARD_BYTES = 4 * 2**30
-_INDEX = "model.safetensors.index.json"
 
 
 def portable_weights(model: Model, seed: int) -> Weights:
@@ -68,91 +66,104 @@ def _first_vector(model: Model, name: str, size: int) -> Any:
 
 def stored_weights(folder: Path, model: Model) -> Weights:
     """The safetensors in a Hugging Face folder. Raises ConfigError unless they fit the model."""
-    family = family_in(fetch_json(str(folder.absolute()), "config.json"))
-    found: dict[str, tuple[Path, str, tuple[int, ...]]] = {}
-    for path in _shards(folder):
-        try:
-            with safe_open(path, "np") as shard:
-                for key in shard.keys():  # noqa: SIM118
-                    # A model that also reads images keeps its language model under this name.
-                    found[key.replace("language_model.", "")] = (
-                        path,
-                        key,
-                        tuple(shard.get_slice(key).get_shape()),
-                    )
-        except (SafetensorError, OSError) as error:
-            raise ConfigError(f"{shown(path)}: cannot read this safetensors file: {error}") from error
-    places: dict[str, Place] = {}
-    for name, shape in tensor_shapes(model).items():
-        usual, stacked = place_of(name, family), place_of(name, family, stacked=True)
-        place = places[name] = stacked if stacked.stored in found else usual
-        if place.stored not in found:
-            hint = " Is model.tie_embeddings right?" if name == OUTPUT else ""
-            raise ConfigError(f"{shown(folder)}: the weights lack {place.stored}.{hint}")
-        has, needs = found[place.stored][2], place.stack_shape(shape, model.moe.experts if model.moe else 0)
-        if has != needs:
-            raise ConfigError(
-                f"{shown(folder)}: {place.stored} has the shape {has}, and the model needs {needs}"
-            )
+    stored = StoredModel(folder)
+    places = stored.places(model)
 
     def read(name: str) -> NDArray[Any]:
-        place = places[name]
-        path, key, _ = found[place.stored]
-        with safe_open(path, "np") as shard:
-            if place.expert is None:
-                return np.asarray(shard.get_tensor(key))
-            return place.view(shard.get_slice(key)[place.expert : place.expert + 1][0])
+        tensor = stored.read(places[name])
+        return grown(tensor, model.vocab_size) if name in (EMBEDDING, OUTPUT) else tensor
 
     return read
 
 
-def write_weights(folder: Path, model: Model, weights: Weights) -> str:
-    """Write safetensors shards with their index, and return the name of the weights' type."""
-    family, dtype = family_in(to_config(model)), weights(FINAL_NORM).dtype
-    shapes: dict[str, tuple[int, ...]] = {}
+def grown(matrix: NDArray[Any], rows: int) -> NDArray[Any]:
+    """An added token starts at the mean of the rows, which leaves the other tokens' chances nearly as they were."""
+    if len(matrix) == rows:
+        return matrix
+    mean = matrix.mean(0, dtype=np.float64).astype(matrix.dtype)
+    return np.concatenate([matrix, np.tile(mean, (rows - len(matrix), 1))])
+
+
+def converted(weights: Weights, dtype: DTypeLike) -> Weights:
+    """The experts' bias stays in fp32, where transformers and vLLM keep it."""
+
+    def read(name: str) -> NDArray[Any]:
+        tensor = weights(name)
+        return tensor if name.endswith(EXPERT_BIAS) else _rounded(name, tensor, dtype)
+
+    return read
+
+
+def write_weights(
+    folder: Path,
+    model: Model,
+    weights: Weights,
+    source: StoredModel | None = None,
+    dtype: DTypeLike | None = None,
+) -> str:
+    """Write safetensors shards with their index, and return the name of the weights' type.
+
+    The files take the layout of `source`, and hold its tensors outside the language model too.
+    """
+    from huggingface_hub import split_state_dict_into_shards_factory
+
+    weights = converted(weights, dtype) if dtype else weights
+    family, usual = family_in(to_config(model)), weights(FINAL_NORM).dtype
+    places = (
+        source.places(model) if source else {name: place_of(name, family) for name in tensor_shapes(model)}
+    )
+    others = {entry.key: entry for entry in source.others(model)} if source else {}
+    shapes = {key: entry.shape for key, entry in others.items()}
     parts: dict[str, dict[str, Place]] = {}
     for name, shape in tensor_shapes(model).items():
-        place = place_of(name, family)
-        shapes[place.stored] = place.stack_shape(shape, model.moe.experts if model.moe else 0)
-        parts.setdefault(place.stored, {})[name] = place
+        place = places[name]
+        key = source.entries[place.stored].key if source else place.stored
+        shapes[key] = place.stack_shape(shape, model.moe.experts if model.moe else 0)
+        parts.setdefault(key, {})[name] = place
 
-    def assemble(stored: str) -> NDArray[Any]:
-        whole = np.empty(shapes[stored], dtype)
-        for name, place in parts[stored].items():
+    def assemble(key: str) -> NDArray[Any]:
+        if key in others:
+            return _rounded(key, others[key].read(), dtype) if dtype else others[key].read()
+        whole = np.empty(shapes[key], usual)
+        for name, place in parts[key].items():
             if place.expert is None:
-                return np.ascontiguousarray(weights(name))
+                return weights(name)
             place.view(whole[place.expert])[:] = weights(name)
         return whole
 
-    sizes = {stored: math.prod(shape) * dtype.itemsize for stored, shape in shapes.items()}
-    shards = _fill_shards(sizes)
-    homes: dict[str, str] = {}
-    for number, names in enumerate(shards, 1):
-        file = f"model-{number:05}-of-{len(shards):05}.safetensors" if shards[1:] else "model.safetensors"
-        save_file({stored: assemble(stored) for stored in names}, folder / file, metadata={"format": "pt"})
-        homes |= dict.fromkeys(names, file)
-    if shards[1:]:
-        index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": homes}
-        (folder / _INDEX).write_text(json.dumps(index))
-    return str(dtype.name)
+    split = split_state_dict_into_shards_factory(
+        shapes,
+        get_storage_size=lambda shape: math.prod(shape) * usual.itemsize,
+        filename_pattern="model{suffix}.safetensors",
+        max_shard_size=_SHARD_BYTES,
+    )
+    total = sum(
+        write_tensors(folder / file, {key: assemble(key) for key in keys})
+        for file, keys in split.filename_to_tensors.items()
+    )
+    if split.is_sharded:
+        index = {"metadata": {"total_size": total}, "weight_map": split.tensor_to_filename}
+        (folder / INDEX).write_text(json.dumps(index, indent=2) + "\n")
+    return str(usual.name)
 
 
-def _fill_shards(sizes: dict[str, int]) -> list[list[str]]:
-    shards: list[list[str]] = [[]]
-    filled = 0
-    for name, size in sizes.items():
-        if filled and filled + size > _SHARD_BYTES:
-            shards.append([])
-            filled = 0
-        shards[-1].append(name)
-        filled += size
-    return shards
+def write_tensors(path: Path, tensors: dict[str, NDArray[Any]]) -> int:
+    """Returns the bytes that the tensors take."""
+    # safetensors replaces the file with a temporary one, which only its owner may read.
+    path.touch()
+    mode = path.stat().st_mode
+    save_file(
+        {key: np.require(each, requirements="C") for key, each in tensors.items()}, path, {"format": "pt"}
+    )
+    path.chmod(mode)
+    return sum(each.nbytes for each in tensors.values())
 
 
-def _shards(folder: Path) -> list[Path]:
-    if (folder / _INDEX).exists():
-        names = json.loads((folder / _INDEX).read_text())["weight_map"].values()
-        return [folder / name for name in sorted(set(names))]
-    if not (folder / "model.safetensors").exists():
-        raise ConfigError(f"{shown(folder)} has no model.safetensors. Pickled weights (.bin) are not read.")
-    return [folder / "model.safetensors"]
+def _rounded(name: str, tensor: NDArray[Any], dtype: DTypeLike) -> NDArray[Any]:
+    if tensor.dtype.kind in "iub":
+        return tensor
+    with np.errstate(over="ignore"):
+        rounded = tensor.astype(dtype, copy=False)
+    if rounded.dtype == np.float16 and np.isinf(rounded).any():
+        raise ConfigError(f"{name} has values that are too large for fp16. Use --dtype bf16.")
+    return rounded

@@ -96,7 +96,11 @@ def tensor_changes(before: Experiment, after: Experiment) -> list[str]:
 
     def tensors(experiment: Experiment) -> dict[str, Any]:
         model, lora = experiment.model, experiment.lora
-        adapter = lora and {"rank": lora.rank, "targets": sorted(set(lora.targets))}
+        adapter = lora and {
+            "rank": lora.rank,
+            "targets": sorted(set(lora.targets)),
+            "tokens": lora.tokens or (),
+        }
         # A LoRA checkpoint holds no frozen weights, so these must come out the same again.
         drawn = {"train.seed": experiment.train.seed} if lora and not model.from_ else {}
         return {"model": model.architecture(), "lora": adapter or {}, **drawn}

@@ -10,7 +10,6 @@ from rich.console import Console
 from primus_core.backend.plan import Plan
 from primus_core.config.experiment import Experiment
 from primus_core.files import shown
-from primus_core.model.lora import adapter_shapes
 from primus_core.model.tensors import count_parameters
 from primus_core.run.events import Event
 from primus_core.terminal import count, duration
@@ -92,7 +91,7 @@ class RunConsole:
             f"{layout.micro_batch_size} at a time, for {train.steps:,} steps"
         )
         if lora := experiment.lora:
-            trained = sum(map(math.prod, adapter_shapes(model, lora.rank, lora.targets).values()))
+            trained = sum(map(math.prod, lora.shapes(model).values()))
             self.say(f"  LoRA    rank {lora.rank}, {count(trained)} parameters to train")
         self.say(f"  data    {self._describe_data(event['data'])}")
         self.say(f"  output  {shown(plan.output)}")

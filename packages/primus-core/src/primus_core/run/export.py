@@ -4,27 +4,39 @@ import json
 import shutil
 import tempfile
 from pathlib import Path
-from typing import Any
+
+from safetensors import SafetensorError
 
 from primus_core.backend.registry import require_backend
-from primus_core.config.experiment import Experiment
-from primus_core.config.lora import Lora
-from primus_core.data.chat import Chat
-from primus_core.data.tokenizer import load_tokenizer, write_byte_tokenizer
-from primus_core.errors import ConfigError
+from primus_core.errors import ConfigError, PrimusError
 from primus_core.files import shown
 from primus_core.model.adapter_weights import merged, write_peft
 from primus_core.model.description import Model
-from primus_core.model.hub import TOKENIZER_FILES, fetch, fetch_json
-from primus_core.model.huggingface import to_config
-from primus_core.model.lora import adapter_shapes
-from primus_core.model.weights import Weights, base_weights, write_weights
+from primus_core.model.families import Config, language_part
+from primus_core.model.hub import fetch, fetch_json, fetch_weights, weights_digest
+from primus_core.model.huggingface import described, differences, to_config, updated_config
+from primus_core.model.peft_layout import PeftLayout
+from primus_core.model.stored import StoredModel
+from primus_core.model.weights import Weights, base_weights, converted, write_weights
 from primus_core.run.checkpoints import Checkpoint, verify
-from primus_core.run.recorded import check_base
+from primus_core.run.export_tokens import SpecialIds, listed, ship_tokenizer
+from primus_core.run.recorded import check_base, recorded_identity
+
+_PROCESSOR_FILES = ("preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json")
 
 
-def export(checkpoint: Checkpoint, target: Path, *, tokenizer: bool = True, merge: bool = False) -> None:
-    """`target` appears whole or not at all. A LoRA run gives a PEFT adapter, unless it is merged."""
+def export(
+    checkpoint: Checkpoint,
+    target: Path,
+    *,
+    tokenizer: bool | str = True,
+    merge: bool = False,
+    dtype: str | None = None,
+) -> list[str]:
+    """`target` appears whole or not at all. A LoRA run gives a PEFT adapter, unless it is merged.
+
+    `tokenizer` may name the one that made the run's token files. Returns what the user should know.
+    """
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise ConfigError(f"{shown(target)} already exists and is not empty. Choose another folder.")
     verify(checkpoint)
@@ -35,68 +47,114 @@ def export(checkpoint: Checkpoint, target: Path, *, tokenizer: bool = True, merg
         raise ConfigError("--merge: this run trained whole weights, so it has no adapter to merge")
     if lora and not merge and not model.from_:
         raise ConfigError("this adapter was trained on drawn weights, which PEFT cannot load. Add --merge.")
-    config = to_config(model)
+    to_config(model)  # refuses a network that transformers lacks, before anything is read
     weights = require_backend(experiment.backend).export(checkpoint, model)
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=f".{target.name}.", dir=target.parent) as scratch:
-        draft = Path(scratch, "model")
-        draft.mkdir()
-        if tokenizer:
-            config |= _write_tokenizer(experiment, draft)
-        if lora and not merge:
-            _write_adapter(draft, model, lora, weights)
-        else:
-            if lora:
-                base = base_weights(model, experiment.train.seed)
-                assert base
-                weights = merged(base, weights, adapter_shapes(model, lora.rank, lora.targets), lora.scale)
-            _write_json(draft / "config.json", config | {"torch_dtype": write_weights(draft, model, weights)})
-        draft.replace(target)
-
-
-def _write_adapter(folder: Path, model: Model, lora: Lora, adapter: Weights) -> None:
-    alpha = lora.alpha or lora.scale * lora.rank
-    settings = {
-        "peft_type": "LORA",
-        "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": model.from_,
-        "r": lora.rank,
-        "lora_alpha": int(alpha) if alpha.is_integer() else alpha,
-        "lora_dropout": lora.dropout,
-        "bias": "none",
-        "inference_mode": True,
-    }
-    write_peft(folder, model, adapter, adapter_shapes(model, lora.rank, lora.targets), settings)
-
-
-def _write_tokenizer(experiment: Experiment, folder: Path) -> dict[str, Any]:
-    """Returns the special ids that belong in `config.json`."""
-    source = experiment.data.tokenizer
+    if lora and merge:
+        base = base_weights(model, experiment.train.seed)
+        assert base
+        weights = merged(base, weights, model, lora, dtype and "float32")
+    notes: list[str] = []
+    write = _write_adapter if lora and not merge else _write_model
     try:
-        tokenizer = load_tokenizer(source)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=f".{target.name}.", dir=target.parent) as scratch:
+            draft = Path(scratch, "model")
+            draft.mkdir()
+            ids = ship_tokenizer(checkpoint, tokenizer, draft, notes)
+            write(draft, checkpoint, weights, dtype, ids, notes)
+            draft.replace(target)
+    except (OSError, SafetensorError) as error:
+        raise PrimusError(
+            f"cannot export to {shown(target)}: {getattr(error, 'strerror', None) or error}"
+        ) from error
+    return notes
+
+
+def _write_model(
+    folder: Path,
+    checkpoint: Checkpoint,
+    weights: Weights,
+    dtype: str | None,
+    ids: SpecialIds,
+    notes: list[str],
+) -> None:
+    model = checkpoint.experiment().model
+    source = _open_source(model, recorded_identity(checkpoint).weights.get("model.from"), notes)
+    name = model.from_ if source else None
+    config = updated_config(source.config, model) if source else to_config(model)
+    text, stored_as = language_part(config), write_weights(folder, model, weights, source, dtype)
+    text |= ids.for_config(name)
+    for part in (config, text):
+        part |= {"dtype": stored_as, "torch_dtype": stored_as}  # as transformers 5 and 4 spell it
+        part |= {key: text[key] for key in ids.KEYS if key in part and key in text}
+    _write_json(folder / "config.json", config)
+    if generation := ids.for_generation(name):
+        _write_json(folder / "generation_config.json", generation)
+    for file in _PROCESSOR_FILES if text is not config else ():
+        if name and (path := fetch(name, file, required=False)):
+            shutil.copyfile(path, folder / file)
+
+
+def _open_source(model: Model, digest: str | None, notes: list[str]) -> StoredModel | None:
+    """A checkpoint of whole weights must export even after the model that it started from is gone."""
+    if not model.from_:
+        return None
+    try:
+        source = StoredModel(fetch_weights(model.from_))
+        if digest and Path(model.from_).is_dir() and weights_digest(model.from_) != digest:
+            raise ConfigError("it now holds other weights than the run started from")
+        source.places(model)
+        if source.family.model_type != (kind := to_config(model)["model_type"]):
+            raise ConfigError(f"the run's settings made it a {kind} model")
+        described(source.config)
     except ConfigError as error:
-        raise ConfigError(f"the run's tokenizer: {error}. --no-tokenizer exports without it.") from error
-    if source == "bytes":
-        write_byte_tokenizer(folder)
-    else:
-        for name in TOKENIZER_FILES:
-            if path := fetch(source, name, required=False):
-                shutil.copyfile(path, folder / name)
-    if experiment.train.task == "sft":
-        _write_chat(Chat(source, tokenizer), tokenizer.eos, folder)
-    return {"eos_token_id": tokenizer.eos, "bos_token_id": tokenizer.bos[0] if tokenizer.bos else None}
+        left_out = f"the other settings and tensors of {shown(model.from_)}"
+        notes.append(f"this is the language model alone, without {left_out} ({error})")
+        return None
+    return source
 
 
-def _write_chat(chat: Chat, eos: int, folder: Path) -> None:
-    """The template that was trained with, and generation settings that stop at the end of a turn."""
-    if chat.is_plain:
-        (folder / "chat_template.jinja").write_text(chat.template.source)
-    settings = fetch_json(str(folder.absolute()), "generation_config.json", required=False)
-    stops = eos if (named := settings.get("eos_token_id")) is None else named
-    end = chat.tokenizer.token_to_id(chat.template.end_of_turn) if chat.template.end_of_turn else eos
-    stops = dict.fromkeys([*(stops if isinstance(stops, list) else [stops]), end])
-    _write_json(folder / "generation_config.json", settings | {"eos_token_id": list(stops)})
+def _write_adapter(
+    folder: Path,
+    checkpoint: Checkpoint,
+    weights: Weights,
+    dtype: str | None,
+    ids: SpecialIds,
+    notes: list[str],
+) -> None:
+    experiment = checkpoint.experiment()
+    model, lora = experiment.model, experiment.lora
+    assert lora
+    assert model.from_
+    base = fetch_json(model.from_, "config.json")
+    published = described(base)
+    if lora.tokens and published.tie_embeddings != model.tie_embeddings:
+        raise ConfigError(
+            "this run and the base's tie_word_embeddings disagree, so PEFT would put the trained token rows in the "
+            "wrong place. Add --merge."
+        )
+    write_peft(folder, model, lora, converted(weights, dtype) if dtype else weights, base)
+    if generation := ids.for_generation(model.from_):
+        _write_json(folder / "generation_config.json", generation)
+    if outer := PeftLayout(base).outer_class:
+        notes.append(f"open the base as {outer}, or the adapter with peft.AutoPeftModel")
+    if changed := set(differences(model, published)) - {"vocab_size", "tie_embeddings"}:
+        notes.append(
+            f"the run changed the base's {', '.join(sorted(changed))}, which an adapter cannot record. "
+            "Open the base with the same change, or use --merge."
+        )
+    if model.vocab_size > published.vocab_size:
+        notes.append(
+            f"call resize_token_embeddings({model.vocab_size}) on the base before you load the adapter"
+        )
+    if not set(ids.stops) <= set(listed(SpecialIds().for_generation(model.from_).get("eos_token_id"))):
+        notes.append(
+            "PEFT generates with the base's stop tokens, which lack the one that this run trained. Pass "
+            "generation_config=GenerationConfig.from_pretrained(<this folder>) to generate()."
+        )
+    if lora.tokens:
+        notes.append("vLLM and llama.cpp take no adapter with trained token rows. For them, use --merge.")
 
 
-def _write_json(path: Path, values: dict[str, Any]) -> None:
+def _write_json(path: Path, values: Config) -> None:
     path.write_text(json.dumps(values, indent=2) + "\n")

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from primus_core.config.experiment import Experiment
+from primus_core.config.published import with_saved_fit
 from primus_core.config.task_defaults import with_saved_defaults
 from primus_core.data.cursor import START, Cursor
 from primus_core.data.epochs import with_steps
@@ -97,6 +98,7 @@ def _fresh_notes(experiment: Experiment, output: Path) -> tuple[str, ...]:
 
 
 def _continuing(start: Start, resume: Checkpoint, output: Path, *, branch: bool) -> Start:
+    start = replace(start, experiment=with_saved_fit(start.experiment, resume.experiment()))
     _check_it_loads(resume, start.experiment)
     before = recorded(resume, start.experiment)
     experiment = with_saved_defaults(start.experiment, before.experiment)

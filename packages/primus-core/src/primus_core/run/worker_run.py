@@ -13,7 +13,6 @@ from primus_core.data.batch import Batch
 from primus_core.data.batches import Batches
 from primus_core.errors import PrimusError
 from primus_core.model.adapter_weights import first_adapter
-from primus_core.model.lora import adapter_shapes
 from primus_core.model.weights import Weights, base_weights, portable_weights
 from primus_core.run.checkpoints import Checkpoint, mark_complete, verify
 from primus_core.run.events import append_event
@@ -56,7 +55,7 @@ class Run:
         """Under the names of `adapter_shapes`."""
         experiment, lora = self.experiment, self.experiment.lora
         assert lora
-        return first_adapter(adapter_shapes(experiment.model, lora.rank, lora.targets), experiment.train.seed)
+        return first_adapter(experiment.model, lora, experiment.train.seed)
 
     def portable_weights(self) -> Weights:
         """Also serves for the tensors that an engine has no initialiser of its own for."""

@@ -20,9 +20,9 @@ _SUPPORTED = {
     ),
     "model.latent_attention": "q_rank kv_rank rope_dim value_dim",
     "model.delta_net": "key_heads value_heads key_dim value_dim conv_width",
-    "model.mamba": "expand head_dim state_dim groups conv_width",
+    "model.mamba": "expand head_dim state_dim groups conv_width residual_in_fp32",
     "train": "task steps epochs global_batch_size micro_batch_size precision kernels recompute seed deterministic",
-    "lora": "from rank alpha dropout targets",
+    "lora": "from rank alpha dropout targets tokens",
     "optimizer": (
         "name lr min_lr warmup_steps schedule decay_steps cooldown_steps weight_decay beta1 beta2 eps clip_grad"
     ),

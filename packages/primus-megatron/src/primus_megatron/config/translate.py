@@ -89,11 +89,12 @@ def _defaults(request: Request) -> dict[str, Any]:
     sharded = experiment.parallel.shard in ("auto", "optimizer") and experiment.optimizer.name != "muon"
     groups = request.layout.data_parallel // (experiment.parallel.shard_ranks or request.layout.data_parallel)
     given = experiment.model.from_ or experiment.model.init == "portable" or request.resume
-    full = experiment.train.recompute == "full"
+    full, mamba = experiment.train.recompute == "full", experiment.model.mamba
     return {
         "distributed_backend": "nccl" if gpu else "gloo",
         "transformer_impl": "local",
         "hidden_dropout": 0.0,
+        "fp32_residual_connection": bool(mamba and mamba.residual_in_fp32 and request.precision != "fp32"),
         "attention_dropout": 0.0,
         "perform_initialization": not given,
         "use_cpu_initialization": fsdp or None,  # the whole model need not fit a GPU

@@ -36,9 +36,14 @@ class _AdaptedGPT(_PositionsGPT):
 
     adapters: Adapters
 
+    def shared_embedding_or_output_weight(self) -> Any:
+        """Megatron sums this tensor's gradient over the first and the last stage."""
+        tied = self.adapters.tied_rows if hasattr(self, "adapters") else None
+        return super().shared_embedding_or_output_weight() if tied is None else tied
+
     def _preprocess(self, input_ids: Tensor, position_ids: Tensor, **inputs: Any) -> tuple[Any, ...]:
         embedded, *rest = super()._preprocess(input_ids, position_ids, **inputs)
-        if embedded is not None and torch.is_grad_enabled():
+        if embedded is not None and torch.is_grad_enabled() and not embedded.requires_grad:
             # Megatron's recomputation goes back only through inputs that need a gradient.
             embedded = embedded.detach().requires_grad_()
         return embedded, *rest

@@ -27,6 +27,7 @@ class Sum(NamedTuple):
 class RMSNorm(torch.nn.Module):
     def __init__(self, config: TransformerConfig, hidden_size: int, eps: float) -> None:
         super().__init__()
+        self._dtype = config.params_dtype
         self.eps, self.zero_centered = eps, config.layernorm_zero_centered_gamma
         start = torch.full((hidden_size,), float(not self.zero_centered), dtype=config.params_dtype)
         self.weight = torch.nn.Parameter(start)
@@ -40,9 +41,12 @@ class RMSNorm(torch.nn.Module):
             "zero_centered": self.zero_centered,
             "impl": kernel_impl(),
         }
-        if isinstance(x, Sum):
+        if not isinstance(x, Sum):
+            return rms_norm(x.to(self._dtype), self.weight, **options)
+        if x.residual.dtype == x.branch.dtype:
             return add_rms_norm(x.branch, x.residual, self.weight, **options)
-        return rms_norm(x, self.weight, **options)
+        total = x.branch + x.residual  # the residual stream is in fp32
+        return self.forward(total), total
 
 
 class GatedMLP(MLP):

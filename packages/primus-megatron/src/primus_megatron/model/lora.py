@@ -4,6 +4,7 @@ Each of core's adapter tensors is one parameter under its own name. It is whole 
 which uses its part and has Megatron sum the gradient. So a checkpoint needs no map, and fits any layout.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,11 +13,13 @@ from megatron.core.dist_checkpointing import ShardedTensor
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 from torch import Tensor
 
-from primus_core.training import Run, adapter_shapes
+from primus_core.training import Run
 from primus_megatron.model.low_rank import GroupedLowRank, LowRank
 from primus_megatron.model.names import Recipe, recipes
 from primus_megatron.model.parameters import parameter
+from primus_megatron.model.token_rows import TokenRows
 
+_EMBEDDING_ROWS, _OUTPUT_ROWS = "model.embed_tokens.token_rows", "lm_head.token_rows"
 _EXPERT_STACKS = {
     "mlp.experts.gate_up": "mlp.experts.gate_up_proj",
     "mlp.experts.down": "mlp.experts.down_proj",
@@ -32,9 +35,12 @@ class Adapters(torch.nn.Module):
         assert lora
         self.scale, self.dropout = lora.scale, lora.dropout
         self._config, self._groups = stage.config, stage.pg_collection
-        self._shapes, self._first = adapter_shapes(model, lora.rank, lora.targets), run.first_adapter()
+        self._shapes, self._first = lora.shapes(model), run.first_adapter()
         self._tensors: dict[str, torch.nn.Parameter] = {}
         stage.requires_grad_(False)
+        self._second_copy = model.tie_embeddings and not stage.pre_process
+        if lora.tokens:
+            self._adapt_tokens(stage, lora.tokens, tied=model.tie_embeddings)
         known = recipes(model)
         for layer in stage.decoder.layers:
             number = layer.layer_number - 1
@@ -51,7 +57,8 @@ class Adapters(torch.nn.Module):
             if tensor.ndim == 3:
                 share, replica = [(0, groups.ep.rank(), groups.ep.size())], (0, 0, groups.expt_dp.rank())
             else:
-                share, replica = [], (0, groups.tp.rank(), groups.dp_cp.rank())
+                copy = int(self._second_copy and name == _EMBEDDING_ROWS)
+                share, replica = [], (copy, groups.tp.rank(), groups.dp_cp.rank())
             found[name] = ShardedTensor.from_rank_offsets(name, tensor, *share, replica_id=replica)
         return found
 
@@ -59,6 +66,24 @@ class Adapters(torch.nn.Module):
     def load(self, saved: dict[str, Tensor]) -> None:
         for name, tensor in self._tensors.items():
             tensor.copy_(saved[name])
+
+    @property
+    def tied_rows(self) -> Tensor | None:
+        """The trained rows of the embedding, on a stage that reads or predicts with them."""
+        return self._tensors.get(_EMBEDDING_ROWS)
+
+    def _adapt_tokens(self, stage: Any, tokens: Sequence[int], *, tied: bool) -> None:
+        if stage.pre_process:
+            table = stage.embedding.word_embeddings
+            rows = TokenRows(self._tensor(_EMBEDDING_ROWS), tokens, table.weight, self._groups.tp)
+            table.register_forward_hook(rows.after_lookup)
+        if stage.post_process:
+            frozen = stage.shared_embedding_or_output_weight() if tied else stage.output_layer.weight
+            trained = self._tensor(_EMBEDDING_ROWS if tied else _OUTPUT_ROWS)
+            stage.output_layer.token_rows = TokenRows(trained, tokens, frozen, self._groups.tp)
+        if tied and stage.pre_process != stage.post_process:
+            # As for Megatron's tied embedding: a bucket of its own on both stages, and one count in the norm.
+            vars(self._tensors[_EMBEDDING_ROWS]).update(shared_embedding=True, shared=self._second_copy)
 
     def _adapt(self, owner: Any, path: str, weight: Any, recipe: Recipe) -> None:
         pairs = {

@@ -22,7 +22,10 @@ def stock_loss(
 
     `context` is the true size of the vocabulary.
     """
-    logits, _ = output_layer(hidden_states, weight=output_weight)
+    rows = vars(output_layer).get("token_rows")
+    logits, _ = output_layer(hidden_states, weight=rows.frozen if rows else output_weight)
+    if rows:
+        logits = rows.in_logits(logits, _whole_sequence(hidden_states, output_layer))
     real = context - output_layer.tp_group.rank() * logits.size(-1)
     if real < logits.size(-1):
         padding = torch.arange(logits.size(-1), device=logits.device) >= real
@@ -39,16 +42,14 @@ def fused_loss(
     weight = output_layer.weight if output_weight is None else output_weight
     ensure_params_ready([weight])
     group = output_layer.tp_group
-    # Either way, the backward sums the ranks' partial gradients.
-    if output_layer.sequence_parallel:
-        hidden_states = tensor_parallel.gather_from_sequence_parallel_region(hidden_states, group=group)
-    else:
-        hidden_states = tensor_parallel.copy_to_tensor_model_parallel_region(hidden_states, group=group)
+    hidden_states = _whole_sequence(hidden_states, output_layer)
     hidden, targets = hidden_states.flatten(0, 1), labels.masked_fill(~loss_mask, _IGNORED).T.flatten()
     if trained is not None:
         targets = targets.index_select(0, trained)
         if len(hidden) != len(trained):  # the last layer may have picked them already
             hidden = pick(hidden, trained)
+    if rows := vars(output_layer).get("token_rows"):
+        hidden, weight = rows.widened(hidden)
     options: dict[str, Any] = {
         "vocab_size": context,
         "group": group if group.size() > 1 else None,
@@ -62,6 +63,15 @@ def fused_loss(
     else:
         total = _LossIntoMainGrad.apply(hidden, weight, targets, output_layer.weight is None, options)
     return total
+
+
+def _whole_sequence(hidden_states: Tensor, output_layer: Any) -> Any:
+    """Either way, the backward sums the ranks' partial gradients."""
+    if output_layer.sequence_parallel:
+        return tensor_parallel.gather_from_sequence_parallel_region(
+            hidden_states, group=output_layer.tp_group
+        )
+    return tensor_parallel.copy_to_tensor_model_parallel_region(hidden_states, group=output_layer.tp_group)
 
 
 class _LossWithGrad(torch.autograd.Function):

@@ -1,0 +1,85 @@
+"""The settings that only the initial weights and the tokenized data can decide."""
+
+from typing import Any
+
+import numpy as np
+
+from primus_core.config.experiment import Experiment
+from primus_core.config.published import is_set
+from primus_core.data.batches import Batches
+from primus_core.data.sources import Sources
+from primus_core.files import shown
+from primus_core.model.description import Model
+from primus_core.model.hub import fetch_weights
+from primus_core.model.huggingface import described
+from primus_core.model.stored import StoredModel
+from primus_core.model.tensors import EMBEDDING, OUTPUT
+from primus_core.model.token_rows import unlearnt
+from primus_core.model.weights import base_weights
+
+_ROWS_TO_SCAN, _ROWS_AT_ONCE = 8192, 64
+
+
+def settings_from_weights(experiment: Experiment, sources: Sources, batches: Batches) -> dict[str, Any]:
+    """By dotted key, for a run that starts afresh."""
+    model, found = experiment.model, dict[str, Any]()
+    published = model
+    if model.from_:
+        stored = StoredModel(fetch_weights(model.from_))
+        published = described(stored.config)
+        if model.tie_embeddings and published.tie_embeddings and stored.has_own_head():
+            fact = (
+                f"{shown(model.from_)} says tie_word_embeddings, but its lm_head differs from its embedding"
+            )
+            if is_set(experiment, "model.tie_embeddings"):
+                raise experiment.error(f"{fact}. Set this to false.", "model.tie_embeddings")
+            experiment._notes.append(f"{fact}. As in transformers, the two stay apart.")
+            found["model.tie_embeddings"], model = False, model.model_copy(update={"tie_embeddings": False})
+    if not (lora := experiment.lora):
+        return found
+    # PEFT draws the rows that a base lacks at random, so the adapter must hold them all.
+    added = set(range(published.vocab_size, model.vocab_size))
+    if lora.tokens is None and not lora.from_:
+        tokens = added | _unlearnt_in_data(experiment, model, sources, batches, added)
+        return found | {"lora.tokens": tuple(sorted(tokens))}
+    if beyond := [token for token in lora.tokens or () if token >= model.vocab_size]:
+        raise experiment.error(
+            f"there is no token {beyond[0]}: model.vocab_size is {model.vocab_size}", "lora.tokens"
+        )
+    if missing := added - set(lora.tokens or ()):
+        way = "Merge the adapter, and start from that" if lora.from_ else "Add it, or leave this key out"
+        raise experiment.error(
+            f"the base has no row for token {min(missing)}, so it must train. {way}.", "lora.tokens"
+        )
+    return found
+
+
+def _unlearnt_in_data(
+    experiment: Experiment, model: Model, sources: Sources, batches: Batches, added: set[int]
+) -> set[int]:
+    """Special tokens that adapters on the layers alone could never teach."""
+    if not (sources.tokenizer and model.from_):
+        return set()
+    special = sources.tokenizer.backend().get_added_tokens_decoder()
+    read, predicted = _read_and_predicted(batches, list(special.keys() - added))
+    base = base_weights(model, experiment.train.seed)
+    assert base
+    # A token that is only ever read, such as the start of a text, has no use for its output row.
+    asked = {EMBEDDING: read | predicted} if model.tie_embeddings else {EMBEDDING: read, OUTPUT: predicted}
+    found = {token for name, tokens in asked.items() if tokens for token in unlearnt(base(name), tokens)}
+    if found:
+        listed = ", ".join(special[token].content for token in sorted(found))
+        experiment._notes.append(
+            f"the model never learnt {listed}, so LoRA trains those rows too (lora.tokens)"
+        )
+    return found
+
+
+def _read_and_predicted(batches: Batches, tokens: list[int]) -> tuple[set[int], set[int]]:
+    rows, read, predicted = range(min(batches.train_rows, _ROWS_TO_SCAN)), set[int](), set[int]()
+    for start in rows[::_ROWS_AT_ONCE]:
+        batch = batches.train(rows[start : start + _ROWS_AT_ONCE])
+        inputs = batch.tokens if batch.padding is None else batch.tokens[~batch.padding]
+        for seen, ids in ((read, inputs), (predicted, batch.targets[batch.loss_mask])):
+            seen.update(np.unique(ids[np.isin(ids, tokens)]).tolist())
+    return read, predicted

@@ -1,0 +1,193 @@
+"""Each key of each family's config, changed or removed: Primus reads it as transformers does, or refuses it by name.
+
+The engines are held to transformers elsewhere. So it is enough that transformers gives the same logits for the
+changed config as for the one that Primus writes for what it understood.
+"""
+
+import copy
+import dataclasses
+import json
+import zlib
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from harness.families import TINY_CONFIGS
+from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
+
+from primus_core import ConfigError, load_experiment
+from primus_core.model.families import FAMILIES
+from primus_core.model.huggingface import check_config, described, to_config, updated_config
+
+GONE = object()
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}
+LLAMA3 = YARN | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 2.0}
+# Where the usual change, which is to double a number or flip a switch, makes no sense or is not enough.
+VALUES = {
+    "hidden_act": ["gelu"],
+    "attention_dropout": [0.3],
+    "router_jitter_noise": [0.3],
+    "rms_norm_eps": [0.1],
+    "layer_norm_epsilon": [0.1],
+    "sliding_window": [3],
+    "num_key_value_heads": [1, 4],
+    "head_dim": [16],
+    "first_k_dense_replace": [0],
+    "mlp_only_layers": [[0], []],
+    "moe_layers": [[1], [0, 1, 2, 3]],
+    "no_rope_layers": [[0, 1, 1, 1], []],
+    "no_rope_layer_interval": [2, 3],
+    "layer_types": [["full_attention"] * 2, ["full_attention"] * 4, ["full_attention", "sliding_attention"]],
+    "topk_method": ["greedy", "group_limited_greedy"],
+    "time_step_limit": [[0.0, 0.5], [0.9, float("inf")], [0.0, float("inf")]],
+    "time_step_rank": [3],
+    "rope_parameters": [YARN, {"rope_theta": 50.0}],
+    # Not fields of the classes, but read all the same.
+    "rope_scaling": [YARN, {"type": "linear", "factor": 2}],
+    "rope_theta": [50.0],
+    "partial_rotary_factor": [0.5],
+    "full_attention_interval": [2],
+    "num_experts": [8],
+    "num_local_experts": [8],
+    "is_causal": [False],
+}
+ROTARY_VALUES = {
+    "rope_type": ["default", "dynamic", "linear"],
+    "type": ["linear"],
+    "factor": [1.0, 0.5, 16.0],
+    "original_max_position_embeddings": [64],
+    "beta_fast": [2.0, 0],
+    "beta_slow": [0.25],
+    "truncate": [False],
+    "low_freq_factor": [0.5],
+    "high_freq_factor": [4.0],
+    "attention_factor": [1.0, 1.5],
+    "mscale": [0.5],
+    "mscale_all_dim": [0.5],
+    "rope_theta": [50.0],
+    "partial_rotary_factor": [0.5],
+}
+
+
+def changed(config, key, value):
+    return {name: each for name, each in (config | {key: value}).items() if each is not GONE}
+
+
+def variants(config):
+    kind = type(transformers.AutoConfig.for_model(config["model_type"]))
+    inherited = {each.name for each in dataclasses.fields(transformers.PreTrainedConfig)}
+    for key in sorted({each.name for each in dataclasses.fields(kind)} - inherited | set(VALUES)):
+        now = config.get(key, getattr(kind, key, None))
+        usual = (
+            [not now] if isinstance(now, bool) else [2 * now or 1] if isinstance(now, int | float) else [1]
+        )
+        own = hasattr(kind, key) or key in config
+        for value in [*VALUES.get(key, usual), *[None] * own, *[GONE] * (key in config)]:
+            yield key, changed(config, key, value)
+
+
+def logits(config):
+    """In training mode, with weights that depend on their names alone."""
+    torch.manual_seed(0)
+    with transformers.initialization.no_init_weights():
+        model = transformers.AutoModelForCausalLM.from_config(
+            transformers.AutoConfig.for_model(**copy.deepcopy(config)),
+            dtype=torch.float64,
+            attn_implementation="eager",
+            experts_implementation="eager",
+        )
+    model.tie_weights()
+    with torch.no_grad():
+        for name, weight in model.state_dict().items():
+            weight.normal_(0, 0.3, generator=torch.Generator().manual_seed(zlib.crc32(name.encode())))
+        return model.train()(torch.arange(3, 23)[None], use_cache=False).logits
+
+
+def misread(cases):
+    """What Primus got wrong, and how many configs it accepted and transformers ran."""
+    wrong, compared, known = [], 0, {}
+    for key, config in cases:
+        try:
+            check_config(config)
+            model, refusal = described(config), None
+        except ConfigError as error:
+            model, refusal = None, str(error)
+            if key in refusal:
+                continue
+        try:
+            expected = logits(config)
+        except Exception:  # noqa: BLE001  (transformers cannot run it either, so there is no right answer)
+            continue
+        if refusal:
+            wrong.append(f"{key}={config.get(key)} is refused without its name: {refusal}")
+            continue
+        compared += 1
+        # The size of Mamba's chunks changes only the rounding, which transformers does in fp32.
+        written = to_config(model) | {name: config[name] for name in ("chunk_size",) if name in config}
+        if (text := json.dumps(written)) not in known:
+            known[text] = logits(written)
+        if not torch.allclose(known[text], expected, atol=1e-6, rtol=0):
+            wrong.append(f"{key}={config.get(key)} gives other logits")
+        if to_config(described(updated_config(config, model))) != to_config(model):
+            wrong.append(f"{key}={config.get(key)} is exported as another model")
+    return wrong, compared
+
+
+def test_every_family_is_covered():
+    assert set(TINY_CONFIGS) == {family.model_type for family in FAMILIES}
+
+
+@pytest.mark.parametrize("family", TINY_CONFIGS)
+def test_each_key_is_read_as_transformers_reads_it_or_refused_by_name(family):
+    wrong, compared = misread(variants(TINY_CONFIGS[family]))
+    assert not wrong, "\n".join(wrong)
+    assert compared >= 30
+
+
+@pytest.mark.parametrize(
+    ("family", "rope"),
+    [("qwen2", YARN), ("llama", LLAMA3), ("deepseek_v3", YARN | {"mscale": 0.8, "mscale_all_dim": 0.8})],
+)
+def test_each_rotary_setting_is_read_as_transformers_reads_it_or_refused_by_name(family, rope):
+    config = TINY_CONFIGS[family]
+    cases = [
+        (key, config | {"rope_scaling": changed(rope, key, value)})
+        for key, values in ROTARY_VALUES.items()
+        for value in [*values, None, GONE]
+    ]
+    cases += [
+        (
+            "original_max_position_embeddings",
+            config | {"rope_scaling": rope, "original_max_position_embeddings": 64},
+        ),
+        ("rope_parameters", config | {"rope_scaling": rope, "rope_parameters": {"rope_theta": 50.0}}),
+    ]
+    wrong, compared = misread(cases)
+    assert not wrong, "\n".join(wrong)
+    assert compared >= 25
+
+
+def test_the_balance_loss_weighs_as_much_as_transformers():
+    config = TINY_CONFIGS["qwen3_moe"] | {"router_aux_loss_coef": 0.02, "decoder_sparse_step": 2}
+    model = described(config)
+    even = (torch.zeros(8, 4),) * len(model.expert_layers)  # for which ours is 1 in each layer
+    expected = 0.02 * load_balancing_loss_func(even, 4, config["num_experts_per_tok"]).item()
+    assert model.moe.balance_loss * len(model.expert_layers) == pytest.approx(expected)
+    assert to_config(model)["router_aux_loss_coef"] == 0.02
+
+
+def test_dropout_in_the_config_is_refused_with_advice_that_works(workdir):
+    Path("config.json").write_text(json.dumps(TINY_CONFIGS["llama"] | {"attention_dropout": 0.1}))
+    with pytest.raises(ConfigError, match=r"attention_dropout to 0\.1.*set megatron\.attention_dropout"):
+        load_experiment(None, ["model.from=."])
+    assert (
+        load_experiment(None, ["model.from=.", "megatron.attention_dropout=0.1"]).native["attention_dropout"]
+        == 0.1
+    )
+
+
+def test_infinity_is_read_as_transformers_writes_it(workdir):
+    transformers.AutoConfig.for_model(**TINY_CONFIGS["mamba2"]).save_pretrained(".")
+    assert "Infinity" in Path("config.json").read_text()
+    assert load_experiment(None, ["model.from=."]).model.mamba.residual_in_fp32

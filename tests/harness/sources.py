@@ -1,0 +1,47 @@
+"""Small models in folders, saved by transformers, to start a run from."""
+
+import copy
+import json
+from pathlib import Path
+
+import torch
+import transformers
+
+from harness.families import TINY_CONFIGS
+
+_TOWERS = {
+    "qwen3_5_text": (
+        "qwen3_5",
+        {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 32},
+    ),
+    "llama4_text": (
+        "llama4",
+        {"num_hidden_layers": 1, "hidden_size": 16, "intermediate_size": 64, "num_attention_heads": 2}
+        | {"image_size": 28, "vision_output_dim": 16, "projector_input_dim": 16, "projector_output_dim": 16},
+    ),
+}
+_EAGER = {"attn_implementation": "eager", "experts_implementation": "eager"}
+
+
+def save_model(folder, family="qwen2", *, tower=False, **changes):
+    """With `tower`, inside the class that also reads images."""
+    torch.manual_seed(0)
+    settings = copy.deepcopy(TINY_CONFIGS[family]) | {"initializer_range": 0.1} | changes
+    if tower:
+        kind, vision = _TOWERS[family]
+        config = transformers.AutoConfig.for_model(kind, text_config=settings, vision_config=vision)
+        model = transformers.AutoModelForImageTextToText.from_config(config, **_EAGER)
+    else:
+        model = transformers.AutoModelForCausalLM.from_config(
+            transformers.AutoConfig.for_model(**settings), **_EAGER
+        )
+    model.save_pretrained(folder)
+    return model.eval()
+
+
+def read_json(path):
+    return json.loads(Path(path).read_text())
+
+
+def edit_json(path, **values):
+    Path(path).write_text(json.dumps(read_json(path) | values))
