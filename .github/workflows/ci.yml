@@ -58,6 +58,7 @@ jobs:
       - run: ruff format --check
       - run: mypy
       - run: lint-imports
+      - uses: docker://rhysd/actionlint:1.7.12
 
   wheels:
     needs: plan
