@@ -11,7 +11,7 @@ import pytest
 from primus_core import load_experiment
 from primus_core.bench.grid import make_cases
 from primus_core.bench.menu import choose
-from primus_core.config.secrets import write_private
+from primus_core.config.secrets import withheld, write_private
 from primus_core.config.tuning import TUNING_VARIABLES
 from primus_core.launch.environment import DEFAULTS
 from primus_core.run.events import append_event
@@ -123,6 +123,11 @@ def test_root_in_a_container_leaves_a_private_file_to_the_folders_owner(workdir)
     assert (workdir / "file").stat().st_uid == 54321
 
 
+def test_a_tuning_variable_may_differ_between_nodes_without_becoming_private():
+    leaders = {"NCCL_SOCKET_IFNAME": "eth0", "A": "${A}"}
+    assert withheld(leaders, {"NCCL_SOCKET_IFNAME": "eth1", "A": "a"}) == {"A": "a"}
+
+
 def test_a_sweep_tells_private_values_apart_and_names_none():
     first, second = make_cases([], ["env.Z=literal-1,literal-2"], [], None)
     assert (first.name, second.name) == ("env.Z=#1", "env.Z=#2")
@@ -153,10 +158,12 @@ def test_a_report_withholds_what_an_earlier_release_stored_in_clear(primus):
 
 @pytest.mark.e2e
 def test_a_failed_run_quotes_no_value_and_resumes_from_its_own_file(cli):
-    failed = cli("train toy.yaml --output run env.TOY_TEXT=literal-text", TOY_FAULT="quote 0 3").ends(1)
+    line = "train toy.yaml --output run env.TOY_TEXT=literal-text log.wandb=offline"
+    failed = cli(line, TOY_FAULT="quote 0 3", WANDB_MODE="offline", WANDB_ERROR_REPORTING="false").ends(1)
+    assert list(Path("run/wandb").glob("*/*.wandb"))
     assert "cannot reach '${TOY_TEXT}'" in failed.err
     assert not leaks("run")
-    assert "Resuming from step 2" in cli("train run/experiment.yaml").ends().out
+    assert "Resuming from step 2" in cli("train run/experiment.yaml log.wandb=null").ends().out
     assert Path("run/logs/rank-0.log").read_text().count("TOY_TEXT is literal-text") == 2
 
 

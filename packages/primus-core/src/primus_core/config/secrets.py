@@ -36,7 +36,7 @@ def is_credential(name: str, text: str) -> bool:
 
 def withheld(shown: Mapping[str, str], env: Mapping[str, str]) -> dict[str, str]:
     """The variables of `env` whose values a plan's `env` does not give."""
-    return {name: env[name] for name, text in shown.items() if env.get(name, text) != text}
+    return {name: env[name] for name, text in shown.items() if "${" in text and env.get(name, text) != text}
 
 
 def redact(message: str, private: Mapping[str, str]) -> str:

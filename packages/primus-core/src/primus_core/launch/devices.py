@@ -5,6 +5,7 @@ on each node, because the machine that submits a job has neither the nodes' GPUs
 """
 
 import os
+import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -65,7 +66,8 @@ def _amd(runtime: str, only_visible: bool) -> Iterator[str]:
 
 def main(vendor: str, runtime: str, verb: str, *rest: str) -> None:
     flags = device_flags(runtime, vendor)
-    if runtime != "apptainer":
+    terminal = any(re.fullmatch(r"--tty|-i?ti?", word) for word in rest)  # which must stay its input
+    if runtime != "apptainer" and not terminal:
         # SIGKILL ends the client and not the container, but the daemon then closes the container's input.
         # The client holds both ends of this pipe, so nothing else closes it.
         reader, writer = os.pipe()
