@@ -44,6 +44,9 @@ SHAPES = [
     ("packed attention", "target", Shape(1, DOCUMENTS, 32, 8, 64)),
     ("packed attention", "awkward", Shape(1, (5003, 77, 901, 2222), 28, 4, 128)),
     ("plain causal attention", "target", Shape(4, (4096,), 32, 8, 128)),
+    ("plain causal attention", "small", Shape(1, (1024,), 9, 3, 64)),
+    ("plain causal attention", "awkward", Shape(3, (5003,), 28, 4, 96)),
+    ("plain causal attention, narrow heads", "target", Shape(4, (4096,), 32, 8, 64)),
 ]
 
 
@@ -97,9 +100,9 @@ def varlen(shape):
 
     offsets = torch.tensor([0, *accumulate(shape.lengths)], device="cuda", dtype=torch.int32)
     spans = offsets, offsets, max(shape.lengths), max(shape.lengths)
-    return lambda *qkv: varlen_attn(*(x.squeeze(0) for x in qkv), *spans, window_size=(-1, 0))[
-        None
-    ], shape.inputs()
+    gqa = {"enable_gqa": True} if torch.__version__ >= "2.12" else {}
+    function = partial(varlen_attn, window_size=(-1, 0), **gqa)
+    return lambda *qkv: function(*(x.squeeze(0) for x in qkv), *spans)[None], shape.inputs()
 
 
 def cases():
@@ -107,7 +110,7 @@ def cases():
         contenders = {OURS: partial(ours, shape), "flex attention": partial(flex, shape)}
         if op == "packed attention":
             contenders["FlashAttention 2"] = partial(varlen, shape)
-        if op == "plain causal attention":
+        if op.startswith("plain"):
             contenders["SDPA, cuDNN"] = partial(sdpa, shape, SDPBackend.CUDNN_ATTENTION)
             contenders["SDPA, flash"] = partial(sdpa, shape, SDPBackend.FLASH_ATTENTION)
         pairs = sum(min(t + 1, shape.window or length) for length in shape.lengths for t in range(length))

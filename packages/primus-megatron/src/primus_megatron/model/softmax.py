@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable
 from contextlib import nullcontext
+from inspect import signature
 from typing import Any
 
 import torch
@@ -30,6 +31,8 @@ _BACKENDS: dict[SDPBackend, tuple[str, str, Callable[[cuda.SDPAParams], bool]]] 
     SDPBackend.EFFICIENT_ATTENTION: ("memory-efficient", "NVTE_FUSED_ATTN", cuda.can_use_efficient_attention),
     SDPBackend.MATH: ("unfused", "NVTE_UNFUSED_ATTN", lambda inputs: True),
 }
+# From torch 2.12 on, GQA must be asked for. Before that there is no such argument.
+_VARLEN_GQA: Any = {"enable_gqa": True} if "enable_gqa" in signature(varlen_attn).parameters else {}
 
 
 class CausalAttention(torch.nn.Module):
@@ -128,10 +131,8 @@ class CausalAttention(torch.nn.Module):
             )
         q, k, v = (each.squeeze(1) for each in (query, key, value))
         if self._packed == "flash":
-            offsets, longest = spans.offsets, max(spans.sizes)
-            output: Any = varlen_attn(
-                q, k, v, offsets, offsets, longest, longest, scale=self.scale, window_size=(-1, 0)
-            )
+            bounds = spans.offsets, spans.offsets, max(spans.sizes), max(spans.sizes)
+            output: Any = varlen_attn(q, k, v, *bounds, scale=self.scale, window_size=(-1, 0), **_VARLEN_GQA)
         else:
             output = attention(
                 *(q[None], k[None], v[None]),
