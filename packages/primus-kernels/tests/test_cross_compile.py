@@ -5,22 +5,31 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = [pytest.mark.slow, pytest.mark.parametrize("arch", ["sm_90", "sm_100", "gfx942", "gfx950"])]
 # The loss takes the vendor's matrix product on the other chips.
 HOPPER_ONLY = ["_store_part", "exponentiate_logits", "finish_rows", "pick_logits"]
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("arch", ["sm_90", "sm_100", "gfx942", "gfx950"])
-def test_every_kernel_compiles_once_and_fits_the_chip(arch):
+def compile_and_check_fit(arch, *files):
     # In a process of its own, because this one's kernels may be defined for the interpreter.
-    command = [sys.executable, Path(__file__).with_name("cross_compile.py"), arch]
+    command = [sys.executable, Path(__file__).with_name("cross_compile.py"), arch, *files]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     report = json.loads(result.stdout.splitlines()[-1])
-    unused = [] if arch == "sm_90" else HOPPER_ONLY
-    assert report["never_reached"] == unused, "no example in calls/ launches these"
-    assert report["recompiled"] == [], "a new sequence length compiled these again"
+    assert report["kernels"]
     for kernel in report["kernels"]:
         assert kernel["bytes"] > 0, kernel
         assert kernel["shared"] <= report["shared_limit"], kernel
         assert kernel["threads"] <= 1024, kernel
+    return report
+
+
+def test_every_kernel_compiles_once_and_fits_the_chip(arch):
+    report = compile_and_check_fit(arch)
+    unused = [] if arch == "sm_90" else HOPPER_ONLY
+    assert report["never_reached"] == unused, "no example in calls/ launches these"
+    assert report["recompiled"] == [], "a new sequence length compiled these again"
+
+
+def test_the_largest_documented_sizes_fit_the_chip(arch):
+    compile_and_check_fit(arch, Path(__file__).with_name("largest.py"))
