@@ -47,6 +47,9 @@ STACKS = {
     "transformers-liger": partial(on_peer, "transformers", "liger"),
     # Its attention keeps the whole score matrix, so only one row at a time fits. Its steps are long and steady.
     "megatron-stock": partial(on_primus, "train.kernels=stock", "train.micro_batch_size=1", "train.steps=5"),
+    "megatron-te": partial(on_peer, "megatron", "bf16"),
+    "megatron-te-fp8-delayed": partial(on_peer, "megatron", "fp8-delayed"),
+    "megatron-te-fp8-current": partial(on_peer, "megatron", "fp8-current"),
     "primus-fp8": partial(on_primus, "train.precision=fp8"),
     "primus-unfused": partial(on_primus, "pre_gated_delta_rule_impl=unfused"),
     "transformers-eager": partial(on_peer, "transformers", "eager"),
