@@ -31,7 +31,8 @@ def peaks(folder: Path, settings: list[str]) -> list[int]:
             for event in (each for each in events if each["kind"] == "rank_started"):
                 with suppress(OSError):  # it has ended
                     status = Path(f"/proc/{event['pid']}/status").read_text()
-                    found |= {event["rank"]: 1024 * int(kib) for kib in re.findall(r"VmHWM:\s*(\d+)", status)}
+                    if peak := re.search(r"VmHWM:\s*(\d+) kB", status):
+                        found[event["rank"]] = 1024 * int(peak[1])
             time.sleep(0.05)
     if launcher.returncode:
         sys.exit(launcher.returncode)

@@ -54,6 +54,42 @@ def test_a_stored_run_exports_and_resumes(primus, train, stored):
     )
 
 
+def unpack_with_file(stored):
+    """These hold the user's own file, which leaves much to the defaults."""
+    unpack(f"0.1.3/{stored}")
+    return {"output": "run", "backend": stored.partition("-")[2], "file": "file.yaml"}
+
+
+@pytest.mark.e2e
+@pytest.mark.parametrize(
+    "stored",
+    ["entries-megatron", "lora-megatron", "sft-titan", pytest.param("blend-maxtext", marks=pytest.mark.slow)],
+)
+def test_a_version_1_run_keeps_its_curve_and_refuses_another_experiment(primus, train, stored):
+    run, expected = unpack_with_file(stored), json.loads(Path("losses.json").read_text())
+    assert primus(f"export run --to model {'--merge' * ('lora' in stored)}").code == 0
+    assert "completed earlier" in train(**run).out
+    assert "train.seed 1234 -> 1" in train("train.steps=3 train.seed=1", **run, code=2).err
+    data = Path("a.txt" if Path("a.txt").exists() else "chats.jsonl")
+    text = data.read_text()
+    data.write_text(text * 2)
+    assert "has other content" in train("train.steps=3", **run, code=2).err
+    data.write_text(text)
+    # The second resume is from the version 2 checkpoint that the first one wrote.
+    losses = [loss for steps in (3, 4) for loss in train(f"train.steps={steps}", **run).column("loss")]
+    assert losses == pytest.approx(expected, rel=1e-5)
+    assert [each.name[-1] for each in sorted(Path("run/checkpoints").glob("*[0-9]"))] == ["3", "4"]
+
+
+@pytest.mark.e2e
+def test_a_stored_run_whose_tokens_now_differ_resumes_and_says_so(train):
+    resumed = train(
+        "train.steps=3", **unpack_with_file("card-titan")
+    )  # it trained on the folder's README too
+    assert resumed.column("step") == [3]
+    assert "shards differently from the one that saved the checkpoint" in resumed.out
+
+
 class Unwanted:
     def __reduce__(self):
         return Path.touch, (Path("ran"),)

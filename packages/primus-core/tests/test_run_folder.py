@@ -34,6 +34,19 @@ def test_only_complete_checkpoints_count_toward_keep(tmp_path):
     assert [each.step for each in complete_checkpoints(tmp_path)] == [2, 10]
 
 
+def test_fine_tuning_has_defaults_of_its_own(workdir):
+    def optimizer(*settings):
+        found = load_experiment(
+            None, ["data.files=chats.jsonl", "model=smollm2_135M", "model.init=portable", *settings]
+        ).optimizer
+        return found.lr, found.weight_decay
+
+    assert optimizer() == (3e-4, 0.1)
+    assert optimizer("train.task=sft") == (1e-5, 0)
+    assert optimizer("train.task=sft", "lora.rank=4") == (3e-4, 0)
+    assert optimizer("train.task=sft", "optimizer.lr=1e-4", "optimizer.weight_decay=0.1") == (1e-4, 0.1)
+
+
 def test_going_back_in_place_is_refused(tmp_path):
     save(tmp_path, 1), save(tmp_path, 2)
     with pytest.raises(ConfigError, match="would overwrite the later checkpoints"):
