@@ -15,7 +15,7 @@ from primus_core.config.experiment import Experiment
 from primus_core.digests import digest_of
 from primus_core.errors import ConfigError
 from primus_core.files import shown, write_whole
-from primus_core.run.checksums import checksums, find_damage
+from primus_core.run.checksums import checksums, find_damage, size_in
 from primus_core.run.events import FILE as EVENTS
 from primus_core.run.events import read_events
 from primus_core.run.pickles import check_index
@@ -105,11 +105,11 @@ def pick(run: Path, step: int | None) -> Checkpoint:
     return next(each for each in reversed(every + complete_checkpoints(run)) if step in (None, each.step))
 
 
-def verify(checkpoint: Checkpoint, share: slice = slice(None)) -> None:
-    """Refuse a damaged checkpoint. All sizes are checked, and the content of a share of the files."""
-    if damage := _damage(checkpoint, share):
+def verify(checkpoint: Checkpoint, share: slice = slice(None), *, content: bool = True) -> None:
+    """Refuse a checkpoint when a file of this share is damaged."""
+    if damage := _damage(checkpoint, share, content):
         earlier = reversed([each for each in _own(checkpoint.path.parent) if each.step < checkpoint.step])
-        good = next((each.step for each in earlier if not _damage(each, slice(None))), None)
+        good = next((each.step for each in earlier if not _damage(each, slice(None), True)), None)
         way = (
             f"The last good step is {good}. To go back to it, rename or remove {shown(checkpoint.path)}."
             if good
@@ -142,10 +142,10 @@ def check_nothing_is_overwritten(run: Path, done: int, steps: int) -> None:
             )
 
 
-def _damage(checkpoint: Checkpoint, share: slice) -> tuple[Path, str] | None:
+def _damage(checkpoint: Checkpoint, share: slice, content: bool) -> tuple[Path, str] | None:
     files = read_record(checkpoint.path).get("files", {})  # version 1 has no checksums
-    by_size = sorted(files, key=lambda name: int(files[name].partition(":")[0]))
-    return find_damage(checkpoint.path, files, by_size[share])
+    by_size = sorted(files.items(), key=lambda file: size_in(file[1]))  # so that the shares are even
+    return find_damage(checkpoint.path, dict(by_size[share]), content=content)
 
 
 def _remove(folder: Path) -> None:

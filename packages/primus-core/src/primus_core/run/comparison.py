@@ -23,7 +23,7 @@ _BY_CONTENT = (
     "data.tokenizer",
     "data.chat_template",
 )
-_NO_EFFECT = ("data.cache", "model.preset")
+_NO_EFFECT = ("data.cache", "data.eval_files", "model.preset")
 
 
 @dataclass(frozen=True)

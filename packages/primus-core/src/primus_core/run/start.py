@@ -47,7 +47,7 @@ def find_start(experiment: Experiment, output: Path) -> Start:
     """Raises ConfigError rather than go on from another experiment's checkpoint."""
     resume, branch = _starting_point(experiment, output)
     if resume:
-        verify(resume, slice(0))  # the ranks share the reading of the content
+        verify(resume, content=False)  # the ranks share the reading of the content
     experiment, resolved = resolve_sources(
         experiment, output, recorded_identity(resume).resolved if resume else {}
     )
@@ -177,7 +177,7 @@ def _check_finished(
     """Only the same experiment may end without a step."""
     train = experiment.train
     ignored = (*_NOT_THE_RESULT, "train.steps ") if train.epochs else _NOT_THE_RESULT
-    changes = comparison.changed_settings(saved, experiment, _RESULT)
+    changes = comparison.changed_settings(saved, experiment, (*_RESULT, experiment.backend))
     changes = [each for each in changes if not each.startswith(ignored)]
     if changes or branch:
         key = "train.epochs" if train.epochs else "train.steps"
