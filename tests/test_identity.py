@@ -175,6 +175,26 @@ def test_a_hub_branch_that_moved_changes_neither_a_resume_nor_a_merge(go, hub, p
     assert Path("merged/model.safetensors").read_bytes() == Path("expected/model.safetensors").read_bytes()
 
 
+@pytest.mark.parametrize("source", ["run", "adapter", "org/model"])
+def test_a_new_stage_goes_on_training_an_adapter_on_its_base(go, primus, hub, source):
+    chats("chats.jsonl", 16)
+    sft = "train.task=sft data.files=chats.jsonl data.seq_length=64 data.held_out=0.25 eval.steps=1"
+    first = go(f"{sft} model.from=base lora.rank=2 lora.alpha=8 lora.targets=q_proj train.steps=3")
+    assert primus("export run --to adapter").code == 0
+    hub.push("adapter")
+    # A step at rate 0 changes nothing, so its evaluation is that of the weights as they were handed over.
+    still = f"{sft} model.from={source} train.steps=1 optimizer.lr=0"
+    assert go(still, output="stage").column("loss", "eval") == first.column("loss", "eval")
+    assert go(f"{still} train.steps=2", output="stage").column("step") == [2]
+    assert primus("export stage --to again").code == 0
+    for name in ("adapter_config.json", "adapter_model.safetensors"):
+        assert Path("again", name).read_bytes() == Path("adapter", name).read_bytes()
+    assert '"rank": 2' in go(f"{still} lora.rank=4", output="wider", code=2).err
+    if source == "run":
+        merged = go(f"{still} lora=null", output="whole").column("loss", "eval")
+        assert merged == pytest.approx(first.column("loss", "eval"), abs=1e-5)
+
+
 def test_an_adapter_is_never_merged_into_other_weights(go, primus):
     chats("chats.jsonl", 8)
     lora = "model.from=base train.task=sft data.files=chats.jsonl data.seq_length=64 lora.rank=2"

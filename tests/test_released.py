@@ -57,6 +57,8 @@ def test_a_stored_run_exports_and_resumes(primus, train, stored):
 def unpack_with_file(stored):
     """These hold the user's own file, which leaves much to the defaults."""
     unpack(f"0.1.3/{stored}")
+    for record in Path("run").glob("checkpoints/*/primus.json"):  # an export reads the base where it was
+        record.write_text(record.read_text().replace('"/runs/base"', f'"{Path("base").absolute()}"'))
     return {"output": "run", "backend": stored.partition("-")[2], "file": "file.yaml"}
 
 
@@ -88,6 +90,12 @@ def test_a_stored_run_whose_tokens_now_differ_resumes_and_says_so(train):
     )  # it trained on the folder's README too
     assert resumed.column("step") == [3]
     assert "shards differently from the one that saved the checkpoint" in resumed.out
+
+
+def test_a_job_for_slurm_keeps_the_rate_that_a_stored_run_had_by_default(primus):
+    unpack_with_file("sft-titan")
+    job = "train file.yaml --backend titan --launch.mode slurm --dry-run --output"
+    assert ["lr: 0.0003" in primus(f"{job} {output}").out for output in ("run", "new")] == [True, False]
 
 
 class Unwanted:

@@ -61,6 +61,12 @@ def test_fsdp_splits_all_but_the_layers_at_work(project, backend, asked):
     assert PARAMETERS < state(rank) < PARAMETERS + 5 * GIB
 
 
+def test_lora_on_a_preset_is_projected_without_weights(primus):
+    whole, lora = (primus(f"project memory --model llama3.2_1B {more}") for more in ("", "--lora.rank 16"))
+    assert (lora.code, lora.err) == (0, "")
+    assert lora.out != whole.out
+
+
 def test_tensor_ranks_split_all_but_the_norms(project):
     (rank,) = project(f"memory {LLAMA} parallel.tensor=2")["ranks"]
     assert 2 * rank["parameters"] == PARAMETERS + 65 * 4096

@@ -24,7 +24,8 @@ def file_digest(path: Path, cache: Path | None = None) -> str:
         stat = os.fstat(stream.fileno())
         stamp = f"{path.resolve()} {stat.st_ino} {stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}"
         name = hashlib.sha256(stamp.encode(errors="surrogateescape")).hexdigest()
-        if (memo := (cache or cache_root()) / "digests" / name).exists():
+        memo = (cache or cache_root()) / "digests" / name
+        if memo.exists() and memo.stat().st_size == 64:
             return memo.read_text()
         digest: str = hashlib.file_digest(cast(Any, stream), "sha256").hexdigest()
     if stat.st_size > _REMEMBERED_BYTES:

@@ -12,14 +12,15 @@ from primus_core.launch.place import sized
 from primus_core.launch.planning import make_plan
 from primus_core.launch.submit import runs_elsewhere, submit_training
 from primus_core.run.folder import choose_folder
+from primus_core.run.start import with_saved_values
 
 
 def train(arguments: Namespace) -> int:
     experiment = sized(load_stage(arguments.file, arguments.overrides, arguments.backend, arguments.stage))
-    experiment = fit_preset(experiment)
+    experiment, folder = fit_preset(experiment), choose_folder(experiment)
     if runs_elsewhere(experiment):
-        return submit_training(experiment, choose_folder(experiment), dry_run=arguments.dry_run)
-    backend, folder = require_backend(experiment.backend), choose_folder(experiment)
+        return submit_training(with_saved_values(experiment, folder), folder, dry_run=arguments.dry_run)
+    backend = require_backend(experiment.backend)
     if arguments.dry_run:
         print(make_plan(experiment, backend, find_machine(experiment), folder)[0].model_dump_json(indent=2))
         return 0

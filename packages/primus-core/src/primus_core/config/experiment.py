@@ -200,11 +200,6 @@ class Experiment(Section):
         data.check_task(self.train.task)
         if self.train.epochs and (data.mock or data.weighted):
             raise Conflict("mock data and weighted blends have no end. Set train.steps.", "train.epochs")
-        if self.lora and not self.model.from_ and self.model.init != "portable":
-            raise Conflict(
-                "LoRA needs weights to start from. Name them in model.from.",
-                *(f"lora.{name}" for name in Lora.model_fields),
-            )
         for target in self.lora.targets if self.lora else ():
             if target not in targets_in(self.model):
                 raise Conflict(f"this model has no {target} to adapt", "lora.targets")

@@ -24,6 +24,20 @@ def load_stage(
     file: str | os.PathLike[str] | None, overrides: Sequence[str], backend: str | None, stage: str | None
 ) -> Experiment:
     """`stage` is `pretrain` or `posttrain`, where the command line has that word."""
+    experiment = load_shape(file, overrides, backend, stage)
+    if experiment.lora and not experiment.model.from_ and experiment.model.init != "portable":
+        keys = (f"lora.{name}" for name in experiment.lora.model_dump(by_alias=True))
+        raise experiment.error("LoRA needs weights to start from. Name them in model.from.", *keys)
+    return experiment
+
+
+def load_shape(
+    file: str | os.PathLike[str] | None,
+    overrides: Sequence[str],
+    backend: str | None,
+    stage: str | None = None,
+) -> Experiment:
+    """An experiment that need not name its initial weights, which is enough for a projection."""
     files = file_layers(absolute(Path(file), Path.cwd())) if file is not None else []
     flags = override_layers(overrides)
     if is_amd_file(files):

@@ -14,7 +14,7 @@ from primus_core.data.indexed import read_tokens
 from primus_core.data.mix import Mix
 from primus_core.data.order import shuffled
 from primus_core.data.rows import SampleRows, Stream
-from primus_core.data.samples import StoredSamples, read_counts
+from primus_core.data.samples import StoredSamples
 from primus_core.digests import digest_of
 
 
@@ -51,8 +51,7 @@ class Batches:
             rows.most_samples if self._packing else 0 for rows in (*self._train, self._held)
         )
         """In any row, padding included. For engines that need shapes that never change."""
-        counts = [read_counts(each.prefix) for each in (*train, *held) if self._sft]
-        self.notes = [f"of {each.total():,} records, {loss}" for each in counts for loss in each.losses()]
+        self.notes: list[str] = []
         if not data.mock:
             self._check(experiment)
             sizes = {sources: rows.training_rows for sources, rows in streams.items()}

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from primus_core.config.experiment import Experiment
 from primus_core.data.batches import Batches
-from primus_core.data.cache import Counts, finish, is_complete
+from primus_core.data.cache import Counts, finish, is_complete, read_counts
 from primus_core.data.chat import Chat
 from primus_core.data.cursor import START, Cursor
 from primus_core.data.indexed import Block, write_tokens
@@ -46,7 +46,10 @@ def prepare(sources: Sources, experiment: Experiment) -> list[Source]:
 def prepared_batches(sources: Sources, experiment: Experiment, start: Cursor = START) -> Batches:
     prepare(sources, experiment)
     train, held = ([source.tokens for source in each] for each in (sources.train, sources.eval))
-    return Batches(experiment, train, held, sources.tokenizer.eos if sources.tokenizer else None, start)
+    batches = Batches(experiment, train, held, sources.tokenizer.eos if sources.tokenizer else None, start)
+    counts = [read_counts(each.tokens.prefix) for each in (*sources.train, *sources.eval) if each.texts]
+    batches.notes += [f"of {each.total():,} records, {loss}" for each in counts for loss in each.losses()]
+    return batches
 
 
 def _tokenize(source: Source, tokenizer: Tokenizer, chat: Chat | None, experiment: Experiment) -> None:

@@ -73,6 +73,6 @@ def make_plan(
         env=masked_env(experiment, env),
         native=translation.native,
         experiment=masked(experiment),
-        notes=(*experiment._notes, *start.notes, *translation.notes),
+        notes=(*experiment._notes, *sources.notes, *start.notes, *translation.notes),
     )
     return plan, env, start

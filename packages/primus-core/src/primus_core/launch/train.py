@@ -24,7 +24,7 @@ from primus_core.model.weights import stored_weights
 from primus_core.projection.advice import fit_warning, out_of_memory_advice
 from primus_core.run.comparison import initial_digests
 from primus_core.run.folder import holding, record_experiment
-from primus_core.run.initial import export_initial_weights
+from primus_core.run.initial import check_initial_adapter, export_initial_weights
 from primus_core.run.sinks import check_sinks
 
 
@@ -54,6 +54,8 @@ def train(asked: Experiment, backend: Backend, folder: Path, advice: list[str]) 
             if experiment.model.from_ and (experiment.lora or not plan.resume):
                 export_initial_weights(experiment, plan.identity.resolved)
                 stored_weights(fetch_weights(experiment.model.from_), experiment.model)
+            if not plan.resume:
+                check_initial_adapter(experiment)
             if not plan.resume and (found := settings_from_weights(experiment, start.sources, batches)):
                 asked = with_settings(asked, found)
                 plan, env, start = make_plan(asked, backend, machine, folder)

@@ -18,6 +18,7 @@ TOKENIZER_FILES = (
     "chat_template.jinja",
     "generation_config.json",
 )
+INDEX = "model.safetensors.index.json"
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _commits: dict[tuple[str, str], str] = {}
 """By cache folder and source. Another program may move the cache's branch while this one reads."""
@@ -72,9 +73,9 @@ def fetch_weights(source: str) -> Path:
     if Path(source).is_absolute():
         return Path(source)
     fetch(source, "config.json")
-    sharded = _cached(source, "model.safetensors.index.json")  # so that a full cache needs no network
+    sharded = _cached(source, INDEX)  # so that a full cache needs no network
     whole = None if isinstance(sharded, str) else fetch(source, "model.safetensors", required=False)
-    names = [] if whole else fetch_json(source, "model.safetensors.index.json")["weight_map"].values()
+    names = [] if whole else fetch_json(source, INDEX)["weight_map"].values()
     paths = [whole, *(fetch(source, name) for name in sorted(set(names)))]
     return next(path.parent for path in paths if path)
 
@@ -83,10 +84,17 @@ def weights_digest(source: str) -> str:
     """Of the safetensors of a model or of a PEFT adapter, wherever they lie."""
     if not fetch(source, "config.json", required=False):
         return file_digest(Path(str(fetch(source, "adapter_model.safetensors"))))
-    folder = fetch_weights(source)
-    index = fetch_json(str(folder), "model.safetensors.index.json", required=False)
-    names = sorted(set(index["weight_map"].values())) if index else ["model.safetensors"]
-    return digest_of(each_in_parallel(file_digest, (folder / name for name in names)))
+    return digest_of(each_in_parallel(file_digest, weight_files(fetch_weights(source))))
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """As in transformers, a whole file wins over an index that an earlier save left behind."""
+    if (folder / "model.safetensors").exists():
+        return [folder / "model.safetensors"]
+    if not (folder / INDEX).exists():
+        raise ConfigError(f"{shown(folder)} has no model.safetensors. Pickled weights (.bin) are not read.")
+    names = fetch_json(str(folder.absolute()), INDEX).get("weight_map", {}).values()
+    return [folder / name for name in sorted(set(names))]
 
 
 def _commit(source: str) -> str | None:

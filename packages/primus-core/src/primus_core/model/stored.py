@@ -12,12 +12,10 @@ from primus_core.errors import ConfigError
 from primus_core.files import shown
 from primus_core.model.description import Model
 from primus_core.model.families import family_in
-from primus_core.model.hub import fetch_json
+from primus_core.model.hub import fetch_json, weight_files
 from primus_core.model.huggingface import described
 from primus_core.model.storage import Place, place_of
 from primus_core.model.tensors import EMBEDDING, OUTPUT, tensor_shapes
-
-INDEX = "model.safetensors.index.json"
 
 
 class Entry(NamedTuple):
@@ -49,7 +47,7 @@ class StoredModel:
         self.folder = folder
         self.config = fetch_json(str(folder.absolute()), "config.json")
         self.family = family_in(self.config)
-        self.entries = list_tensors(_shards(folder))
+        self.entries = list_tensors(weight_files(folder))
 
     def places(self, model: Model) -> dict[str, Place]:
         """Where each of the model's tensors is. Raises ConfigError unless they fit it."""
@@ -98,13 +96,3 @@ class StoredModel:
     def _place(self, name: str) -> Place:
         stacked = place_of(name, self.family, stacked=True)
         return stacked if stacked.stored in self.entries else place_of(name, self.family)
-
-
-def _shards(folder: Path) -> list[Path]:
-    """As in transformers, a whole file wins over an index that an earlier save left behind."""
-    if (folder / "model.safetensors").exists():
-        return [folder / "model.safetensors"]
-    if not (folder / INDEX).exists():
-        raise ConfigError(f"{shown(folder)} has no model.safetensors. Pickled weights (.bin) are not read.")
-    names = fetch_json(str(folder.absolute()), INDEX).get("weight_map", {}).values()
-    return [folder / name for name in sorted(set(names))]

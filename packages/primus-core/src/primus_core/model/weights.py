@@ -14,10 +14,10 @@ from safetensors.numpy import save_file
 from primus_core.errors import ConfigError
 from primus_core.model.description import Model
 from primus_core.model.families import family_in
-from primus_core.model.hub import fetch_weights
+from primus_core.model.hub import INDEX, fetch_weights
 from primus_core.model.huggingface import to_config
 from primus_core.model.storage import Place, place_of
-from primus_core.model.stored import INDEX, StoredModel
+from primus_core.model.stored import StoredModel
 from primus_core.model.tensors import EMBEDDING, EXPERT_BIAS, FINAL_NORM, OUTPUT, tensor_shapes
 
 # From a tensor's name to its value, one at a time, so that no whole model need fit in memory.

@@ -1,5 +1,7 @@
 """`model.from` naming a run or a PEFT adapter, and fixing each name to the files that it means today."""
 
+import json
+import math
 import re
 from collections.abc import Mapping
 from dataclasses import replace
@@ -8,10 +10,10 @@ from typing import Any
 
 from primus_core.config.experiment import Experiment
 from primus_core.config.keys import flatten
-from primus_core.config.lora import Lora
 from primus_core.config.settings import Layer, Setting
 from primus_core.errors import ConfigError
 from primus_core.files import shown
+from primus_core.model.adapter_source import adapter_folder, adapter_layer, base_of
 from primus_core.model.hub import at_commit
 from primus_core.model.huggingface import imported_layer
 from primus_core.run.checkpoints import INITIAL, RECORD, Checkpoint, digest, pick, read_record
@@ -28,15 +30,19 @@ def is_run(source: object) -> bool:
 
 def source_layer(named: Setting, source: Any) -> Layer:
     """The settings that `model.from` brings."""
-    return _run_layer(named, source) if is_run(source) else imported_layer(named, source)
+    try:
+        if is_run(source):
+            return _run_layer(named, source)
+        if isinstance(source, str) and (base := base_of(source)):
+            return adapter_layer(named, source, base)
+    except ConfigError as error:
+        raise named.error(str(error)) from error
+    return imported_layer(named, source)
 
 
 def _run_layer(named: Setting, source: str) -> Layer:
     """Its model, its tokenizer and its adapter's shape."""
-    try:
-        checkpoint = pick(Path(source), None)
-    except ConfigError as error:
-        raise named.error(str(error)) from error
+    checkpoint = pick(Path(source), None)
     saved = checkpoint.experiment()
     values = {
         "model": saved.model.model_dump(mode="json", exclude={"preset", "from_", "init"}),
@@ -70,10 +76,18 @@ def resolve_sources(
         if tokenizer == source:
             tokenizer = _tokenizer_of(checkpoint) or source
         if lora and saved.lora and saved.model.from_:
-            _check_same_adapter(saved.lora, lora, experiment)
             source, adapter = saved.model.from_, folder
         else:  # an adapter is merged into its base
             source = folder
+    elif source and (base := base_of(source)):
+        if not lora:
+            raise experiment.error(
+                "this is an adapter, and the run has no LoRA. To train all weights, merge it with PEFT first.",
+                "model.from",
+            )
+        source, adapter = base, source
+    if adapter and adapter not in resolved and not Path(adapter).is_absolute():
+        adapter_folder(adapter)  # so that its commit is known
 
     def fixed(name: str | None) -> str | None:
         return resolved.setdefault(name, at_commit(name)) if name and not Path(name).is_absolute() else name
@@ -93,6 +107,27 @@ def resolve_tokenizer(experiment: Experiment, resolved: Resolved) -> tuple[Exper
     return _updated(experiment, "data", tokenizer=fixed), resolved | {name: fixed}
 
 
+def check_initial_adapter(experiment: Experiment) -> None:
+    """An adapter goes on training in the shape that it has."""
+    from primus_core.model.adapter_weights import read_peft
+
+    model, asked = experiment.model, experiment.lora
+    if not (asked and asked.from_):
+        return
+    found = read_peft(adapter_folder(asked.from_), model)[0]
+    if (found.shapes(model), found.tokens or ()) != (
+        asked.shapes(model),
+        asked.tokens or (),
+    ) or not math.isclose(found.scale, asked.scale):
+        has = found.model_dump(mode="json", include={"rank", "alpha", "targets", "tokens"})
+        raise experiment.error(
+            f"the adapter to go on from has {json.dumps(has)}. Give it those settings, or for a new adapter on "
+            "top of it, merge it and name the result in model.from.",
+            *(f"lora.{key}" for key in has if getattr(found, key) != getattr(asked, key)),
+            "lora.from",
+        )
+
+
 def export_initial_weights(experiment: Experiment, resolved: Resolved) -> None:
     """The new run keeps a copy, because the other one goes on removing its old checkpoints."""
     from filelock import FileLock
@@ -109,17 +144,9 @@ def export_initial_weights(experiment: Experiment, resolved: Resolved) -> None:
             if not Path(folder).exists():
                 print(f"Copying the weights of {shown(checkpoint.path)} to {shown(folder)}", flush=True)
                 merge = bool(checkpoint.experiment().lora) and folder == experiment.model.from_
-                export(checkpoint, Path(folder), tokenizer=False, merge=merge)
-
-
-def _check_same_adapter(saved: Lora, asked: Lora, experiment: Experiment) -> None:
-    for key, name in (("rank", "rank"), ("alpha", "scale"), ("targets", "targets")):
-        if getattr(saved, name) != getattr(asked, name):
-            raise experiment.error(
-                "model.from has an adapter, which goes on training with its own rank, alpha and targets. For a "
-                "new adapter on top of it, name the result of `primus export --merge` in model.from.",
-                f"lora.{key}",
-            )
+                notes = export(checkpoint, Path(folder), tokenizer=False, merge=merge)
+                for note in notes if folder == experiment.model.from_ else []:  # an adapter's are for PEFT
+                    print(f"note: {note}", flush=True)
 
 
 def _export_folder(checkpoint: Checkpoint, output: Path) -> str:

@@ -51,6 +51,7 @@ def find_start(experiment: Experiment, output: Path) -> Start:
     experiment, resolved = resolve_sources(
         experiment, output, recorded_identity(resume).resolved if resume else {}
     )
+    experiment = _with_saved(experiment, resume)
     sources, identity = identified_sources(experiment)
     if sources.tokenizer:
         experiment, resolved = resolve_tokenizer(experiment, resolved)
@@ -64,6 +65,20 @@ def find_start(experiment: Experiment, output: Path) -> Start:
     if experiment.checkpoint.enabled:
         check_nothing_is_overwritten(output, resume.step if resume else 0, start.experiment.train.steps)
     return start
+
+
+def with_saved_values(experiment: Experiment, output: Path) -> Experiment:
+    """For a job's own file, which no longer shows what the user left to the defaults."""
+    # The run to branch from may be an earlier job's, which has not saved yet.
+    found = complete_checkpoints(output) or complete_checkpoints(Path(experiment.checkpoint.from_ or output))
+    return _with_saved(experiment, found[-1] if found else None)
+
+
+def _with_saved(experiment: Experiment, resume: Checkpoint | None) -> Experiment:
+    if not resume:
+        return experiment
+    saved = resume.experiment()
+    return with_saved_defaults(with_saved_fit(experiment, saved), saved)
 
 
 def _starting_point(experiment: Experiment, output: Path) -> tuple[Checkpoint | None, bool]:
@@ -98,10 +113,9 @@ def _fresh_notes(experiment: Experiment, output: Path) -> tuple[str, ...]:
 
 
 def _continuing(start: Start, resume: Checkpoint, output: Path, *, branch: bool) -> Start:
-    start = replace(start, experiment=with_saved_fit(start.experiment, resume.experiment()))
-    _check_it_loads(resume, start.experiment)
-    before = recorded(resume, start.experiment)
-    experiment = with_saved_defaults(start.experiment, before.experiment)
+    experiment = start.experiment
+    _check_it_loads(resume, experiment)
+    before = recorded(resume, experiment)
     parent = digest(resume) if branch else before.identity.parent
     identity = replace(start.identity, weights=initial_digests(experiment, before), parent=parent)
     after = Described(experiment, identity)

@@ -12,7 +12,8 @@ from primus_core.config.experiment import Experiment
 from primus_core.data.batch import Batch
 from primus_core.data.batches import Batches
 from primus_core.errors import PrimusError
-from primus_core.model.adapter_weights import first_adapter
+from primus_core.model.adapter_source import adapter_folder
+from primus_core.model.adapter_weights import first_adapter, read_peft
 from primus_core.model.weights import Weights, base_weights, portable_weights
 from primus_core.run.checkpoints import Checkpoint, mark_complete, verify
 from primus_core.run.events import append_event
@@ -55,6 +56,8 @@ class Run:
         """Under the names of `adapter_shapes`."""
         experiment, lora = self.experiment, self.experiment.lora
         assert lora
+        if lora.from_ and not self.plan.resume:
+            return read_peft(adapter_folder(lora.from_), experiment.model)[1]
         return first_adapter(experiment.model, lora, experiment.train.seed)
 
     def portable_weights(self) -> Weights:

@@ -6,7 +6,7 @@ from primus_core.backend.protocol import Backend
 from primus_core.backend.registry import require_backend
 from primus_core.config.experiment import Experiment
 from primus_core.config.layout import smallest_world
-from primus_core.config.load import load_experiment
+from primus_core.config.load import load_shape
 from primus_core.errors import ConfigError
 from primus_core.launch.machine import find_machine
 from primus_core.launch.place import sized
@@ -16,12 +16,12 @@ from primus_core.projection.measure import measured
 
 
 def read_inputs(arguments: Namespace, timed: bool) -> tuple[Experiment, int, Hardware, Backend]:
-    experiment = sized(load_experiment(arguments.file, arguments.overrides, backend=arguments.backend))
+    experiment = sized(load_shape(arguments.file, arguments.overrides, backend=arguments.backend))
     hardware = _hardware(arguments, experiment)
     if experiment._verdicts and (arguments.gpus or 0) > 0:  # AMD's files may count rows on each GPU
         each = min(arguments.gpus, hardware.gpus_per_node)
         size = [f"launch.nodes={arguments.gpus // each}", f"launch.processes={each}"]
-        experiment = load_experiment(arguments.file, [*size, *arguments.overrides], backend=arguments.backend)
+        experiment = load_shape(arguments.file, [*size, *arguments.overrides], backend=arguments.backend)
     launch, train = experiment.launch, experiment.train
     if train.kernels == "stock":
         raise experiment.error(
