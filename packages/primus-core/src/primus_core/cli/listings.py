@@ -45,12 +45,13 @@ def models(arguments: Namespace) -> None:
 
 
 def patches(arguments: Namespace) -> None:
+    from primus_core.config.published import fit_preset
     from primus_core.launch.machine import find_machine
     from primus_core.launch.place import sized
     from primus_core.launch.planning import make_request, patch_decisions
 
     experiment = sized(load_experiment(arguments.file, arguments.overrides, backend=arguments.backend))
-    backend = require_backend(experiment.backend)
+    experiment, backend = fit_preset(experiment), require_backend(experiment.backend)
     request = make_request(experiment, backend, find_machine(experiment), Path("runs"))
     backend.plan(request)  # for its refusals: a run that cannot start applies no patch
     skipped = patch_decisions(backend, request)
