@@ -199,9 +199,10 @@ def test_records_that_are_marked_bad_are_dropped_and_counted(show, primus):
         answered("Good") | {"label": True},
         *(answered("Bad") | {"label": no} for no in (False, "FALSE")),
     ]
+    records.append(answered("Bad") | {"weight": 0})
     assert show(records) == ["<s>user:Q</s><s>assistant:[Good</s>]"]
     out = primus(f"data show {SFT} data.files=a.jsonl").out
-    assert "2 dropped: marked as not to be trained (first: a.jsonl:2)" in out
+    assert "2 dropped: labelled as a bad answer, which is for KTO (first: a.jsonl:2)" in out
 
 
 ASKED, GOOD, BAD = said("user", "Q"), said("assistant", "A"), said("assistant", "Wrong one")
@@ -214,6 +215,7 @@ ASKED, GOOD, BAD = said("user", "Q"), said("assistant", "A"), said("assistant", 
         ({"prompt": "Q", "chosen": [ASKED, GOOD], "rejected": [ASKED, BAD]}, "for DPO"),
         ({"conversations": [ASKED], "chosen": GOOD, "rejected": BAD}, "for DPO"),
         (answered("A") | {"rejected_response": "Wrong one"}, "for DPO"),
+        ({"chosen_messages": [ASKED, GOOD], "rejected_messages": [ASKED, BAD]}, "for DPO"),
         (answered("A") | {"label": 0}, "as for KTO"),
         (answered("A") | {"images": ["a.png"]}, "'images', and train.task sft trains on text alone"),
         (answered("A") | {"notes": "Read the harbour table first"}, "'notes' would be neither trained nor"),
@@ -228,6 +230,19 @@ def test_what_has_no_place_is_refused_and_the_advice_works(show, record, named):
     assert show([record], overrides=advised(error)) == ["<s>user:Q</s><s>assistant:[A</s>]"]
 
 
+@pytest.mark.parametrize(
+    ("record", "expected"),
+    [
+        (answered("A") | {"passage": "Tides"}, "<s>system:Tides</s><s>user:Q</s>"),
+        ({"instruction": "Q", "output": "A", "passage": "Tides"}, "<s>user:Q\n\nTides</s>"),
+        ({"question": "Q", "response": "A", "answer": "B"}, "<s>user:Q</s>"),
+    ],
+)
+def test_the_fields_that_an_error_suggests_work(show, record, expected):
+    fields = re.search(r"such as (\{.*\})", show([record], code=2))[1]
+    assert show([record], overrides=f"data.fields='{fields}'") == [f"{expected}<s>assistant:[A</s>]"]
+
+
 def test_two_system_texts_that_differ_are_refused(show):
     record = {"messages": [said("system", "Be brief"), ASKED, GOOD]}
     assert show([record | {"system": "Be brief"}]) == show([record])
@@ -240,6 +255,7 @@ def test_two_system_texts_that_differ_are_refused(show):
         ({"instruction": "Q", "context": "C", "output": "A"}, "user:Q\n\nC", "A"),
         ({"instruction": "Q", "context": "C", "response": "A", "category": "closed qa"}, "user:Q\n\nC", "A"),
         ({"system_prompt": "S", "question": "Q", "response": "A"}, "system:S</s><s>user:Q", "A"),
+        ({"question": "Q", "answer": "A", "reasoning": "off"}, "user:Q", "A"),
         ({"question": "Q", "answer": "2+2\n#### 4"}, "user:Q", "2+2\n#### 4"),
         ({"instruction": "Q", "input": None, "output": 4}, "user:Q", "4"),
         ({"instruction": "Q", "output": "A", "text": "### Task:\nQ\n\n### Reply:\nA"}, "user:Q", "A"),
@@ -275,11 +291,12 @@ def test_fields_for_all_files_and_for_one_entry(show):
 
 
 def test_show_names_the_metadata_and_what_no_answer_follows(primus):
-    record = chat("Q", "A", "Thanks") | {"id": 7, "source": "a web forum", "reviewer": "x1"}
+    record = chat("", "A", "Thanks") | {"id": 7, "label": True, "source": "a web forum", "reviewer": "x1"}
     record["messages"][0]["name"] = "Customer"
     write_records("a.jsonl", [record])
     out = primus(f"data show {SFT} data.files=a.jsonl").out
     assert "not read, as metadata: id, name (of messages), reviewer, source" in out
+    assert "1 with an empty question" in out
     assert "1 with messages after the last trained answer, which are not used (first: a.jsonl:1)" in out
 
 

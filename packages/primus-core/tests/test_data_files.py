@@ -210,6 +210,8 @@ def test_a_card_is_no_corpus_and_documents_may_have_any_name(documents, primus):
     assert "no data file matches set. set: passed over README.md" in primus("data prepare data.files=set").err
     write({"set/blood-test.txt": "a", "set/dev/README.md": "b", "set/test.txt": "no"})
     assert documents("set") == [["a", "b"]]
+    write({"set/license-texts.jsonl": "c"})
+    assert documents("set") == [["a", "c"]]
 
 
 def test_nothing_that_is_evaluated_on_is_trained_on(documents, primus):

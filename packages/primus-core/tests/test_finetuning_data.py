@@ -322,6 +322,9 @@ def test_a_hub_dataset_from_a_folder(show, monkeypatch):
     assert show("", "data.dataset=set data.subset=two") == PLAIN[1:]
     assert "Did you mean test?" in show("", "data.dataset=set data.subset=one data.split=tset", code=2)
     assert "['one', 'two']" in show("", "data.dataset=set", code=2)
+    leak = show("", "data.dataset=set data.subset=one data.eval_files=set/a.jsonl", code=2)
+    assert "set/a.jsonl is part of the split to train on" in leak
+    assert show("", "data.dataset=set data.subset=one data.eval_files=set/b.jsonl") == PLAIN
     datasets.Dataset.from_list(RECORDS).save_to_disk("saved")
     assert show("", "data.dataset=saved") == PLAIN
 

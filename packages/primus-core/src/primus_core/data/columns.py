@@ -21,6 +21,7 @@ FLAGS = ("weight", "loss", "loss_weight", "step_loss_mask", "train", "training",
 VERDICTS = ("label", "kto_tag")
 KNOWN = frozenset((*FIELDS, *SYSTEM, *REASONING, *TOOLS, *OPTIONS, *FLAGS, *VERDICTS))
 
+_MARKS = frozenset((*FLAGS, *VERDICTS))
 _MEDIA = re.compile(r"(image|video|audio)s?(_(url|path|file)s?)?")
 # The last word of a column's name, when the column is about the record, and when it is part of it.
 _ABOUT = re.compile(
@@ -42,7 +43,7 @@ class Columns:
 
     def __init__(self, fields: Mapping[str, Any]) -> None:
         self.sources: dict[str, str] = {name: column for name, column in fields.items() if name != "metadata"}
-        self.left_out = _left_out(fields)
+        self.left_out = left_out_by(fields)
         self.metadata: set[str] = set()
         self._unseen, self._seen = set(self.sources.values()), set[str]()
 
@@ -79,9 +80,17 @@ class Columns:
             f"this record has none of the known forms (found: {found}). Expected the fields {forms}. {_ADVICE}"
         )
 
-    def account_for(self, record: Record, used: Collection[str], texts: list[str]) -> None:
-        """Each other column must be metadata, or repeat what the conversation's `texts` say."""
+    def account_for(self, record: Record, used: Collection[str], texts: list[str], place: str) -> None:
+        """Each other column must be metadata, or repeat what the conversation's `texts` say.
+
+        `place` is the field that could take one as context.
+        """
         others = [name for name in record.fields if name not in used and record.has(name)]
+        others = [
+            name
+            for name in others
+            if name not in VERDICTS or not isinstance(_from_cell(record.fields[name]), bool)
+        ]
         lost = [name for name in others if not _may_be_left_out(name, record.fields[name], texts)]
         if media := [name for name in lost if _MEDIA.fullmatch(name.lower())]:
             raise record.error(
@@ -89,9 +98,14 @@ class Columns:
                 f"or {self.how_to_leave_out(media)} if the text does not refer to it."
             )
         if lost:
+            free = not record.has(place) and isinstance(record.fields[lost[0]], str)
+            how = (
+                f"Give it a place in data.fields, such as {{{place}: {lost[0]}}}"
+                if free
+                else "Write it into a message"
+            )
             raise record.error(
-                f"{' and '.join(map(repr, lost))} would be neither trained nor context. Give it a place in "
-                f"data.fields, such as {{context: {lost[0]}}} or {{reasoning: {lost[0]}}}, or "
+                f"{' and '.join(map(repr, lost))} would be neither trained nor context. {how}, or "
                 f"{self.how_to_leave_out(lost)}."
             )
         self.metadata.update(name or "(no name)" for name in others)
@@ -103,28 +117,31 @@ class Columns:
 
 def choices_in(fields: Mapping[str, Any]) -> list[tuple[str, Any]]:
     """The part of `data.fields` that changes what is trained. Other columns are never read anyway."""
-    left_out = sorted(_left_out(fields) & {*KNOWN, "tool_calls"})
+    left_out = sorted(left_out_by(fields) & {*KNOWN, "tool_calls"})
     return sorted(item for item in {**fields, "metadata": left_out}.items() if item[1])
 
 
-def _left_out(fields: Mapping[str, Any]) -> set[str]:
+def left_out_by(fields: Mapping[str, Any]) -> set[str]:
     named = fields.get("metadata", [])
     return {named} if isinstance(named, str) else set(named)
 
 
-def is_wanted(record: Record) -> bool:
-    """False for a record that is marked as bad, or as not to be trained."""
+def marked_out(record: Record) -> str | None:
+    """How a record is marked, if as bad or as not to be trained."""
+    if record.fields.keys().isdisjoint(_MARKS):
+        return None
     for name in VERDICTS:
         spelled = str(record.fields.get(name)).strip().lower()
         if spelled == "false":
-            return False
+            return "labelled as a bad answer, which is for KTO"
         if spelled in ("0", "0.0", "-1"):
             raise record.error(
                 f"{name!r} is {spelled}, which could mark a bad answer, as for KTO, or be a class. Write false "
                 f"to keep such records out of training, or set data.fields.metadata to [{name}] to train on all."
             )
     flags = [name for name in FLAGS if name in record.fields and record.has(name)]
-    return all(allows_training(record, name, record.fields[name], "this record") for name in flags)
+    allowed = all(allows_training(record, name, record.fields[name], "this record") for name in flags)
+    return None if allowed else "marked as not to be trained"
 
 
 def allows_training(record: Record, flag: str, value: Any, owner: str) -> bool:

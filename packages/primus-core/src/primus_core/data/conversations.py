@@ -24,7 +24,10 @@ _MAIN: list[Form] = [
 ]
 # The other pairs count only in a record that has no main form.
 FORMS: list[Form] = list(dict.fromkeys([*_MAIN, *itertools.product(QUESTIONS, ANSWERS), ("input", "output")]))
-_IN_FORMS = frozenset(itertools.chain(*FORMS))
+_NAMING_A_FORM = set(itertools.chain(*FORMS)) - {"input", "context"}
+_PREFERENCES = ("chosen", "chosen_messages", "rejected", "rejected_messages", "rejected_response")
+# A `reasoning` column may only say whether the answer has any.
+_SWITCHES = ("true", "false", "on", "off", "yes", "no", "0", "1", "low", "medium", "high")
 _LISTED_MESSAGES = re.compile(r"""\s*\[\s*\{.*?["'](?:role|from)["']\s*:\s*["'](\w+)""", re.DOTALL)
 
 
@@ -67,8 +70,8 @@ def unnested(record: Record) -> Iterator[Record]:
 
 
 def read_conversation(record: Record, columns: Columns) -> Conversation:
-    if record.has("chosen") or record.has("rejected") or record.has("rejected_response"):
-        raise _preferences(record)
+    if not record.fields.keys().isdisjoint(_PREFERENCES) and any(map(record.has, _PREFERENCES)):
+        raise _preferences(record, columns)
     forms = _forms(record, columns)
     used = {*itertools.chain(*forms)}
     messages, *others = (_read_form(record, form, columns, used) for form in forms)
@@ -82,50 +85,51 @@ def read_conversation(record: Record, columns: Columns) -> Conversation:
         raise record.error(f"this conversation has more than {MAX_MESSAGES:,} messages")
     if record.fields.keys() <= used:
         return Conversation(messages, None, None, {})
-
-    def first_of(names: tuple[str, ...]) -> str:
-        name = next(filter(record.has, names), "")
-        used.add(name) if name else None
-        return name
-
-    if messages and messages[0]["role"] != "system" and (system := first_of(SYSTEM)):
-        messages.insert(0, said("system", record.text(system)))
-    last = messages[-1] if messages else {}
-    thought = record.text(first_of(REASONING)) if last.get("role") == "assistant" else ""
-    if thought and thought.strip() not in last["content"] + last.get("reasoning_content", ""):
-        last["reasoning_content"] = "\n\n".join(filter(None, [thought, last.get("reasoning_content")]))
-    tools, documents = (
-        record.listed(name) if (name := first_of(each)) else None for each in (TOOLS, ("documents",))
-    )
-    if documents and not all(isinstance(each, dict) for each in documents):
+    _add_system_and_reasoning(record, messages, used)
+    tools, documents = (record.listed(_take(record, names, used)) for names in (TOOLS, ("documents",)))
+    if not all(isinstance(each, dict) for each in documents):
         raise record.error("""each of 'documents' should look like {"title": "...", "text": "..."}""")
-    conversation = Conversation(messages, tools or None, documents or None, _options(record))
     used |= {*FLAGS, *OPTIONS, "chat_template_kwargs"}
-    if len(forms[0]) == 1 or columns.sources.keys() & used:
-        # Data sets keep the question beside their messages, and a choice of form sets the others aside.
-        aside = {"prompt"} if not columns.sources else _IN_FORMS - {"input", "context"}
-        columns.metadata.update(filter(record.has, aside - used))
-        used |= aside
-    texts = [
-        text
-        for each in messages
-        for name, value in each.items()
-        if name != "role"
-        for text in strings_in(value)
-    ]
-    columns.account_for(record, used, texts)
-    return conversation
+    # A choice of form sets the others aside, and data sets keep the question beside their messages.
+    aside = (
+        _NAMING_A_FORM
+        if columns.sources.keys() & _NAMING_A_FORM
+        else {"prompt"}
+        if len(forms[0]) == 1
+        else set()
+    )
+    columns.metadata.update(filter(record.has, aside - used))
+    texts = [text for each in messages for text in strings_in(each | {"role": None})]
+    columns.account_for(record, used | aside, texts, "context" if "context" in used else "system")
+    return Conversation(messages, tools or None, documents or None, _options(record))
+
+
+def _take(record: Record, names: tuple[str, ...], used: set[str]) -> str:
+    """The first of these names for one field that the record has."""
+    name = next(filter(record.has, names), names[0])
+    used.add(name)
+    return name
+
+
+def _add_system_and_reasoning(record: Record, messages: list[Message], used: set[str]) -> None:
+    if not messages:
+        return
+    if messages[0]["role"] != "system" and (system := record.text(_take(record, SYSTEM, used))):
+        messages.insert(0, said("system", system))
+    last = messages[-1]
+    if last["role"] == "assistant":
+        thought, own = record.text(_take(record, REASONING, used)), last.get("reasoning_content", "")
+        if thought.strip() not in last["content"] + own and thought.lower() not in _SWITCHES:
+            last["reasoning_content"] = "\n\n".join(filter(None, [thought, own]))
 
 
 def _forms(record: Record, columns: Columns) -> list[Form]:
     """Those to read: the user's choice, else whole forms before those with an empty field."""
     names = record.fields.keys()
     present = [form for form in FORMS if form[-1] in names and all(name in names for name in form)]
-    if chosen := columns.sources.keys() & _IN_FORMS:
+    if chosen := columns.sources.keys() & _NAMING_A_FORM:
         most = max(len(chosen.intersection(form)) for form in FORMS)
-        present = [
-            form for form in present if len(chosen.intersection(form)) == most or chosen == {"context"}
-        ]
+        present = [form for form in present if len(chosen.intersection(form)) == most]
     if not present:
         raise columns.no_form(record, "; or ".join(" and ".join(form) for form in _MAIN))
     if len(present) == 1:
@@ -135,18 +139,20 @@ def _forms(record: Record, columns: Columns) -> list[Form]:
     return [form for form in whole if form in _MAIN] or whole or [fullest]
 
 
-def _preferences(record: Record) -> ConfigError:
-    name = "rejected_response" if record.has("rejected_response") else "rejected"
-    prompt = next(filter(record.has, ("messages", "conversations", *QUESTIONS)), None)
-    chosen = record.fields.get("chosen")
-    listed = not isinstance(chosen, dict) and _holds_messages(chosen, answer=False)
-    whole = not prompt or (listed and len(record.listed("chosen")) > 1)
-    fields = (
-        "" if not chosen else "messages: chosen, " if whole else f"prompt: {prompt}, completion: chosen, "
-    )
+def _preferences(record: Record, columns: Columns) -> ConfigError:
+    names = list(filter(record.has, _PREFERENCES))
+    better, worse = ([name for name in names if name.startswith(kind)] for kind in ("chosen", "rejected"))
+    advice = columns.how_to_leave_out(worse)
+    if better:
+        prompt = next(filter(record.has, ("messages", "conversations", *QUESTIONS)), None)
+        chosen = record.fields[better[0]]
+        listed = not isinstance(chosen, dict) and _holds_messages(chosen, answer=False)
+        whole = not prompt or (listed and len(record.listed(better[0])) > 1)
+        fields = f"messages: {better[0]}" if whole else f"prompt: {prompt}, completion: {better[0]}"
+        advice = f"set data.fields to {{{fields}, metadata: [{', '.join(worse)}]}}"
     return record.error(
-        f"this is a preference pair ('chosen' and {name!r}), which is for DPO, and train.task is sft. "
-        f"To train on the better answer alone, set data.fields to {{{fields}metadata: [{name}]}}."
+        f"this is a preference pair ({' and '.join(map(repr, names))}), which is for DPO, and train.task is sft. "
+        f"To train on the better answer alone, {advice}."
     )
 
 
@@ -186,7 +192,7 @@ def _holds_messages(value: Any, *, answer: bool) -> bool:
     if not isinstance(value, str):
         return isinstance(value, list) or (isinstance(value, dict) and bool(value.keys() & {"role", "from"}))
     found = _LISTED_MESSAGES.match(value)
-    if not found or not value.rstrip().endswith("]"):
+    if not found or not value.rstrip().endswith("]") or not re.search("content|value|tool_calls", value):
         return False
     return found[1] in (
         ("assistant", "gpt") if answer else ("system", "developer", "user", "human", "assistant")

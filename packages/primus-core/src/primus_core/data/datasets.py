@@ -2,12 +2,13 @@
 
 from pathlib import Path
 
+from primus_core.config.data import Data
 from primus_core.config.experiment import Experiment
 from primus_core.errors import suggest
 from primus_core.files import shown
 
 
-def dataset_files(experiment: Experiment) -> list[Path]:
+def dataset_files(experiment: Experiment, evaluated: list[Path]) -> list[Path]:
     data = experiment.data
     assert data.dataset
     try:
@@ -31,4 +32,18 @@ def dataset_files(experiment: Experiment) -> list[Path]:
     if data.split not in splits:
         problem = f"{shown(data.dataset)} has no split {data.split!r}, only {', '.join(splits)}."
         raise experiment.error(problem + suggest(data.split, splits), "data.split", "data.dataset")
+    # The library reads a folder by its own rules, so a file in it cannot be passed over.
+    read = (
+        {Path(name).resolve() for name in _files_of_split(data)} if data.eval_files and not saved else set()
+    )
+    if both := [path for path in evaluated if path.resolve() in read]:
+        problem = f"{shown(both[0])} is part of the split to train on. Name the folder in data.files instead."
+        raise experiment.error(problem, "data.eval_files")
     return [Path(each["filename"]) for each in splits[data.split].cache_files]
+
+
+def _files_of_split(data: Data) -> list[str]:
+    import datasets
+
+    files = datasets.load_dataset_builder(data.dataset, data.subset).config.data_files or {}
+    return list(files.get(data.split, ()))

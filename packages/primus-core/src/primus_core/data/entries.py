@@ -6,6 +6,7 @@ from typing import Any
 
 from primus_core.config.data import FilesEntry
 from primus_core.config.experiment import Experiment
+from primus_core.data.columns import left_out_by
 from primus_core.data.datasets import dataset_files
 from primus_core.data.folders import matches, passed_over, walk
 from primus_core.data.records import FORMATS, format_of
@@ -50,7 +51,9 @@ def list_entries(experiment: Experiment, key: str) -> list[Entry]:
     """Those of `data.files` or `data.eval_files`."""
     data = experiment.data
     if data.dataset and key == "data.files":
-        return [Entry(shown(data.dataset), dataset_files(experiment), None, data.text_field, data.fields)]
+        evaluated = [path for entry in list_entries(experiment, "data.eval_files") for path in entry.paths]
+        paths = dataset_files(experiment, evaluated)
+        return [Entry(shown(data.dataset), paths, None, data.text_field, data.fields)]
     return [_find(experiment, key, given) for given in data.entries(key.removeprefix("data."))]
 
 
@@ -60,14 +63,21 @@ def _find(experiment: Experiment, key: str, given: FilesEntry) -> Entry:
     if path.is_dir():
         root, found = path, list(walk(path, set()))
     elif path.is_file():
-        found = [path.with_suffix(".idx") if path.suffix == ".bin" else path]
+        found = [path]
     elif Path(f"{path}.idx").is_file():
         found = [Path(f"{path}.idx")]
     else:
         root, found = matches(path)
-    indexes = {each: each.with_suffix(".idx") for each in found if each.suffix == ".bin"}
-    found = sorted({indexes[each] if each in indexes and indexes[each].exists() else each for each in found})
-    fields = data.fields if given.fields is None else given.fields
+    # A folder's other binary files are passed over, and a glob's must be token files.
+    pairs = {
+        each
+        for each in found
+        if each.suffix == ".bin" and (root != path or each.with_suffix(".idx").exists())
+    }
+    found = sorted({each.with_suffix(".idx") if each in pairs else each for each in found})
+    fields = data.fields
+    if given.fields is not None:
+        fields = given.fields | {"metadata": sorted(left_out_by(given.fields) | left_out_by(data.fields))}
     entry = Entry(shown(path), found, given.weight, given.text_field or data.text_field, fields, root)
     if root:
         entry.pass_over(passed_over(root, found, folder=root == path, sft=sft, train=key == "data.files"))

@@ -43,11 +43,10 @@ def passed_over(root: Path, paths: list[Path], *, folder: bool, sft: bool, train
     records = any(format_of(path) not in ("text", None) and not _is_index(path) for path in paths)
     originals: dict[str, Path] = {}
     for path in paths:
+        card = _CARD.fullmatch(path.name) and format_of(path) in ("text", None)
         if _is_hidden(path):
             reasons[path] = "hidden"
-        elif _is_index(path) or (
-            _CARD.fullmatch(path.name) and (records or (folder and path.parent == root))
-        ):
+        elif _is_index(path) or (card and (records or (folder and path.parent == root))):
             reasons[path] = "about the data"
         elif not format_of(path) and (folder or records):
             reasons[path] = "not a format that Primus reads"

@@ -23,7 +23,7 @@ _FORMATS = {
     ".parquet": "Parquet",
     **dict.fromkeys((".arrow", ".feather"), "Arrow"),
 }
-_COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zstd")
+_COMPRESSED = (".gz", ".gzip", ".bz2", ".xz", ".zst", ".zstd")
 FORMATS = f"{', '.join(_FORMATS)} (each also as {', '.join(_COMPRESSED)}), or Megatron's .bin and .idx"
 
 

@@ -16,7 +16,7 @@ from primus_core.data.batch import Sample
 from primus_core.data.cache import Counts
 from primus_core.data.cache import read_counts as read_counts
 from primus_core.data.chat import Chat
-from primus_core.data.columns import Columns, is_wanted
+from primus_core.data.columns import Columns, marked_out
 from primus_core.data.conversations import FORMS, read_conversation, unnested
 from primus_core.data.indexed import Block, read_lengths, read_tokens, write_tokens
 from primus_core.data.pretokenized import TOKEN_FIELDS, pretokenized
@@ -99,8 +99,8 @@ def _rendered(
 ) -> Iterator[_Read]:
     model = experiment.model
     for record in records:
-        if not is_wanted(record):
-            counts.drop("marked as not to be trained", record.place)
+        if reason := marked_out(record):
+            counts.drop(reason, record.place)
         elif record.has("input_ids"):
             columns.metadata.update(record.fields.keys() - TOKEN_FIELDS)
             sample = pretokenized(record, model.vocab_size, three_axes=bool(model.rope_sections))
@@ -110,6 +110,10 @@ def _rendered(
             texts = chat.render(record, conversation, columns)
             if texts and conversation.answers()[-1] < len(conversation.messages) - 1:
                 counts.remark("with messages after the last trained answer, which are not used", record.place)
+            if texts and any(
+                each["role"] == "user" and not each["content"] for each in conversation.messages
+            ):
+                counts.remark("with an empty question", record.place)
             if texts and texts[-1].escaped:
                 counts.remark("with a special token spelled in a message, which stays text", record.place)
             yield _Read(record.place, texts, [])

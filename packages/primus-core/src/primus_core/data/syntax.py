@@ -18,6 +18,7 @@ MAX_RECORD = 256 * 2**20  # characters
 _BLOCK = 2**16
 # Files that were joined with `cat` keep their byte-order marks.
 _BLANK = re.compile(r"[\s\ufeff]*")
+_LIST = "A file of one list ends in .json."
 _DECODER = json.JSONDecoder()
 
 
@@ -45,11 +46,12 @@ def json_lines(path: Path, stream: IO[str]) -> Objects:
             record = json.loads(line)
         except json.JSONDecodeError as error:
             cause = f"{error.msg.removesuffix(' at')} at column {error.pos + 1}"
-            raise refuse(path, number, f"expected one JSON object on each line ({cause})") from None
+            hint = f". {_LIST}" if line.lstrip().startswith("[") else ""
+            raise refuse(path, number, f"expected one JSON object on each line ({cause}){hint}") from None
         except (RecursionError, ValueError) as error:
             raise refuse(path, number, f"this record cannot be read: {error}") from None
         if not isinstance(record, dict):
-            raise refuse(path, number, "expected one object on each line. A file of one list ends in .json.")
+            raise refuse(path, number, f"expected one object on each line. {_LIST}")
         yield number, record
 
 
@@ -90,7 +92,9 @@ class _JsonText:
 
     def record(self) -> tuple[int, dict[str, Any]]:
         if self.peek() != "{":
-            raise refuse(self._path, self.line, "expected a JSON object")
+            raise refuse(
+                self._path, self.line, f"expected a JSON object, and found {self.peek() or 'the end'!r}"
+            )
         while True:
             try:
                 value, end = _DECODER.raw_decode(self._text, self._at)

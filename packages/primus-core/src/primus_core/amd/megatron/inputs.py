@@ -6,6 +6,7 @@ from typing import Any
 
 from primus_core.amd import models
 from primus_core.amd.job import Job
+from primus_core.data.records import format_of
 
 _PATHS = ("train_data_path", "data_path", "data_paths")
 _TUNING = "sft_* enable_packed_sequences packed_sequence use_packed_attention"
@@ -74,7 +75,7 @@ def _records(job: Job) -> None:
     if job.has_own_data():
         job.idle("sft_dataset_name", "other data is named")
     else:
-        is_file = re.search(r"\.(jsonl?|parquet|csv)(\.gz)?$", name)
+        is_file = format_of(Path(name))
         job.copy("sft_dataset_name", "data.files" if is_file else "data.dataset")
     if job.raw("sft_conversation_format"):
         how = "a record's fields give its form, and the tokenizer's chat template words the prompt"
