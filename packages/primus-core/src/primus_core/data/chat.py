@@ -66,7 +66,7 @@ class Chat:
         if problem := self._unread(options or {}):
             raise ConfigError(f"data.template_options: {problem}")
         # Some tokenizers do not call the tokens that open a turn special.
-        frame = self.template.frame()
+        frame = self.template.frame
         framing = {token.content for token in added if token.content.strip() and token.content in frame}
         self._encoder = Encoder(self.tokenizer, special | (framing - {OPEN, CLOSE}))
         self.encode = self._encoder.encode
@@ -124,7 +124,7 @@ class Chat:
             return conversation, False
         escape = self._encoder.escape
         safe = [escape(each, (OPEN, CLOSE) if each["role"] == "assistant" else ()) for each in messages]
-        escaped = Conversation(safe, escape(tools), escape(documents), options)
+        escaped = Conversation(safe, escape(tools), escape(documents), escape(options))
         return escaped, escaped != conversation
 
     def _explain(self, omitted: Omitted, record: Record, conversation: Conversation, columns: Columns) -> str:

@@ -1,5 +1,6 @@
 """The forms that fine-tuning records take, each read as a conversation."""
 
+import functools
 import itertools
 import re
 from collections.abc import Iterator
@@ -125,8 +126,7 @@ def _add_system_and_reasoning(record: Record, messages: list[Message], used: set
 
 def _forms(record: Record, columns: Columns) -> list[Form]:
     """Those to read: the user's choice, else whole forms before those with an empty field."""
-    names = record.fields.keys()
-    present = [form for form in FORMS if form[-1] in names and all(name in names for name in form)]
+    present = _forms_among(frozenset(record.fields))
     if chosen := columns.sources.keys() & _NAMING_A_FORM:
         most = max(len(chosen.intersection(form)) for form in FORMS)
         present = [form for form in present if len(chosen.intersection(form)) == most]
@@ -137,6 +137,11 @@ def _forms(record: Record, columns: Columns) -> list[Form]:
     whole = [form for form in present if all(map(record.has, form))]
     fullest = max(present, key=lambda form: sum(map(record.has, form)))
     return [form for form in whole if form in _MAIN] or whole or [fullest]
+
+
+@functools.lru_cache(256)
+def _forms_among(names: frozenset[str]) -> list[Form]:
+    return [form for form in FORMS if names.issuperset(form)]
 
 
 def _preferences(record: Record, columns: Columns) -> ConfigError:

@@ -36,7 +36,7 @@ class Record(NamedTuple):
 
     def has(self, field: str) -> bool:
         """Tables give every record every column, so an empty one is a field that the record lacks."""
-        return self.fields.get(field) not in (None, "", [], {}, "[]", "{}")
+        return field in self.fields and self.fields[field] not in (None, "", [], {}, "[]", "{}")
 
     def text(self, field: str) -> str:
         return text_in(self, field, self.fields.get(field))

@@ -43,7 +43,7 @@ class Template:
     def __init__(self, source: str, variables: dict[str, Any], special: Sequence[str]) -> None:
         """`variables` are `eos_token`, the user's options and so on. `special` tokens can end a turn."""
         self.source, self.variables = source, variables
-        sandbox = jinja2.sandbox.ImmutableSandboxedEnvironment(
+        sandbox = _Sandbox(
             trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _GenerationTags]
         )
         sandbox.filters["tojson"] = lambda value, **options: json.dumps(
@@ -53,6 +53,7 @@ class Template:
         try:
             self._tree = sandbox.parse(source)
             self._template = sandbox.from_string(self._tree)
+            self._template.globals = dict(sandbox.globals)  # each rendering would flatten a ChainMap
         except jinja2.TemplateSyntaxError as error:
             raise TemplateError(f"line {error.lineno}: {error.message}") from error
         self._special = re.compile("|".join(map(re.escape, sorted(special, key=len, reverse=True))))
@@ -85,9 +86,10 @@ class Template:
         """The variables that it reads."""
         return {each.name for each in self._tree.find_all(jinja2.nodes.Name) if each.ctx == "load"} - _GIVEN
 
+    @cached_property
     def frame(self) -> str:
         """The text around the messages of a plain conversation."""
-        return self._trial([_ASKED, said("assistant", "b"), _ASKED], prompting=True)
+        return self._trial([_ASKED, said("assistant", STAND_IN), _ASKED], prompting=True)
 
     def end_of_call(self) -> str | None:
         """The special token that ends a turn with a tool call."""
@@ -150,6 +152,19 @@ def _with_text(call: dict[str, Any]) -> dict[str, Any]:
 
 def _raise(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
+
+
+class _Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
+    """Remembers its verdicts, which depend on an object's type alone and take a third of a rendering."""
+
+    @cached_property
+    def _verdicts(self) -> dict[tuple[type, str], bool]:
+        return {}
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        if (key := (type(obj), attr)) not in self._verdicts:
+            self._verdicts[key] = super().is_safe_attribute(obj, attr, value)
+        return self._verdicts[key]
 
 
 class _GenerationTags(jinja2.ext.Extension):

@@ -17,7 +17,7 @@ from primus_core.data.template import STAND_IN, Template, TemplateError
 OPEN, CLOSE = "<think>", "</think>"
 # A tag, a word or a character: two texts never part ways inside one.
 _UNIT = re.compile(r"<[^<>\s]*>|\[[^\[\]\s]*\]|\w+|.", re.DOTALL)
-_END_OF_CONTEXT = f" {STAND_IN}end"
+_END_OF_CONTEXT = f" {STAND_IN}end."
 
 
 class Rendered(NamedTuple):
@@ -25,7 +25,7 @@ class Rendered(NamedTuple):
     spans: list[tuple[int, int]]
     """The characters to train on."""
     escaped: bool = False
-    """Whether the text has marks in place of special tokens that a message spelled."""
+    """Whether the text has marks around special tokens that a message spelled."""
 
 
 class Omitted(TemplateError):
@@ -77,9 +77,9 @@ class _Turn:
         omitted, fallback, unmatched = None, None, False
         for answer in self._spellings():
             extra, text = self._added(answer)
-            text = self._with_one_thought(
-                text.replace(STAND_IN, "") if answer.get("reasoning_content") == STAND_IN else text
-            )
+            if answer.get("reasoning_content") == STAND_IN:
+                text = text.replace(STAND_IN, "")
+            text = self._with_one_thought(text)
             if omitted := omitted_from_message(self._answer, text, trained=True):
                 continue
             if self._inline and self._opened + text.count(OPEN) > self._answer["content"].count(OPEN):
@@ -106,9 +106,8 @@ class _Turn:
         if self._inline and "reasoning_content" not in answer:
             answer = answer | {"content": self._inline[2].lstrip()}
             yield answer | {"reasoning_content": self._reasoning} if self._reasoning else answer
-        if (
-            not self._reasoning and not self._closed
-        ):  # for the way in which the template ends an empty thought
+        # This shows how the template ends an empty thought.
+        if not self._reasoning and not self._closed:
             yield answer | {"reasoning_content": STAND_IN}
 
     def _verbatim(self) -> str:
@@ -140,8 +139,12 @@ class _Turn:
         if text.startswith(self.prompt):
             return "", text[len(self.prompt) :]
         # Earlier messages may differ too, so the two are compared from the end of the last one.
-        last = self._before[-1]
-        before = [*self._before[:-1], last | {"content": last["content"] + _END_OF_CONTEXT}]
+        before = [
+            each | {"content": each["content"] + _END_OF_CONTEXT}
+            if each["content"] or each is self._before[-1]
+            else each
+            for each in self._before
+        ]
         tails = self._render(before, prompting=True), self._render([*before, answer])
         if not all(_END_OF_CONTEXT in each for each in tails):
             raise Omitted("content", self._number - 1)
@@ -151,11 +154,13 @@ class _Turn:
             len(unit[0]) for unit, _ in itertools.takewhile(lambda pair: pair[0][0] == pair[1][0], pairs)
         )
         extra, text = opening[shared:], text[shared:]
-        # The prompt may have more before the turn's header, as well as after it.
+        # They may part ways before the turn's header, and meet again.
         for unit in _UNIT.finditer(extra):
-            if (rest := extra[unit.start() :]).strip() and text.startswith(rest):
-                return "", text[len(rest) :]
-        return extra, text
+            if (rest := extra[unit.start() :]).strip():
+                header, found, after = text.partition(rest)
+                if found and header in self._template.frame:
+                    return "", after
+        return extra.replace(self._template.end_of_turn or "", ""), text
 
     def _render(self, messages: list[Message], *, prompting: bool = False) -> str:
         _, tools, documents, options = self._conversation
