@@ -78,6 +78,16 @@ def test_a_model_trains_as_transformers_opens_it_and_keeps_what_it_said(tune, pr
     assert "completed earlier" in tune(settings, backend=backend, output="run").out
 
 
+@pytest.mark.slow
+def test_mambas_residual_stream_stays_in_fp32_as_its_config_asks(tune):
+    save_model("base", "mamba2", num_hidden_layers=4)
+    settings = "data.tokenizer=bytes train.precision=bf16 checkpoint.enabled=false"
+    run, rounded = tune(settings), tune(f"{settings} model.mamba.residual_in_fp32=false")
+    assert run.column("loss") == pytest.approx(replay(run).loss, abs=0.02)
+    assert run.column("loss")[0] != rounded.column("loss")[0]
+    assert tune(f"{settings} parallel.pipeline=2").column("loss")[0] == run.column("loss")[0]
+
+
 def test_an_export_survives_a_full_disk_and_the_loss_of_its_source(tune, primus):
     save_model("base")
     run = tune("data.tokenizer=bytes")

@@ -14,11 +14,16 @@ import pytest
 import torch
 import transformers
 from harness.families import TINY_CONFIGS
+from harness.sources import save_model
+from safetensors.torch import load_file, save_file
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
 from primus_core import ConfigError, load_experiment
+from primus_core.config.published import with_saved_fit
 from primus_core.model.families import FAMILIES
 from primus_core.model.huggingface import check_config, described, to_config, updated_config
+from primus_core.model.stored import StoredModel
+from primus_core.model.weights import converted, stored_weights, write_weights
 
 GONE = object()
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}
@@ -191,3 +196,63 @@ def test_infinity_is_read_as_transformers_writes_it(workdir):
     transformers.AutoConfig.for_model(**TINY_CONFIGS["mamba2"]).save_pretrained(".")
     assert "Infinity" in Path("config.json").read_text()
     assert load_experiment(None, ["model.from=."]).model.mamba.residual_in_fp32
+
+
+def test_an_export_spells_out_what_other_loaders_do_not_take_from_transformers():
+    """vLLM and llama.cpp have defaults of their own for these."""
+    written = {name: to_config(described(config)) for name, config in TINY_CONFIGS.items()}
+    routing = ("topk_method", "scoring_func", "norm_topk_prob")
+    assert [written["deepseek_v3"][key] for key in routing] == ["noaux_tc", "sigmoid", True]
+    assert [written["deepseek_v2"][key] for key in routing] == ["group_limited_greedy", "softmax", False]
+    assert written["deepseek_v3"]["num_nextn_predict_layers"] == 0
+    assert written["qwen3_5_text"]["full_attention_interval"] == 2
+
+
+def test_gpt_oss_without_scaling_is_not_opened_with_the_default_yarn():
+    plain = TINY_CONFIGS["gpt_oss"] | {"rope_scaling": {"rope_type": "default"}}
+    assert described(plain).rope_scaling is None
+    torch.testing.assert_close(logits(to_config(described(plain))), logits(plain))
+    assert not torch.allclose(logits(TINY_CONFIGS["gpt_oss"]), logits(plain), atol=1e-3)
+
+
+def test_a_run_that_began_under_another_reading_of_its_config_keeps_that(workdir):
+    yarn = {"rope_type": "yarn", "factor": 4.0}
+    Path("config.json").write_text(json.dumps(TINY_CONFIGS["mixtral"] | {"rope_scaling": yarn}))
+    then = ["model.rope_scaling.original_positions=8192", "model.moe.balance_loss=0.5"]
+    saved, now = (load_experiment(None, ["model.from=.", *more]) for more in (then, []))
+    assert with_saved_fit(now, saved).model == saved.model != now.model
+    assert with_saved_fit(saved, now).model == saved.model
+
+
+@pytest.mark.parametrize("stored", ["model.embed_tokens.weight", "lm_head.weight", None])
+def test_a_tied_matrix_may_be_stored_under_either_name_or_both(workdir, stored):
+    matrix = save_model("base", tie_word_embeddings=True).get_input_embeddings().weight.detach()
+    both = {name: matrix.clone() for name in ("model.embed_tokens.weight", "lm_head.weight")}
+    tensors = {name: each for name, each in load_file("base/model.safetensors").items() if name not in both}
+    save_file(tensors | ({stored: matrix} if stored else both), "base/model.safetensors")
+    model = load_experiment(None, ["model.from=base"]).model
+    assert not StoredModel(workdir / "base").has_own_head()
+    write_weights(workdir, model, stored_weights(workdir / "base", model), StoredModel(workdir / "base"))
+    torch.testing.assert_close(
+        load_file("model.safetensors"), tensors | {"model.embed_tokens.weight": matrix}
+    )
+
+
+def test_the_tensors_outside_the_model_are_not_those_of_layers_that_were_cut_off(workdir):
+    save_model("base", "deepseek_v3", num_hidden_layers=3)
+    more = {
+        "model.layers.3.eh_proj.weight": torch.ones(2),
+        "model.layers.0.rotary_emb.inv_freq": torch.ones(2),
+    }
+    save_file(load_file("base/model.safetensors") | more, "base/model.safetensors")
+    stored, model = StoredModel(workdir / "base"), load_experiment(None, ["model.from=base"]).model
+    assert [entry.key for entry in stored.others(model)] == ["model.layers.3.eh_proj.weight"]
+    assert updated_config(stored.config, model)["num_nextn_predict_layers"] == 1
+    shorter = model.model_copy(update={"num_layers": 2})
+    assert stored.others(shorter) == []
+    assert updated_config(stored.config, shorter)["num_nextn_predict_layers"] == 0
+
+
+def test_weights_that_overflow_fp16_are_refused():
+    with pytest.raises(ConfigError, match="big has values that are too large for fp16"):
+        converted(lambda name: torch.tensor([1e5]).numpy(), "float16")("big")

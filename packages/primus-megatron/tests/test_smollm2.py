@@ -14,6 +14,16 @@ pytestmark = [pytest.mark.e2e, pytest.mark.slow]
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EXAMPLE = Path(__file__).parents[3] / "examples/finetuning"
+HELD = [json.loads(line) for line in (EXAMPLE / "held_out.jsonl").read_text().splitlines()]
+TICKET = r"ORDER \d x \w+ \(\w+\)"
+
+
+def held_out_prompts():
+    tokenizer = transformers.AutoTokenizer.from_pretrained("adapter", padding_side="left")
+    asked = [chat(each["prompt"])["messages"] for each in HELD]
+    return tokenizer, tokenizer.apply_chat_template(
+        asked, add_generation_prompt=True, padding=True, return_tensors="pt"
+    )
 
 
 def open_base():
@@ -57,22 +67,27 @@ def test_the_first_loss_equals_transformers(train, rows):
     assert run.column("loss") == pytest.approx([expected], abs=1e-3)
 
 
+def test_the_base_model_learns_to_end_its_turn_from_the_example(train, primus):
+    base = MODEL.removesuffix("-Instruct")
+    run = train(f"launch.device=cpu model.from={base} data.tokenizer={MODEL}", file=EXAMPLE / "lora.yaml")
+    assert primus(f"export {run.folder} --to adapter").code == 0
+    tuned = peft.AutoPeftModelForCausalLM.from_pretrained("adapter", dtype=torch.float32)
+    tokenizer, prompts = held_out_prompts()
+    settings = transformers.GenerationConfig.from_pretrained("adapter", max_new_tokens=40)
+    said = tuned.generate(**prompts, generation_config=settings)[:, prompts["input_ids"].size(1) :]
+    assert said.size(1) < 16
+    assert all(re.fullmatch(rf"{TICKET}(<\|im_end\|>)+", answer) for answer in tokenizer.batch_decode(said))
+
+
 def test_the_example_teaches_the_model_and_peft_loads_it(train, primus):
     run = train("launch.device=cpu", file=EXAMPLE / "lora.yaml")
     assert primus(f"export {run.folder} --to adapter").code == 0
     assert primus(f"export {run.folder} --to merged --merge").code == 0
-    held = [json.loads(line) for line in (EXAMPLE / "held_out.jsonl").read_text().splitlines()]
     tuned = peft.PeftModel.from_pretrained(open_base(), "adapter")
-    loss = assistant_loss(tuned, [chat(*each.values()) for each in held])
+    loss = assistant_loss(tuned, [chat(*each.values()) for each in HELD])
     assert run.column("loss", "eval") == pytest.approx([loss], abs=1e-4)
 
-    tokenizer = transformers.AutoTokenizer.from_pretrained("adapter", padding_side="left")
-    prompts = tokenizer.apply_chat_template(
-        [chat(each["prompt"])["messages"] for each in held],
-        add_generation_prompt=True,
-        padding=True,
-        return_tensors="pt",
-    )
+    tokenizer, prompts = held_out_prompts()
 
     def answers():
         said = tuned.generate(**prompts, max_new_tokens=16, do_sample=False)[
@@ -81,8 +96,8 @@ def test_the_example_teaches_the_model_and_peft_loads_it(train, primus):
         return tokenizer.batch_decode(said, skip_special_tokens=True)
 
     given = answers()
-    assert all(re.fullmatch(r"ORDER \d x \w+ \(\w+\)", answer) for answer in given)
-    assert sum(answer == each["completion"] for answer, each in zip(given, held, strict=True)) >= 6
+    assert all(re.fullmatch(TICKET, answer) for answer in given)
+    assert sum(answer == each["completion"] for answer, each in zip(given, HELD, strict=True)) >= 6
     with tuned.disable_adapter():
         assert not any("ORDER" in answer for answer in answers())
     merged, tokens = transformers.AutoModelForCausalLM.from_pretrained("merged"), prompts["input_ids"][:1]

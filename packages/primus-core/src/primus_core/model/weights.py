@@ -118,6 +118,8 @@ def write_weights(
     for name, shape in tensor_shapes(model).items():
         place = places[name]
         key = source.entries[place.stored].key if source else place.stored
+        if name == EMBEDDING and key == OUTPUT:  # vLLM passes over the output layer of a tied model
+            key = place_of(name, family).stored
         shapes[key] = place.stack_shape(shape, model.moe.experts if model.moe else 0)
         parts.setdefault(key, {})[name] = place
 
