@@ -56,7 +56,7 @@ def test_a_model_trains_as_transformers_opens_it_and_keeps_what_it_said(tune, pr
 
     run = tune(settings, backend=backend, output="run")
     assert "the two stay apart" in run.out + run.err
-    assert primus("export run --to out").code == 0
+    assert "Use PreTrainedTokenizerFast" in primus("export run --to out").err
     curve = replay(run)
     assert_follows(run, curve)
     exported = open_model("out")
@@ -102,6 +102,8 @@ def test_an_export_survives_a_full_disk_and_the_loss_of_its_source(tune, primus)
         assert failed.err.startswith("error: cannot export to deep/out: ")
         assert "File too large" in failed.err
         assert not list(Path("deep").iterdir())
+    save_model("base", initializer_range=0.2)
+    assert "now holds other weights" in primus(f"export {run.folder} --to replaced").err
     shutil.rmtree("base")
     assert "there is no folder base" in primus(f"export {run.folder} --to out").err
     assert open_model("out").config.eos_token_id == 256
@@ -117,6 +119,9 @@ def test_a_run_on_token_files_ships_only_a_tokenizer_that_was_named(train, primu
     assert "--tokenizer NAME" in primus(f"export {run.folder} --to out").err
     assert sorted(path.name for path in Path("out").iterdir()) == ["config.json", "model.safetensors"]
     assert open_model("out").config.eos_token_id is None
+    (record,) = run.folder.glob("checkpoints/*/primus.json")
+    edit_json(record, identity={})  # as in a version 1 checkpoint
+    assert "--tokenizer NAME" in primus(f"export {run.folder} --to older").err
     assert primus(f"export {run.folder} --to named --tokenizer tokenizer").code == 0
     assert read_json("named/tokenizer.json") == read_json("tokenizer/tokenizer.json")
     assert open_model("named").config.eos_token_id == 0

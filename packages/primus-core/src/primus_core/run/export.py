@@ -22,6 +22,8 @@ from primus_core.run.checkpoints import Checkpoint, verify
 from primus_core.run.export_tokens import SpecialIds, listed, ship_tokenizer
 from primus_core.run.recorded import check_base, recorded_identity
 
+# transformers 5 uses Qwen's tokenizer class for these, whichever one their files name.
+_QWEN_TOKENIZED = ("qwen2", "qwen3_5_moe_text")
 _PROCESSOR_FILES = ("preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json")
 
 
@@ -90,6 +92,12 @@ def _write_model(
     _write_json(folder / "config.json", config)
     if generation := ids.for_generation(name):
         _write_json(folder / "generation_config.json", generation)
+    if text["model_type"] in _QWEN_TOKENIZED and ids.tokenizer not in (None, "bytes"):
+        own = fetch_json(str(folder), "tokenizer_config.json", required=False).get("tokenizer_class") or ""
+        if not own.startswith("Qwen"):
+            notes.append(
+                "AutoTokenizer splits text in Qwen's way for this model. Use PreTrainedTokenizerFast."
+            )
     for file in _PROCESSOR_FILES if text is not config else ():
         if name and (path := fetch(name, file, required=False)):
             shutil.copyfile(path, folder / file)

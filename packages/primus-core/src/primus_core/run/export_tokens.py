@@ -129,9 +129,9 @@ def _reads_text(experiment: Experiment) -> bool:
     if not experiment.data.files or experiment.train.task != "pretrain":
         return True
     try:
-        paths = [path for _, found, _ in list_entries(experiment, "data.files") for path in found]
+        paths = [path for entry in list_entries(experiment, "data.files") for path in entry.paths]
     except ConfigError:
-        paths = [Path(each if isinstance(each, str) else each.path) for each in experiment.data.files]
+        paths = [Path(each.path) for each in experiment.data.entries("files")]
     return any(path.suffix not in (".idx", ".bin", "") for path in paths)
 
 
