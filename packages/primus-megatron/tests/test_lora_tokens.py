@@ -133,3 +133,17 @@ def test_both_exports_are_for_the_class_that_the_base_names(tune, primus, family
     tower = [name for name in old if "language_model" not in name and "lm_head" not in name]
     assert tower
     assert all(torch.equal(old[name], new[name]) for name in tower)
+
+
+@pytest.mark.slow
+def test_token_rows_train_in_bf16_beside_split_experts_and_merge_in_fp32(tune, primus):
+    base_without_chat_tokens(family="qwen3_moe", router_aux_loss_coef=0.0)
+    settings = "train.precision=bf16 parallel.expert=2 checkpoint.every=2"
+    whole = tune(settings, output="whole")
+    assert whole.column("loss") == pytest.approx(replay(whole).loss, abs=0.05)
+    assert (
+        tune(f"{settings} checkpoint.from=whole checkpoint.step=2").column("loss") == whole.column("loss")[2:]
+    )
+    assert primus("export whole --to merged --merge --dtype fp32").code == 0
+    old, new = (load_file(f"{folder}/model.safetensors")["lm_head.weight"] for folder in ("base", "merged"))
+    assert (old != new).any(1).nonzero().flatten().tolist() == [START, END]

@@ -3,6 +3,7 @@
 import json
 import shutil
 import tempfile
+from dataclasses import dataclass
 from pathlib import Path
 
 from safetensors import SafetensorError
@@ -54,16 +55,18 @@ def export(
     if lora and merge:
         base = base_weights(model, experiment.train.seed)
         assert base
-        weights = merged(base, weights, model, lora, dtype and "float32")
+        weights = merged(
+            base, weights, model, lora, "float32" if dtype else None
+        )  # so that it is rounded once
     notes: list[str] = []
-    write = _write_adapter if lora and not merge else _write_model
+    write = _Draft.write_adapter if lora and not merge else _Draft.write_model
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=f".{target.name}.", dir=target.parent) as scratch:
             draft = Path(scratch, "model")
             draft.mkdir()
             ids = ship_tokenizer(checkpoint, tokenizer, draft, notes)
-            write(draft, checkpoint, weights, dtype, ids, notes)
+            write(_Draft(draft, checkpoint, weights, dtype, ids, notes))
             draft.replace(target)
     except (OSError, SafetensorError) as error:
         raise PrimusError(
@@ -72,35 +75,78 @@ def export(
     return notes
 
 
-def _write_model(
-    folder: Path,
-    checkpoint: Checkpoint,
-    weights: Weights,
-    dtype: str | None,
-    ids: SpecialIds,
-    notes: list[str],
-) -> None:
-    model = checkpoint.experiment().model
-    source = _open_source(model, recorded_identity(checkpoint).weights.get("model.from"), notes)
-    name = model.from_ if source else None
-    config = updated_config(source.config, model) if source else to_config(model)
-    text, stored_as = language_part(config), write_weights(folder, model, weights, source, dtype)
-    text |= ids.for_config(name)
-    for part in (config, text):
-        part |= {"dtype": stored_as, "torch_dtype": stored_as}  # as transformers 5 and 4 spell it
-        part |= {key: text[key] for key in ids.KEYS if key in part and key in text}
-    _write_json(folder / "config.json", config)
-    if generation := ids.for_generation(name):
-        _write_json(folder / "generation_config.json", generation)
-    if text["model_type"] in _QWEN_TOKENIZED and ids.tokenizer not in (None, "bytes"):
-        own = fetch_json(str(folder), "tokenizer_config.json", required=False).get("tokenizer_class") or ""
-        if not own.startswith("Qwen"):
-            notes.append(
-                "AutoTokenizer splits text in Qwen's way for this model. Use PreTrainedTokenizerFast."
+@dataclass(frozen=True)
+class _Draft:
+    """The folder that becomes the export, once it has its tokenizer."""
+
+    folder: Path
+    checkpoint: Checkpoint
+    weights: Weights
+    dtype: str | None
+    ids: SpecialIds
+    notes: list[str]
+
+    def write_model(self) -> None:
+        model = self.checkpoint.experiment().model
+        source = _open_source(model, recorded_identity(self.checkpoint).weights.get("model.from"), self.notes)
+        name = model.from_ if source else None
+        config = updated_config(source.config, model) if source else to_config(model)
+        stored_as = write_weights(self.folder, model, self.weights, source, self.dtype)
+        text = language_part(config)
+        text |= self.ids.for_config(name)
+        for part in (config, text):
+            part |= {"dtype": stored_as, "torch_dtype": stored_as}  # as transformers 5 and 4 spell it
+            part |= {key: text[key] for key in self.ids.KEYS if key in part and key in text}
+        _write_json(self.folder / "config.json", config)
+        if generation := self.ids.for_generation(name):
+            _write_json(self.folder / "generation_config.json", generation)
+        if text["model_type"] in _QWEN_TOKENIZED and self.ids.tokenizer not in (None, "bytes"):
+            own = fetch_json(str(self.folder.absolute()), "tokenizer_config.json", required=False)
+            if not str(own.get("tokenizer_class")).startswith("Qwen"):
+                self.notes.append(
+                    "AutoTokenizer splits text in Qwen's way for this model. Use PreTrainedTokenizerFast."
+                )
+        for file in _PROCESSOR_FILES if text is not config else ():
+            if name and (path := fetch(name, file, required=False)):
+                shutil.copyfile(path, self.folder / file)
+
+    def write_adapter(self) -> None:
+        experiment = self.checkpoint.experiment()
+        model, lora = experiment.model, experiment.lora
+        assert lora
+        assert model.from_
+        base = fetch_json(model.from_, "config.json")
+        published = described(base)
+        if lora.tokens and published.tie_embeddings != model.tie_embeddings:
+            raise ConfigError(
+                "this run and the base's tie_word_embeddings disagree, so PEFT would put the trained token rows in the "
+                "wrong place. Add --merge."
             )
-    for file in _PROCESSOR_FILES if text is not config else ():
-        if name and (path := fetch(name, file, required=False)):
-            shutil.copyfile(path, folder / file)
+        adapter = converted(self.weights, self.dtype) if self.dtype else self.weights
+        write_peft(self.folder, model, lora, adapter, base)
+        if generation := self.ids.for_generation(model.from_):
+            _write_json(self.folder / "generation_config.json", generation)
+        if outer := PeftLayout(base).outer_class:
+            self.notes.append(f"open the base as {outer}, or the adapter with peft.AutoPeftModel")
+        if changed := set(differences(model, published)) - {"vocab_size", "tie_embeddings"}:
+            self.notes.append(
+                f"the run changed the base's {', '.join(sorted(changed))}, which an adapter cannot record. "
+                "Open the base with the same change, or use --merge."
+            )
+        if model.vocab_size > published.vocab_size:
+            self.notes.append(
+                f"call resize_token_embeddings({model.vocab_size}) on the base before you load the adapter"
+            )
+        known_stops = listed(SpecialIds().for_generation(model.from_).get("eos_token_id"))
+        if not set(self.ids.stops) <= set(known_stops):
+            self.notes.append(
+                "PEFT generates with the base's stop tokens, which lack the one that this run trained. Pass "
+                "generation_config=GenerationConfig.from_pretrained(<this folder>) to generate()."
+            )
+        if lora.tokens:
+            self.notes.append(
+                "vLLM and llama.cpp take no adapter with trained token rows. For them, use --merge."
+            )
 
 
 def _open_source(model: Model, digest: str | None, notes: list[str]) -> StoredModel | None:
@@ -120,48 +166,6 @@ def _open_source(model: Model, digest: str | None, notes: list[str]) -> StoredMo
         notes.append(f"this is the language model alone, without {left_out} ({error})")
         return None
     return source
-
-
-def _write_adapter(
-    folder: Path,
-    checkpoint: Checkpoint,
-    weights: Weights,
-    dtype: str | None,
-    ids: SpecialIds,
-    notes: list[str],
-) -> None:
-    experiment = checkpoint.experiment()
-    model, lora = experiment.model, experiment.lora
-    assert lora
-    assert model.from_
-    base = fetch_json(model.from_, "config.json")
-    published = described(base)
-    if lora.tokens and published.tie_embeddings != model.tie_embeddings:
-        raise ConfigError(
-            "this run and the base's tie_word_embeddings disagree, so PEFT would put the trained token rows in the "
-            "wrong place. Add --merge."
-        )
-    write_peft(folder, model, lora, converted(weights, dtype) if dtype else weights, base)
-    if generation := ids.for_generation(model.from_):
-        _write_json(folder / "generation_config.json", generation)
-    if outer := PeftLayout(base).outer_class:
-        notes.append(f"open the base as {outer}, or the adapter with peft.AutoPeftModel")
-    if changed := set(differences(model, published)) - {"vocab_size", "tie_embeddings"}:
-        notes.append(
-            f"the run changed the base's {', '.join(sorted(changed))}, which an adapter cannot record. "
-            "Open the base with the same change, or use --merge."
-        )
-    if model.vocab_size > published.vocab_size:
-        notes.append(
-            f"call resize_token_embeddings({model.vocab_size}) on the base before you load the adapter"
-        )
-    if not set(ids.stops) <= set(listed(SpecialIds().for_generation(model.from_).get("eos_token_id"))):
-        notes.append(
-            "PEFT generates with the base's stop tokens, which lack the one that this run trained. Pass "
-            "generation_config=GenerationConfig.from_pretrained(<this folder>) to generate()."
-        )
-    if lora.tokens:
-        notes.append("vLLM and llama.cpp take no adapter with trained token rows. For them, use --merge.")
 
 
 def _write_json(path: Path, values: Config) -> None:
