@@ -18,7 +18,7 @@ from primus_core.data.chat import Chat
 from primus_core.data.columns import Columns
 from primus_core.data.conversations import read_conversation
 from primus_core.data.records import Record
-from primus_core.data.tokenizer import load_tokenizer
+from primus_core.data.tokenizer import load_tokenizer, write_byte_tokenizer
 
 pytestmark = pytest.mark.e2e  # for the time that importing transformers takes
 
@@ -188,6 +188,16 @@ def trained_turns(samples):
         edges = np.flatnonzero(np.diff([0, *trained, 0]))
         for start, end in edges.reshape(-1, 2):
             yield tokens[:start].tolist(), tokens[start:end].tolist()
+
+
+@pytest.mark.parametrize("model_type", ["llama", "qwen2"])
+def test_transformers_reads_the_byte_tokenizer_beside_any_model(tmp_path, model_type):
+    import transformers
+
+    write_byte_tokenizer(tmp_path)
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
+    text = "".join(map(chr, range(256))) + " né 🙂"
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path).encode(text) == list(text.encode())
 
 
 def test_trl_ships_its_templates():

@@ -56,12 +56,14 @@ class Bytes:
     def backend(self) -> Any:
         import tokenizers
 
-        # With no merges, every character falls back to its bytes.
-        vocabulary = {f"<0x{byte:02X}>": byte for byte in range(256)}
-        tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], byte_fallback=True))
-        tokenizer.decoder = tokenizers.decoders.Sequence(
-            [tokenizers.decoders.ByteFallback(), tokenizers.decoders.Fuse()]
-        )
+        # Byte-level BPE with no merges, because transformers rebuilds some models' tokenizers as that kind.
+        # Its alphabet has the printable bytes as themselves, and the others in order from U+0100.
+        alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+        others = iter(each for each in alphabet if ord(each) > 255)
+        vocabulary = {chr(byte) if chr(byte) in alphabet else next(others): byte for byte in range(256)}
+        tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
+        tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+        tokenizer.decoder = tokenizers.decoders.ByteLevel()
         tokenizer.add_special_tokens(["<|endoftext|>"])
         return tokenizer
 
