@@ -34,6 +34,10 @@ RECIPES = {
 
 def flags(experiment):
     model, train = experiment.model, experiment.train
+    if set(model.mixers) != {"attention"}:
+        sys.exit(
+            f"This peer builds only layers of full attention, and the model has {sorted(set(model.mixers))}."
+        )
     words = f"""
         --num-layers {model.num_layers} --hidden-size {model.hidden_size} --kv-channels {model.head_dim}
         --num-attention-heads {model.num_heads} --group-query-attention --num-query-groups {model.num_kv_heads}
