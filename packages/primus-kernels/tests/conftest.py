@@ -55,11 +55,16 @@ def _interpreter_rounds_to_fp8():
 
 @pytest.fixture
 def launches(monkeypatch):
-    """The names of this package's Triton kernels that the test has launched so far."""
+    """The names of this package's kernels that the test has launched so far."""
     from triton.runtime.interpreter import InterpretedFunction
     from triton.runtime.jit import JITFunction
 
-    names = []
+    from primus_kernels._runtime.nvrtc import Kernel
+
+    names, launch = [], Kernel.launch
+    monkeypatch.setattr(
+        Kernel, "launch", lambda kernel, *args: (names.append(kernel.name), launch(kernel, *args))
+    )
 
     def recording(run):
         def wrapper(kernel, *args, **kwargs):

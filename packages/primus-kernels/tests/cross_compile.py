@@ -11,6 +11,7 @@ import sys
 from pathlib import Path
 
 os.environ.pop("TRITON_INTERPRET", None)
+os.environ.setdefault("PRIMUS_HOPPER_KERNELS", "1")
 
 import torch
 import triton
@@ -18,7 +19,7 @@ from torch.utils._pytree import tree_leaves
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from primus_kernels._runtime import chips, dispatch
+from primus_kernels._runtime import chips, dispatch, nvrtc
 
 # Each chip with Triton's name for it and the bytes of shared memory that one program may use.
 CHIPS = {
@@ -74,11 +75,13 @@ def main(arch, *files):
         binaries[binary.hash] = kernel, binary
         return binary
 
-    JITFunction.run = compile_only
+    JITFunction.run, assembled = compile_only, {}
+    nvrtc.Kernel.launch = lambda kernel, *_: assembled.update({kernel: nvrtc.build(kernel)[1]})
+    nvrtc._encode = lambda *_: bytes(128)
     paths = files or sorted(Path(__file__).with_name("calls").glob("*.py"))
     calls = {name: build for path in paths for name, build in runpy.run_path(str(path))["CALLS"].items()}
     run_all(calls, 256)
-    first = dict(binaries)
+    first, first_assembled = dict(binaries), set(assembled)
     run_all(calls, 131)
     kernels = [
         {
@@ -92,7 +95,9 @@ def main(arch, *files):
     report = {
         "shared_limit": shared_limit,
         "kernels": kernels,
-        "recompiled": [binary.name for key, (_, binary) in binaries.items() if key not in first],
+        "recompiled": [binary.name for key, (_, binary) in binaries.items() if key not in first]
+        + [kernel.name for kernel in assembled.keys() - first_assembled],
+        "assembled": [{"name": kernel.name, "report": report} for kernel, report in assembled.items()],
         "never_reached": never_reached(kernel for kernel, _ in first.values()),
     }
     print(json.dumps(report))

@@ -1,7 +1,8 @@
-"""Launch every kernel once on a GPU: `compute-sanitizer --error-exitcode 1 python sanitize.py`."""
+"""Launch every kernel once on a GPU: `compute-sanitizer --error-exitcode 1 python sanitize.py [NAME...]`."""
 
 import os
 import runpy
+import sys
 from pathlib import Path
 
 # Each tensor gets an allocation of its own, whose bounds the sanitizer then knows.
@@ -13,9 +14,11 @@ from torch.utils._pytree import tree_leaves
 TOKENS = 131  # fills no block evenly
 
 
-def main():
+def main(*only):
     for path in sorted(Path(__file__).with_name("calls").glob("*.py")):
         for name, build in runpy.run_path(str(path))["CALLS"].items():
+            if only and name not in only:
+                continue
             function, inputs = build(torch.device("cuda"), TOKENS, True)
             attached = [y for y in tree_leaves(function(*inputs)) if torch.is_tensor(y) and y.requires_grad]
             torch.autograd.backward(attached, [torch.randn_like(y) for y in attached])
@@ -24,4 +27,4 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:])

@@ -1,5 +1,6 @@
 """Triton's interpreter cannot multiply bf16 matrices, so fp16 stands for the 16-bit path without a GPU."""
 
+import os
 from functools import partial
 from itertools import accumulate
 from types import SimpleNamespace
@@ -7,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from primus_kernels import attention
+from primus_kernels import attention, has_hopper_attention
 
 gpu = partial(pytest.param, marks=pytest.mark.gpu)
 
@@ -59,6 +60,12 @@ def draw(device, dtype, batch, queries, keys, heads, key_heads, key_dim, value_d
         gpu(torch.bfloat16, (1, 300, 300, 4, 2, 32, 32), False, {}),
         gpu(torch.bfloat16, (1, 300, 300, 4, 2, 16, 16), True, {"window": 16}),
         gpu(torch.bfloat16, (1, 300, 300, 3, 1, 20, 13), False, {}),
+        gpu(torch.bfloat16, (9, 2048, 2048, 8, 2, 128, 128), False, {}),
+        gpu(torch.bfloat16, (20, 1100, 1100, 7, 1, 64, 64), False, {"window": 700}),
+        gpu(torch.bfloat16, (2, 333, 1500, 8, 2, 128, 128), False, {}),
+        gpu(torch.bfloat16, (1, 777, 2500, 6, 2, 64, 64), False, {"window": 600}),
+        gpu(torch.bfloat16, (2, 700, 700, 4, 2, 96, 40), False, {"scale": 0.4}),
+        gpu(torch.float16, (3, 65, 65, 2, 2, 48, 48), False, {}),
         gpu(torch.float32, (1, 300, 300, 4, 2, 128, 128), True, {}),
     ],
     ids=str,
@@ -73,6 +80,7 @@ def test_matches_the_definition(dtype, shape, sinks, options, impl, device, asse
     [
         ([1, 0, 67, 2], 40, 8, torch.float32),
         gpu([0, 1, 2, 128, 0, 129, 700, 63, 0], None, 128, torch.bfloat16),
+        gpu([1500, 1, 2, 128, 0, 129, 700, 63, 0], None, 64, torch.bfloat16),
         gpu([0, 1, 2, 128, 0, 129, 700, 63, 0], 128, 64, torch.bfloat16),
     ],
     ids=str,
@@ -87,6 +95,71 @@ def test_nothing_crosses_a_boundary(lengths, window, dim, dtype, impl, device, a
     heads = 16 if dtype == torch.bfloat16 else 2
     inputs = draw(device, dtype, 1, sum(lengths), sum(lengths), heads, heads // 2, dim, dim)
     assert_matches(partial(ours, window=window, cu_seqlens=cu_seqlens, impl=impl), one_by_one, *inputs)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "tokens", "dim"), [(torch.float32, 9, 8), gpu(torch.bfloat16, 500, 64)], ids=str
+)
+def test_the_sequence_may_come_first(dtype, tokens, dim, impl, device, assert_matches):
+    def swapped(*qkv):
+        return oracle(*(x.transpose(0, 1) for x in qkv)).transpose(0, 1)
+
+    inputs = draw(device, dtype, tokens, 3, 3, 4, 2, dim, dim)[:3]
+    function = partial(attention, sequence_first=True, impl=impl)
+    assert_matches(function, swapped, *inputs)
+    assert function(*inputs).is_contiguous()
+
+
+def differentiate(inputs, **options):
+    inputs = [x.detach().requires_grad_() for x in inputs]
+    out = attention(*inputs, **options)
+    return [out, *torch.autograd.grad(out, inputs, out.detach().cos())]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dim", [64, 128])
+class TestSixteenBits:
+    """With PRIMUS_HOPPER_KERNELS=1, these run the CUDA kernels on Hopper."""
+
+    def test_hopper_runs_its_own_kernel(self, dim, device, launches):
+        inputs = draw(device, torch.bfloat16, 1, 300, 300, 4, 2, dim, dim)[:3]
+        differentiate(inputs)
+        hopper = torch.version.cuda is not None and torch.cuda.get_device_capability() == (9, 0)
+        hopper &= os.environ.get("PRIMUS_HOPPER_KERNELS") == "1"
+        assert (
+            has_hopper_attention(inputs[0], inputs[2]) == hopper == ("attention_backward_hopper" in launches)
+        )
+
+    def test_many_blocks_add_up_to_the_same_bits_beside_other_work(self, dim, device):
+        inputs = draw(device, torch.bfloat16, 2, 4096, 4096, 16, 4, dim, dim)[:3]
+        first, other = differentiate(inputs), torch.cuda.Stream()
+        for _ in range(20):
+            with torch.cuda.stream(other):
+                torch.cuda._sleep(10**6)  # holds one processor, so that the blocks fall differently
+            assert all(map(torch.equal, differentiate(inputs), first))
+
+    def test_a_neighbour_of_nan_changes_nothing(self, dim, device):
+        inputs = [x.detach() for x in draw(device, torch.bfloat16, 1, 600, 600, 4, 2, dim, dim)[:3]]
+        alone = differentiate([x[:, 70:401].clone() for x in inputs])
+        for x in inputs:
+            x[:, :70] = x[:, 401:] = float("nan")
+        packed = differentiate(inputs, cu_seqlens=torch.tensor([0, 70, 401, 600], device=device))
+        assert all(torch.equal(whole[:, 70:401], part) for whole, part in zip(packed, alone, strict=True))
+
+    def test_strides_change_no_bit(self, dim, device):
+        q, k, v = draw(device, torch.bfloat16, 2, 300, 300, 4, 1, dim, dim)[:3]
+        k = k[:1].expand_as(k)
+        odd = torch.nn.functional.pad(v, (1, 2))[..., 1:-2]
+        strided = differentiate([q.transpose(1, 2).contiguous().transpose(1, 2), k, odd])
+        assert all(map(torch.equal, strided, differentiate([q, k.contiguous(), v])))
+
+    def test_logits_that_grow_towards_the_start(self, dim, device, assert_matches):
+        """Each block of keys then raises the running maximum of a kernel that walks back from the diagonal."""
+        q, k, v = (x.detach() for x in draw(device, torch.float16, 1, 1000, 1000, 4, 2, dim, dim)[:3])
+        q[..., 0], k[..., 0] = dim**0.5, torch.linspace(30, -30, 1000, device=device)[:, None]
+        assert_matches(
+            lambda v: attention(q, k, v), lambda v: oracle(q.double(), k.double(), v), v.requires_grad_()
+        )
 
 
 def test_large_logits_do_not_overflow(impl, device, assert_close):

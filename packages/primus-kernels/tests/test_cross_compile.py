@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 pytestmark = [pytest.mark.slow, pytest.mark.parametrize("arch", ["sm_90", "sm_100", "gfx942", "gfx950"])]
-# The loss takes the vendor's matrix product on the other chips.
-HOPPER_ONLY = ["_store_part", "exponentiate_logits", "finish_rows", "pick_logits"]
+# The loss takes the vendor's matrix product on the other chips, and attention the portable kernels.
+HOPPER_ONLY = ["_store_part", "attention_statistics", "exponentiate_logits", "finish_rows", "pick_logits"]
 
 
 def compile_and_check_fit(arch, *files):
@@ -29,6 +29,11 @@ def test_every_kernel_compiles_once_and_fits_the_chip(arch):
     unused = [] if arch == "sm_90" else HOPPER_ONLY
     assert report["never_reached"] == unused, "no example in calls/ launches these"
     assert report["recompiled"] == [], "a new sequence length compiled these again"
+    assert bool(report["assembled"]) == (arch == "sm_90")
+    for kernel in report["assembled"]:
+        # ptxas says this when it makes each WGMMA wait for the one before, or ignores `setmaxnreg`.
+        assert "registers" in kernel["report"], kernel
+        assert "Performance Loss" not in kernel["report"], kernel
 
 
 def test_the_largest_documented_sizes_fit_the_chip(arch):

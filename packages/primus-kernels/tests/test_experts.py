@@ -6,7 +6,7 @@ from torch.nn.functional import silu
 from transformers import Qwen3MoeConfig
 from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeSparseMoeBlock
 
-from primus_kernels import moe_experts, moe_permute, moe_plan, moe_route, moe_unpermute
+from primus_kernels import moe_experts, moe_permute, moe_plan, moe_route, moe_unpermute, swiglu_mlp
 
 
 def oracle(x, gate_up, down, offsets):
@@ -51,6 +51,73 @@ def test_weight_gradients_go_into_the_given_buffers(dtype, rows, ends, impl, dev
     assert [weight.grad for weight in weights] == [None, None]
     for actual, expected in zip([x.grad + 1, *totals], exact, strict=True):
         assert_close(actual, expected.grad + 1, {torch.float32: 1e-5, torch.bfloat16: 1.2e-2}[dtype])
+
+
+def dense_oracle(x, gate_up, down):
+    gate, up = (x @ gate_up.T).chunk(2, -1)
+    return silu(gate) * up @ down.T
+
+
+def scaled(device, dtype, rows, experts, width, ffn):
+    shapes = (*rows, width), (*experts, 2 * ffn, width), (*experts, width, ffn)
+    tensors = [torch.randn(shape, device=device, dtype=dtype) for shape in shapes]
+    return [(x / size**0.5).requires_grad_() for x, size in zip(tensors, (1, width, ffn), strict=True)]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("dtype", "counts", "width", "ffn"),
+    [
+        (torch.bfloat16, [300, 0, 1, 4129, 128, 5000, 0], 2048, 768),
+        (torch.bfloat16, [3, 700, 129] * 20, 200, 1096),
+        (torch.float16, [257, 40], 72, 136),
+    ],
+    ids=["long sums", "many experts", "fp16"],
+)
+def test_many_tiles_match_fp64(dtype, counts, width, ffn, device, assert_matches):
+    def one_by_one(x, gate_up, down):
+        *parts, spare = x.split([*counts, 5])
+        return torch.cat([*map(dense_oracle, parts, gate_up, down), spare * 0])
+
+    offsets = torch.tensor(counts, device=device).cumsum(0).int()
+    inputs = scaled(device, dtype, [sum(counts) + 5], [len(counts)], width, ffn)
+    tolerance = {torch.bfloat16: 1.2e-2, torch.float16: 1.5e-3}[dtype]
+    assert_matches(partial(moe_experts, offsets=offsets), one_by_one, *inputs, tolerance=tolerance)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "rows", "width", "ffn"),
+    [
+        (torch.float32, [3, 5], 10, 7),
+        pytest.param(torch.bfloat16, [3, 3001], 1096, 2056, marks=pytest.mark.gpu),
+        pytest.param(torch.bfloat16, [300], 256, 512, marks=pytest.mark.gpu),
+    ],
+    ids=str,
+)
+def test_a_dense_mlp_matches_fp64(dtype, rows, width, ffn, impl, device, assert_matches, assert_close):
+    x, *weights = scaled(device, dtype, rows, [], width, ffn)
+    tolerance = {torch.float32: 1e-5, torch.bfloat16: 1.2e-2}[dtype]
+    assert_matches(partial(swiglu_mlp, impl=impl), dense_oracle, x, *weights, tolerance=tolerance)
+
+    totals, upstream = (
+        [torch.ones_like(weight, dtype=torch.float32) for weight in weights],
+        torch.randn_like(x),
+    )
+    swiglu_mlp(x, *weights, weight_grads=totals, impl=impl).backward(upstream)
+    exact = [weight.detach().double().requires_grad_() for weight in weights]
+    dense_oracle(x.detach().double(), *exact).backward(upstream.double())
+    assert [weight.grad for weight in weights] == [None, None]
+    for total, weight in zip(totals, exact, strict=True):
+        assert_close(total, weight.grad + 1, tolerance)
+
+
+def test_frozen_weights_get_no_gradient(impl, device, assert_matches):
+    x, gate_up, down, offsets = problem(device, torch.float32, 9, [4, 9])
+    weights = gate_up.detach(), down.detach()
+    exact = [weight.double() for weight in weights]
+    assert_matches(
+        lambda x: moe_experts(x, *weights, offsets, impl=impl), lambda x: oracle(x, *exact, offsets), x
+    )
 
 
 def test_a_broadcast_gradient(impl, device, assert_matches):

@@ -5,11 +5,11 @@ rather than fall back, and "reference" runs anywhere.
 """
 
 from primus_kernels._adamw.op import adamw_step
-from primus_kernels._attention.op import attention
+from primus_kernels._attention.op import attention, has_hopper_attention
 from primus_kernels._causal_conv1d.op import causal_conv1d
 from primus_kernels._cross_entropy.op import linear_cross_entropy, linear_cross_entropy_into
 from primus_kernels._embedding_grad.op import accumulate_embedding_grad
-from primus_kernels._experts.op import moe_experts
+from primus_kernels._experts.op import moe_experts, swiglu_mlp
 from primus_kernels._fp8.op import fp8_linear, fp8_swiglu_mlp
 from primus_kernels._gated_norm.op import gated_rms_norm
 from primus_kernels._mamba2_mix.op import mamba2_mix
@@ -43,6 +43,7 @@ __all__ = [
     "fp8_swiglu_mlp",
     "gated_delta_rule",
     "gated_rms_norm",
+    "has_hopper_attention",
     "linear_cross_entropy",
     "linear_cross_entropy_into",
     "mamba2_mix",
@@ -58,4 +59,5 @@ __all__ = [
     "rope",
     "split_qkv_rope",
     "swiglu",
+    "swiglu_mlp",
 ]

@@ -2,7 +2,7 @@ from functools import partial
 
 import torch
 
-from primus_kernels import swiglu
+from primus_kernels import swiglu, swiglu_mlp
 
 
 def build(device, tokens, real):
@@ -12,4 +12,12 @@ def build(device, tokens, real):
     ]
 
 
-CALLS = {"swiglu": build}
+def mlp(device, tokens, real):
+    """When real, large enough for Hopper's own GEMM."""
+    rows, width, ffn, dtype = (17, 136, 8200, torch.bfloat16) if real else (1, 8, 8, torch.float32)
+    shapes = (rows, tokens, width), (2 * ffn, width), (width, ffn)
+    inputs = [(torch.randn(shape, device=device, dtype=dtype) / 8).requires_grad_() for shape in shapes]
+    return partial(swiglu_mlp, impl="triton"), inputs
+
+
+CALLS = {"swiglu": build, "swiglu_mlp": mlp}

@@ -112,9 +112,7 @@ def _attention(share: Share, layer: int) -> int:
     width = 2 * queries + keys * share.context  # the queries, the output, and the whole row's keys and values
     if model.qk_norm or (model.qk_l2_norm and mixer != "unrotated"):
         width += queries + keys  # as they were before the norm
-    joined = share.context > 1 or (mixer == "chunked" and (model.window or 0) < share.length)
-    transposed = (mixer == "sliding" or model.attention_sinks) and share.rows > 1
-    if joined or transposed:
+    if share.context > 1 or (mixer == "chunked" and (model.window or 0) < share.length):
         width += queries  # a copy of the output
     if model.attention_gate:
         width += 2 * queries

@@ -211,3 +211,35 @@ def attention_backward_keys(
     place = (row * (length + shift) + start) * KEY_HEADS + key_head
     store_tile(dk + place * KEY_DIM, KEY_HEADS * KEY_DIM, end - start, KEY_DIM, dkeys * scale)
     store_tile(dv + place * VALUE_DIM, KEY_HEADS * VALUE_DIM, end - start, VALUE_DIM, dvalues)
+
+
+@triton.jit(
+    do_not_specialize=["sequences", "length"]
+    + [f"{tensor}_{stride}" for tensor in ("out", "dout") for stride in ("row", "step", "head")]
+)
+def attention_statistics(
+    out, dout, lse, statistics, by_tile, cu_seqlens, sequences, length,
+    out_row, out_step, out_head, dout_row, dout_step, dout_head,
+    HEADS: tl.constexpr, VALUE_DIM: tl.constexpr, VALUE_BLOCK: tl.constexpr, TOKENS: tl.constexpr,
+):  # fmt: skip
+    """Write `statistics` for Hopper's backward, and again by tile and head. Strides count 8 values."""
+    slot, head = tl.program_id(0) // HEADS, (tl.program_id(0) % HEADS).to(tl.int64)
+    row, _, end, start = locate_chunk(cu_seqlens, sequences, length, slot, TOKENS)
+    token = tl.arange(0, TOKENS)
+    real, place = token < end - start, start.to(tl.int64) + token
+    result = _load_rows(
+        out, (row * out_row + head * out_head + place * out_step) * 8, real, VALUE_DIM, VALUE_BLOCK
+    )
+    offsets = (row * dout_row + head * dout_head + place * dout_step) * 8
+    mean = tl.sum(
+        _load_rows(dout, offsets, real, VALUE_DIM, VALUE_BLOCK).to(tl.float32) * result.to(tl.float32), 1
+    )
+    statistic = (row * HEADS + head) * length + place
+    normalizer = tl.load(lse + statistic, real, other=0.0)
+    _store_rows(statistics, statistic * 2, real, 2, tl.join(normalizer, mean))
+    # The four of each 16 tokens that one lane of an accumulator holds lie side by side.
+    by_tile += tl.program_id(0).to(tl.int64) * (2 * TOKENS) + (
+        token & ~14 | (token & 6) << 1 | (token & 8) >> 2
+    )
+    tl.store(by_tile, normalizer)
+    tl.store(by_tile + TOKENS, mean)

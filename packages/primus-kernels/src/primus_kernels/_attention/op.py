@@ -3,10 +3,10 @@ from typing import Any
 
 import torch
 
-from primus_kernels._attention import kernel, reference
+from primus_kernels._attention import hopper, kernel, reference
 from primus_kernels._attention.tiling import Tiling, dot_precision, tilings
 from primus_kernels._runtime.checks import check_dtype, check_same_device, check_shape
-from primus_kernels._runtime.chips import chip_of, next_power_of_2
+from primus_kernels._runtime.chips import chip_at, chip_of, next_power_of_2
 from primus_kernels._runtime.dispatch import Impl, use_triton, warn_of_wrong_products
 from primus_kernels._runtime.library import define_op
 from primus_kernels._sequences.layout import aligned_strides, unit_stride
@@ -33,6 +33,7 @@ def attention(
     sinks: torch.Tensor | None = None,
     softcap: float | None = None,
     cu_seqlens: torch.Tensor | None = None,
+    sequence_first: bool = False,
     impl: Impl = "auto",
 ) -> torch.Tensor:
     """Causal attention whose kernel needs memory linear in length, and gives the same bits every time.
@@ -47,15 +48,36 @@ def attention(
         sinks: [heads], a logit for each head that joins the softmax and has no value.
         softcap: replaces each scaled logit x by `softcap * tanh(x / softcap)`.
         cu_seqlens: [sequences + 1] offsets of the sequences packed into a batch of one row.
+        sequence_first: q, k, v and the result have their first two axes swapped, as Megatron keeps them.
 
     Returns:
         [batch, queries, heads, value_dim], contiguous.
     """
+    if sequence_first:
+        for name, x in (("q", q), ("k", k), ("v", v)):
+            check_shape(_OP, name, x, ("tokens", "batch", "heads", "dim"))
+        q, k, v = q.transpose(0, 1), k.transpose(0, 1), v.transpose(0, 1)
     _check(q, k, v, sinks, cu_seqlens, scale, window, softcap)
     scale = q.shape[3] ** -0.5 if scale is None else scale
     if use_triton(_OP, impl, q):
-        return _forward_op(q, k, v, sinks, cu_seqlens, scale, window, softcap)[0]
-    return reference.attention(q, k, v, sinks, cu_seqlens, scale, window, softcap)
+        return _forward_op(q, k, v, sinks, cu_seqlens, scale, window, softcap, sequence_first)[0]
+    out = reference.attention(q, k, v, sinks, cu_seqlens, scale, window, softcap)
+    return _swapped(out, sequence_first).contiguous()
+
+
+def has_hopper_attention(q: torch.Tensor, v: torch.Tensor) -> bool:
+    """Whether `attention` runs its Hopper kernel on these heads, given no `softcap`."""
+    answer: bool = _has_hopper_kernel(q.device, q.dtype, q.shape[-1], v.shape[-1])
+    return answer
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _has_hopper_kernel(device: torch.device, dtype: torch.dtype, key_dim: int, value_dim: int) -> bool:
+    return hopper.has_kernel(chip_at(device), dtype, key_dim, value_dim)
+
+
+def _swapped(x: torch.Tensor, swap: bool) -> torch.Tensor:
+    return x.transpose(0, 1) if swap else x
 
 
 def _check(
@@ -95,7 +117,7 @@ def _check(
 
 
 class _Call:
-    """What the three kernels have in common."""
+    """What the three Triton kernels have in common."""
 
     def __init__(
         self,
@@ -135,12 +157,11 @@ class _Call:
 
 
 def _empty_outputs(
-    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *_: Any
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *options: Any
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    batch, queries, heads = q.shape[:3]
-    return q.new_empty(batch, queries, heads, v.shape[3]), q.new_empty(
-        batch, heads, queries, dtype=torch.float32
-    )
+    (batch, queries, heads), sequence_first = q.shape[:3], options[-1]
+    out = q.new_empty(*_swapped(q, sequence_first).shape[:3], v.shape[3])
+    return out, q.new_empty(batch, heads, queries, dtype=torch.float32)
 
 
 def _forward(
@@ -152,14 +173,18 @@ def _forward(
     scale: float,
     window: int | None,
     softcap: float | None,
+    sequence_first: bool,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     _check(q, k, v, sinks, cu_seqlens, scale, window, softcap)
-    call = _Call((q, k, v), cu_seqlens, scale, window, softcap)
     warn_of_wrong_products(q)
-    guard_boundaries(call.cu_seqlens, q.shape[1])
-    out, lse = _empty_outputs(q, k, v)
+    guard_boundaries(contiguous(cu_seqlens), q.shape[1])
+    if hopper.takes(q, v, window, softcap):
+        out, lse = _empty_outputs(q, k, v, sequence_first)
+        hopper.Call((q, k, v), cu_seqlens, scale, window).forward(sinks, _swapped(out, sequence_first), lse)
+        return out, lse
+    call, (out, lse) = _Call((q, k, v), cu_seqlens, scale, window, softcap), _empty_outputs(q, k, v, False)
     call.launch(kernel.attention_forward, call.tilings.forward, contiguous(sinks), out, lse)
-    return out, lse
+    return _swapped(out, sequence_first).contiguous(), lse
 
 
 def _empty_gradients(
@@ -180,8 +205,15 @@ def _backward(
     window: int | None,
     softcap: float | None,
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
-    call, dout = _Call((q, k, v), cu_seqlens, scale, window, softcap), dout.contiguous()
     dq, dk, dv, statistics = _empty_gradients(q, k, v, lse)
+    if hopper.takes(q, v, window, softcap):
+        hopper.Call((q, k, v), cu_seqlens, scale, window).backward(out, dout, lse, dq, dk, dv, statistics)
+        return dq, dk, dv, statistics
+    call, out, dout = (
+        _Call((q, k, v), cu_seqlens, scale, window, softcap),
+        out.contiguous(),
+        dout.contiguous(),
+    )
     call.launch(kernel.attention_backward_queries, call.tilings.queries, out, dout, lse, statistics, dq)
     call.launch(kernel.attention_backward_keys, call.tilings.keys, dout, statistics, dk, dv, by_keys=True)
     return dq, dk, dv, statistics
@@ -189,17 +221,18 @@ def _backward(
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[torch.Tensor, torch.Tensor]) -> None:
     ctx.save_for_backward(*inputs[:5], *output)
-    ctx.options = inputs[5:]
+    ctx.options, ctx.sequence_first = inputs[5:8], inputs[8]
     ctx.mark_non_differentiable(output[1])
 
 
 def _differentiate(ctx: Any, dout: torch.Tensor, _: Any) -> tuple[torch.Tensor | None, ...]:
     q, k, v, sinks, cu_seqlens, out, lse = ctx.saved_tensors
+    out, dout = _swapped(out, ctx.sequence_first), _swapped(dout, ctx.sequence_first)
     dq, dk, dv, statistics = _backward_op(q, k, v, lse, out, dout, cu_seqlens, *ctx.options)
     dsinks = None
     if sinks is not None:
         dsinks = -(torch.exp2(sinks.float()[:, None] / math.log(2) - lse) * statistics[..., 1]).sum((0, 2))
-    return dq, dk, dv, dsinks, None, None, None, None
+    return dq, dk, dv, dsinks, *[None] * 5
 
 
 _backward_op = define_op(f"{_OP}_backward", _backward, _empty_gradients)

@@ -41,6 +41,10 @@ def chip_of(tensor: torch.Tensor) -> Chip:
     return _describe(tensor.device)
 
 
+def chip_at(device: torch.device) -> Chip:
+    return _describe(device)
+
+
 @functools.cache
 def _describe(device: torch.device) -> Chip:
     if device.type != "cuda":

@@ -43,14 +43,14 @@ def _output(gate_up: Tensor) -> Tensor:
     return gate_up.new_empty((*gate_up.shape[:-1], gate_up.shape[-1] // 2))
 
 
-def _launch_forward(gate_up: Tensor) -> Tensor:
+def launch_forward(gate_up: Tensor) -> Tensor:
     x, y = as_rows(gate_up), _output(gate_up)
     grid, tiling = _tiling(x)
     kernel.swiglu_forward[grid](x, y, x.stride(0), **tiling)
     return y
 
 
-def _launch_backward(dy: Tensor, gate_up: Tensor) -> Tensor:
+def launch_backward(dy: Tensor, gate_up: Tensor) -> Tensor:
     dy, x, dx = as_rows(dy), as_rows(gate_up), gate_up.new_empty(gate_up.shape)
     grid, tiling = _tiling(x)
     kernel.swiglu_backward[grid](dy, x, dx, dy.stride(0), x.stride(0), **tiling)
@@ -61,10 +61,10 @@ def _save(ctx: Any, inputs: tuple[Tensor], output: Tensor) -> None:
     ctx.save_for_backward(*inputs)
 
 
-_backward = define_op("swiglu_backward", _launch_backward, lambda dy, x: x.new_empty(x.shape))
+_backward = define_op("swiglu_backward", launch_backward, lambda dy, x: x.new_empty(x.shape))
 _swiglu = define_op(
     "swiglu",
-    _launch_forward,
+    launch_forward,
     _output,
     backward=lambda ctx, dy: _backward(dy, *ctx.saved_tensors),
     setup_context=_save,

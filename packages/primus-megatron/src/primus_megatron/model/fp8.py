@@ -7,7 +7,6 @@ import torch
 from megatron.core import tensor_parallel
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 from megatron.core.transformer import TransformerConfig
-from megatron.core.utils import ensure_params_ready
 from megatron.training.callbacks import Callback, CallbackContext
 from torch import Tensor, nn
 
@@ -43,6 +42,8 @@ def use_fp8(run: Run, layers: nn.Module) -> None:
         # An adapter sits on each linear, so it needs them apart.
         elif type(module) is GatedMLP and _fits(module.linear_fc2) and not experiment.lora:
             module.__class__, module.keeps_weights = _Mlp, keeps
+        elif isinstance(module, GatedMLP):
+            module.fuses = False
 
 
 def _fits(linear: Any) -> bool:
@@ -78,9 +79,7 @@ class _Mlp(GatedMLP):
 
     def forward(self, hidden_states: Tensor, **unused: Any) -> Any:
         config, group = self.config, self.linear_fc1.tp_group
-        weights = self.linear_fc1.weight, self.linear_fc2.weight
-        ensure_params_ready(weights)  # their modules' hooks, which wait for the gather, never run
-        (gate_up, down), buffers = with_buffers(config, *weights)
+        (gate_up, down), buffers = self.ready_weights()
         part = fp8_swiglu_mlp(
             _whole(hidden_states, config.sequence_parallel, group),
             gate_up,

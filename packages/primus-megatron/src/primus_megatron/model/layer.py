@@ -8,11 +8,12 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.identity_op import IdentityOp
 from megatron.core.transformer.mlp import MLP
 from megatron.core.transformer.transformer_layer import TransformerLayer
-from megatron.core.utils import make_viewless_tensor
+from megatron.core.utils import ensure_params_ready, make_viewless_tensor
 from torch import Tensor
 
-from primus_kernels import add_rms_norm, rms_norm, swiglu
+from primus_kernels import add_rms_norm, rms_norm, swiglu, swiglu_mlp
 from primus_megatron.model.kernels import kernel_impl
+from primus_megatron.model.main_grad import with_buffers
 from primus_megatron.model.recompute import remade, through
 from primus_megatron.model.samples import pick
 
@@ -50,7 +51,22 @@ class RMSNorm(torch.nn.Module):
 
 
 class GatedMLP(MLP):
+    fuses = True
+
+    def ready_weights(self) -> tuple[tuple[Tensor, Tensor], Any]:
+        """The two weights and their gradient buffers, for an op that takes the linears' place."""
+        weights = self.linear_fc1.weight, self.linear_fc2.weight
+        ensure_params_ready(weights)  # their modules' hooks, which wait for the gather, never run
+        (gate_up, down), buffers = with_buffers(self.config, *weights)
+        return (gate_up, down), buffers
+
     def forward(self, hidden_states: Tensor, **unused: Any) -> Any:
+        config = self.config
+        # The linears overlap tensor parallelism's collectives, and have the hooks for LoRA, FSDP and FP8.
+        plain = config.gradient_accumulation_fusion and config.tensor_model_parallel_size == 1 and self.fuses
+        if plain and config.recompute_granularity != "selective":
+            weights, buffers = self.ready_weights()
+            return swiglu_mlp(hidden_states, *weights, weight_grads=buffers, impl=kernel_impl()), None
         activate = partial(swiglu, impl=kernel_impl())
         if hasattr(self.linear_fc2.weight, "adapter"):
             # The widest input that a layer keeps, and only for one small gradient.

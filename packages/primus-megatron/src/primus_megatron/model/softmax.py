@@ -1,4 +1,4 @@
-"""Causal softmax attention: PyTorch's kernels, or ours for a window, sinks and what those refuse."""
+"""Causal softmax attention: our kernel on Hopper, for a window, sinks and what PyTorch's refuse, and else those."""
 
 import os
 from collections.abc import Callable
@@ -18,7 +18,7 @@ from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import scaled_dot_product_attention
 
 from primus_core.backend import ConfigError, Model
-from primus_kernels import attention
+from primus_kernels import attention, has_hopper_attention
 from primus_megatron.model.context import gather_context, query_pieces
 from primus_megatron.model.kernels import kernel_impl
 from primus_megatron.model.parameters import parameter
@@ -94,14 +94,12 @@ class CausalAttention(torch.nn.Module):
 
     def _attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         """The queries are the last of the keys' tokens."""
-        if self.window or self.sinks is not None:
-            rows = (each.transpose(0, 1) for each in (query, key, value))
-            output = attention(
-                *rows, scale=self.scale, window=self.window, sinks=self.sinks, impl=kernel_impl()
-            )
-            return output.flatten(2).transpose(0, 1).contiguous()
-        q, k, v = (each.permute(1, 2, 0, 3) for each in (query, key, value))
         dropout = self.config.attention_dropout if self.training else 0.0
+        free = self.config.attention_backend.name == "auto" and not dropout and kernel_impl() != "reference"
+        if self.window or self.sinks is not None or (free and has_hopper_attention(query, value)):
+            options: dict[str, Any] = {"scale": self.scale, "window": self.window, "sinks": self.sinks}
+            return attention(query, key, value, **options, sequence_first=True, impl=kernel_impl()).flatten(2)
+        q, k, v = (each.permute(1, 2, 0, 3) for each in (query, key, value))
         self._backend = self._backend or self._choose(q, k, v, dropout)
         if self._backend == SDPBackend.EFFICIENT_ATTENTION:
             k, v = (each.repeat_interleave(q.size(1) // k.size(1), 1) for each in (k, v))

@@ -8,7 +8,8 @@ from torch.nn.functional import rms_norm
 from torchtitan.models.qwen3.model.model import Attention
 
 from primus_core.backend import Model
-from primus_kernels import attention, rope, split_qkv_rope
+from primus_kernels import attention, has_hopper_attention, rope, split_qkv_rope
+from primus_titan.model.context import GatheredAttention
 from primus_titan.model.joined import summed_linear
 from primus_titan.model.shards import Impl, local
 from primus_titan.model.sums import Sums
@@ -71,7 +72,9 @@ class TunedAttention(Attention):
         return torch.cat([self._softmax(q, k, v, window) for q, k, v in samples], 2).transpose(1, 2)
 
     def _softmax(self, q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Any:
-        if window is None and self.sinks is None:
+        whole = not isinstance(self.inner_attention, GatheredAttention)
+        faster = whole and self.impl != "reference" and has_hopper_attention(q, v)
+        if window is None and self.sinks is None and not faster:
             return self.inner_attention(q, k, v, scale=self.scaling, enable_gqa=self.enable_gqa)
         sinks = None if self.sinks is None else local(self.sinks)
         q, k, v = (each.transpose(1, 2) for each in (q, k, v))

@@ -1,0 +1,222 @@
+// Attention's forward pass on Hopper. The host defines DIM, GROUP (heads for each key head), CONSUMERS, STAGES and
+// Q_REGISTERS.
+//
+// One thread loads by TMA. Each of the CONSUMERS warpgroups takes a unit of 64 tokens of one head, and all read the
+// same keys, from the diagonal back. They take turns at the tensor cores, and each works out a block's softmax while
+// its product with the previous block's values runs.
+#include "hopper_schedule.cuh"
+
+constexpr int KEYS = 128, UNIT_BYTES = 64 * DIM * 2, BLOCK_BYTES = KEYS * DIM * 2;
+// The running maximum is raised only when a weight would pass 2^8, so most blocks rescale nothing.
+constexpr float HEADROOM = 8;
+
+struct Arguments {
+    TensorMap q, k, v, out;
+    Schedule schedule;
+    const float* sinks;
+    float* lse;
+    float scale;  // into base 2
+};
+
+struct Shared {
+    u32 q = SHARED_BASE, out = q + CONSUMERS * UNIT_BYTES, k = out + CONSUMERS * UNIT_BYTES;
+    u32 v = k + STAGES * BLOCK_BYTES;
+    Ring<1> queries{v + STAGES * BLOCK_BYTES};
+    Ring<STAGES> keys{queries.barriers + queries.BYTES}, values{keys.barriers + keys.BYTES};
+    WorkQueue queue{{values.barriers + values.BYTES}};
+};
+
+// Units are numbered by token and then by head. Blocks of work take them from the sequence's end.
+struct Units {
+    static INLINE int count(int length) { return cdiv(cdiv(length, 64) * GROUP, CONSUMERS); }
+    static INLINE int first_slot(u32 first, u32 sequence) {
+        return (first / 64 + sequence) * GROUP / CONSUMERS + sequence;
+    }
+
+    int last, high, low;  // the last unit, and the last and first block of keys that any unit sees
+
+    INLINE Units(const Schedule& s, const Work& work)
+        : last(cdiv(work.length, 64) * GROUP - 1 - work.block * CONSUMERS) {
+        high = u32(min(token(0) + 63, work.length - 1) + s.shift) / KEYS;
+        low = u32(max(token(CONSUMERS - 1) + s.shift - s.window + 1, 0)) / KEYS;
+    }
+    // A consumer with no unit left repeats the first one, and stores nothing.
+    INLINE int token(int consumer) const { return u32(max(last - consumer, 0)) / GROUP * 64; }
+    INLINE int head(const Work& work,
+                    int consumer) const { return work.key_head * GROUP + u32(max(last - consumer, 0)) % GROUP; }
+};
+
+INLINE void load(const Arguments& a, Shared shared) {
+    const Schedule& s = a.schedule;
+    for (Work work; shared.queue.draw<Units>(s, work);) {
+        const Units units(s, work);
+        const auto load_block = [&](Ring<STAGES>& ring, u32 buffers, const TensorMap& map, int block) {
+            ring.wait_empty();
+            arrive_expecting(ring.full(), BLOCK_BYTES);
+            const Corner at = corner(s, work, block * KEYS, work.key_head);
+            load_tile<KEYS, DIM>(buffers + ring.stage * BLOCK_BYTES, map, at, ring.full());
+            ring.advance();
+        };
+        load_block(shared.keys, shared.k, a.k, units.high);
+        shared.queries.wait_empty();
+        arrive_expecting(shared.queries.full(), CONSUMERS * UNIT_BYTES);
+        UNROLL for (int each = 0; each < CONSUMERS; ++each) {
+            const Corner at = corner(s, work, units.token(each), units.head(work, each));
+            load_tile<64, DIM>(shared.q + each * UNIT_BYTES, a.q, at, shared.queries.full());
+        }
+        shared.queries.advance();
+        ROLLED for (int block = units.high; block >= units.low; --block) {
+            if (block > units.low) load_block(shared.keys, shared.k, a.k, block - 1);
+            load_block(shared.values, shared.v, a.v, block);
+        }
+    }
+}
+
+// The online softmax of a lane's two rows. `mass` is the lane's own share of the sum.
+struct Softmax {
+    float peak[2], mass[2], shrink[2];
+
+    // Turns scores into weights. Returns whether what was summed before must be multiplied by `shrink`.
+    INLINE bool weigh(float (&scores)[KEYS / 2], float scale) {
+        float top[4] = {scores[0], scores[1], scores[2], scores[3]};
+        UNROLL for (int i = 4; i < KEYS / 2; ++i) top[i % 4] = fmaxf(top[i % 4], scores[i]);
+        float highest[2] = {fmaxf(top[0], top[1]) * scale, fmaxf(top[2], top[3]) * scale};
+        const bool raised = __any_sync(ALL_LANES, highest[0] > peak[0] + HEADROOM || highest[1] > peak[1] + HEADROOM);
+        if (raised) {
+            UNROLL for (int row = 0; row < 2; ++row) {
+                float higher = fmaxf(highest[row], __shfl_xor_sync(ALL_LANES, highest[row], 1));
+                higher = fmaxf(higher, __shfl_xor_sync(ALL_LANES, higher, 2));
+                // Row by row, so that a token's bits do not depend on later tokens.
+                if (!(higher > peak[row] + HEADROOM)) higher = peak[row];
+                shrink[row] = exp2_approx(peak[row] - higher);
+                peak[row] = higher;
+                mass[row] *= shrink[row];
+            }
+        }
+        UNROLL for (int i = 0; i < KEYS / 2; ++i) {
+            scores[i] = exp2_approx(fmaf(scores[i], scale, -peak[fragment_half(i)]));
+            mass[fragment_half(i)] += scores[i];
+        }
+        return raised;
+    }
+};
+
+INLINE void scale_rows(float (&total)[DIM / 2], const float (&factors)[2]) {
+    UNROLL for (int i = 0; i < DIM / 2; ++i) total[i] *= factors[fragment_half(i)];
+}
+
+INLINE void attend(const Arguments& a, Shared shared, int consumer, int warp) {
+    const Schedule& s = a.schedule;
+    const int row = 16 * warp + lane() / 4, my_turn = 1 + consumer, next_turn = 1 + (consumer + 1) % CONSUMERS;
+    const u32 staging = shared.out + consumer * UNIT_BYTES + warp * UNIT_BYTES / 4;
+    if (consumer == CONSUMERS - 1) named_arrive(next_turn, 256);
+
+    for (Work work; shared.queue.take_as_warp(work);) {
+        const Units units(s, work);
+        const int token = units.token(consumer), head = units.head(work, consumer);
+        // A finite start keeps a row that sees nothing in its first block from computing inf - inf.
+        const float start = a.sinks ? fmaxf(a.sinks[head] * 1.44269504f, -1e30f) : -1e30f;
+        const float sunk = a.sinks && lane() % 4 == 0;
+        Softmax softmax{{start, start}, {sunk, sunk}};
+        float total[DIM / 2] = {};
+        Fragment<KEYS> weights;
+
+        shared.queries.wait_full();
+        const auto queries = left_operand<64, DIM, Q_REGISTERS>(shared.q + consumer * UNIT_BYTES, warp);
+        const auto start_scores = [&](float (&scores)[KEYS / 2]) {
+            start_product<DIM, false>(scores, queries, Operand<KEYS,
+                                      false>{shared.k + shared.keys.stage * BLOCK_BYTES});
+        };
+        const auto start_values = [&] {
+            start_product<KEYS, true>(total, weights, Operand<KEYS,
+                                      true>{shared.v + shared.values.stage * BLOCK_BYTES});
+        };
+        const auto weigh = [&](float (&scores)[KEYS / 2], int block) {
+            const int lead = token + s.shift - block * KEYS;
+            if (lead < KEYS - 1 || lead + 63 >= s.window)
+                mask<1>(scores, lead + row - lane() % 4 * 2, s.window, __int_as_float(0xff800000));
+            return softmax.weigh(scores, a.scale);
+        };
+        {
+            float scores[KEYS / 2];
+            shared.keys.wait_full();
+            start_scores(scores);
+            finish_products<0>(scores);
+            shared.keys.release();
+            if (Q_REGISTERS) shared.queries.release();
+            weigh(scores, units.high);
+            weights.round(scores);
+        }
+        ROLLED for (int block = units.high - 1; block >= units.low; --block) {
+            float scores[KEYS / 2];
+            shared.keys.wait_full();
+            shared.values.wait_full();
+            named_sync(my_turn, 256);
+            start_scores(scores);
+            start_values();
+            named_arrive(next_turn, 256);
+            finish_products<1>(scores);
+            shared.keys.release();
+            const bool raised = weigh(scores, block);
+            pin(scores);
+            // Behind a branch, because ptxas would otherwise move the wait before the exponentials.
+            if (raised) {
+                finish_products<0>(total);
+                scale_rows(total, softmax.shrink);
+            }
+            finish_products<0>(total);
+            shared.values.release();
+            weights.round(scores);
+        }
+        if (!Q_REGISTERS) shared.queries.release();
+        shared.values.wait_full();
+        start_values();
+
+        const bool real = units.last >= consumer;
+        float* lse =
+            a.lse + (u64(s.cu_seqlens ? 0 : work.sequence) * s.key_heads * GROUP + head) * s.length + work.first;
+        float inverse[2];
+        UNROLL for (int half = 0; half < 2; ++half) {
+            float mass = softmax.mass[half] + __shfl_xor_sync(ALL_LANES, softmax.mass[half], 1);
+            mass += __shfl_xor_sync(ALL_LANES, mass, 2);
+            inverse[half] = __fdividef(1.0f, mass);
+            const int own = token + row + 8 * half;
+            if (real && lane() % 4 == 0 && own < work.length) lse[own] = softmax.peak[half] + __log2f(mass);
+        }
+        wait_stores_read();
+        finish_products<0>(total);
+        shared.values.release();
+        scale_rows(total, inverse);
+        u32 rounded[DIM / 4];
+        round_pairs(rounded, total);
+        store_fragment<16>(staging, rounded);
+        fence_shared();
+        __syncwarp();
+        if (real && lane() == 0) store_tile<16, DIM>(a.out, corner(s, work, token + 16 * warp, head), staging);
+        commit_stores();
+    }
+    if (consumer == 0) named_sync(my_turn, 256);  // the turn that nobody takes
+    wait_stores<0>();
+}
+
+extern "C" __global__ void __launch_bounds__(128 * (CONSUMERS + 1), 1)
+attention_forward_hopper(const __grid_constant__ Arguments a) {
+    const Shared shared;
+    if (threadIdx.x == 0) {
+        check_shared_base();
+        shared.queries.init(1, 4 * CONSUMERS);
+        shared.keys.init(1, 4 * CONSUMERS);
+        shared.values.init(1, 4 * CONSUMERS);
+        shared.queue.ring.init(1, 4 * CONSUMERS);
+        fence_shared();
+    }
+    __syncthreads();
+    const int warp = uniform(threadIdx.x / 32);
+    if (warp < 4) {
+        give_up_registers<CONSUMERS == 2 ? 40 : 32>();
+        if (threadIdx.x == 0) load(a, shared);
+    } else {
+        take_registers<CONSUMERS == 2 ? 232 : 160>();
+        attend(a, shared, warp / 4 - 1, warp % 4);
+    }
+}

@@ -1,0 +1,114 @@
+"""The matrix products of a SwiGLU MLP, as ops. They are grouped GEMMs, or with no `offsets` plain ones."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from primus_kernels._experts import hopper, kernel
+from primus_kernels._runtime.chips import cdiv, chip_of
+from primus_kernels._runtime.dispatch import warn_of_wrong_products
+from primus_kernels._runtime.layout import contiguous
+from primus_kernels._runtime.library import define_op
+from primus_kernels._swiglu import op as swiglu
+
+
+class _Settings(NamedTuple):
+    tile: int
+    row_bytes: int  # of one column, in each step of the loop over an expert's rows
+    warps: int
+    stages: int
+
+
+# Two programs fit a processor, so that one adds to memory while the other multiplies.
+_SETTINGS = {
+    "default": _Settings(128, 128, 8, 3),
+    "sm_90": _Settings(128, 64, 4, 4),
+    "amd": _Settings(128, 64, 4, 2),
+    "interpreter": _Settings(16, 64, 1, 1),
+}
+
+
+def _operand(tensor: Tensor) -> Tensor:
+    """The grouped kernels need dense rows that start on a 16-byte boundary."""
+    usable = tensor.is_contiguous() and tensor.stride(-2) == tensor.shape[-1] and tensor.data_ptr() % 16 == 0
+    return tensor if usable else tensor.clone(memory_format=torch.contiguous_format)
+
+
+def _clear_unused_rows(y: Tensor, offsets: Tensor | None) -> Tensor:
+    if offsets is not None:
+        chip = chip_of(y)
+        kernel.clear_unused_rows[(4 * chip.processors,)](
+            y, offsets.contiguous(), len(y), len(offsets), y.shape[1], 1024, num_warps=chip.warps(1024)
+        )
+    return y
+
+
+def _empty_product(x: Tensor, weight: Tensor, offsets: Tensor | None, transpose: bool) -> Tensor:
+    return x.new_empty((x.shape[0], weight.shape[-2 if transpose else -1]))
+
+
+def _product(x: Tensor, weight: Tensor, offsets: Tensor | None, transpose: bool) -> Tensor:
+    if offsets is None:
+        return torch.mm(x, weight.mT if transpose else weight, out=_empty_product(x, weight, None, transpose))
+    if len(x) == 0:
+        return _empty_product(x, weight, offsets, transpose)
+    x, weight, offsets = _operand(x), _operand(weight), offsets.contiguous()
+    if hopper.takes(x, weight, offsets):
+        hopper.product(y := _empty_product(x, weight, offsets, transpose), x, weight, offsets, transpose)
+    else:
+        y = torch._grouped_mm(x, weight.mT if transpose else weight, offs=offsets)
+    return _clear_unused_rows(y, offsets)
+
+
+def _empty_gated(x: Tensor, weight: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return x.new_empty((len(x), weight.shape[-2])), x.new_empty((len(x), weight.shape[-2] // 2))
+
+
+def _gated(x: Tensor, weight: Tensor, offsets: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Return [gate | up] and its SwiGLU."""
+    if not hopper.takes(x, weight[..., : weight.shape[-2] // 2, :], offsets):
+        gate_up = _product(x, weight, offsets, True)
+        return gate_up, swiglu.launch_forward(gate_up)
+    gate_up, activation = _empty_gated(x, weight)
+    hopper.gated_product(gate_up, activation, _operand(x), _operand(weight), contiguous(offsets))
+    return _clear_unused_rows(gate_up, offsets), _clear_unused_rows(activation, offsets)
+
+
+def _gated_gradient(dy: Tensor, down_weight: Tensor, gate_up: Tensor, offsets: Tensor | None) -> Tensor:
+    """Return the gradient of `gate_up`, from that of the MLP's output."""
+    if not hopper.takes(dy, down_weight.mT, offsets):
+        return swiglu.launch_backward(_product(dy, down_weight, offsets, False), gate_up)
+    gradient = gate_up.new_empty(gate_up.shape)
+    hopper.gated_gradient(
+        gradient, _operand(dy), _operand(down_weight), _operand(gate_up), contiguous(offsets)
+    )
+    return _clear_unused_rows(gradient, offsets)
+
+
+def _empty_weight_grad(dy: Tensor, x: Tensor, offsets: Tensor) -> Tensor:
+    return x.new_empty((offsets.shape[0], dy.shape[1], x.shape[1]))
+
+
+def _weight_grad(dy: Tensor, x: Tensor, offsets: Tensor) -> Tensor:
+    if x.shape[0] == 0:
+        return _empty_weight_grad(dy, x, offsets).zero_()
+    return torch._grouped_mm(_operand(dy).t(), _operand(x), offs=offsets.contiguous())
+
+
+def _add_grads(total: Tensor, dy: Tensor, x: Tensor, offsets: Tensor) -> None:
+    warn_of_wrong_products(x)
+    (experts, outputs, inputs), settings = total.shape, chip_of(x).select(_SETTINGS)
+    kernel.add_expert_grads[(experts * cdiv(outputs, settings.tile) * cdiv(inputs, settings.tile),)](
+        total, dy.contiguous(), x.contiguous(), offsets.contiguous(), len(x), outputs, inputs, settings.tile,
+        settings.row_bytes // x.element_size(), num_warps=settings.warps, num_stages=settings.stages,
+    )  # fmt: skip
+
+
+product = define_op("grouped_product", _product, _empty_product)
+gated = define_op("gated_product", _gated, _empty_gated)
+gated_gradient = define_op(
+    "gated_product_backward", _gated_gradient, lambda dy, weight, gate_up, _: gate_up.new_empty(gate_up.shape)
+)
+weight_grad = define_op("grouped_weight_grad", _weight_grad, _empty_weight_grad)
+add_grads = define_op("add_expert_grads", _add_grads, lambda *_: None, mutates=["total"])

@@ -1,0 +1,115 @@
+"""Runs the CUDA kernels' own source on a CPU, with emulator/ptx.cuh in the place of Hopper's instructions.
+
+That checks their indices, schedules and barriers. Only a GPU checks the instructions and the memory ordering.
+"""
+
+import ctypes
+import runpy
+import shutil
+import struct
+import subprocess
+from functools import cache, partial
+from itertools import accumulate
+from pathlib import Path
+
+import pytest
+import torch
+
+from primus_kernels import attention, moe_experts, swiglu_mlp
+from primus_kernels._runtime import chips, nvrtc
+
+HERE = Path(__file__).parent
+ATTENTION, EXPERTS = (runpy.run_path(str(HERE / f"test_{op}.py")) for op in ("attention", "experts"))
+ENTRY = """
+#include "{source}"
+extern "C" const char* launch(int blocks, int threads, const char* bytes, size_t count) {{
+    static Arguments arguments;
+    if ((count + 63) / 64 * 64 != sizeof arguments) return "arguments of the wrong size";
+    memcpy(&arguments, bytes, count);
+    return run_grid(blocks, threads, [] {{ {name}(arguments); }});
+}}
+"""
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(torch.cuda.is_available(), reason="needs Triton's interpreter for the other kernels"),
+]
+
+
+@pytest.fixture(scope="module")
+def compiled(tmp_path_factory):
+    @cache
+    def build(kernel):
+        folder = tmp_path_factory.mktemp("emulated")
+        for path in [*nvrtc._PACKAGE.glob("*/*.cu*"), *(HERE / "emulator").iterdir()]:
+            shutil.copy(path, folder)
+        (folder / "entry.cc").write_text(ENTRY.format(source=Path(kernel.source).name, name=kernel.name))
+        defines = [f"-D{name}={value:d}" for name, value in kernel.defines]
+        command = "g++ entry.cc -std=c++17 -O2 -march=native -fno-strict-aliasing -w -Wno-psabi -shared -fPIC"
+        subprocess.run([*command.split(), *defines], cwd=folder, check=True)
+        launch = ctypes.CDLL(str(folder / "a.out")).launch
+        launch.restype = ctypes.c_char_p
+        return launch
+
+    return build
+
+
+@pytest.fixture(autouse=True)
+def emulated(compiled, monkeypatch):
+    """A Hopper with two processors. Gives the settings of each kernel that has run."""
+    ran = []
+
+    def launch(kernel, blocks, arguments):
+        ran.append(dict(kernel.defines))
+        assert compiled(kernel)(blocks, kernel.threads, arguments, ctypes.c_size_t(len(arguments))) is None
+
+    def encode(start, sizes, strides, rows):
+        assert all(each % 16 == 0 for each in (start, *strides))
+        return struct.pack("9Q56x", start, *sizes, *strides, rows)
+
+    monkeypatch.setattr(nvrtc.Kernel, "launch", launch)
+    monkeypatch.setenv("PRIMUS_HOPPER_KERNELS", "1")
+    monkeypatch.setattr(nvrtc, "_encode", encode)
+    monkeypatch.setattr(chips, "_describe", lambda device: chips.Chip("interpreter", "sm_90", 32, 2))
+    yield ran
+    assert ran
+
+
+@pytest.mark.parametrize(("dim", "value_dim"), [(64, 40), (96, 128)])
+@pytest.mark.parametrize(
+    ("batch", "queries", "keys", "window"),
+    [(2, 260, 260, None), (1, 150, 483, 170)],
+    ids=["causal", "window"],
+)
+def test_attention(batch, queries, keys, window, dim, value_dim, assert_matches):
+    # Eight heads, since each sink's gradient is one sum of terms of either sign.
+    inputs = ATTENTION["draw"]("cpu", torch.float16, batch, queries, keys, 8, 1, dim, value_dim)
+    ours = partial(ATTENTION["ours"], window=window, impl="triton")
+    assert_matches(ours, partial(ATTENTION["oracle"], window=window), *inputs)
+
+
+@pytest.mark.parametrize("dim", [64, 128])
+def test_packed_attention(dim, assert_matches):
+    def one_by_one(*qkv):
+        parts = zip(*(x.transpose(0, 1).split(lengths, 1) for x in qkv), strict=True)
+        return torch.cat([ATTENTION["oracle"](*part) for part in parts], 1).transpose(0, 1)
+
+    lengths = [0, 1, 270, 0, 65]
+    inputs = ATTENTION["draw"]("cpu", torch.float16, sum(lengths), 1, 1, 4, 2, dim, dim)[:3]
+    cu_seqlens = torch.tensor([0, *accumulate(lengths)])
+    assert_matches(
+        partial(attention, cu_seqlens=cu_seqlens, sequence_first=True, impl="triton"), one_by_one, *inputs
+    )
+
+
+def test_experts(emulated, assert_matches):
+    inputs = EXPERTS["scaled"]("cpu", torch.float16, [285], [4], 72, 136)
+    offsets = torch.tensor([150, 150, 151, 280], dtype=torch.int32)
+    ours = partial(moe_experts, impl="triton")
+    assert_matches(ours, EXPERTS["oracle"], *inputs, offsets, tolerance=1.5e-3)
+    assert len(emulated) == 4
+
+
+def test_a_dense_mlp_in_clusters(emulated, assert_matches):
+    inputs = EXPERTS["scaled"]("cpu", torch.float16, [700], [], 72, 392)
+    assert_matches(partial(swiglu_mlp, impl="triton"), EXPERTS["dense_oracle"], *inputs, tolerance=1.5e-3)
+    assert [settings["CLUSTER"] for settings in emulated] == [2, 2]
