@@ -125,3 +125,17 @@ def test_a_run_on_token_files_ships_only_a_tokenizer_that_was_named(train, primu
     assert primus(f"export {run.folder} --to named --tokenizer tokenizer").code == 0
     assert read_json("named/tokenizer.json") == read_json("tokenizer/tokenizer.json")
     assert open_model("named").config.eos_token_id == 0
+
+
+def test_the_embedding_grows_under_a_preset_and_from_one_stage_to_the_next(train, primus):
+    Path("stage.yaml").write_text("model: tiny\nlaunch: {device: cpu}\ndata: {seq_length: 16}")
+    first = train("train.steps=1 eval.steps=0", file="stage.yaml", output="first")
+    assert primus(f"export {first.folder} --to base").code == 0
+    chats = f"{write_chats()} train.steps=1 eval.steps=0 checkpoint.enabled=false"
+    larger = transformers.AutoTokenizer.from_pretrained("tokenizer")
+    larger.add_tokens([f"<{number}>" for number in range(120)])
+    larger.save_pretrained("tokenizer")
+    for start in ("model.from=first", "model.preset=tiny model.from=base"):
+        run = train(f"{chats} {start}", file="stage.yaml")
+        assert "the embedding grows" in run.out + run.err
+        assert_follows(run, replay(run))
