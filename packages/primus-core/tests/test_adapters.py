@@ -112,3 +112,13 @@ def test_a_row_is_unlearnt_when_another_is_nearly_the_same():
     rows[4500] = rows[1] + 0.02
     rows[4501] = rows[2] + 0.2
     assert unlearnt(rows, {0, 1, 2, 4500}) == {1, 4500}
+
+
+def test_the_config_of_an_adapters_base_is_judged_as_the_base_alone_would_be(workdir):
+    theirs, _ = base()
+    saved_by_peft(theirs, target_modules=["q_proj"])
+    edit_json("adapter/adapter_config.json", base_model_name_or_path=str(workdir / "base"))
+    edit_json("base/config.json", attention_dropout=0.1)
+    with pytest.raises(ConfigError, match="attention_dropout"):
+        load_experiment(None, ["model.from=adapter"])
+    assert load_experiment(None, ["model.from=adapter", "megatron.attention_dropout=0"]).lora.rank == 4

@@ -10,6 +10,7 @@ from primus_core.config.keys import flatten
 from primus_core.config.layers import override_layers
 from primus_core.config.section import Section
 from primus_core.errors import ConfigError
+from primus_core.model.adapter_source import base_of
 from primus_core.model.hub import fetch, fetch_json
 from primus_core.model.huggingface import IMPORTED, check_config
 from primus_core.run.checkpoints import complete_checkpoints
@@ -28,7 +29,8 @@ def fit_to_source(experiment: Experiment) -> Experiment:
     model, output = experiment.model, experiment.output
     assert model.from_
     goes_on = experiment.checkpoint.from_ or (output and complete_checkpoints(Path(output)))
-    if not goes_on and (config := fetch_json(model.from_, "config.json", required=False)):
+    source = base_of(model.from_) or model.from_
+    if not goes_on and (config := fetch_json(source, "config.json", required=False)):
         try:
             # Megatron has this dropout, so a value given to it answers the config's.
             check_config(config, answered={"attention_dropout"} & experiment.native.keys())

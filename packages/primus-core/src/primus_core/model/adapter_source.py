@@ -8,7 +8,7 @@ from primus_core.config.settings import Layer, Setting
 from primus_core.errors import ConfigError
 from primus_core.files import shown
 from primus_core.model.hub import fetch, fetch_json
-from primus_core.model.huggingface import IMPORTED, check_config, described, imported_layer
+from primus_core.model.huggingface import IMPORTED, described, imported_layer
 
 _CONFIG = "adapter_config.json"
 
@@ -43,9 +43,7 @@ def adapter_layer(named: Setting, source: str, base: str) -> Layer:
     """The base's settings, and the adapter's own."""
     from primus_core.model.adapter_weights import read_peft
 
-    config = fetch_json(base, "config.json")
-    check_config(config)
-    model = described(config)
+    model = described(fetch_json(base, "config.json"))
     # The adapter may hold the rows of tokens that were added to the base.
     lora = read_peft(adapter_folder(source), model.model_copy(update={"vocab_size": 2**31}))[0]
     values = {
