@@ -12,8 +12,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tokenizers
+from harness.chats import write_tokenizer
 
-from primus_core import ConfigError
+from primus_core import ConfigError, load_experiment
+from primus_core.data import export
 from primus_core.data.chat import Chat
 from primus_core.data.columns import Columns
 from primus_core.data.conversations import read_conversation
@@ -198,6 +200,23 @@ def test_transformers_reads_the_byte_tokenizer_beside_any_model(tmp_path, model_
     (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
     text = "".join(map(chr, range(256))) + " né 🙂"
     assert transformers.AutoTokenizer.from_pretrained(tmp_path).encode(text) == list(text.encode())
+
+
+def test_transformers_tokenizes_with_an_export_as_training_did(workdir):
+    import transformers
+
+    source = Path(write_tokenizer(workdir / "tok"))
+    tokenizer, steps = tokenizers.Tokenizer.from_file("tok/tokenizer.json"), tokenizers.pre_tokenizers
+    tokenizer.pre_tokenizer = steps.Sequence([steps.Split("h", "isolated"), tokenizer.pre_tokenizer])
+    tokenizer.save("tok/tokenizer.json")
+    config = source / "tokenizer_config.json"
+    config.write_text(config.read_text().replace("PreTrainedTokenizerFast", "GPT2Tokenizer"))
+    Path("out").mkdir()
+    Path("out/config.json").write_text('{"model_type": "llama"}')
+    export.write_tokenizer(load_experiment(None, ["data.tokenizer=tok"]), workdir / "out")
+    trained = load_tokenizer(str(source)).encode(["the"])[0].tolist()
+    assert len(trained) == 3
+    assert transformers.AutoTokenizer.from_pretrained("out").encode("the") == trained
 
 
 def test_trl_ships_its_templates():

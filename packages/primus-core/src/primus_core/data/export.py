@@ -22,6 +22,11 @@ def write_tokenizer(experiment: Experiment, folder: Path) -> list[int]:
             if path := fetch(source, name, required=False):
                 (folder / name).parent.mkdir(exist_ok=True)
                 shutil.copyfile(path, folder / name)
+        # Under a model's own class, transformers 5 keeps only the vocabulary of the tokenizer.json that was
+        # trained with: SmolLM2's would no longer split off digits. Qwen's models get their class regardless.
+        named = fetch_json(source, "tokenizer_config.json", required=False).get("tokenizer_class")
+        if not str(named).startswith("Qwen"):
+            _update_config(folder, tokenizer_class="PreTrainedTokenizerFast")
     if pretraining:
         return [tokenizer.eos]
     chat = load_chat(experiment.data, tokenizer)
@@ -35,6 +40,11 @@ def _replace_templates(folder: Path, template: str) -> None:
     for _, file in TEMPLATE_FILES:
         (folder / file).unlink(missing_ok=True)
     (folder / "chat_template.jinja").write_text(template, encoding="utf-8")
-    config = fetch_json(str(folder.absolute()), "tokenizer_config.json", required=False)
-    if config.pop("chat_template", None):
-        (folder / "tokenizer_config.json").write_text(json.dumps(config, indent=2) + "\n")
+    _update_config(folder, chat_template=None)
+
+
+def _update_config(folder: Path, **changes: str | None) -> None:
+    """None removes a key."""
+    config = fetch_json(str(folder.absolute()), "tokenizer_config.json", required=False) | changes
+    kept = {name: value for name, value in config.items() if value is not None or name not in changes}
+    (folder / "tokenizer_config.json").write_text(json.dumps(kept, indent=2) + "\n")

@@ -63,6 +63,8 @@ def find_sources(experiment: Experiment) -> Sources:
         Entry("Python's documentation", [_builtin_text(cache, data.text_field)], None, data.text_field)
     ]
     held = list_entries(experiment, "data.eval_files")
+    for entry in held:
+        entry.name += " (to evaluate on)" * any(each.name == entry.name for each in train)
     digests = {
         path: file_digest(path, cache)
         for each in train + held
