@@ -109,6 +109,12 @@ def test_experts(emulated, assert_matches):
     assert len(emulated) == 4
 
 
+def test_an_epilogue_between_the_steps_of_a_long_sum(assert_matches):
+    inputs = EXPERTS["scaled"]("cpu", torch.float16, [40], [5], 1224, 72)
+    offsets = torch.tensor([1, 20, 21, 38, 40], dtype=torch.int32)
+    assert_matches(partial(moe_experts, impl="triton"), EXPERTS["oracle"], *inputs, offsets, tolerance=1.5e-3)
+
+
 def test_a_dense_mlp_in_clusters(emulated, assert_matches):
     inputs = EXPERTS["scaled"]("cpu", torch.float16, [700], [], 72, 392)
     assert_matches(partial(swiglu_mlp, impl="triton"), EXPERTS["dense_oracle"], *inputs, tolerance=1.5e-3)
