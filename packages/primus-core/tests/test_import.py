@@ -16,6 +16,7 @@ import transformers
 from harness.families import TINY_CONFIGS
 from harness.sources import save_model
 from safetensors.torch import load_file, save_file
+from transformers.initialization import no_init_weights
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
 from primus_core import ConfigError, load_experiment
@@ -95,7 +96,7 @@ def variants(config):
 def logits(config):
     """In training mode, with weights that depend on their names alone."""
     torch.manual_seed(0)
-    with transformers.initialization.no_init_weights():
+    with no_init_weights():
         model = transformers.AutoModelForCausalLM.from_config(
             transformers.AutoConfig.for_model(**copy.deepcopy(config)),
             dtype=torch.float64,
