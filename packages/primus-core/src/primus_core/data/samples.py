@@ -44,7 +44,9 @@ class StoredSamples:
         return Sample(np.asarray(self._tokens[span], np.int64), np.asarray(self._trained[span]), positions)
 
     def count_trained(self) -> int:
-        return int(np.count_nonzero(self._trained))
+        # Going through the map would keep the whole file resident.
+        with Path(str(self._trained.filename)).open("rb") as mask:
+            return sum(block.count(1) for block in iter(lambda: mask.read(2**20), b""))
 
 
 class _Read(NamedTuple):
