@@ -1,6 +1,6 @@
 """How the time and memory of `primus data prepare` grow with a corpus.
 
-uv run benchmarks/tokenizing.py [--megabytes 100 1000] [overrides]
+uv run benchmarks/tokenizing.py [--megabytes 10 100] [overrides]
 """
 
 import argparse
@@ -30,7 +30,7 @@ def write_corpus(path, megabytes):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="such as model.from=ID")
-    parser.add_argument("--megabytes", type=int, nargs="+", default=[100, 1000])
+    parser.add_argument("--megabytes", type=int, nargs="+", default=[10, 100])
     arguments = parser.parse_args()
     print("| Task | MB | CPU seconds | Peak MiB |\n|---|--:|--:|--:|")
     tasks = {"pretrain": "data.text_field=completion", "sft": "train.task=sft"}
