@@ -154,7 +154,41 @@ def test_a_new_stage_starts_from_a_runs_weights_on_any_engine(go, primus, backen
     resumed = go(f"{sft} model.from=run train.steps=2", output="stage")
     assert [*stage.column("loss"), *resumed.column("loss")][-1:] == whole.column("loss")[-1:]
     shutil.rmtree("run")
-    assert "completed earlier" in go("", output="stage", file="stage/experiment.yaml").out
+    assert "completed earlier" in go(f"{sft} model.from=run train.steps=2", output="stage").out
+    go(f"{pretraining} train.steps=1", backend="megatron")  # another run under that name
+    for output in ("stage", "whole"):
+        assert (
+            "belongs to another experiment" in go(f"{sft} model.from=run train.steps=2", output, code=2).err
+        )
+
+
+def test_a_runs_own_file_follows_its_folder(go, primus):
+    text("a.txt", 12)
+    go("model.from=base data.files=a.txt train.steps=1")
+    go("model.from=run data.files=a.txt lora.rank=2 train.steps=1", output="lora")
+    go("model.from=lora data.files=a.txt train.steps=1", output="stage")
+    shutil.rmtree("run"), shutil.rmtree("lora"), shutil.move("stage", "moved")
+    assert "Resuming from step 1 (moved/" in primus("train moved/experiment.yaml train.steps=2").out
+    assert primus("export moved --to merged --merge").code == 0
+    assert not Path("stage").exists()
+
+
+def test_a_branch_knows_its_parent_wherever_that_has_gone(go):
+    text("a.txt", 12)
+    same = "model.from=base data.files=a.txt checkpoint.every=1"
+    go(f"{same} train.steps=2")
+    assert "going back" in go(f"{same} train.steps=3 checkpoint.from=run checkpoint.step=1", code=2).err
+    go(f"{same} train.steps=3 checkpoint.from=run", output="branch")
+    shutil.copytree("branch/checkpoints/iter_0000003", "copy")
+    go(f"{same} train.steps=4 checkpoint.keep=1")
+    shutil.copytree("copy", "run/checkpoints/iter_0000003")  # another run's, under a name of this one
+    go(f"{same} train.steps=5 checkpoint.keep=1")
+    assert [each.step for each in complete_checkpoints(Path("run"))] == [3, 5]
+    shutil.move("run", "moved")
+    assert "completed earlier" in go(f"{same} train.steps=3 checkpoint.from=moved", output="branch").out
+    go(f"{same} train.steps=1")
+    for other in ("checkpoint.from=run", "checkpoint.from=moved checkpoint.step=5"):
+        assert "not branched from" in go(f"{same} train.steps=3 {other}", output="branch", code=2).err
 
 
 def test_a_hub_branch_that_moved_changes_neither_a_resume_nor_a_merge(go, hub, primus):

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import shutil
 import tarfile
 from pathlib import Path
 
@@ -85,9 +86,12 @@ def test_a_version_1_run_keeps_its_curve_and_refuses_another_experiment(primus, 
 
 @pytest.mark.e2e
 def test_a_stored_run_whose_tokens_now_differ_resumes_and_says_so(train):
-    resumed = train(
-        "train.steps=3", **unpack_with_file("card-titan")
-    )  # it trained on the folder's README too
+    run = unpack_with_file("card-titan")  # it trained on the folder's README too
+    shutil.copytree("shards", "kept")
+    Path("shards/README.md").unlink()
+    assert "shards has other content" in train("train.steps=3", **run, code=2).err
+    shutil.rmtree("shards"), shutil.move("kept", "shards")
+    resumed = train("train.steps=3", **run)
     assert resumed.column("step") == [3]
     assert "shards differently from the one that saved the checkpoint" in resumed.out
 

@@ -66,6 +66,18 @@ def test_through_any_chain_of_mixes_no_row_comes_again_before_its_source_is_thro
     assert sorted(token for token in seen if token < 1000) == list(range(1, 401))
 
 
+def test_another_seed_shuffles_what_is_left_of_a_pass(workdir):
+    write("a", 0, 401)
+    first = batches("a")
+    second = batches("a", first.cursor(30), "train.seed=7")
+    third = batches("a", second.cursor(60), "train.seed=8")
+    assert targets(second, 30, 60) != targets(first, 30, 60)
+    assert sorted(targets(first, 0, 30) + targets(second, 30, 60) + targets(third, 60, 100)) == [
+        *range(1, 401)
+    ]
+    assert targets(third, 100, 200) == targets(batches("a", START, "train.seed=8"), 100, 200)
+
+
 def test_entries_too_short_for_a_row_are_trained_together(workdir):
     write("a", 0, 3), write("b", 100, 3), write("c", 200, 12)
     made = batches("[a, b, c]")
@@ -77,6 +89,7 @@ def test_a_longer_context_goes_on_at_the_same_share_and_says_so(workdir):
     write("a", 0, 401)
     longer = batches("a", batches("a").cursor(150), "data.seq_length=8")
     assert [(each.done, each.rows) for each in longer.cursor(150).positions] == [(75, 50)]
+    assert longer.cursor(150).in_mix == 75
     assert "some text can come again" in longer.notes[0]
 
 

@@ -24,7 +24,11 @@ def save(run, step, keep=0, complete=True):
     path = run / "checkpoints" / f"step-{step}"
     path.mkdir(parents=True)
     if complete:
-        mark_complete(Checkpoint(path, step, 16 * step), {"experiment": load_experiment().to_dict()}, keep)
+        mark_complete(
+            Checkpoint(path, step, 16 * step),
+            {"identity": {"run": "one"}, "experiment": load_experiment().to_dict()},
+            keep,
+        )
     return path
 
 

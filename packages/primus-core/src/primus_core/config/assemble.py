@@ -142,7 +142,9 @@ def _model_layers(own: list[Layer]) -> tuple[dict[str, str | None], list[Layer]]
     else:
         from primus_core.run.initial import source_layer
 
-        layers.append(source_layer(source, location))
+        output = _last("output", own)
+        location, layer = source_layer(source, location, output and _anchored("output", output))
+        layers.append(layer)
     return {"model.preset": name, "model.from": location}, layers
 
 

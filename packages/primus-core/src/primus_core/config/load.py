@@ -2,12 +2,14 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from primus_core.amd import is_amd_file
 from primus_core.config.assemble import assemble
 from primus_core.config.experiment import Experiment
 from primus_core.config.layers import absolute, file_layers, override_layers
+from primus_core.config.settings import Layer
 
 
 def load_experiment(
@@ -40,6 +42,8 @@ def load_shape(
     """An experiment that need not name its initial weights, which is enough for a projection."""
     files = file_layers(absolute(Path(file), Path.cwd())) if file is not None else []
     flags = override_layers(overrides)
+    if file is not None and files:
+        files[-1] = _following_its_folder(files[-1], absolute(Path(file), Path.cwd()))
     if is_amd_file(files):
         from primus_core.amd.read import read
 
@@ -51,6 +55,20 @@ def load_shape(
         problem = f"this is {experiment.train.task}, which `train {stage}` does not run. Use `train FILE`."
         raise experiment.error(problem, "train.task")
     return _fitted(experiment)
+
+
+def _following_its_folder(layer: Layer, file: Path) -> Layer:
+    """A run's own file trains the folder that it lies in, also after that was moved or copied."""
+    if file.name != "experiment.yaml" or not file.with_name("events.jsonl").exists() or "output" not in layer:
+        return layer
+    old = str(layer["output"].value)
+    return layer | {
+        key: replace(setting, value=str(file.parent / Path(setting.value).relative_to(old)))
+        for key in ("output", "model.from", "lora.from")
+        if (setting := layer.get(key))
+        and Path(old).is_absolute()
+        and Path(str(setting.value)).is_relative_to(old)
+    }
 
 
 def _fitted(experiment: Experiment) -> Experiment:

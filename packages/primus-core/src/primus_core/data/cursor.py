@@ -3,6 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import Self
 
+from primus_core.data.order import shuffled
+
 
 @dataclass(frozen=True)
 class Position:
@@ -16,10 +18,28 @@ class Position:
     key: int
     """With the seed, it decides the order."""
     done: int = 0
+    reseeded: tuple[tuple[int, int], ...] = ()
+    """For each branch with another seed, the rows done by then and that seed."""
+
+    def row(self, index: int) -> int:
+        """A new seed shuffles what is left of its pass, and the passes after it."""
+        first = index - index % self.rows
+        for start, seed in reversed(self.reseeded):
+            if start <= first:
+                return shuffled(index, self.rows, seed, self.key)
+            index = start + shuffled(index - start, first + self.rows - start, seed, self.key)
+        return shuffled(index, self.rows, self.seed, self.key)
+
+    def with_seed(self, seed: int) -> Self:
+        same = seed == (self.reseeded[-1][1] if self.reseeded else self.seed)
+        return self if same else replace(self, reseeded=(*self.reseeded, (self.done, seed)))
 
     def cut_into(self, rows: int, sources: tuple[str, ...]) -> Self:
         """The same share of a pass, where the tokens now lie in other rows."""
-        return replace(self, sources=sources, rows=rows, done=self.done * rows // self.rows)
+        reseeded = tuple((start * rows // self.rows, seed) for start, seed in self.reseeded)
+        return replace(
+            self, sources=sources, rows=rows, done=self.done * rows // self.rows, reseeded=reseeded
+        )
 
 
 @dataclass(frozen=True)

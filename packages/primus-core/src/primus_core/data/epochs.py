@@ -16,7 +16,7 @@ def with_steps(
     train = experiment.train
     if not train.epochs:
         return experiment
-    rows = prepared_batches(sources or find_sources(experiment), experiment, start).train_rows
-    left = Fraction(str(train.epochs)) * rows - start.in_mix
+    batches = prepared_batches(sources or find_sources(experiment), experiment, start)
+    left = Fraction(str(train.epochs)) * batches.train_rows - batches.cursor(start.samples).in_mix
     steps = done + max(math.ceil(left / train.global_batch_size), 0)
     return experiment.model_copy(update={"train": train.model_copy(update={"steps": steps})})

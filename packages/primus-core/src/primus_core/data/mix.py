@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from primus_core.data.cursor import Cursor, Position
-from primus_core.data.order import Blend, shuffled
+from primus_core.data.order import Blend
 
 
 class Mix:
@@ -12,9 +12,8 @@ class Mix:
         self, rows: Mapping[tuple[str, ...], int], weights: Sequence[float], seed: int, start: Cursor
     ) -> None:
         """`rows` has the rows in a pass over each stream. Without weights, a pass holds each row once."""
-        self._start, sizes = start, list(rows.values())
+        sizes, earlier_rows = list(rows.values()), 0
         self._blend = Blend(weights) if weights else Blend(sizes, period=sum(sizes))
-        self._drawn = self._blend.counts_before(start.in_mix)
         exact = {each.sources: each for each in start.positions}
         holding = {source: each for each in start.positions for source in each.sources}
         self._positions: list[Position] = []
@@ -24,9 +23,13 @@ class Mix:
             before = (
                 exact.pop(sources, None) or holding.get(sources[0]) or Position(sources, count, seed, key)
             )
-            self._positions.append(before.cut_into(count, sources))
-            if before.done and self._positions[-1] != before:
+            after = before.cut_into(count, sources)
+            self._positions.append(after.with_seed(seed))
+            earlier_rows += before.rows if before.sources == sources else count
+            if before.done and after != before:
                 self.cut_again.append(sources)
+        self._start = replace(start, in_mix=start.in_mix * sum(sizes) // earlier_rows)
+        self._drawn = self._blend.counts_before(self._start.in_mix)
         present = {source for sources in rows for source in sources}
         self._unused = tuple(each for each in exact.values() if not present.issuperset(each.sources))
 
@@ -34,7 +37,7 @@ class Mix:
         """The stream's number, and the row in it."""
         stream, drawn = self._blend(sample - self._start.samples + self._start.in_mix)
         at = self._positions[stream]
-        return stream, shuffled(at.done + drawn - self._drawn[stream], at.rows, at.seed, at.key)
+        return stream, at.row(at.done + drawn - self._drawn[stream])
 
     def cursor(self, samples: int) -> Cursor:
         in_mix = samples - self._start.samples + self._start.in_mix

@@ -2,6 +2,7 @@
 
 import itertools
 import sys
+import uuid
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -24,8 +25,8 @@ from primus_core.model.weights import stored_weights
 from primus_core.projection.advice import fit_warning, out_of_memory_advice
 from primus_core.run.comparison import initial_digests
 from primus_core.run.folder import holding, record_experiment
-from primus_core.run.initial import check_initial_adapter, export_initial_weights
 from primus_core.run.sinks import check_sinks
+from primus_core.run.stages import copy_weights
 
 
 def train(asked: Experiment, backend: Backend, folder: Path, advice: list[str]) -> int:
@@ -52,17 +53,17 @@ def train(asked: Experiment, backend: Backend, folder: Path, advice: list[str]) 
                 print(f"warning: {warning}", file=sys.stderr, flush=True)
             batches = prepared_batches(start.sources, experiment, start.cursor)
             if experiment.model.from_ and (experiment.lora or not plan.resume):
-                export_initial_weights(experiment, plan.identity.resolved)
+                copy_weights(start.stage)
                 stored_weights(fetch_weights(experiment.model.from_), experiment.model)
-            if not plan.resume:
-                check_initial_adapter(experiment)
             if not plan.resume and (found := settings_from_weights(experiment, start.sources, batches)):
                 asked = with_settings(asked, found)
                 plan, env, start = make_plan(asked, backend, machine, folder)
                 experiment = start.experiment
-            if not plan.resume and place.index == 0:
-                identity = replace(plan.identity, weights=initial_digests(experiment))
+            if not plan.identity.run and place.index == 0:
+                weights = plan.identity.weights if plan.resume else initial_digests(experiment)
+                identity = replace(plan.identity, run=uuid.uuid4().hex[:12], weights=weights)
                 plan = plan.model_copy(update={"identity": identity})
+            plan = plan.model_copy(update={"cursor": batches.cursor(plan.cursor.samples)})
             attempt = Attempt(experiment, place, env)
             if place.index:
                 ending, again = attempt.follow(plan)

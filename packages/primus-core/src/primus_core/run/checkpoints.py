@@ -17,7 +17,7 @@ from primus_core.errors import ConfigError
 from primus_core.files import shown, write_whole
 from primus_core.run.checksums import checksums, find_damage, size_in
 from primus_core.run.events import FILE as EVENTS
-from primus_core.run.events import read_events
+from primus_core.run.events import iter_events, read_events
 from primus_core.run.pickles import check_index
 
 FORMAT_VERSION = 2
@@ -49,8 +49,24 @@ class Checkpoint:
         return self.path.parents[1] if self.path.parent.name == "checkpoints" else self.path
 
 
-def digest(checkpoint: Checkpoint) -> str:
-    return digest_of(read_record(checkpoint.path))
+def run_id(checkpoint: Checkpoint) -> str:
+    """Tells runs apart, wherever they lie. Version 1 has none, so the time of its first event serves."""
+    record = read_record(checkpoint.path)
+    if "identity" in record:
+        return str(record["identity"]["run"])
+    events = iter_events(checkpoint.run) if (checkpoint.run / EVENTS).exists() else iter(())
+    return digest_of(next((event["time"] for event in events), record))[:12]
+
+
+def origin(checkpoint: Checkpoint) -> str:
+    return f"{run_id(checkpoint)}@{checkpoint.step}"
+
+
+def is_origin(folder: Path, step: int | None, recorded: str) -> bool:
+    """Whether a run, or one checkpoint's folder, is that `origin`. The run may have removed the step since."""
+    found, (run, _, taken) = pick(folder, None), recorded.partition("@")
+    step = step or (found.step if found.path == folder else None)
+    return run_id(found) == run and step in (None, int(taken))
 
 
 def read_record(folder: Path) -> dict[str, Any]:
@@ -81,7 +97,11 @@ def mark_complete(
     write_whole(path / RECORD, json.dumps(head | contents | {"files": files}, indent=1))
     # A link, and the checkpoint that it leads to, are the user's way to set one aside.
     linked = {each.resolve() for each in path.parent.iterdir() if each.is_symlink()}
-    removable = [each for each in _own(path.parent) if each.path.resolve() not in linked]
+    removable = [
+        each
+        for each in _own(path.parent)
+        if each.path.resolve() not in linked and run_id(each) == run_id(checkpoint)
+    ]
     for old in removable[:-keep] if keep else []:
         _remove(old.path)
 
@@ -171,7 +191,12 @@ def _opened(folder: Path) -> Checkpoint:
 
 
 def _all(folder: Path) -> list[Checkpoint]:
-    return sorted((_opened(path.parent) for path in folder.glob(f"*/{RECORD}")), key=lambda each: each.step)
+    found = []
+    for path in folder.glob(f"*/{RECORD}"):
+        # A damaged copy that is not named for a step is no reason to stop the run.
+        with suppress(*([] if path.parent.name[-1].isdigit() else [ConfigError])):
+            found.append(_opened(path.parent))
+    return sorted(found, key=lambda each: each.step)
 
 
 def _own(folder: Path) -> list[Checkpoint]:

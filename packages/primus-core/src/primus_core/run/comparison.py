@@ -12,6 +12,7 @@ from primus_core.data.sources import Source, Sources, find_sources
 from primus_core.digests import digest_of, each_in_parallel, sampled_digest
 from primus_core.files import shown
 from primus_core.model.hub import weights_digest
+from primus_core.run.checkpoints import INITIAL
 from primus_core.run.identity import DataSource, Identity
 
 # Names, which are compared by content, and what only says where or how fast the work is done.
@@ -69,6 +70,8 @@ def initial_digests(experiment: Experiment, before: Described | None = None) -> 
     found = {}
     earlier = initial_files(before.experiment) if before else {}
     for key, source in initial_files(experiment).items():
+        if Path(source).parent.name == INITIAL and not Path(source).exists():
+            continue  # not copied yet, and named for the run and step that it comes from
         needed = key == "model.from" and experiment.lora
         if needed or earlier.get(key) != source or any(Path(source).glob("*.safetensors")):
             found[key] = weights_digest(source)
@@ -92,12 +95,13 @@ def changed_settings(before: Experiment, after: Experiment, sections: tuple[str,
 
 
 def tensor_changes(before: Experiment, after: Experiment) -> list[str]:
-    """Those after which a checkpoint cannot be loaded at all."""
+    """Those after which a checkpoint cannot be loaded, or means something else."""
 
     def tensors(experiment: Experiment) -> dict[str, Any]:
         model, lora = experiment.model, experiment.lora
         adapter = lora and {
             "rank": lora.rank,
+            "alpha": lora.scale * lora.rank,
             "targets": sorted(set(lora.targets)),
             "tokens": lora.tokens or (),
         }

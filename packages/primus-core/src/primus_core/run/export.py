@@ -19,7 +19,7 @@ from primus_core.model.huggingface import described, differences, to_config, upd
 from primus_core.model.peft_layout import PeftLayout
 from primus_core.model.stored import StoredModel
 from primus_core.model.weights import Weights, base_weights, converted, write_weights
-from primus_core.run.checkpoints import Checkpoint, verify
+from primus_core.run.checkpoints import INITIAL, Checkpoint, verify
 from primus_core.run.export_tokens import SpecialIds, listed, ship_tokenizer
 from primus_core.run.recorded import check_base, recorded_identity
 
@@ -126,6 +126,8 @@ class _Draft:
         write_peft(self.folder, model, lora, adapter, base)
         if generation := self.ids.for_generation(model.from_):
             _write_json(self.folder / "generation_config.json", generation)
+        if Path(model.from_).parent.name == INITIAL:
+            self.notes.append(f"its base is {shown(model.from_)}. Keep that folder, or use --merge.")
         if outer := PeftLayout(base).outer_class:
             self.notes.append(f"open the base as {outer}, or the adapter with peft.AutoPeftModel")
         if changed := set(differences(model, published)) - {"vocab_size", "tie_embeddings"}:

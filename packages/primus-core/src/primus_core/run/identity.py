@@ -18,12 +18,14 @@ class Identity:
     data: tuple[DataSource, ...] = ()
     tokenizer: str | None = None
     """None when no text was tokenized."""
+    run: str = ""
+    """Drawn when the run first starts."""
     weights: dict[str, str] = field(default_factory=dict)
     """The digest of `model.from` and of `lora.from`, by key."""
     parent: str | None = None
-    """The digest of the checkpoint that `checkpoint.from` named."""
+    """The run and step that `checkpoint.from` named."""
     resolved: dict[str, str] = field(default_factory=dict)
-    """For each name that can come to mean other files, such as a Hub branch, one that cannot."""
+    """For each name that can come to mean other files, such as a Hub branch or a run, one that cannot."""
 
     @property
     def mix(self) -> list[tuple[str, float | None]]:

@@ -98,7 +98,9 @@ def _read_so_far(
     written = (checkpoint.path / RECORD).stat().st_mtime
     for number, source in enumerate(sources.train if started else []):
         prefix = earlier[number] if len(earlier) == len(data) else ""
-        files = source.texts or [Path(source.tokens.prefix + ".bin")]
+        # A folder's own time shows that a file was taken out of it.
+        folders = {path.parent for path in source.texts if Path(source.name).is_dir()}
+        files = [*source.texts, *folders] or [Path(source.tokens.prefix + ".bin")]
         differs = recounted or same_tokens(prefix, source.tokens.prefix) is False
         replaced = differs and any(path.stat().st_mtime > written for path in files)
         data[number] = replace(data[number], tokens=prefix, content="" if replaced else data[number].content)

@@ -17,14 +17,17 @@ from primus_core.run.checkpoints import (
     Checkpoint,
     check_nothing_is_overwritten,
     complete_checkpoints,
-    digest,
+    is_origin,
+    origin,
     pick,
+    run_id,
     verify,
 )
 from primus_core.run.comparison import Described, identified_sources, initial_digests
 from primus_core.run.identity import Identity
 from primus_core.run.initial import resolve_sources, resolve_tokenizer
 from primus_core.run.recorded import Recorded, recorded, recorded_identity, same_tokens
+from primus_core.run.stages import Stage, is_run
 
 _RESULT = ("model", "data", "train", "lora", "optimizer")
 _NOT_THE_RESULT = ("train.micro_batch_size ", "train.recompute ", "train.kernels ", "train.deterministic ")
@@ -36,7 +39,8 @@ class Start:
     """With its steps counted, and each Hub id at its commit."""
     sources: Sources
     identity: Identity
-    """In a new run it lacks the weights, which are downloaded only once the plan stands."""
+    """A new run's lacks its id, and the weights, which are downloaded only once the plan stands."""
+    stage: Stage
     resume: Checkpoint | None = None
     cursor: Cursor = START
     tokens: int = 0
@@ -48,19 +52,20 @@ def find_start(experiment: Experiment, output: Path) -> Start:
     resume, branch = _starting_point(experiment, output)
     if resume:
         verify(resume, content=False)  # the ranks share the reading of the content
-    experiment, resolved = resolve_sources(
-        experiment, output, recorded_identity(resume).resolved if resume else {}
-    )
+    known = recorded_identity(resume).resolved if resume else {}
+    experiment, resolved, stage = resolve_sources(experiment, output, resume, known)
     experiment = _with_saved(experiment, resume)
     sources, identity = identified_sources(experiment)
     if sources.tokenizer:
         experiment, resolved = resolve_tokenizer(experiment, resolved)
-    identity = replace(identity, resolved=resolved)
+    identity = replace(identity, resolved=resolved, run=run_id(resume) if resume and not branch else "")
     if resume:
-        start = _continuing(Start(experiment, sources, identity, resume), resume, output, branch=branch)
+        start = _continuing(
+            Start(experiment, sources, identity, stage, resume), resume, output, branch=branch
+        )
     else:
         start = Start(
-            with_steps(experiment, sources), sources, identity, notes=_fresh_notes(experiment, output)
+            with_steps(experiment, sources), sources, identity, stage, notes=_fresh_notes(experiment, output)
         )
     if experiment.checkpoint.enabled:
         check_nothing_is_overwritten(output, resume.step if resume else 0, start.experiment.train.steps)
@@ -84,12 +89,13 @@ def _with_saved(experiment: Experiment, resume: Checkpoint | None) -> Experiment
 def _starting_point(experiment: Experiment, output: Path) -> tuple[Checkpoint | None, bool]:
     """The checkpoint, and whether it is another run's."""
     asked, own = experiment.checkpoint, complete_checkpoints(output)
-    if own and (asked.from_ or not asked.step):
+    elsewhere = asked.from_ and Path(asked.from_).resolve() != output.resolve()
+    if own and (elsewhere or not asked.step):
         return own[-1], False
     if not (asked.from_ or asked.step):
         return None, False
     found = _asked_for(experiment, output)
-    if own and found != own[-1]:
+    if own and found.step != own[-1].step:
         raise experiment.error(
             f"going back to step {found.step} would overwrite the later checkpoints in {shown(output)}. "
             "Train into a new output, with checkpoint.from naming this one.",
@@ -102,7 +108,9 @@ def _asked_for(experiment: Experiment, output: Path) -> Checkpoint:
     try:
         return pick(Path(experiment.checkpoint.from_ or output), experiment.checkpoint.step)
     except ConfigError as error:
-        raise experiment.error(str(error), "checkpoint.step", "checkpoint.from") from error
+        stage = experiment.checkpoint.step and not experiment.checkpoint.from_ and experiment.model.from_
+        hint = ". For one step of a run in model.from, name its folder in checkpoints/." if stage else ""
+        raise experiment.error(f"{error}{hint}", "checkpoint.step", "checkpoint.from") from error
 
 
 def _fresh_notes(experiment: Experiment, output: Path) -> tuple[str, ...]:
@@ -116,15 +124,14 @@ def _continuing(start: Start, resume: Checkpoint, output: Path, *, branch: bool)
     experiment = start.experiment
     _check_it_loads(resume, experiment)
     before = recorded(resume, experiment)
-    parent = digest(resume) if branch else before.identity.parent
+    parent = origin(resume) if branch else before.identity.parent
     identity = replace(start.identity, weights=initial_digests(experiment, before), parent=parent)
     after = Described(experiment, identity)
     course = comparison.course_changes(before, after)
     refused = comparison.origin_changes(before, after, branch=branch)
     if refused := refused + ([] if branch else course + _parent_changes(before, experiment, output)):
         raise _another_experiment(resume, refused, branch=branch)
-    other_data = any(each.startswith("data") for each in course)
-    cursor = replace(before.cursor, in_mix=0) if other_data else before.cursor
+    cursor = before.cursor if before.identity.mix == identity.mix else replace(before.cursor, in_mix=0)
     experiment = with_steps(experiment, start.sources, resume.step, cursor)
     if resume.step >= experiment.train.steps:
         _check_finished(resume, before.experiment, experiment, branch=branch)
@@ -133,7 +140,9 @@ def _continuing(start: Start, resume: Checkpoint, output: Path, *, branch: bool)
     changed += [each for each in course if each.startswith("data:")]
     notes = [f"changed since the checkpoint: {', '.join(changed)}"] if changed else []
     notes += [] if course else _token_notes(before.identity, start.sources, experiment)
-    return Start(experiment, start.sources, identity, resume, cursor, before.tokens, tuple(notes))
+    return Start(
+        experiment, start.sources, identity, start.stage, resume, cursor, before.tokens, tuple(notes)
+    )
 
 
 def _check_it_loads(checkpoint: Checkpoint, experiment: Experiment) -> None:
@@ -152,20 +161,23 @@ def _check_it_loads(checkpoint: Checkpoint, experiment: Experiment) -> None:
 
 
 def _parent_changes(before: Recorded, experiment: Experiment, output: Path) -> list[str]:
-    """The run that was branched from may have moved on or be gone, so its name is enough."""
+    """The run that was branched from may have moved, gone further or been deleted."""
     old, new = before.experiment.checkpoint, experiment.checkpoint
-    if (
-        not new.from_
-        or Path(new.from_) == output
-        or (new.from_, new.step or old.step) == (old.from_, old.step)
-    ):
+    folder = Path(new.from_ or output)
+    if folder.resolve() == output.resolve():
         return []
-    asked = _asked_for(experiment, output)
-    if before.identity.parent:
-        same = digest(asked) == before.identity.parent
-    else:  # version 1 recorded only the name
-        same = Path(old.from_ or "").name == Path(new.from_).name
-    return [] if same else [f"checkpoint.from: it was not branched from {shown(asked.path)}"]
+    if before.identity.parent and is_run(folder):
+        same = is_origin(folder, new.step, before.identity.parent)
+    else:  # only its name is left to go by
+        same = Path(old.from_ or "").name == folder.name and new.step in (None, old.step)
+    return (
+        []
+        if same
+        else [
+            f"checkpoint.from: it was not branched from {shown(folder)}"
+            + (f" at step {new.step}" if new.step else "")
+        ]
+    )
 
 
 def _another_experiment(checkpoint: Checkpoint, changes: list[str], *, branch: bool) -> ConfigError:
