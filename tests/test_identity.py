@@ -68,7 +68,8 @@ def test_a_folder_belongs_to_one_experiment(go, backend):
     text("a.txt", 12), text("b.txt", 12), chats("chats.jsonl", 8), llama("other", seed=1)
     shutil.copy("a.txt", "data")
     shutil.copytree("base", "words")
-    Path("words/tokenizer.json").write_text(Path("base/tokenizer.json").read_text().replace("<0x7A>", "z"))
+    for file in Path("words").glob("tokenizer*"):
+        file.write_text(file.read_text().replace("endoftext", "end"))
     same = "model.from=base data.files=data train.steps=2"
     go(same)
     stored = {path: path.read_bytes() for path in Path("run").rglob("*") if path.is_file()}

@@ -29,8 +29,8 @@ def fit_to_source(experiment: Experiment) -> Experiment:
     model, output = experiment.model, experiment.output
     assert model.from_
     goes_on = experiment.checkpoint.from_ or (output and complete_checkpoints(Path(output)))
-    source = base_of(model.from_) or model.from_
-    if not goes_on and (config := fetch_json(source, "config.json", required=False)):
+    source = None if goes_on else base_of(model.from_) or model.from_
+    if source and (config := fetch_json(source, "config.json", required=False)):
         try:
             # Megatron has this dropout, so a value given to it answers the config's.
             check_config(config, answered={"attention_dropout"} & experiment.native.keys())
