@@ -1,6 +1,6 @@
 """The host memory and time that saving and loading take.
 
-uv run --all-packages benchmarks/checkpoints.py [--backend titan] [--ranks 2 4] [key=value ...]
+uv run --all-packages benchmarks/checkpoints.py [--backend titan] [--ranks 2] [key=value ...]
 """
 
 import argparse
@@ -61,12 +61,12 @@ def measure(folder: Path, settings: list[str], ranks: int) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--backend", default="megatron")
-    parser.add_argument("--ranks", type=int, nargs="+", default=[2, 4])
+    parser.add_argument("--ranks", type=int, help="default: 2, then 4")
     arguments, settings = parser.parse_known_args()
     parameters = count_parameters(load_experiment(WORKLOAD, settings).model)
     print(f"{arguments.backend}, {parameters / 1e6:.0f}M parameters, in MiB and seconds\n")
     print("| Ranks | Share | In training | Save adds | Load adds | Save | Checksums |\n" + "|--:" * 7 + "|")
-    for ranks in arguments.ranks:
+    for ranks in [arguments.ranks] if arguments.ranks else [2, 4]:
         with tempfile.TemporaryDirectory(dir=".") as scratch:
             print(measure(Path(scratch).absolute(), [f"backend={arguments.backend}", *settings], ranks))
 

@@ -89,8 +89,21 @@ def test_deterministic_runs_give_the_same_bits_also_across_a_resume(train, model
         ("train.precision=bf16 attention_backend=fused", "attention", 0.03),
         ("lora.rank=4", "attention", 1e-4),
         (plain("qwen3_5"), "gated_delta_rule", 1e-3),
+        ("lora.rank=4 lora.tokens=[1,2]", "attention", 1e-4),
+        (f"{FLASH} lora.rank=4 lora.tokens=[1,2] model.tie_embeddings=true", "flash-varlen", 0.03),
+        (f"{plain('mamba2')} model.mamba.residual_in_fp32=true train.precision=bf16", "mamba2_mix", 0.05),
     ],
-    ids=["flash", "flash-lora", "experts-lora", "triton", "triton-lora", "delta-net"],
+    ids=[
+        "flash",
+        "flash-lora",
+        "experts-lora",
+        "triton",
+        "triton-lora",
+        "delta-net",
+        "token-rows",
+        "tied-token-rows",
+        "fp32-residual",
+    ],
 )
 def test_packed_samples_stay_apart(train, settings, kernel, tolerance):
     run = train(f"{write_chats()} {GPU} {settings}")
