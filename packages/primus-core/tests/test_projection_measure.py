@@ -1,6 +1,5 @@
 """`project performance --measure`."""
 
-import shutil
 from dataclasses import replace
 from pathlib import Path
 
@@ -51,8 +50,10 @@ def test_the_second_cut_is_as_deep_as_it_can_be(job, monkeypatch, settings, gpus
 
 
 def test_times_that_a_release_saved_still_serve(job, monkeypatch):
-    shutil.copytree(ROOT / "tests/released/0.1-measured", "cache/measured")
-    monkeypatch.setattr(measure, "versions", lambda backend: {"primus-core": "0.1.0"})
+    """A file's name depends on the versions and on every key, so another release looks for other names."""
+    stored = sorted((ROOT / "tests/released/0.1-measured").iterdir(), key=Path.read_text)
+    files = dict(zip((3, 5), stored, strict=True))
+    monkeypatch.setattr(measure, "_file", lambda cut, backend: files[cut.experiment.model.num_layers])
     monkeypatch.delattr(measure, "_run")
     assert measure.time_cuts(job, require_backend("megatron")) == {3: 0.3, 5: 0.5}
 

@@ -3,8 +3,6 @@
 from dataclasses import dataclass, replace
 from typing import Self
 
-from primus_core.data.order import shuffled
-
 
 @dataclass(frozen=True)
 class Position:
@@ -20,15 +18,6 @@ class Position:
     done: int = 0
     reseeded: tuple[tuple[int, int], ...] = ()
     """For each branch with another seed, the rows done by then and that seed."""
-
-    def row(self, index: int) -> int:
-        """A new seed shuffles what is left of its pass, and the passes after it."""
-        first = index - index % self.rows
-        for start, seed in reversed(self.reseeded):
-            if start <= first:
-                return shuffled(index, self.rows, seed, self.key)
-            index = start + shuffled(index - start, first + self.rows - start, seed, self.key)
-        return shuffled(index, self.rows, self.seed, self.key)
 
     def with_seed(self, seed: int) -> Self:
         same = seed == (self.reseeded[-1][1] if self.reseeded else self.seed)

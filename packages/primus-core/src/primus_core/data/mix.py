@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from primus_core.data.cursor import Cursor, Position
-from primus_core.data.order import Blend
+from primus_core.data.order import Blend, shuffled
 
 
 class Mix:
@@ -37,10 +37,20 @@ class Mix:
         """The stream's number, and the row in it."""
         stream, drawn = self._blend(sample - self._start.samples + self._start.in_mix)
         at = self._positions[stream]
-        return stream, at.row(at.done + drawn - self._drawn[stream])
+        return stream, _row(at, at.done + drawn - self._drawn[stream])
 
     def cursor(self, samples: int) -> Cursor:
         in_mix = samples - self._start.samples + self._start.in_mix
         counts = zip(self._positions, self._blend.counts_before(in_mix), self._drawn, strict=True)
         moved = (replace(at, done=at.done + now - before) for at, now, before in counts)
         return Cursor(samples, in_mix, (*self._unused, *moved))
+
+
+def _row(at: Position, index: int) -> int:
+    """A new seed shuffles what is left of its pass, and the passes after it."""
+    first = index - index % at.rows
+    for start, seed in reversed(at.reseeded):
+        if start <= first:
+            return shuffled(index, at.rows, seed, at.key)
+        index = start + shuffled(index - start, first + at.rows - start, seed, at.key)
+    return shuffled(index, at.rows, at.seed, at.key)
