@@ -53,7 +53,9 @@ def test_times_that_a_release_saved_still_serve(job, monkeypatch):
     """A file's name depends on the versions and on every key, so another release looks for other names."""
     stored = sorted((ROOT / "tests/released/0.1-measured").iterdir(), key=Path.read_text)
     files = dict(zip((3, 5), stored, strict=True))
-    monkeypatch.setattr(measure, "_file", lambda cut, backend: files[cut.experiment.model.num_layers])
+    monkeypatch.setattr(
+        measure, "_file", lambda cut, backend: files.get(cut.experiment.model.num_layers, Path("none"))
+    )
     monkeypatch.delattr(measure, "_run")
     assert measure.time_cuts(job, require_backend("megatron")) == {3: 0.3, 5: 0.5}
 
