@@ -52,7 +52,8 @@ def measure(folder: Path, settings: list[str], ranks: int) -> str:
     last = {event["kind"]: event["time"] for event in read_events(folder / "saving")}
     share = sum((checkpoint.path / name).stat().st_size for name in files) / ranks
     above = [
-        max(peak - usual for peak, usual in zip(each, training, strict=True)) for each in (saving, loading)
+        max(0, *(peak - usual for peak, usual in zip(each, training, strict=True)))
+        for each in (saving, loading)
     ]
     memory = " | ".join(f"{value / MIB:,.0f}" for value in (share, max(training), *above))
     return f"| {ranks} | {memory} | {last['checkpoint'] - last['step']:.1f} | {hashing:.2f} |"

@@ -25,7 +25,7 @@ ROUTED = EXPERTS | {"moe_experts"}
 SCAN = {"mamba2_mix", "gated_rms_norm"}
 # Each family's shrunken form, and the kernels that it must run.
 SHRUNKEN = {
-    "qwen2.5": ("model.qkv_bias=true", {"split_qkv_rope", "swiglu_mlp"}),
+    "qwen2.5": ("model.qkv_bias=true", {"split_qkv_rope", "swiglu"}),
     "mixtral": (FAMILIES["mixtral"], ROUTED),
     "grok": (f"{FAMILIES['mixtral']} model=grok2 model.moe.shared_ffn_hidden_size=32", ROUTED),
     "qwen3_moe": (FAMILIES["qwen3_moe"], ROUTED | {"split_qkv_rope"}),

@@ -45,7 +45,7 @@ def test_triton_kernels_follow_the_curve_under_the_interpreter(train):
         "rms_norm",
         "add_rms_norm",
         "split_qkv_rope",
-        "swiglu_mlp",
+        "swiglu",
         "linear_cross_entropy_into",
         "adamw_step",
     }

@@ -9,7 +9,7 @@ from primus_kernels._attention.op import attention, has_hopper_attention
 from primus_kernels._causal_conv1d.op import causal_conv1d
 from primus_kernels._cross_entropy.op import linear_cross_entropy, linear_cross_entropy_into
 from primus_kernels._embedding_grad.op import accumulate_embedding_grad
-from primus_kernels._experts.op import moe_experts, swiglu_mlp
+from primus_kernels._experts.op import has_hopper_mlp, moe_experts, swiglu_mlp
 from primus_kernels._fp8.op import fp8_linear, fp8_swiglu_mlp
 from primus_kernels._gated_norm.op import gated_rms_norm
 from primus_kernels._mamba2_mix.op import mamba2_mix
@@ -44,6 +44,7 @@ __all__ = [
     "gated_delta_rule",
     "gated_rms_norm",
     "has_hopper_attention",
+    "has_hopper_mlp",
     "linear_cross_entropy",
     "linear_cross_entropy_into",
     "mamba2_mix",

@@ -3,7 +3,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from primus_kernels._experts import products, reference
+from primus_kernels._experts import hopper, products, reference
 from primus_kernels._runtime.checks import check_dtype, check_rows, check_same_device, check_shape
 from primus_kernels._runtime.dispatch import Impl, use_triton
 from primus_kernels._runtime.library import quick_apply
@@ -62,6 +62,11 @@ def swiglu_mlp(
     check_shape(op, "down_weight", down_weight, [x.shape[-1], "ffn"])
     rows = x.reshape(-1, x.shape[-1])
     return _mlp(op, rows, gate_up_weight, down_weight, None, weight_grads, impl).view(x.shape)
+
+
+def has_hopper_mlp(x: Tensor, down_weight: Tensor) -> bool:
+    """Whether `swiglu_mlp` runs its Hopper kernel on these, and so differs from `swiglu` between two linears."""
+    return x.is_cuda and hopper.takes(x.flatten(0, -2), down_weight.mT, None)
 
 
 def _mlp(

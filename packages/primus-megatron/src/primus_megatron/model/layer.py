@@ -11,7 +11,7 @@ from megatron.core.transformer.transformer_layer import TransformerLayer
 from megatron.core.utils import ensure_params_ready, make_viewless_tensor
 from torch import Tensor
 
-from primus_kernels import add_rms_norm, rms_norm, swiglu, swiglu_mlp
+from primus_kernels import add_rms_norm, has_hopper_mlp, rms_norm, swiglu, swiglu_mlp
 from primus_megatron.model.kernels import kernel_impl
 from primus_megatron.model.main_grad import with_buffers
 from primus_megatron.model.recompute import remade, through
@@ -64,7 +64,8 @@ class GatedMLP(MLP):
         config = self.config
         # The linears overlap tensor parallelism's collectives, and have the hooks for LoRA, FSDP and FP8.
         plain = config.gradient_accumulation_fusion and config.tensor_model_parallel_size == 1 and self.fuses
-        if plain and config.recompute_granularity != "selective":
+        plain = plain and config.recompute_granularity != "selective" and kernel_impl() != "reference"
+        if plain and has_hopper_mlp(hidden_states, self.linear_fc2.weight):
             weights, buffers = self.ready_weights()
             return swiglu_mlp(hidden_states, *weights, weight_grads=buffers, impl=kernel_impl()), None
         activate = partial(swiglu, impl=kernel_impl())
