@@ -3,9 +3,19 @@
 from primus_core.data.batch import Batch
 from primus_core.model.lora import adapter_shapes
 from primus_core.model.rotary import rotary_frequencies
+from primus_core.model.specs import layer_specs
 from primus_core.model.tensors import tensor_shapes
 from primus_core.model.weights import Weights
 from primus_core.run.checksums import checksums
 from primus_core.run.worker_run import Run
 
-__all__ = ["Batch", "Run", "Weights", "adapter_shapes", "checksums", "rotary_frequencies", "tensor_shapes"]
+__all__ = [
+    "Batch",
+    "Run",
+    "Weights",
+    "adapter_shapes",
+    "checksums",
+    "layer_specs",
+    "rotary_frequencies",
+    "tensor_shapes",
+]
