@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 from torch.nn.functional import cross_entropy
 
-from primus_kernels import linear_cross_entropy, linear_cross_entropy_into
+from primus_kernels import linear_cross_entropy, linear_cross_entropy_into, linear_log_probs
 from primus_kernels._cross_entropy import chunks
 from primus_kernels._cross_entropy.chunks import _chunk_sizes
 
@@ -125,6 +125,52 @@ def test_into_scales_accumulates_and_leaves_padding_out(impl, device, assert_clo
     assert_close(frozen[1], expected[1] / 4)
 
 
+def preference_loss(log_probs):
+    """Each token's weight depends on the sums of both rows."""
+    return -torch.nn.functional.logsigmoid(0.1 * (log_probs[0].sum() - log_probs[1].sum()))
+
+
+def exact_preference(hidden, weight, target):
+    hidden, weight = (x.detach().double().requires_grad_() for x in (hidden, weight))
+    loss = preference_loss(-oracle(hidden, weight, target, "none"))
+    return loss, *torch.autograd.grad(loss, [hidden, weight])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_log_probs_match_fp64(dtype, impl, device, assert_matches):
+    ours = partial(linear_log_probs, impl=impl)
+    assert_matches(ours, lambda *inputs: -oracle(*inputs, "none"), *problem(device, dtype))
+
+
+def test_log_probs_add_the_weight_gradient_to_a_buffer_in_the_backward(impl, device, assert_close):
+    hidden, weight, target = problem(device, vocab=530)
+    padded = torch.cat([weight.detach(), torch.full((70, 24), 9.0, device=device)]).requires_grad_()
+    before = torch.randn_like(padded) / 100  # of the gradient's size
+    total = before.clone()
+    loss = preference_loss(linear_log_probs(hidden, padded, target, total, vocab_size=530, impl=impl))
+    assert torch.equal(total, before)
+    loss.backward()
+    expected = exact_preference(hidden, weight, target)
+    assert padded.grad is None
+    assert_close(loss, expected[0])
+    assert_close(hidden.grad, expected[1])
+    assert_close(total[:530] - before[:530], expected[2])
+    assert torch.equal(total[530:], before[530:])
+
+
+def test_log_probs_keep_no_logits_for_the_backward(impl, device):
+    inputs, saved = problem(device), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.data_ptr()), lambda x: x):
+        linear_log_probs(*inputs, impl=impl)
+    assert saved == [x.data_ptr() for x in inputs]
+
+
+def test_a_summed_loss_makes_each_chunks_logits_once(device, launches):
+    hidden, weight, target = problem(device, tokens=(8,))
+    linear_cross_entropy_into(hidden, weight, target, torch.zeros_like(weight), impl="triton")
+    assert launches == ["cross_entropy_rows"] * 2
+
+
 def test_a_target_out_of_range_raises_on_a_cpu():
     hidden, weight, target = problem("cpu")
     with pytest.raises(ValueError, match="target 601 is neither in the vocabulary of 601"):
@@ -173,13 +219,20 @@ def test_a_vocabulary_split_over_ranks_of_which_one_holds_only_padding(
         options = {"vocab_size": 70, "group": dist.group.WORLD, "impl": implementation}
         loss, dhidden = linear_cross_entropy_into(hidden, slices[rank], target, total, **options)
         alone, _ = linear_cross_entropy_into(hidden, slices[rank], target, None, **options)
-        torch.save((loss, alone, dhidden, total), tmp_path / f"{rank}.pt")
+        own = slices[rank].clone().requires_grad_()
+        late = preference_loss(linear_log_probs(hidden.view(2, 3, -1), own, target.view(2, 3), **options))
+        late = late.detach(), *torch.autograd.grad(late, [hidden, own])
+        torch.save((loss, alone, dhidden, total, *late), tmp_path / f"{rank}.pt")
         dist.barrier()
 
     torch.multiprocessing.start_processes(run, nprocs=3, start_method="fork")
     results = [torch.load(tmp_path / f"{rank}.pt") for rank in range(3)]
-    losses, alone, dhiddens, totals = zip(*results, strict=True)
+    losses, alone, dhiddens, totals, *late = zip(*results, strict=True)
     loss, dhidden, dweight = exact_sum(hidden, weight, target)
     assert_close(torch.stack(losses + alone), loss.expand(6))
     assert_close(sum(dhiddens), dhidden)
     assert_close(torch.cat(totals), torch.cat([dweight, torch.zeros(50, 24)]))
+    loss, dhidden, dweight = exact_preference(hidden.view(2, 3, -1), weight, target.view(2, 3))
+    assert_close(torch.stack(late[0]), loss.expand(3))
+    assert_close(sum(late[1]), dhidden.flatten(0, 1))
+    assert_close(torch.cat(late[2]), torch.cat([dweight, torch.zeros(50, 24)]))

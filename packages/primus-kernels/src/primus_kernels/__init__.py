@@ -7,7 +7,7 @@ rather than fall back, and "reference" runs anywhere.
 from primus_kernels._adamw.op import adamw_step
 from primus_kernels._attention.op import attention, has_hopper_attention
 from primus_kernels._causal_conv1d.op import causal_conv1d
-from primus_kernels._cross_entropy.op import linear_cross_entropy, linear_cross_entropy_into
+from primus_kernels._cross_entropy.op import linear_cross_entropy, linear_cross_entropy_into, linear_log_probs
 from primus_kernels._embedding_grad.op import accumulate_embedding_grad
 from primus_kernels._experts.op import has_hopper_mlp, moe_experts, swiglu_mlp
 from primus_kernels._fp8.op import fp8_linear, fp8_swiglu_mlp
@@ -47,6 +47,7 @@ __all__ = [
     "has_hopper_mlp",
     "linear_cross_entropy",
     "linear_cross_entropy_into",
+    "linear_log_probs",
     "mamba2_mix",
     "mamba2_scan",
     "moe_experts",

@@ -2,7 +2,7 @@ from functools import partial
 
 import torch
 
-from primus_kernels import linear_cross_entropy, linear_cross_entropy_into
+from primus_kernels import linear_cross_entropy, linear_cross_entropy_into, linear_log_probs
 
 
 def problem(device, tokens, real):
@@ -37,4 +37,5 @@ CALLS = {
     "linear_cross_entropy": partial(reduced, "mean"),
     "linear_cross_entropy_none": partial(reduced, "none"),
     "linear_cross_entropy_into": into,
+    "linear_log_probs": lambda *sizes: (partial(linear_log_probs, impl="triton"), problem(*sizes)),
 }

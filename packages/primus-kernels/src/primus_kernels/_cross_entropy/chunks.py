@@ -1,4 +1,4 @@
-"""Walks the tokens in chunks: logits, their loss and gradient in place, then both gradient products."""
+"""Walks the tokens in chunks: logits, their loss and gradient in place, then both gradient matmuls."""
 
 from typing import NamedTuple
 
@@ -26,7 +26,7 @@ class Gradients(NamedTuple):
     hidden: Tensor | None
     weight: Tensor | None  # fp32
     accumulate: bool = False  # add to `weight` rather than overwrite it
-    scale: float = 1.0  # applied by the matrix products in fp32, where a small one cannot underflow
+    scale: float = 1.0  # applied by the matmuls in fp32, where a small one cannot underflow
     token_weight: Tensor | None = None
 
 
@@ -53,7 +53,7 @@ def token_losses(
         row_weight = torch.where(counted, gradients.token_weight, 0.0)
     wanted = gradients.hidden is not None or gradients.weight is not None
     rows = _launch_rows if triton else reference.cross_entropy_rows
-    # Ranks would have to agree on a shift before the product.
+    # Ranks would have to agree on a shift before the matmul.
     tiling = exponentials.tiling_for(hidden, weight) if triton and group is None else None
 
     stride = cdiv(width, 64) * 64  # aligned rows, whatever the vocabulary
@@ -96,7 +96,7 @@ def token_losses(
 def _hidden_gradient(
     into: Tensor, dlogits: Tensor, weight: Tensor, factors: Tensor | None, scale: float
 ) -> None:
-    """With `factors` for the rows, the product stays in fp32 until they are applied."""
+    """With `factors` for the rows, the matmul's result stays in fp32 until they are applied."""
     total = into if factors is None else torch.empty_like(into, dtype=torch.float32)
     product = Tensor.addmm_ if factors is None else add_product
     for done, part in enumerate(_aligned_parts(len(weight))):

@@ -8,7 +8,7 @@ from primus_kernels._cross_entropy import reference
 from primus_kernels._cross_entropy.chunks import Gradients, token_losses
 from primus_kernels._runtime.checks import INTEGERS, check_dtype, check_rows, check_same_device, check_shape
 from primus_kernels._runtime.dispatch import Impl, use_triton
-from primus_kernels._runtime.library import define_op
+from primus_kernels._runtime.library import define_op, quick_apply
 
 
 def linear_cross_entropy(
@@ -33,16 +33,15 @@ def linear_cross_entropy(
     if torch.is_autocast_enabled(hidden.device.type):
         dtype = torch.get_autocast_dtype(hidden.device.type)
         hidden, weight = hidden.to(dtype), weight.to(dtype)
-    _check(op, hidden, weight, target)
-    _check_targets(op, target, ignore_index, weight.shape[0])
+    vocab_size = _check(op, hidden, weight, target, ignore_index)
     rows, ids = hidden.reshape(-1, hidden.shape[-1]), target.reshape(-1)
     if not use_triton(op, impl, hidden):
         losses = reference.token_losses(rows, weight, ids, ignore_index)
     elif reduction == "none":
-        losses = _losses(rows, weight, ids, ignore_index)
+        losses = _token_losses(rows, weight, ids, None, ignore_index, vocab_size, True, None)
     else:
         wanted = [torch.is_grad_enabled() and tensor.requires_grad for tensor in (hidden, weight)]
-        losses = _loss_sum(rows, weight, ids, None, ignore_index, *wanted)[0]
+        losses = _loss_sum(rows, weight, ids, ignore_index, *wanted)[0]
     if reduction == "none":
         return losses.view(target.shape)
     total = losses.sum()
@@ -79,27 +78,45 @@ def linear_cross_entropy_into(
         `hidden` over the ranks.
     """
     op = "linear_cross_entropy_into"
-    _check(op, hidden, weight, target)
-    if weight_grad is not None:
-        check_dtype(op, "weight_grad", weight_grad, (torch.float32,))
-        check_shape(op, "weight_grad", weight_grad, weight.shape)
-        check_same_device(op, weight=weight, weight_grad=weight_grad)
-    held = weight.shape[0] * (1 if group is None else dist.get_world_size(group))
-    if vocab_size is None:
-        vocab_size = held
-    elif not 0 < vocab_size <= held:
-        raise ValueError(f"{op}: vocab_size must be from 1 to the weight's {held} rows, not {vocab_size}")
-    _check_targets(op, target, ignore_index, vocab_size)
-    triton = use_triton(op, impl, hidden)
+    vocab_size = _check(op, hidden, weight, target, ignore_index, weight_grad, vocab_size, group)
+    options = ignore_index, vocab_size, use_triton(op, impl, hidden), group
     with torch.no_grad():
         rows, ids = hidden.reshape(-1, hidden.shape[-1]), target.reshape(-1)
         for_hidden = hidden_grad or weight_grad is not None
-        arguments = (rows, weight, ids, weight_grad, for_hidden, ignore_index, grad_scale, vocab_size, triton)
-        loss, dhidden = _into(*arguments) if group is None else _accumulate(*arguments, group)
-        return loss, dhidden.view(hidden.shape) if for_hidden else None
+        losses, dhidden = _run(rows, weight, ids, weight_grad, for_hidden, grad_scale, None, *options)
+        return losses.sum(), dhidden.view(hidden.shape) if for_hidden else None
 
 
-def _check(op: str, hidden: Tensor, weight: Tensor, target: Tensor) -> None:
+def linear_log_probs(
+    hidden: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    weight_grad: Tensor | None = None,
+    *,
+    ignore_index: int = -100,
+    vocab_size: int | None = None,
+    group: "dist.ProcessGroup | None" = None,
+    impl: Impl = "auto",
+) -> Tensor:
+    """Return each target's fp32 log-probability under `hidden @ weight.T`, and 0 where it is ignored.
+
+    For a loss that weighs tokens by something known only after the forward pass. The backward recomputes the
+    logits in chunks, and adds the weight's gradient to `weight_grad` if that is given, in place of returning
+    it. The arguments are those of `linear_cross_entropy_into`, and every rank of `group` must run the backward.
+    """
+    op = "linear_log_probs"
+    vocab_size = _check(op, hidden, weight, target, ignore_index, weight_grad, vocab_size, group)
+    options = ignore_index, vocab_size, use_triton(op, impl, hidden), group
+    rows, ids = hidden.reshape(-1, hidden.shape[-1]), target.reshape(-1)
+    losses: Tensor = _token_losses(rows, weight, ids, weight_grad, *options)
+    return -losses.view(target.shape)
+
+
+def _check(
+    op: str, hidden: Tensor, weight: Tensor, target: Tensor, ignore_index: int, weight_grad: Tensor | None = None,
+    vocab_size: int | None = None, group: "dist.ProcessGroup | None" = None,
+) -> int:  # fmt: skip
+    """Returns the size of the vocabulary."""
     check_rows(op, "hidden", hidden)
     check_dtype(op, "hidden", hidden)
     check_dtype(op, "weight", weight, (hidden.dtype,))
@@ -109,9 +126,15 @@ def _check(op: str, hidden: Tensor, weight: Tensor, target: Tensor) -> None:
     check_same_device(op, hidden=hidden, weight=weight, target=target)
     if weight.shape[0] == 0:
         raise ValueError(f"{op}: weight has no rows")
-
-
-def _check_targets(op: str, target: Tensor, ignore_index: int, vocab_size: int) -> None:
+    if weight_grad is not None:
+        check_dtype(op, "weight_grad", weight_grad, (torch.float32,))
+        check_shape(op, "weight_grad", weight_grad, weight.shape)
+        check_same_device(op, weight=weight, weight_grad=weight_grad)
+    held = weight.shape[0] * (1 if group is None else dist.get_world_size(group))
+    if vocab_size is None:
+        vocab_size = held
+    elif not 0 < vocab_size <= held:
+        raise ValueError(f"{op}: vocab_size must be from 1 to the weight's {held} rows, not {vocab_size}")
     if target.device.type == "cpu" and not torch.compiler.is_compiling():
         wrong = target[(target != ignore_index) & ((target < 0) | (target >= vocab_size))]
         if wrong.numel():
@@ -119,6 +142,7 @@ def _check_targets(op: str, target: Tensor, ignore_index: int, vocab_size: int) 
                 f"{op}: target {int(wrong[0])} is neither in the vocabulary of {vocab_size} "
                 f"nor ignore_index ({ignore_index})"
             )
+    return vocab_size
 
 
 def _outputs(hidden: Tensor, weight: Tensor, for_hidden: bool, for_weight: bool) -> tuple[Tensor, Tensor]:
@@ -127,86 +151,63 @@ def _outputs(hidden: Tensor, weight: Tensor, for_hidden: bool, for_weight: bool)
     return hidden.new_empty(hidden.shape if for_hidden else 0), dweight
 
 
-def _launch_losses(hidden: Tensor, weight: Tensor, target: Tensor, ignore_index: int) -> Tensor:
-    nothing = Gradients(None, None)
-    return token_losses(hidden, weight, target, nothing, ignore_index=ignore_index, vocab_size=len(weight))
-
-
 def _launch_loss_sum(
-    hidden: Tensor,
-    weight: Tensor,
-    target: Tensor,
-    token_weight: Tensor | None,
-    ignore_index: int,
-    for_hidden: bool,
-    for_weight: bool,
+    hidden: Tensor, weight: Tensor, target: Tensor, ignore_index: int, for_hidden: bool, for_weight: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
     dhidden, dweight = _outputs(hidden, weight, for_hidden, for_weight)
-    into = Gradients(
-        dhidden if for_hidden else None, dweight if for_weight else None, token_weight=token_weight
-    )
+    into = Gradients(dhidden if for_hidden else None, dweight if for_weight else None)
     losses = token_losses(hidden, weight, target, into, ignore_index=ignore_index, vocab_size=len(weight))
     return losses.sum(), dhidden, dweight
 
 
-def _accumulate(
-    hidden: Tensor,
-    weight: Tensor,
-    target: Tensor,
-    weight_grad: Tensor | None,
-    for_hidden: bool,
-    ignore_index: int,
-    grad_scale: float,
-    vocab_size: int,
-    triton: bool,
-    group: "dist.ProcessGroup | None",
-) -> tuple[Tensor, Tensor]:
-    dhidden = hidden.new_empty(hidden.shape if for_hidden else 0)
-    into = Gradients(dhidden if for_hidden else None, weight_grad, accumulate=True, scale=grad_scale)
-    losses = token_losses(
-        hidden,
-        weight,
-        target,
-        into,
-        ignore_index=ignore_index,
-        vocab_size=vocab_size,
-        group=group,
-        triton=triton,
-    )
-    return losses.sum(), dhidden
-
-
 def _launch_into(
-    hidden: Tensor,
-    weight: Tensor,
-    target: Tensor,
-    weight_grad: Tensor | None,
-    for_hidden: bool,
-    ignore_index: int,
-    grad_scale: float,
-    vocab_size: int,
-    triton: bool,
-) -> tuple[Tensor, Tensor]:
-    return _accumulate(
-        hidden, weight, target, weight_grad, for_hidden, ignore_index, grad_scale, vocab_size, triton, None
-    )
+    hidden: Tensor, weight: Tensor, target: Tensor, weight_grad: Tensor | None, for_hidden: bool, grad_scale: float,
+    token_weight: Tensor | None, ignore_index: int, vocab_size: int, triton: bool,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    gradients = weight_grad, for_hidden, grad_scale, token_weight
+    return _accumulate(hidden, weight, target, *gradients, ignore_index, vocab_size, triton, None)
+
+
+def _accumulate(
+    hidden: Tensor, weight: Tensor, target: Tensor, weight_grad: Tensor | None, for_hidden: bool, grad_scale: float,
+    token_weight: Tensor | None, ignore_index: int, vocab_size: int, triton: bool, group: "dist.ProcessGroup | None",
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    dhidden = hidden.new_empty(hidden.shape if for_hidden else 0)
+    into = Gradients(dhidden if for_hidden else None, weight_grad, True, grad_scale, token_weight)
+    losses = token_losses(
+        hidden, weight, target, into, ignore_index=ignore_index, vocab_size=vocab_size, group=group, triton=triton
+    )  # fmt: skip
+    return losses, dhidden
+
+
+def _run(*arguments: Any) -> tuple[Tensor, Tensor]:
+    """`_accumulate`, as a custom op unless it has a process group, which an op cannot take."""
+    return _into(*arguments[:-1]) if arguments[-1] is None else _accumulate(*arguments)
+
+
+class _TokenLosses(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, target: Tensor, buffer: Tensor | None, ignore_index: int,
+        vocab_size: int, triton: bool, group: "dist.ProcessGroup | None",
+    ) -> Tensor:  # fmt: skip
+        ctx.save_for_backward(hidden, weight, target)
+        ctx.buffer, ctx.options = buffer, (ignore_index, vocab_size, triton, group)
+        return _run(hidden, weight, target, None, False, 1.0, None, *ctx.options)[0]
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, dlosses: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, weight, target = ctx.saved_tensors
+        for_hidden, returned = ctx.needs_input_grad[0], ctx.needs_input_grad[1] and ctx.buffer is None
+        total = torch.zeros_like(weight, dtype=torch.float32) if returned else ctx.buffer
+        _, dhidden = _run(hidden, weight, target, total, for_hidden, 1.0, dlosses, *ctx.options)
+        return dhidden if for_hidden else None, total.to(weight.dtype) if returned else None, *[None] * 6
 
 
 def _launch_scaled(gradient: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
     # One pass that multiplies in fp32 and then rounds. A scale with no dimensions would be rounded first.
     return torch.mul(gradient, scale.view(1), out=torch.empty_like(gradient, dtype=dtype))
-
-
-def _save_inputs(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[:3])
-    ctx.ignore_index = inputs[3]
-
-
-def _losses_backward(ctx: Any, dlosses: Tensor) -> tuple[Tensor | None, ...]:
-    hidden, weight, target = ctx.saved_tensors
-    for_hidden, for_weight = ctx.needs_input_grad[:2]
-    _, dhidden, dweight = _loss_sum(hidden, weight, target, dlosses, ctx.ignore_index, for_hidden, for_weight)
-    return dhidden if for_hidden else None, dweight.to(weight.dtype) if for_weight else None, None, None
 
 
 def _save_gradients(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
@@ -218,26 +219,18 @@ def _save_gradients(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...
 
 def _loss_sum_backward(ctx: Any, dloss: Tensor, *_: Any) -> tuple[Tensor | None, ...]:
     saved = zip(ctx.saved_tensors, ctx.needs_input_grad, strict=False)
-    return *[_scaled(gradient, dloss, ctx.dtype) if wanted else None for gradient, wanted in saved], *[
-        None
-    ] * 5
+    gradients = [_scaled(gradient, dloss, ctx.dtype) if wanted else None for gradient, wanted in saved]
+    return *gradients, None, None, None, None
 
 
-def _fake_loss(hidden: Tensor) -> Tensor:
-    return hidden.new_empty((), dtype=torch.float32)
-
-
-_losses = define_op(
-    "linear_cross_entropy_losses",
-    _launch_losses,
-    lambda hidden, *_: hidden.new_empty(hidden.shape[0], dtype=torch.float32),
-    backward=_losses_backward,
-    setup_context=_save_inputs,
-)
+_token_losses = quick_apply(_TokenLosses)
 _loss_sum = define_op(
     "linear_cross_entropy_sum",
     _launch_loss_sum,
-    lambda hidden, weight, *rest: (_fake_loss(hidden), *_outputs(hidden, weight, *rest[-2:])),
+    lambda hidden, weight, *rest: (
+        hidden.new_empty((), dtype=torch.float32),
+        *_outputs(hidden, weight, *rest[-2:]),
+    ),
     backward=_loss_sum_backward,
     setup_context=_save_gradients,
 )
@@ -246,7 +239,7 @@ _into = define_op(
     "linear_cross_entropy_into",
     _launch_into,
     lambda hidden, weight, target, grad, for_hidden, *rest: (
-        _fake_loss(hidden),
+        hidden.new_empty(hidden.shape[0], dtype=torch.float32),
         hidden.new_empty(hidden.shape if for_hidden else 0),
     ),
     mutates=["weight_grad"],
