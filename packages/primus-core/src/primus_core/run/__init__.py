@@ -1,1 +1,0 @@
-"""The run folder, its events, and what is made from them."""
