@@ -13,9 +13,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from primus_core import load_experiment, read_events
+from primus_core.checkpoint.checksums import checksums
+from primus_core.checkpoint.store import complete_checkpoints
 from primus_core.model.tensors import count_parameters
-from primus_core.run.checkpoints import complete_checkpoints
-from primus_core.run.checksums import checksums
 
 WORKLOAD = Path(__file__).with_name("workloads") / "checkpoints.yaml"
 MIB = 2**20

@@ -15,8 +15,8 @@ from pathlib import Path
 from runs import WORKLOADS, train
 
 from primus_core import load_experiment
-from primus_core.backend.registry import require_backend
-from primus_core.projection.hardware import hardware_for_card
+from primus_core.backends.registry import require_backend
+from primus_core.hardware import hardware_for_card
 from primus_core.projection.job import Job
 from primus_core.projection.measure import pace_of, time_cuts
 from primus_core.projection.memory import rank_memory

@@ -11,13 +11,13 @@ from functools import cache
 import numpy as np
 
 from primus_core import load_experiment
-from primus_core.projection.hardware import load_hardware
+from primus_core.hardware import load_hardware
 from primus_core.projection.job import Job
 from primus_core.projection.memory import fits
 from primus_core.projection.performance import estimate_step, project_step, rates
 from primus_core.projection.roofline import Pace
 from primus_core.projection.search import changed
-from primus_core.run.throughput import flops_per_token, mixing_products
+from primus_core.worker.throughput import flops_per_token, mixing_products
 
 # Heads, width, layers, tensor and pipeline ranks, GPUs, global batch, and the published TFLOP/s for each GPU.
 ROWS = {

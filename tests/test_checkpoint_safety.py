@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from primus_core.run.checkpoints import complete_checkpoints, read_record
+from primus_core.checkpoint.store import complete_checkpoints, read_record
 
 pytestmark = pytest.mark.e2e
 

@@ -21,7 +21,7 @@ from harness.oracle import (
     replay,
 )
 
-from primus_core.run.checkpoints import complete_checkpoints
+from primus_core.checkpoint.store import complete_checkpoints
 
 BACKENDS = sorted(point.name for point in metadata.entry_points(group="primus.backends"))
 

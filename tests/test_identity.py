@@ -9,9 +9,9 @@ import torch
 import transformers
 
 from primus_core.backend import Plan
+from primus_core.checkpoint.store import complete_checkpoints, read_record
 from primus_core.data.tokenizer import write_byte_tokenizer
-from primus_core.run.checkpoints import complete_checkpoints, read_record
-from primus_core.run.worker_run import Run
+from primus_core.worker.run import Run
 
 pytestmark = pytest.mark.e2e
 

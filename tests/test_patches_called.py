@@ -3,7 +3,7 @@
 import pytest
 from harness.families import FAMILIES
 
-from primus_core.backend.registry import require_backend
+from primus_core.backends.registry import require_backend
 
 SHORT = "train.steps=2 eval.steps=1"
 # MaxText's tests of two hosts and on a GPU check these.

@@ -13,7 +13,7 @@ from typing import Literal, get_args, get_origin
 from pydantic import BaseModel
 
 from primus_ci.cli import _parser as ci_parser
-from primus_core.backend.registry import backend_names, require_backend
+from primus_core.backends.registry import backend_names, require_backend
 from primus_core.cli.parser import build
 from primus_core.config import keys
 from primus_core.config.presets import SHIPPED

@@ -8,8 +8,8 @@ from harness.oracle import open_model
 from harness.sources import edit_json, read_json, save_model
 
 from primus_core import ConfigError, load_experiment
-from primus_core.config.lora import Lora
 from primus_core.model.adapter_weights import merged, read_peft, write_peft
+from primus_core.model.lora_settings import Lora
 from primus_core.model.token_rows import unlearnt
 from primus_core.model.weights import base_weights, generator_for, write_weights
 

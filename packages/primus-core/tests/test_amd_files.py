@@ -9,8 +9,8 @@ import pytest
 import yaml
 
 from primus_core import ConfigError, load_experiment
-from primus_core.amd.read import FRAMEWORKS
-from primus_core.backend import registry
+from primus_core.backends import registry
+from primus_core.loading.amd.read import FRAMEWORKS
 from primus_core.model.huggingface import to_config
 from primus_core.model.tensors import count_parameters
 

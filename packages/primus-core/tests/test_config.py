@@ -14,9 +14,9 @@ from hypothesis import strategies as st
 
 from primus_core import ConfigError, load_experiment
 from primus_core.backend import unlisted_keys
-from primus_core.config.keys import flatten, nest
 from primus_core.config.secrets import stored_value
-from primus_core.config.writer import to_short_yaml, to_yaml
+from primus_core.loading.writer import to_short_yaml, to_yaml
+from primus_core.settings.dotted import flatten, nest
 
 pytestmark = pytest.mark.usefixtures("workdir")
 

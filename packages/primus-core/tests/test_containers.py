@@ -10,11 +10,12 @@ from harness.commands import curve, wait_for
 from harness.toy_backend import losses
 
 from primus_core import ConfigError, load_experiment
-from primus_core.launch import devices, machine
+from primus_core.cluster import machine
+from primus_core.cluster.place import find_place, sized
+from primus_core.hardware import hardware_for_card
+from primus_core.launch import devices
 from primus_core.launch.environment import worker_environment
-from primus_core.launch.place import find_place, sized
 from primus_core.launch.planning import world_size
-from primus_core.projection.hardware import hardware_for_card
 
 AWKWARD = "Et*1|t*2 $(touch pwned) `id` 'a' \"b\"\n#SBATCH --x ; %j"
 MI300X, RYZEN = (0x74A1, 90402), (0x164E, 100306)

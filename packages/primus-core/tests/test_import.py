@@ -20,7 +20,7 @@ from transformers.initialization import no_init_weights
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
 from primus_core import ConfigError, load_experiment
-from primus_core.config.published import with_saved_fit
+from primus_core.loading.published import with_saved_fit
 from primus_core.model.families import FAMILIES
 from primus_core.model.huggingface import check_config, described, to_config, updated_config
 from primus_core.model.stored import StoredModel

@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 
 from primus_core import load_experiment
+from primus_core.checkpoint.comparison import identified_sources
 from primus_core.data.cursor import START
 from primus_core.data.indexed import write_tokens
 from primus_core.data.order import Blend
 from primus_core.data.prepare import prepared_batches
 from primus_core.digests import sampled_digest
-from primus_core.run.comparison import identified_sources
 
 
 @pytest.mark.parametrize("weights", [(1, 1), (3, 1, 0.001), tuple(range(1, 300))])

@@ -13,8 +13,8 @@ from primus_core.bench.grid import make_cases
 from primus_core.bench.menu import choose
 from primus_core.config.secrets import withheld, write_private
 from primus_core.config.tuning import TUNING_VARIABLES
+from primus_core.events import append_event
 from primus_core.launch.environment import DEFAULTS
-from primus_core.run.events import append_event
 
 # `literal` may stand in a file that only its owner reads, and `never` in none.
 ENV = """

@@ -12,14 +12,14 @@ from pathlib import Path
 import pytest
 
 from primus_core import ConfigError, load_experiment
-from primus_core.backend.plan import Machine
-from primus_core.backend.registry import require_backend
+from primus_core.backends.registry import require_backend
+from primus_core.hardware import GIB, hardware_for_card, load_hardware
 from primus_core.launch import train as launch
 from primus_core.launch.planning import make_plan
+from primus_core.plan import Machine
 from primus_core.projection.advice import CAVEAT, fit_warning, out_of_memory_advice
 from primus_core.projection.collectives import Group
 from primus_core.projection.engines import layer_counts
-from primus_core.projection.hardware import GIB, hardware_for_card, load_hardware
 from primus_core.projection.job import Job
 from primus_core.projection.memory import fits
 from primus_core.projection.performance import project_step

@@ -8,7 +8,7 @@ from harness.families import FAMILIES
 from harness.saved_bytes import MeasuringEngine
 
 from primus_core import load_experiment
-from primus_core.projection.hardware import load_hardware
+from primus_core.hardware import load_hardware
 from primus_core.projection.job import Job
 from primus_core.projection.memory import project_memory
 

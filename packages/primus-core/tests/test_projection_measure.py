@@ -6,10 +6,10 @@ from pathlib import Path
 import pytest
 
 from primus_core import load_experiment
-from primus_core.backend.registry import require_backend
+from primus_core.backends.registry import require_backend
 from primus_core.errors import PrimusError
+from primus_core.hardware import load_hardware
 from primus_core.projection import measure
-from primus_core.projection.hardware import load_hardware
 from primus_core.projection.job import Job
 from primus_core.projection.performance import project_step
 from primus_core.projection.roofline import Pace

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from primus_core import load_experiment
+from primus_core.events import append_event
 from primus_core.report.chart import thinned
-from primus_core.run.events import append_event
 
 MARKUP = '</td><script>alert(1)</script><img src=x onerror="a">'
 

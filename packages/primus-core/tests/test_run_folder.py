@@ -5,9 +5,9 @@ import json
 import pytest
 
 from primus_core import ConfigError, load_experiment, read_events
-from primus_core.run.checkpoints import Checkpoint, complete_checkpoints, mark_complete
-from primus_core.run.events import append_event
-from primus_core.run.start import find_start
+from primus_core.checkpoint.store import Checkpoint, complete_checkpoints, mark_complete
+from primus_core.events import append_event
+from primus_core.launch.start import find_start
 
 
 def test_a_torn_line_costs_only_itself(tmp_path):

@@ -8,8 +8,8 @@ import pytest
 
 from primus_core import ConfigError, load_experiment
 from primus_core.backend import Machine
+from primus_core.cluster.place import Place, find_place, first_host, sized
 from primus_core.launch import environment
-from primus_core.launch.place import Place, find_place, first_host, sized
 
 SRUN = "SLURM_JOB_ID=12 SLURM_STEP_ID=0 SLURM_STEP_NUM_NODES=4 SLURM_STEP_NODELIST=gpu[008-010],login2"
 TORCHRUN = "RANK=5 WORLD_SIZE=8 LOCAL_RANK=1 LOCAL_WORLD_SIZE=4 MASTER_ADDR=a MASTER_PORT=7"

@@ -6,7 +6,7 @@ import pytest
 
 from primus_core import load_experiment
 from primus_core.backend import ConfigError, Machine
-from primus_core.backend.registry import native_schema
+from primus_core.backends.registry import native_schema
 from primus_core.launch.planning import make_request
 from primus_maxtext.backend import BACKEND
 from primus_maxtext.config.experts import grouped_product

@@ -8,7 +8,7 @@ import torch
 import transformers
 from harness.oracle import assert_follows, open_model, replay
 
-from primus_core.run.checkpoints import complete_checkpoints
+from primus_core.checkpoint.store import complete_checkpoints
 
 pytestmark = pytest.mark.e2e
 

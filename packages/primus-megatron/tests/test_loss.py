@@ -10,7 +10,7 @@ from harness.oracle import assert_follows, open_model, replay
 from megatron.core.datasets.indexed_dataset import IndexedDataset, IndexedDatasetBuilder
 
 from primus_core import load_experiment
-from primus_core.run.schedule import Schedule
+from primus_core.config.schedule import Schedule
 
 pytestmark = pytest.mark.e2e
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from torch.distributed.checkpoint.filesystem import FileSystemReader
 
-from primus_core.run.checkpoints import complete_checkpoints
+from primus_core.checkpoint.store import complete_checkpoints
 from primus_megatron.patches.optimizer_shards import blocks
 
 

@@ -10,7 +10,7 @@ import time
 import pytest
 
 from primus_core import read_events
-from primus_core.run.checkpoints import complete_checkpoints
+from primus_core.checkpoint.store import complete_checkpoints
 
 pytestmark = pytest.mark.e2e
 

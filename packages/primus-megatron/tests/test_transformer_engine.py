@@ -23,7 +23,7 @@ def plan(primus, workdir, monkeypatch):
 
     def dry_run(settings, card="NVIDIA B200", release="2.21.0"):
         machine = Machine("gpu", "nvidia", card, 8, 2**37)
-        monkeypatch.setattr("primus_core.launch.machine._nvidia", lambda: machine)
+        monkeypatch.setattr("primus_core.cluster.machine._nvidia", lambda: machine)
         if release:
             (info := workdir / "site" / "transformer_engine-0.dist-info").mkdir(parents=True)
             (info / "METADATA").write_text(f"Name: transformer_engine\nVersion: {release}\n")

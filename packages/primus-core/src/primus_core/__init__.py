@@ -8,17 +8,17 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from primus_core.config.experiment import Experiment
-    from primus_core.config.load import load_experiment
     from primus_core.errors import ConfigError
-    from primus_core.run.events import read_events
+    from primus_core.events import read_events
+    from primus_core.loading.load import load_experiment
 
 __all__ = ["ConfigError", "Experiment", "load_experiment", "read_events"]
 
 _HOMES = {
     "ConfigError": "errors",
     "Experiment": "config.experiment",
-    "load_experiment": "config.load",
-    "read_events": "run.events",
+    "load_experiment": "loading.load",
+    "read_events": "events",
 }
 
 

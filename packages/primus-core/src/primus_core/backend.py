@@ -3,19 +3,19 @@
 What it needs inside a worker is in `primus_core.training`.
 """
 
-from primus_core.backend.plan import Machine, Plan, Request, Translation
-from primus_core.backend.precision import check_fp8
-from primus_core.backend.protocol import Backend
+from primus_core.backends.precision import check_fp8
+from primus_core.backends.protocol import Backend
+from primus_core.checkpoint.store import Checkpoint
 from primus_core.cli import main
 from primus_core.config.experiment import Experiment
 from primus_core.config.keys import unlisted_keys
 from primus_core.config.layout import Layout, require_divisor
 from primus_core.config.native import Alias, NativeKey, as_bool
+from primus_core.config.schedule import Schedule
 from primus_core.errors import ConfigError, PrimusError
 from primus_core.model.description import Model
 from primus_core.patches.patch import Patch, Replace
-from primus_core.run.checkpoints import Checkpoint
-from primus_core.run.schedule import Schedule
+from primus_core.plan import Machine, Plan, Request, Translation
 
 __all__ = [
     "Alias",

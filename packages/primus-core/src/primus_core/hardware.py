@@ -8,10 +8,10 @@ from typing import Annotated, Any, Literal
 import yaml
 from pydantic import Field, ValidationError
 
-from primus_core.config.problems import expected
-from primus_core.config.reader import read_file
-from primus_core.config.section import NonNegative, Positive, Section, Size
 from primus_core.errors import ConfigError, suggest
+from primus_core.settings.problems import expected
+from primus_core.settings.reader import read_file
+from primus_core.settings.section import NonNegative, Positive, Section, Size
 
 GIB = 2**30
 _FORMAT_VERSION = 1

@@ -4,12 +4,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from primus_core.checkpoint.identity import Identity
+from primus_core.checkpoint.store import Checkpoint
 from primus_core.config.experiment import Experiment
 from primus_core.config.layout import Layout
-from primus_core.config.section import Section
 from primus_core.data.cursor import START, Cursor
-from primus_core.run.checkpoints import Checkpoint
-from primus_core.run.identity import Identity
+from primus_core.data.token_files import Tokens
+from primus_core.settings.section import Section
 
 
 @dataclass(frozen=True)
@@ -57,16 +58,6 @@ class Translation:
     """Values that a setting dictates. Say in `notes` which of the user's they replace."""
     notes: tuple[str, ...] = ()
     """What the user should know, such as a setting that has no effect here."""
-
-
-@dataclass(frozen=True)
-class Tokens:
-    """Tokenized files in Megatron's format."""
-
-    prefix: str
-    weight: float | None = None
-    content: str | None = None
-    """What its position is recorded under."""
 
 
 class Plan(Section):

@@ -1,13 +1,13 @@
 """What an adapter needs inside a worker. What it needs for planning is in `primus_core.backend`."""
 
+from primus_core.checkpoint.checksums import checksums
 from primus_core.data.batch import Batch
 from primus_core.model.lora import adapter_shapes
 from primus_core.model.rotary import rotary_frequencies
 from primus_core.model.specs import layer_specs
 from primus_core.model.tensors import tensor_shapes
 from primus_core.model.weights import Weights
-from primus_core.run.checksums import checksums
-from primus_core.run.worker_run import Run
+from primus_core.worker.run import Run
 
 __all__ = [
     "Batch",

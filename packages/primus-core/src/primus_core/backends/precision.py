@@ -1,6 +1,6 @@
 """What FP8 asks of an experiment on the PyTorch backends."""
 
-from primus_core.backend.plan import Request
+from primus_core.plan import Request
 
 
 def check_fp8(request: Request, engine: str) -> None:

@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Protocol
 
-from primus_core.backend.plan import Request, Translation
+from primus_core.checkpoint.store import Checkpoint
 from primus_core.config.native import Alias, NativeKey
 from primus_core.model.description import Model
 from primus_core.patches.patch import Patch
-from primus_core.run.checkpoints import Checkpoint
+from primus_core.plan import Request, Translation
 
 if TYPE_CHECKING:
     from primus_core.model.weights import Weights
-    from primus_core.run.worker_run import Run
+    from primus_core.worker.run import Run
 
 
 class Backend(Protocol):

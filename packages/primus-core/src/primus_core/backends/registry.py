@@ -6,8 +6,8 @@ from functools import cache
 from importlib import metadata
 from pathlib import Path
 
-from primus_core.backend.install import install_command
-from primus_core.backend.protocol import Backend
+from primus_core.backends.install import install_command
+from primus_core.backends.protocol import Backend
 from primus_core.config.native import NativeKey, dump_schema, parse_schema, schema_name
 from primus_core.errors import ConfigError, PrimusError
 from primus_core.files import cache_root, write_whole
@@ -57,7 +57,7 @@ def native_schema(backend: Backend) -> list[NativeKey]:
         print(f"Reading {backend.packages[1]}'s own settings, once for this version...", file=sys.stderr)
         # In its own process, so that the engine's start-up noise and state stay out of this one.
         code = (
-            "import sys; from primus_core.backend.registry import _save_schema; _save_schema(*sys.argv[1:])"
+            "import sys; from primus_core.backends.registry import _save_schema; _save_schema(*sys.argv[1:])"
         )
         command = [sys.executable, "-P", "-c", code, backend.name, str(path)]
         done = subprocess.run(command, capture_output=True, text=True, check=False)

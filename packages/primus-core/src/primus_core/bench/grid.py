@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from primus_core.config.experiment import Experiment
-from primus_core.config.load import load_experiment
-from primus_core.config.settings import canonical
-from primus_core.config.writer import masked, shown_setting
 from primus_core.errors import ConfigError
+from primus_core.loading.load import load_experiment
+from primus_core.loading.writer import masked, shown_setting
+from primus_core.settings.setting import canonical
 
 # Stronger than the files, which describe long runs, and weaker than the command line.
 _TIMING = ("train.steps=20", "eval.steps=0", "checkpoint.enabled=false", "launch.slurm.wait=true")

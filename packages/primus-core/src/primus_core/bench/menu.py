@@ -4,11 +4,11 @@ import shlex
 from pathlib import Path
 
 from primus_core.bench.grid import make_cases
-from primus_core.config.load import load_experiment
 from primus_core.config.presets import preset_files
-from primus_core.config.writer import masked, to_short_yaml
 from primus_core.errors import ConfigError
 from primus_core.files import shown
+from primus_core.loading.load import load_experiment
+from primus_core.loading.writer import masked, to_short_yaml
 from primus_core.model.tensors import count_parameters
 from primus_core.terminal import count
 

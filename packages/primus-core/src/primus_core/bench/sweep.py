@@ -14,10 +14,10 @@ from filelock import FileLock, Timeout
 from primus_core.bench.grid import Case
 from primus_core.bench.results import FILE, Result, read_results, write_results
 from primus_core.errors import ConfigError
+from primus_core.events import FILE as EVENTS
 from primus_core.files import shown
 from primus_core.launch.local import die_with_parent
 from primus_core.report.history import History
-from primus_core.run.events import FILE as EVENTS
 from primus_core.terminal import duration
 
 

@@ -6,14 +6,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from primus_core.checkpoint.identity import DataSource, Identity
+from primus_core.checkpoint.store import INITIAL
 from primus_core.config.experiment import Experiment
-from primus_core.config.keys import flatten
 from primus_core.data.sources import Source, Sources, find_sources
 from primus_core.digests import digest_of, each_in_parallel, sampled_digest
 from primus_core.files import shown
 from primus_core.model.hub import weights_digest
-from primus_core.run.checkpoints import INITIAL
-from primus_core.run.identity import DataSource, Identity
+from primus_core.settings.dotted import flatten
 
 # Names, which are compared by content, and what only says where or how fast the work is done.
 _BY_CONTENT = (

@@ -6,24 +6,24 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from primus_core.config.experiment import Experiment
-from primus_core.data.cursor import Cursor
-from primus_core.data.prepare import prepared_batches
-from primus_core.data.sources import Sources
-from primus_core.errors import ConfigError
-from primus_core.files import shown
-from primus_core.model.hub import split_revision, weights_digest
-from primus_core.run.checkpoints import RECORD, Checkpoint, read_record
-from primus_core.run.comparison import (
+from primus_core.checkpoint.comparison import (
     Described,
     identified_sources,
     initial_digests,
     initial_files,
     tokens_digest,
 )
-from primus_core.run.events import FILE as EVENTS
-from primus_core.run.events import Event, read_events
-from primus_core.run.identity import DataSource, Identity
+from primus_core.checkpoint.identity import DataSource, Identity
+from primus_core.checkpoint.store import RECORD, Checkpoint, read_record
+from primus_core.config.experiment import Experiment
+from primus_core.data.cursor import Cursor
+from primus_core.data.prepare import prepared_batches
+from primus_core.data.sources import Sources
+from primus_core.errors import ConfigError
+from primus_core.events import FILE as EVENTS
+from primus_core.events import Event, read_events
+from primus_core.files import shown
+from primus_core.model.hub import split_revision, weights_digest
 
 _NAMES = [("model", "from"), *(("data", key) for key in ("tokenizer", "dataset", "files", "eval_files"))]
 

@@ -11,14 +11,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from primus_core.checkpoint.checksums import checksums, find_damage, size_in
+from primus_core.checkpoint.pickles import check_index
 from primus_core.config.experiment import Experiment
 from primus_core.digests import digest_of
 from primus_core.errors import ConfigError
+from primus_core.events import FILE as EVENTS
+from primus_core.events import iter_events, read_events
 from primus_core.files import shown, write_whole
-from primus_core.run.checksums import checksums, find_damage, size_in
-from primus_core.run.events import FILE as EVENTS
-from primus_core.run.events import iter_events, read_events
-from primus_core.run.pickles import check_index
 
 FORMAT_VERSION = 2
 RECORD = "primus.json"

@@ -15,19 +15,19 @@ from primus_core.bench.grid import make_cases, shown_arguments
 from primus_core.bench.menu import choose
 from primus_core.bench.sweep import run_sweep
 from primus_core.cli.parser import parse
-from primus_core.config.layers import absolute
+from primus_core.cluster.machine import find_machine
+from primus_core.cluster.place import Place, find_place, sized
 from primus_core.config.layout import lay_out, smallest_world
-from primus_core.config.load import load_experiment
 from primus_core.errors import ConfigError
 from primus_core.files import shown
-from primus_core.launch.machine import find_machine
-from primus_core.launch.place import Place, find_place, sized
+from primus_core.launch.folder import choose_folder
 from primus_core.launch.planning import world_size
 from primus_core.launch.submit import make_job, runs_elsewhere
+from primus_core.loading.load import load_experiment
 from primus_core.probes.rates import rate, rate_text
 from primus_core.probes.start import measure
 from primus_core.report.tables import csv_table, markdown_table
-from primus_core.run.folder import choose_folder
+from primus_core.settings.layers import absolute
 from primus_core.terminal import print_table
 
 

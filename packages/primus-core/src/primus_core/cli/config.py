@@ -9,18 +9,18 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from primus_core.backend.plan import Machine
-from primus_core.backend.registry import find_backend
+from primus_core.backends.registry import find_backend
+from primus_core.cluster.place import sized
 from primus_core.config.experiment import Experiment
 from primus_core.config.layout import lay_out, smallest_world
-from primus_core.config.load import load_experiment
-from primus_core.config.writer import masked, store, to_short_yaml, to_yaml
 from primus_core.data.entries import list_entries
 from primus_core.errors import ConfigError, PrimusError
 from primus_core.files import shown
-from primus_core.launch.place import sized
 from primus_core.launch.planning import make_request, world_size
+from primus_core.loading.load import load_experiment
+from primus_core.loading.writer import masked, store, to_short_yaml, to_yaml
 from primus_core.model.tensors import count_parameters
+from primus_core.plan import Machine
 from primus_core.terminal import count
 
 

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from primus_core.config.load import load_experiment
 from primus_core.data import prepare as tokenizing
 from primus_core.data.batch import Sample
 from primus_core.data.indexed import count_documents, read_tokens
@@ -18,6 +17,7 @@ from primus_core.data.sources import Sources, find_sources
 from primus_core.data.tokenizer import load_tokenizer
 from primus_core.errors import ConfigError
 from primus_core.files import shown
+from primus_core.loading.load import load_experiment
 from primus_core.terminal import print_table
 
 # Data must not be able to drive the terminal.

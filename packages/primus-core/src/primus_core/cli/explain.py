@@ -5,15 +5,16 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
-from primus_core.backend.registry import find_backend
+from primus_core.backends.registry import find_backend
 from primus_core.config import keys
 from primus_core.config.experiment import Experiment
-from primus_core.config.load import load_experiment
 from primus_core.config.secrets import is_credential
-from primus_core.config.variables import as_written
 from primus_core.config.verdicts import Refused, Verdict
-from primus_core.config.writer import masked, shown_setting
 from primus_core.errors import ConfigError, suggest
+from primus_core.loading.load import load_experiment
+from primus_core.loading.writer import masked, shown_setting
+from primus_core.settings.dotted import flatten
+from primus_core.settings.variables import as_written
 from primus_core.terminal import print_table
 
 
@@ -29,9 +30,9 @@ def explain(arguments: Namespace) -> None:
     verdicts = experiment._verdicts
     if verdicts and all(name in verdicts for name in asked):
         chosen_verdicts = {name: verdicts[name] for name in asked or verdicts}
-        _print_verdicts(chosen_verdicts, keys.flatten(masked(experiment)), arguments.json)
+        _print_verdicts(chosen_verdicts, flatten(masked(experiment)), arguments.json)
         return
-    values = keys.flatten(masked(experiment))
+    values = flatten(masked(experiment))
     chosen = [key for name in asked for key in _matching(experiment, name, values)]
     rows = [
         _explained(experiment, key, values[key])

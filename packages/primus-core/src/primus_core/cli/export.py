@@ -4,10 +4,10 @@ import sys
 from argparse import Namespace
 from pathlib import Path
 
-from primus_core.config.layers import absolute
+from primus_core.checkpoint.store import pick
+from primus_core.export import weights as exporting
 from primus_core.files import shown
-from primus_core.run import export as exporting
-from primus_core.run.checkpoints import pick
+from primus_core.settings.layers import absolute
 
 _DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 

@@ -5,10 +5,10 @@ from argparse import Namespace
 from importlib import metadata
 from pathlib import Path
 
-from primus_core.backend.registry import require_backend
-from primus_core.config.assemble import load_preset
-from primus_core.config.load import load_experiment
+from primus_core.backends.registry import require_backend
 from primus_core.config.presets import preset_files
+from primus_core.loading.assemble import load_preset
+from primus_core.loading.load import load_experiment
 from primus_core.model.tensors import count_parameters
 from primus_core.terminal import count, print_table
 
@@ -45,10 +45,10 @@ def models(arguments: Namespace) -> None:
 
 
 def patches(arguments: Namespace) -> None:
-    from primus_core.config.published import fit_preset
-    from primus_core.launch.machine import find_machine
-    from primus_core.launch.place import sized
+    from primus_core.cluster.machine import find_machine
+    from primus_core.cluster.place import sized
     from primus_core.launch.planning import make_request, patch_decisions
+    from primus_core.loading.published import fit_preset
 
     experiment = sized(load_experiment(arguments.file, arguments.overrides, backend=arguments.backend))
     experiment, backend = fit_preset(experiment), require_backend(experiment.backend)

@@ -5,13 +5,13 @@ from argparse import Namespace
 from collections import Counter
 from dataclasses import asdict
 
-from primus_core.config.load import load_experiment
-from primus_core.launch.place import find_place, sized
+from primus_core.cluster.place import find_place, sized
+from primus_core.launch.folder import choose_folder
 from primus_core.launch.submit import make_job, runs_elsewhere
+from primus_core.loading.load import load_experiment
 from primus_core.preflight.check import Check
 from primus_core.preflight.survey import survey
 from primus_core.report.tables import markdown_table
-from primus_core.run.folder import choose_folder
 from primus_core.terminal import print_table
 
 

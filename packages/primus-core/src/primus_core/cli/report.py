@@ -4,12 +4,12 @@ import os
 from argparse import Namespace
 from pathlib import Path
 
-from primus_core.config.layers import absolute
 from primus_core.errors import ConfigError
+from primus_core.events import FILE as EVENTS
 from primus_core.files import shown, write_whole
 from primus_core.report.history import History
 from primus_core.report.page import page
-from primus_core.run.events import FILE as EVENTS
+from primus_core.settings.layers import absolute
 
 
 def report(arguments: Namespace) -> None:

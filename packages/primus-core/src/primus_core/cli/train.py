@@ -2,17 +2,17 @@
 
 from argparse import Namespace
 
-from primus_core.backend.registry import require_backend
-from primus_core.config.load import load_stage
-from primus_core.config.published import fit_preset
+from primus_core.backends.registry import require_backend
+from primus_core.cluster.machine import find_machine
+from primus_core.cluster.place import sized
 from primus_core.files import shown
 from primus_core.launch import train as launch
-from primus_core.launch.machine import find_machine
-from primus_core.launch.place import sized
+from primus_core.launch.folder import choose_folder
 from primus_core.launch.planning import make_plan
+from primus_core.launch.start import with_saved_values
 from primus_core.launch.submit import runs_elsewhere, submit_training
-from primus_core.run.folder import choose_folder
-from primus_core.run.start import with_saved_values
+from primus_core.loading.load import load_stage
+from primus_core.loading.published import fit_preset
 
 
 def train(arguments: Namespace) -> int:

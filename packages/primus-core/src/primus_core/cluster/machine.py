@@ -5,10 +5,10 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
-from primus_core.backend.plan import Machine
+from primus_core.cluster.place import tasks_with_one_gpu
 from primus_core.config.experiment import Experiment
 from primus_core.errors import ConfigError
-from primus_core.launch.place import tasks_with_one_gpu
+from primus_core.plan import Machine
 
 VISIBLE = ("ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
 _CHOOSING = (*VISIBLE, "HSA_OVERRIDE_GFX_VERSION")

@@ -1,1 +1,1 @@
-"""Experiment files: reading, merging and checking them."""
+"""The schema of an experiment file, and what follows from it alone."""

@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from primus_core.config.section import Conflict, Fraction, Listed, Positive, Section, Size
 from primus_core.errors import suggest
+from primus_core.settings.section import Conflict, Fraction, Listed, Positive, Section, Size
 
 QUESTIONS = ("instruction", "prompt", "question")
 ANSWERS = ("output", "completion", "response", "answer")

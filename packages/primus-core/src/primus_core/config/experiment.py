@@ -6,13 +6,13 @@ from pydantic import Field, PrivateAttr, model_validator
 
 from primus_core.config.data import Data
 from primus_core.config.launch import Launch
-from primus_core.config.lora import Lora
-from primus_core.config.section import Conflict, Count, Fraction, NonNegative, Positive, Section, Size
-from primus_core.config.settings import Setting
 from primus_core.config.verdicts import Verdict
 from primus_core.errors import ConfigError
 from primus_core.model.description import Model
 from primus_core.model.lora import targets_in
+from primus_core.model.lora_settings import Lora
+from primus_core.settings.section import Conflict, Count, Fraction, NonNegative, Positive, Section, Size
+from primus_core.settings.setting import Setting
 
 FORMAT_VERSION = 1
 

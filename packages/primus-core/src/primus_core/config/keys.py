@@ -10,7 +10,7 @@ from typing import Any, get_args
 from pydantic.fields import FieldInfo
 
 from primus_core.config.experiment import Experiment
-from primus_core.config.section import Section
+from primus_core.settings.section import Section
 
 
 @cache
@@ -54,27 +54,6 @@ def unlisted_keys(section: Section, listed: Collection[str]) -> Iterator[tuple[s
     not listed comes out whole.
     """
     return _unlisted(section, listed, "")
-
-
-def flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for name, value in values.items():
-        if isinstance(value, dict) and value:
-            flat |= flatten(value, f"{prefix}{name}.")
-        else:
-            flat[prefix + name] = value
-    return flat
-
-
-def nest(flat: dict[str, Any]) -> dict[str, Any]:
-    tree: dict[str, Any] = {}
-    for key, value in flat.items():
-        *path, name = key.split(".", 1 if key.startswith("env.") else -1)
-        node = tree
-        for part in path:
-            node = node.setdefault(part, {})
-        node[name] = value
-    return tree
 
 
 def _walk(section: type[Section], prefix: str) -> Iterator[tuple[str, FieldInfo]]:

@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from primus_core.config.section import Conflict, Count, Listed, Section, Size
+from primus_core.settings.section import Conflict, Count, Listed, Section, Size
 
 Words = Annotated[tuple[str, ...], Listed]
 # A time-out that suits a step may not suit compiling, or reading a large checkpoint.

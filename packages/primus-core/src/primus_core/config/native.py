@@ -9,11 +9,11 @@ from typing import Any, Literal
 
 from pydantic import FiniteFloat, TypeAdapter, ValidationError
 
-from primus_core.config.layers import absolute
-from primus_core.config.problems import expected
-from primus_core.config.section import Whole
-from primus_core.config.settings import Raw, Setting
 from primus_core.errors import suggest
+from primus_core.settings.layers import absolute
+from primus_core.settings.problems import expected
+from primus_core.settings.section import Whole
+from primus_core.settings.setting import Raw, Setting
 
 
 @dataclass(frozen=True)

@@ -4,11 +4,11 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
-from primus_core.config.layers import absolute
-from primus_core.config.reader import read_file
-from primus_core.config.settings import Layer, Setting
 from primus_core.errors import suggest
 from primus_core.files import shown
+from primus_core.settings.layers import absolute
+from primus_core.settings.reader import read_file
+from primus_core.settings.setting import Layer, Setting
 
 SHIPPED = Path(__file__).parent.parent / "model" / "presets"
 

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from primus_core.config.settings import Setting
 from primus_core.errors import ConfigError
+from primus_core.settings.setting import Setting
 
 type Status = Literal["applied", "translated", "no effect", "refused"]
 

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from primus_core.backend.plan import Tokens
 from primus_core.config.experiment import Experiment
 from primus_core.data.batch import Batch, Sample
 from primus_core.data.cursor import START, Cursor, Position
@@ -15,6 +14,7 @@ from primus_core.data.mix import Mix
 from primus_core.data.order import shuffled
 from primus_core.data.rows import SampleRows, Stream
 from primus_core.data.samples import StoredSamples
+from primus_core.data.token_files import Tokens
 from primus_core.digests import digest_of
 
 

@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from primus_core.backend.plan import Tokens
 from primus_core.config.data import Data
 from primus_core.config.experiment import Experiment
 from primus_core.data.chat import Chat, load_chat
 from primus_core.data.columns import choices_in
 from primus_core.data.entries import Entry, list_entries
 from primus_core.data.records import format_of
+from primus_core.data.token_files import Tokens
 from primus_core.data.tokenizer import Tokenizer, load_tokenizer
 from primus_core.digests import digest_of, file_digest
 from primus_core.errors import ConfigError

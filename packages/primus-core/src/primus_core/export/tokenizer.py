@@ -5,17 +5,17 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
 
+from primus_core.checkpoint.recorded import recorded_identity
+from primus_core.checkpoint.store import Checkpoint
 from primus_core.config.experiment import Experiment
 from primus_core.config.presets import preset_layers
-from primus_core.config.settings import Setting
 from primus_core.data.entries import list_entries
 from primus_core.data.export import write_tokenizer
 from primus_core.data.tokenizer import load_tokenizer
 from primus_core.errors import ConfigError
 from primus_core.model.families import Config, language_part
 from primus_core.model.hub import fetch, fetch_json
-from primus_core.run.checkpoints import Checkpoint
-from primus_core.run.recorded import recorded_identity
+from primus_core.settings.setting import Setting
 
 _GENERATION = "generation_config.json"
 

@@ -8,8 +8,11 @@ from pathlib import Path
 
 from safetensors import SafetensorError
 
-from primus_core.backend.registry import require_backend
+from primus_core.backends.registry import require_backend
+from primus_core.checkpoint.recorded import check_base, recorded_identity
+from primus_core.checkpoint.store import INITIAL, Checkpoint, verify
 from primus_core.errors import ConfigError, PrimusError
+from primus_core.export.tokenizer import SpecialIds, listed, ship_tokenizer
 from primus_core.files import shown
 from primus_core.model.adapter_weights import merged, write_peft
 from primus_core.model.description import Model
@@ -19,9 +22,6 @@ from primus_core.model.huggingface import described, differences, to_config, upd
 from primus_core.model.peft_layout import PeftLayout
 from primus_core.model.stored import StoredModel
 from primus_core.model.weights import Weights, base_weights, converted, write_weights
-from primus_core.run.checkpoints import INITIAL, Checkpoint, verify
-from primus_core.run.export_tokens import SpecialIds, listed, ship_tokenizer
-from primus_core.run.recorded import check_base, recorded_identity
 
 # transformers 5 uses Qwen's tokenizer class for these, whichever one their files name.
 _QWEN_TOKENIZED = ("qwen2", "qwen3_5_moe_text")

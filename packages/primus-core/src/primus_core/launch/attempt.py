@@ -6,20 +6,20 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from primus_core.backend.plan import Plan
-from primus_core.backend.protocol import Backend
-from primus_core.backend.registry import versions
+from primus_core.backends.protocol import Backend
+from primus_core.backends.registry import versions
+from primus_core.cluster.place import Place
 from primus_core.config.experiment import Experiment
 from primus_core.config.secrets import withheld
 from primus_core.data.batches import Batches
+from primus_core.events import Event, EventFollower, append_event
 from primus_core.files import write_whole
 from primus_core.launch import local, rendezvous
-from primus_core.launch.place import Place
 from primus_core.launch.progress import Ending, Progress
 from primus_core.launch.supervise import Supervisor
-from primus_core.run.console import RunConsole
-from primus_core.run.events import Event, EventFollower, append_event
-from primus_core.run.sinks import Sink, open_sinks
+from primus_core.monitor.console import RunConsole
+from primus_core.monitor.sinks import Sink, open_sinks
+from primus_core.plan import Plan
 
 
 @dataclass(frozen=True)

@@ -8,13 +8,13 @@ import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from primus_core.config.assemble import PATHS, PATHS_OR_IDS
+from primus_core.cluster.place import JOB_VARIABLES, SLURM_VARIABLES
 from primus_core.config.experiment import Experiment
-from primus_core.config.keys import flatten
 from primus_core.config.launch import Container
 from primus_core.config.secrets import take_private
 from primus_core.files import cache_root
-from primus_core.launch.place import JOB_VARIABLES, SLURM_VARIABLES
+from primus_core.loading.assemble import PATHS, PATHS_OR_IDS
+from primus_core.settings.dotted import flatten
 
 _FORWARDED = (
     *("PRIMUS_", "NCCL_", "RCCL_", "GLOO_", "HSA_", "NVTE_", "TORCH_", "PYTORCH_", "TRITON_"),

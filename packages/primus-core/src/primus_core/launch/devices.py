@@ -10,10 +10,10 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from primus_core.backend.plan import Machine
+from primus_core.cluster.machine import VISIBLE, amd_cards, visible_gpus
 from primus_core.errors import ConfigError, PrimusError
-from primus_core.launch.machine import VISIBLE, amd_cards, visible_gpus
 from primus_core.launch.slurm import in_allocation
+from primus_core.plan import Machine
 
 DEV = Path("/dev")
 

@@ -8,10 +8,10 @@ from functools import partial
 from pathlib import Path
 
 from primus_core.config.experiment import Experiment
-from primus_core.config.writer import store, to_yaml
 from primus_core.errors import ConfigError
+from primus_core.events import FILE as EVENTS
 from primus_core.files import shown
-from primus_core.run.events import FILE as EVENTS
+from primus_core.loading.writer import store, to_yaml
 
 
 def choose_folder(experiment: Experiment) -> Path:

@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 
 from primus_core.config.experiment import Experiment
-from primus_core.config.published import is_set
 from primus_core.data.batches import Batches
 from primus_core.data.sources import Sources
 from primus_core.files import shown
+from primus_core.loading.published import is_set
 from primus_core.model.description import Model
 from primus_core.model.hub import fetch_weights
 from primus_core.model.huggingface import described

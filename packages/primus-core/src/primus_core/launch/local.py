@@ -9,10 +9,10 @@ import subprocess
 import sys
 from pathlib import Path
 
-from primus_core.backend.plan import Plan
+from primus_core.cluster.place import Place
 from primus_core.config.launch import Launch
 from primus_core.config.secrets import make_private, withheld
-from primus_core.launch.place import Place
+from primus_core.plan import Plan
 
 # Tells a rank which launcher watches it.
 LAUNCHER = "_PRIMUS_LAUNCHER"

@@ -3,18 +3,18 @@
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from primus_core.backend.plan import Machine, Plan, Request
-from primus_core.backend.protocol import Backend
-from primus_core.backend.registry import versions
+from primus_core.backends.protocol import Backend
+from primus_core.backends.registry import versions
+from primus_core.checkpoint.store import Checkpoint
 from primus_core.config.experiment import Experiment
 from primus_core.config.layout import lay_out, smallest_world
-from primus_core.config.writer import masked, masked_env
 from primus_core.launch.environment import worker_environment
+from primus_core.loading.writer import masked, masked_env
 from primus_core.patches.patch import decide, unselected
-from primus_core.run.checkpoints import Checkpoint
+from primus_core.plan import Machine, Plan, Request
 
 if TYPE_CHECKING:
-    from primus_core.run.start import Start
+    from primus_core.launch.start import Start
 
 
 def make_request(
@@ -44,7 +44,7 @@ def make_plan(
     experiment: Experiment, backend: Backend, machine: Machine, output: Path
 ) -> tuple[Plan, dict[str, str], "Start"]:
     """The plan, the workers' variables with their secrets, and what the plan was made from."""
-    from primus_core.run.start import find_start
+    from primus_core.launch.start import find_start
 
     start = find_start(experiment, output)
     experiment, sources, resume = start.experiment, start.sources, start.resume

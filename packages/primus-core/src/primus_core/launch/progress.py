@@ -4,9 +4,9 @@ import signal
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from primus_core.events import Event
 from primus_core.files import shown
-from primus_core.run.events import Event
-from primus_core.run.folder import rank_log
+from primus_core.launch.folder import rank_log
 
 # EX_TEMPFAIL: the run saved when it was warned of the time limit, and wants another turn.
 REQUEUE = 75

@@ -14,13 +14,13 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from primus_core.backend.plan import Plan
+from primus_core.cluster.place import Place, find_place
 from primus_core.config.experiment import Experiment
-from primus_core.config.keys import flatten
 from primus_core.errors import ConfigError, PrimusError
+from primus_core.events import Event, EventFollower, append_event
 from primus_core.files import shown, write_whole
-from primus_core.launch.place import Place, find_place
-from primus_core.run.events import Event, EventFollower, append_event
+from primus_core.plan import Plan
+from primus_core.settings.dotted import flatten
 
 _POLL_SECONDS = 0.25
 _SHARED = "Every node must run the same command, with `output` on a file system that they all see."

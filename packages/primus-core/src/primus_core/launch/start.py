@@ -3,17 +3,11 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from primus_core.config.experiment import Experiment
-from primus_core.config.published import with_saved_fit
-from primus_core.config.task_defaults import with_saved_defaults
-from primus_core.data.cursor import START, Cursor
-from primus_core.data.epochs import with_steps
-from primus_core.data.prepare import prepare
-from primus_core.data.sources import Sources
-from primus_core.errors import ConfigError
-from primus_core.files import shown
-from primus_core.run import comparison
-from primus_core.run.checkpoints import (
+from primus_core.checkpoint import comparison
+from primus_core.checkpoint.comparison import Described, identified_sources, initial_digests
+from primus_core.checkpoint.identity import Identity
+from primus_core.checkpoint.recorded import Recorded, recorded, recorded_identity, same_tokens
+from primus_core.checkpoint.store import (
     Checkpoint,
     check_nothing_is_overwritten,
     complete_checkpoints,
@@ -23,11 +17,17 @@ from primus_core.run.checkpoints import (
     run_id,
     verify,
 )
-from primus_core.run.comparison import Described, identified_sources, initial_digests
-from primus_core.run.identity import Identity
-from primus_core.run.initial import resolve_sources, resolve_tokenizer
-from primus_core.run.recorded import Recorded, recorded, recorded_identity, same_tokens
-from primus_core.run.stages import Stage, is_run
+from primus_core.config.experiment import Experiment
+from primus_core.data.cursor import START, Cursor
+from primus_core.data.epochs import with_steps
+from primus_core.data.prepare import prepare
+from primus_core.data.sources import Sources
+from primus_core.errors import ConfigError
+from primus_core.files import shown
+from primus_core.loading.initial import resolve_sources, resolve_tokenizer
+from primus_core.loading.published import with_saved_fit
+from primus_core.loading.stages import Stage, is_run
+from primus_core.loading.task_defaults import with_saved_defaults
 
 _RESULT = ("model", "data", "train", "lora", "optimizer")
 _NOT_THE_RESULT = ("train.micro_batch_size ", "train.recompute ", "train.kernels ", "train.deterministic ")

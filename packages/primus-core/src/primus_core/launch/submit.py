@@ -15,18 +15,18 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from primus_core.backend.plan import Machine
-from primus_core.backend.registry import find_backend, require_backend
+from primus_core.backends.registry import find_backend, require_backend
+from primus_core.cluster.place import INSIDE, slurm_tasks, under_torchrun, with_launch
 from primus_core.config.experiment import Experiment
 from primus_core.config.secrets import is_credential, stored_value, take_private
-from primus_core.config.variables import SUBMITTED, referenced
-from primus_core.config.writer import store, to_yaml
 from primus_core.errors import PrimusError
 from primus_core.files import cache_root, shown, write_whole
 from primus_core.launch import slurm
 from primus_core.launch.container import in_container
-from primus_core.launch.place import INSIDE, slurm_tasks, under_torchrun, with_launch
 from primus_core.launch.planning import make_request
+from primus_core.loading.writer import store, to_yaml
+from primus_core.plan import Machine
+from primus_core.settings.variables import SUBMITTED, referenced
 
 
 @dataclass(frozen=True)

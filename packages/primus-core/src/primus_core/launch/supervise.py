@@ -11,11 +11,11 @@ from typing import Any, Protocol
 
 from primus_core.config.launch import START_SECONDS
 from primus_core.config.secrets import redact
+from primus_core.events import Event, append_event
 from primus_core.files import shown
 from primus_core.launch.local import launcher_log
 from primus_core.launch.progress import Progress
 from primus_core.launch.ranks import Ranks, stack_log
-from primus_core.run.events import Event, append_event
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1)
 # How long the other launchers may take to answer a failure, and the ranks to exit once they have finished.

@@ -7,26 +7,26 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
-from primus_core.backend.plan import Plan
-from primus_core.backend.protocol import Backend
+from primus_core.backends.protocol import Backend
+from primus_core.checkpoint.comparison import initial_digests
+from primus_core.cluster.machine import find_machine
+from primus_core.cluster.place import Place, find_place, under_torchrun
 from primus_core.config.experiment import Experiment
-from primus_core.config.from_weights import settings_from_weights
-from primus_core.config.published import with_settings
 from primus_core.data.prepare import prepared_batches
 from primus_core.errors import ConfigError, PrimusError
 from primus_core.files import shown
 from primus_core.launch.attempt import Attempt
-from primus_core.launch.machine import find_machine
-from primus_core.launch.place import Place, find_place, under_torchrun
+from primus_core.launch.folder import holding, record_experiment
+from primus_core.launch.from_weights import settings_from_weights
 from primus_core.launch.planning import make_plan
 from primus_core.launch.rendezvous import heartbeat
+from primus_core.loading.stages import copy_weights
 from primus_core.model.hub import fetch_weights
 from primus_core.model.weights import stored_weights
+from primus_core.monitor.sinks import check_sinks
+from primus_core.plan import Plan
 from primus_core.projection.advice import fit_warning, out_of_memory_advice
-from primus_core.run.comparison import initial_digests
-from primus_core.run.folder import holding, record_experiment
-from primus_core.run.sinks import check_sinks
-from primus_core.run.stages import copy_weights
+from primus_core.settings.dotted import with_settings
 
 
 def train(asked: Experiment, backend: Backend, folder: Path, advice: list[str]) -> int:

@@ -9,16 +9,16 @@ import time
 import traceback
 from pathlib import Path
 
-from primus_core.backend.plan import Plan
-from primus_core.backend.registry import require_backend
+from primus_core.backends.registry import require_backend
 from primus_core.config.secrets import make_private, redact, withheld
 from primus_core.errors import PrimusError
+from primus_core.events import append_event
+from primus_core.launch.folder import rank_log
 from primus_core.launch.local import LAUNCHER, die_with_parent
 from primus_core.launch.ranks import DUMP_SIGNAL, stack_log
 from primus_core.patches.apply import AppliedPatches
-from primus_core.run.events import append_event
-from primus_core.run.folder import rank_log
-from primus_core.run.worker_run import Run
+from primus_core.plan import Plan
+from primus_core.worker.run import Run
 
 # torch's CPU allocator and XLA have no exception class for it.
 _OUT_OF_MEMORY = ("DefaultCPUAllocator", "RESOURCE_EXHAUSTED", "error: out of memory")

@@ -8,20 +8,21 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from primus_core.backend.registry import backend_names, default_backend, find_backend
+from primus_core.backends.registry import backend_names, default_backend, find_backend
 from primus_core.config import keys
 from primus_core.config.experiment import FORMAT_VERSION, Experiment
-from primus_core.config.layers import absolute
-from primus_core.config.names import Names
 from primus_core.config.native import convert
 from primus_core.config.presets import preset_layers
-from primus_core.config.problems import expected
-from primus_core.config.reader import read_file
-from primus_core.config.section import Conflict
-from primus_core.config.settings import Layer, Raw, Setting, raise_all
-from primus_core.config.task_defaults import task_layer
 from primus_core.errors import ConfigError, suggest
+from primus_core.loading.names import Names
+from primus_core.loading.task_defaults import task_layer
 from primus_core.model.description import Model
+from primus_core.settings.dotted import nest
+from primus_core.settings.layers import absolute
+from primus_core.settings.problems import expected
+from primus_core.settings.reader import read_file
+from primus_core.settings.section import Conflict
+from primus_core.settings.setting import Layer, Raw, Setting, raise_all
 
 type History = dict[str, list[Setting]]
 
@@ -140,7 +141,7 @@ def _model_layers(own: list[Layer]) -> tuple[dict[str, str | None], list[Layer]]
     if preset:  # it gives the shape, so nothing is downloaded
         layers.append({"data.tokenizer": replace(source, value=location, where=f"preset {name}")})
     else:
-        from primus_core.run.initial import source_layer
+        from primus_core.loading.initial import source_layer
 
         output = _last("output", own)
         location, layer = source_layer(source, location, output and _anchored("output", output))
@@ -205,7 +206,7 @@ def _validate(values: dict[str, Raw], history: History, problems: list[ConfigErr
     derived = {"model.num_kv_heads", "model.head_dim"}
     values = {k: v for k, v in values.items() if v is not None or not (k in derived or k.startswith("env."))}
     try:
-        experiment = Experiment.model_validate(keys.nest(values))
+        experiment = Experiment.model_validate(nest(values))
     except ValidationError as error:
         # A list entry that fits neither of its forms is reported once, for the form it resembles.
         details = [d for d in error.errors() if d["loc"][-1:] != ("str",) or not isinstance(d["input"], dict)]

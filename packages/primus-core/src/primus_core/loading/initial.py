@@ -6,17 +6,17 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from primus_core.checkpoint.store import Checkpoint, is_origin, origin, pick
 from primus_core.config.experiment import Experiment
-from primus_core.config.layers import absolute
-from primus_core.config.lora import Lora
-from primus_core.config.published import with_settings
-from primus_core.config.settings import Layer, Setting
 from primus_core.errors import ConfigError
+from primus_core.loading.stages import Stage, is_run, new_stage, stage_layer, stand_in, tokenizer_of
 from primus_core.model.adapter_source import adapter_folder, adapter_layer, base_of
 from primus_core.model.hub import at_commit
 from primus_core.model.huggingface import imported_layer
-from primus_core.run.checkpoints import Checkpoint, is_origin, origin, pick
-from primus_core.run.stages import Stage, is_run, new_stage, stage_layer, stand_in, tokenizer_of
+from primus_core.model.lora_settings import Lora
+from primus_core.settings.dotted import with_settings
+from primus_core.settings.layers import absolute
+from primus_core.settings.setting import Layer, Setting
 
 type Resolved = dict[str, str]
 

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from primus_core.amd import is_amd_file
-from primus_core.config.assemble import assemble
 from primus_core.config.experiment import Experiment
-from primus_core.config.layers import absolute, file_layers, override_layers
-from primus_core.config.settings import Layer
+from primus_core.loading.amd import is_amd_file
+from primus_core.loading.assemble import assemble
+from primus_core.settings.layers import absolute, file_layers, override_layers
+from primus_core.settings.setting import Layer
 
 
 def load_experiment(
@@ -45,7 +45,7 @@ def load_shape(
     if file is not None and files:
         files[-1] = _following_its_folder(files[-1], absolute(Path(file), Path.cwd()))
     if is_amd_file(files):
-        from primus_core.amd.read import read
+        from primus_core.loading.amd.read import read
 
         return _fitted(read(files, flags, backend, stage))
     experiment = assemble(files, flags, backend)
@@ -74,6 +74,6 @@ def _following_its_folder(layer: Layer, file: Path) -> Layer:
 def _fitted(experiment: Experiment) -> Experiment:
     if not experiment.model.from_ or experiment.model.preset:
         return experiment
-    from primus_core.config.published import fit_to_source
+    from primus_core.loading.published import fit_to_source
 
     return fit_to_source(experiment)

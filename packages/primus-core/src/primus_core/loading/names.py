@@ -3,12 +3,12 @@
 from dataclasses import replace
 from functools import cached_property
 
-from primus_core.backend.protocol import Backend
-from primus_core.backend.registry import backend_names, native_schema
+from primus_core.backends.protocol import Backend
+from primus_core.backends.registry import backend_names, native_schema
 from primus_core.config import keys
 from primus_core.config.native import NativeKey
-from primus_core.config.settings import Layer, Setting
 from primus_core.errors import ConfigError, suggest
+from primus_core.settings.setting import Layer, Setting
 
 # What other tools call our keys, for mistakes that spelling alone would not place.
 _KNOWN_AS = {

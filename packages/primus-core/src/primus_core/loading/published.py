@@ -1,19 +1,16 @@
 """Fitting an experiment to the `config.json` of `model.from` and to the tokenizer. No weights are read."""
 
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
-from primus_core.config.assemble import assemble
+from primus_core.checkpoint.store import complete_checkpoints
 from primus_core.config.experiment import Experiment
-from primus_core.config.keys import flatten
-from primus_core.config.layers import override_layers
-from primus_core.config.section import Section
 from primus_core.errors import ConfigError
+from primus_core.loading.assemble import assemble
 from primus_core.model.adapter_source import base_of
 from primus_core.model.hub import fetch, fetch_json
 from primus_core.model.huggingface import IMPORTED, check_config
-from primus_core.run.checkpoints import complete_checkpoints
+from primus_core.settings.dotted import flatten, with_settings
+from primus_core.settings.layers import override_layers
 
 _INHERITED = ("preset ", IMPORTED, "the checkpoint of ")
 _RESIDUAL = "mamba.residual_in_fp32"
@@ -99,17 +96,6 @@ def is_set(experiment: Experiment, key: str) -> bool:
         for name, settings in experiment._history.items()
         if f"{name}.".startswith(f"{key}.")
     )
-
-
-def with_settings[T: Section](section: T, values: Mapping[str, Any]) -> T:
-    """By dotted key. A section that is switched off stays so."""
-    for key, value in values.items():
-        name, _, rest = key.partition(".")
-        inner = getattr(section, name)
-        section = section.model_copy(
-            update={name: inner and with_settings(inner, {rest: value}) if rest else value}
-        )
-    return section
 
 
 def _tokenizer_size(experiment: Experiment) -> int:

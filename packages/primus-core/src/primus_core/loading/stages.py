@@ -5,11 +5,7 @@ import tempfile
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from primus_core.config.experiment import Experiment
-from primus_core.config.keys import flatten
-from primus_core.config.settings import Layer, Setting
-from primus_core.files import shown
-from primus_core.run.checkpoints import (
+from primus_core.checkpoint.store import (
     INITIAL,
     RECORD,
     Checkpoint,
@@ -17,6 +13,10 @@ from primus_core.run.checkpoints import (
     origin,
     read_record,
 )
+from primus_core.config.experiment import Experiment
+from primus_core.files import shown
+from primus_core.settings.dotted import flatten
+from primus_core.settings.setting import Layer, Setting
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,7 @@ def new_stage(checkpoint: Checkpoint, experiment: Experiment, output: Path) -> S
 def copy_weights(stage: Stage) -> None:
     from filelock import FileLock
 
-    from primus_core.run.export import export
+    from primus_core.export.weights import export
 
     for name, source in stage.copies.items():
         folder = Path(name)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from primus_core.config.experiment import Experiment
-from primus_core.config.settings import Layer, Raw, Setting
+from primus_core.settings.setting import Layer, Raw, Setting
 
 _WHERE = "default for fine-tuning"
 _FINE_TUNING = {"lr": "1e-5", "weight_decay": "0"}

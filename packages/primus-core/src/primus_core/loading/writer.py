@@ -9,11 +9,12 @@ from typing import Any
 import yaml
 
 from primus_core.config import keys
-from primus_core.config.assemble import PATHS, PATHS_OR_IDS, load_preset
 from primus_core.config.experiment import Experiment
 from primus_core.config.secrets import rewrite_options, shown_value, stored_value, write_private
-from primus_core.config.variables import as_written
 from primus_core.files import write_whole
+from primus_core.loading.assemble import PATHS, PATHS_OR_IDS, load_preset
+from primus_core.settings.dotted import flatten, nest
+from primus_core.settings.variables import as_written
 
 type Hide = Callable[[str, str], str]
 """`shown_value` or `stored_value`."""
@@ -63,10 +64,8 @@ def store(path: Path, text: Callable[[Hide], str]) -> None:
 
 def to_short_yaml(experiment: Experiment, folder: Path, hide: Hide = shown_value) -> str:
     """Only what differs from the defaults and the preset, for a file in `folder`."""
-    model, whole = experiment.model, keys.flatten(_loadable(experiment))
-    preset = (
-        keys.flatten({"model": load_preset(model.preset).model_dump(mode="json")}) if model.preset else {}
-    )
+    model, whole = experiment.model, flatten(_loadable(experiment))
+    preset = flatten({"model": load_preset(model.preset).model_dump(mode="json")}) if model.preset else {}
     kept = {}
     for key, value in whole.items():
         history = experiment._history.get(key, [])
@@ -80,7 +79,7 @@ def to_short_yaml(experiment: Experiment, folder: Path, hide: Hide = shown_value
             same = field is not None and not optional and value == field.default
         if key == "backend" or (history and not same):
             kept[key] = _relative(value, folder) if key in (*PATHS, *PATHS_OR_IDS) else value
-    return _dump(hidden(keys.nest(kept), hide))
+    return _dump(hidden(nest(kept), hide))
 
 
 def _relative(value: Any, folder: Path) -> Any:

@@ -3,12 +3,12 @@
 from dataclasses import replace
 from pathlib import Path
 
-from primus_core.config.keys import flatten
-from primus_core.config.settings import Layer, Setting
 from primus_core.errors import ConfigError
 from primus_core.files import shown
 from primus_core.model.hub import fetch, fetch_json
 from primus_core.model.huggingface import IMPORTED, described, imported_layer
+from primus_core.settings.dotted import flatten
+from primus_core.settings.setting import Layer, Setting
 
 _CONFIG = "adapter_config.json"
 

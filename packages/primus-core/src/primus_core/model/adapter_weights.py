@@ -10,7 +10,6 @@ from typing import Any, get_args
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from primus_core.config.lora import Lora, LoraTarget
 from primus_core.errors import ConfigError
 from primus_core.files import shown
 from primus_core.model.description import Model
@@ -18,6 +17,7 @@ from primus_core.model.families import Config
 from primus_core.model.hub import fetch_json
 from primus_core.model.huggingface import to_config
 from primus_core.model.lora import TOKEN_ROWS, adapter_shapes
+from primus_core.model.lora_settings import Lora, LoraTarget
 from primus_core.model.peft_layout import PeftLayout
 from primus_core.model.storage import stack_of
 from primus_core.model.stored import Entry, list_tensors

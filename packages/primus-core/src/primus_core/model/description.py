@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from primus_core.config.section import Conflict, Count, Listed, Positive, Section, Size
 from primus_core.model.parts import DeltaNet, Experts, LatentAttention, Mamba, RopeScaling
+from primus_core.settings.section import Conflict, Count, Listed, Positive, Section, Size
 
 type Mixer = Literal["attention", "sliding", "chunked", "unrotated", "delta_net", "mamba"]
 

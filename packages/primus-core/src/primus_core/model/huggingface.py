@@ -8,15 +8,15 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from primus_core.config.keys import flatten, nest
-from primus_core.config.section import Conflict
-from primus_core.config.settings import Layer, Setting
 from primus_core.errors import ConfigError
 from primus_core.model.description import Model
 from primus_core.model.families import FAMILIES, Config, Family, family_in, language_part, with_defaults
 from primus_core.model.hub import fetch_json
 from primus_core.model.layers_config import layers_needed, read_layers, write_balance, write_layers
 from primus_core.model.rotary_config import ROTARY_KEYS, check_rotary, read_rotary, write_rotary
+from primus_core.settings.dotted import flatten, nest
+from primus_core.settings.section import Conflict
+from primus_core.settings.setting import Layer, Setting
 
 IMPORTED = "config.json of "
 """How the origin of a setting begins when `model.from` brought it."""

@@ -4,10 +4,10 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field
 
-from primus_core.config.section import Count, Fraction, Listed, Positive, Section, Size
 from primus_core.model.description import Model
 from primus_core.model.lora import adapter_shapes
 from primus_core.model.tensors import Shapes
+from primus_core.settings.section import Count, Fraction, Listed, Positive, Section, Size
 
 type LoraTarget = Literal[
     "attention", "mlp", "experts", "q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"

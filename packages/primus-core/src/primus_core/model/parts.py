@@ -4,7 +4,7 @@ from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
-from primus_core.config.section import Conflict, Count, NonNegative, Positive, Section, Size
+from primus_core.settings.section import Conflict, Count, NonNegative, Positive, Section, Size
 
 
 class RopeScaling(Section):

@@ -7,11 +7,11 @@ from contextlib import suppress
 from rich import progress
 from rich.console import Console
 
-from primus_core.backend.plan import Plan
 from primus_core.config.experiment import Experiment
+from primus_core.events import Event
 from primus_core.files import shown
 from primus_core.model.tensors import count_parameters
-from primus_core.run.events import Event
+from primus_core.plan import Plan
 from primus_core.terminal import count, duration
 
 

@@ -4,10 +4,10 @@ import hashlib
 from importlib.util import find_spec
 from typing import Protocol
 
-from primus_core.backend.plan import Plan
 from primus_core.config.experiment import Experiment
 from primus_core.errors import ConfigError
-from primus_core.run.events import Event, read_events
+from primus_core.events import Event, read_events
+from primus_core.plan import Plan
 
 _STEP_FIELDS = ("loss", "grad_norm", "lr", "seconds", "tokens_per_second", "tflops", "mfu", "peak_memory")
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Literal
 from primus_core.errors import ConfigError, PrimusError, suggest
 
 if TYPE_CHECKING:
-    from primus_core.backend.plan import Request
+    from primus_core.plan import Request
 
 
 @dataclass(frozen=True)

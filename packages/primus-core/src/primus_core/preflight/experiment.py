@@ -6,21 +6,21 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from primus_core.backend.plan import Machine, Request
-from primus_core.backend.protocol import Backend
-from primus_core.backend.registry import require_backend
+from primus_core.backends.protocol import Backend
+from primus_core.backends.registry import require_backend
+from primus_core.checkpoint.store import complete_checkpoints
 from primus_core.config.experiment import Experiment
 from primus_core.data.entries import list_entries
 from primus_core.errors import PrimusError
 from primus_core.files import shown
+from primus_core.launch.folder import choose_folder
 from primus_core.launch.planning import make_request
 from primus_core.model.tensors import count_parameters
+from primus_core.plan import Machine, Request
 from primus_core.preflight.check import Check, gib, judged
 from primus_core.preflight.host import host_memory
 from primus_core.projection.advice import job_on, remedy, smallest_change
 from primus_core.projection.memory import project_memory
-from primus_core.run.checkpoints import complete_checkpoints
-from primus_core.run.folder import choose_folder
 
 # fp32 weights and Adam's two moments.
 _SAVED_BYTES = 12

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
 
-from primus_core.backend.plan import Machine
 from primus_core.errors import PrimusError
+from primus_core.plan import Machine
 from primus_core.preflight.check import GIB, Check, gib, judged
 
 

@@ -4,7 +4,7 @@ import socket
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from primus_core.launch.place import Place, is_loopback
+from primus_core.cluster.place import Place, is_loopback
 from primus_core.preflight.check import Check, judged
 
 

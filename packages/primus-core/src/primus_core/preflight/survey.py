@@ -9,13 +9,13 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from primus_core.backend.plan import Machine
-from primus_core.backend.registry import find_backend, versions
+from primus_core.backends.registry import find_backend, versions
+from primus_core.cluster.machine import find_machine
+from primus_core.cluster.place import Place
 from primus_core.config.experiment import Experiment
 from primus_core.errors import PrimusError
 from primus_core.launch.environment import RDMA_DEVICES, worker_environment
-from primus_core.launch.machine import find_machine
-from primus_core.launch.place import Place
+from primus_core.plan import Machine
 from primus_core.preflight import gpus, network, peers
 from primus_core.preflight.check import Check
 from primus_core.preflight.experiment import check_experiment

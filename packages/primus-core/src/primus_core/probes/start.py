@@ -10,14 +10,14 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from primus_core.backend.plan import Machine
+from primus_core.cluster.place import Place, is_loopback
 from primus_core.config.experiment import Experiment
 from primus_core.config.secrets import redact, withheld
-from primus_core.config.writer import masked_env
 from primus_core.errors import ConfigError, PrimusError
 from primus_core.launch.environment import worker_environment
 from primus_core.launch.local import die_with_parent
-from primus_core.launch.place import Place, is_loopback
+from primus_core.loading.writer import masked_env
+from primus_core.plan import Machine
 
 type Probe = dict[str, Any]
 """`op` names a function of `probes.ops`, and the rest are its arguments."""

@@ -1,11 +1,11 @@
 """What to tell someone whose run does not fit."""
 
-from primus_core.backend.plan import Machine, Plan
-from primus_core.backend.protocol import Backend
+from primus_core.backends.protocol import Backend
 from primus_core.config.experiment import Experiment
 from primus_core.config.layout import Layout
+from primus_core.hardware import GIB, hardware_for_card, load_hardware
+from primus_core.plan import Machine, Plan
 from primus_core.projection.engines import engine_of
-from primus_core.projection.hardware import GIB, hardware_for_card, load_hardware
 from primus_core.projection.job import Job
 from primus_core.projection.memory import fits, peak
 from primus_core.projection.search import Found, Space, changed, launch_size

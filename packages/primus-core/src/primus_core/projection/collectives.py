@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from primus_core.projection.hardware import Hardware
+from primus_core.hardware import Hardware
 
 
 class Group(NamedTuple):

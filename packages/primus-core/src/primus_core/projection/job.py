@@ -4,13 +4,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from primus_core.backend.plan import Machine, Request
-from primus_core.backend.protocol import Backend
+from primus_core.backends.protocol import Backend
 from primus_core.config.experiment import Experiment
 from primus_core.config.layout import Layout, lay_out
 from primus_core.errors import ConfigError
+from primus_core.hardware import GIB, Hardware
+from primus_core.plan import Machine, Request
 from primus_core.projection.engines import Engine, engine_of, layer_counts
-from primus_core.projection.hardware import GIB, Hardware
 from primus_core.projection.layers import Share, Stage, cut_stages, share_of
 from primus_core.projection.roofline import Pace
 from primus_core.projection.schedules import Schedule

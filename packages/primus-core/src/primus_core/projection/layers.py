@@ -7,9 +7,9 @@ from functools import lru_cache
 from itertools import accumulate
 from typing import Literal, NamedTuple
 
-from primus_core.config.lora import Lora
 from primus_core.model.description import Model
 from primus_core.model.lora import adapted_linears
+from primus_core.model.lora_settings import Lora
 from primus_core.model.tensors import EXPERT_BIAS, expert_shapes, layer_shapes
 
 # Tensors that every tensor-parallel rank has whole.

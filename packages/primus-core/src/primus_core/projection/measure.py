@@ -11,19 +11,19 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-from primus_core.backend.protocol import Backend
-from primus_core.backend.registry import versions
+from primus_core.backends.protocol import Backend
+from primus_core.backends.registry import versions
+from primus_core.cluster.machine import find_machine
 from primus_core.config.experiment import Experiment
-from primus_core.config.writer import to_yaml
 from primus_core.errors import ConfigError, PrimusError
+from primus_core.events import read_events
 from primus_core.files import cache_root, write_whole
-from primus_core.launch.machine import find_machine
-from primus_core.projection.hardware import hardware_for_card
+from primus_core.hardware import hardware_for_card
+from primus_core.loading.writer import to_yaml
 from primus_core.projection.job import Job
 from primus_core.projection.memory import fits
 from primus_core.projection.performance import project_step
 from primus_core.projection.roofline import Pace
-from primus_core.run.events import read_events
 
 _FORMAT_VERSION = 1
 _WARMUP_STEPS, _TIMED_STEPS = 3, 7

@@ -5,12 +5,12 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
 
+from primus_core.hardware import Hardware
 from primus_core.projection.activations import layer_activations
 from primus_core.projection.collectives import Group
-from primus_core.projection.hardware import Hardware
 from primus_core.projection.layers import Matmul, Share, Stage, layer_matmuls
 from primus_core.projection.simulator import Times
-from primus_core.run.throughput import mixing_products
+from primus_core.worker.throughput import mixing_products
 
 _FP32 = 4
 _KERNEL_SECONDS = 5e-6  # between two kernels, while the last tiles of one finish and the next starts

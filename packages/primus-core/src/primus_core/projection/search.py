@@ -7,13 +7,13 @@ from itertools import combinations, islice, product
 from operator import attrgetter, itemgetter
 from typing import Any, NamedTuple
 
-from primus_core.backend.protocol import Backend
+from primus_core.backends.protocol import Backend
 from primus_core.config.experiment import Experiment
 from primus_core.config.layout import Layout
 from primus_core.errors import ConfigError, PrimusError
+from primus_core.hardware import GIB, Hardware
 from primus_core.model.tensors import count_parameters
 from primus_core.projection.engines import engine_of, ways_to_split
-from primus_core.projection.hardware import GIB, Hardware
 from primus_core.projection.job import Job
 from primus_core.projection.layers import cut_stages
 from primus_core.projection.memory import fits

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any, Self
 
 from primus_core.config.secrets import redact, withheld
-from primus_core.config.writer import hidden
-from primus_core.run.events import Event, iter_events
+from primus_core.events import Event, iter_events
+from primus_core.loading.writer import hidden
 
 _COLUMNS = ("step", "loss", "grad_norm", "lr", "seconds", "tokens_per_second", "tflops", "mfu", "peak_memory")
 

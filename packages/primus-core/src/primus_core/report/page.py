@@ -9,10 +9,10 @@ from html import escape
 from importlib import resources
 from typing import Any
 
-from primus_core.config.keys import flatten
+from primus_core.events import Event
 from primus_core.report.chart import Line, Points, chart, run_style, thinned
 from primus_core.report.history import History, Steps
-from primus_core.run.events import Event
+from primus_core.settings.dotted import flatten
 from primus_core.terminal import duration
 
 type Runs = dict[str, History]

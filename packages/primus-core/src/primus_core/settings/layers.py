@@ -4,10 +4,10 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from primus_core.config.reader import read_argument, read_file
-from primus_core.config.settings import Layer
 from primus_core.errors import ConfigError
 from primus_core.files import shown
+from primus_core.settings.reader import read_argument, read_file
+from primus_core.settings.setting import Layer
 
 MAX_FILES = 256
 

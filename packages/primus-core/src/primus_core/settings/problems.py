@@ -4,8 +4,8 @@ import re
 
 from pydantic_core import ErrorDetails
 
-from primus_core.config.variables import as_written
 from primus_core.errors import suggest
+from primus_core.settings.variables import as_written
 
 _WANTED = {
     "int": "a whole number",

@@ -10,10 +10,10 @@ from pathlib import Path
 
 import yaml
 
-from primus_core.config.settings import Layer, Raw, Setting, canonical
-from primus_core.config.variables import expand
 from primus_core.errors import ConfigError
 from primus_core.files import read_text, shown
+from primus_core.settings.setting import Layer, Raw, Setting, canonical
+from primus_core.settings.variables import expand
 
 MAX_CHARACTERS = 4 * 2**20
 MAX_DEPTH = 32

@@ -7,17 +7,17 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from primus_core.backend.plan import Plan
+from primus_core.checkpoint.store import Checkpoint, mark_complete, verify
 from primus_core.config.experiment import Experiment
 from primus_core.data.batch import Batch
 from primus_core.data.batches import Batches
 from primus_core.errors import PrimusError
+from primus_core.events import append_event
 from primus_core.model.adapter_source import adapter_folder
 from primus_core.model.adapter_weights import first_adapter, read_peft
 from primus_core.model.weights import Weights, base_weights, portable_weights
-from primus_core.run.checkpoints import Checkpoint, mark_complete, verify
-from primus_core.run.events import append_event
-from primus_core.run.throughput import flops_per_token, throughput
+from primus_core.plan import Plan
+from primus_core.worker.throughput import flops_per_token, throughput
 
 
 class Run:

@@ -3,9 +3,9 @@
 import math
 from dataclasses import dataclass
 
+from primus_core.hardware import hardware_for_card
 from primus_core.model.description import Model
 from primus_core.model.tensors import Shapes, expert_shapes, layer_shapes
-from primus_core.projection.hardware import hardware_for_card
 
 
 @dataclass(frozen=True)

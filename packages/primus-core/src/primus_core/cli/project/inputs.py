@@ -2,15 +2,15 @@
 
 from argparse import Namespace
 
-from primus_core.backend.protocol import Backend
-from primus_core.backend.registry import require_backend
+from primus_core.backends.protocol import Backend
+from primus_core.backends.registry import require_backend
+from primus_core.cluster.machine import find_machine
+from primus_core.cluster.place import sized
 from primus_core.config.experiment import Experiment
 from primus_core.config.layout import smallest_world
-from primus_core.config.load import load_shape
 from primus_core.errors import ConfigError
-from primus_core.launch.machine import find_machine
-from primus_core.launch.place import sized
-from primus_core.projection.hardware import Hardware, hardware_for_card, load_hardware
+from primus_core.hardware import Hardware, hardware_for_card, load_hardware
+from primus_core.loading.load import load_shape
 from primus_core.projection.job import Job
 from primus_core.projection.measure import measured
 

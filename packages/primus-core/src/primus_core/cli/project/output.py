@@ -3,10 +3,10 @@
 import json
 from typing import Any
 
-from primus_core.backend.protocol import Backend
+from primus_core.backends.protocol import Backend
+from primus_core.hardware import GIB
 from primus_core.model.tensors import count_parameters
 from primus_core.projection.advice import CAVEAT, remedy, smallest_change
-from primus_core.projection.hardware import GIB
 from primus_core.projection.job import Job
 from primus_core.projection.memory import fits, peak
 from primus_core.projection.performance import rates

@@ -1,6 +1,6 @@
 """Experiment files of AMD's Primus, read as one more front end to the same Experiment."""
 
-from primus_core.config.settings import Layer
+from primus_core.settings.setting import Layer
 
 RUN_FOLDER = ("workspace", "work_group", "user_name", "exp_name")
 

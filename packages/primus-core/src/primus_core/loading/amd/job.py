@@ -6,12 +6,12 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, Literal
 
-from primus_core.config.assemble import assemble
+from primus_core.cluster.place import sized
 from primus_core.config.experiment import Experiment
 from primus_core.config.native import NativeKey, convert
-from primus_core.config.settings import Layer, Raw, Setting
 from primus_core.config.verdicts import Status, Verdict
-from primus_core.launch.place import sized
+from primus_core.loading.assemble import assemble
+from primus_core.settings.setting import Layer, Raw, Setting
 
 TRAINER_PRESET = "trainer preset"
 OUR_FP8 = "FP8 has one recipe here: scales from the present step, E5M2 gradients, and routed experts in bf16"

@@ -2,8 +2,8 @@
 
 import math
 
-from primus_core.amd.job import Framework, Job
 from primus_core.config.experiment import Experiment
+from primus_core.loading.amd.job import Framework, Job
 
 _DEFAULTS = {
     "steps": "1000",

@@ -5,9 +5,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from primus_core.amd.job import Job
 from primus_core.config.presets import preset_files, preset_layers
 from primus_core.errors import suggest
+from primus_core.loading.amd.job import Job
 
 # A preset, and what differs from it.
 type Variant = tuple[str, dict[str, Any]]

@@ -3,16 +3,16 @@
 from dataclasses import replace
 from pathlib import Path
 
-from primus_core.amd import RUN_FOLDER, maxtext, megatron, models, titan
-from primus_core.amd.job import TRAINER_PRESET, Framework, Job
-from primus_core.backend.registry import backend_names, find_backend
+from primus_core.backends.registry import backend_names, find_backend
 from primus_core.config import keys
-from primus_core.config.assemble import load_preset
 from primus_core.config.experiment import Experiment
-from primus_core.config.names import Names
-from primus_core.config.settings import Layer, Setting
 from primus_core.config.verdicts import Refused
 from primus_core.errors import ConfigError, suggest
+from primus_core.loading.amd import RUN_FOLDER, maxtext, megatron, models, titan
+from primus_core.loading.amd.job import TRAINER_PRESET, Framework, Job
+from primus_core.loading.assemble import load_preset
+from primus_core.loading.names import Names
+from primus_core.settings.setting import Layer, Setting
 
 FRAMEWORKS = {
     "megatron": megatron.MEGATRON,

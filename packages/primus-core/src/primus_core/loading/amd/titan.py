@@ -2,8 +2,8 @@
 
 import os
 
-from primus_core.amd.job import OUR_FP8, Framework, Job
 from primus_core.config.experiment import Experiment
+from primus_core.loading.amd.job import OUR_FP8, Framework, Job
 
 _DEFAULTS = {
     "training.steps": "10000",

@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from primus_core.amd.job import OUR_FP8, Framework, Job
-from primus_core.amd.megatron import inputs, lora, network, outputs
 from primus_core.config.experiment import Experiment
+from primus_core.loading.amd.job import OUR_FP8, Framework, Job
+from primus_core.loading.amd.megatron import inputs, lora, network, outputs
 
 _DEFAULTS = {
     "bf16": "true",

@@ -4,9 +4,9 @@ import re
 from pathlib import Path
 from typing import Any
 
-from primus_core.amd import models
-from primus_core.amd.job import Job
 from primus_core.data.records import format_of
+from primus_core.loading.amd import models
+from primus_core.loading.amd.job import Job
 
 _PATHS = ("train_data_path", "data_path", "data_paths")
 _TUNING = "sft_* enable_packed_sequences packed_sequence use_packed_attention"

@@ -1,7 +1,7 @@
 """The adapters of a Megatron job: `lora.*`, or Megatron-Bridge's `peft`."""
 
-from primus_core.amd.job import Job
 from primus_core.config.experiment import Experiment
+from primus_core.loading.amd.job import Job
 from primus_core.model.description import Model
 from primus_core.model.lora import targets_in
 

@@ -2,8 +2,8 @@
 
 import re
 
-from primus_core.amd.job import Job
 from primus_core.config.experiment import Experiment
+from primus_core.loading.amd.job import Job
 
 
 def count_layers(job: Job) -> None:

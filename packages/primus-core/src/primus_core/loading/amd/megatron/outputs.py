@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from primus_core.amd.job import TRAINER_PRESET, Job
+from primus_core.checkpoint.store import complete_checkpoints
 from primus_core.config.experiment import Experiment
-from primus_core.run.checkpoints import complete_checkpoints
+from primus_core.loading.amd.job import TRAINER_PRESET, Job
 
 
 def judge(job: Job, draft: Experiment) -> None:

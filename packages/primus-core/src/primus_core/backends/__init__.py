@@ -1,0 +1,1 @@
+"""What core asks of a backend, and finding the installed ones."""

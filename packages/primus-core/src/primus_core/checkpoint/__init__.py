@@ -1,0 +1,1 @@
+"""What core keeps beside an engine's checkpoint, and how it checks one."""

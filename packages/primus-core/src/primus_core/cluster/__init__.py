@@ -1,0 +1,1 @@
+"""Where this command runs: its machine, and its rank in a job."""

@@ -1,0 +1,1 @@
+"""From files, presets and a command line to a checked experiment."""

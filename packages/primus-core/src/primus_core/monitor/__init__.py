@@ -1,0 +1,1 @@
+"""Following a run's events: the console, TensorBoard and Weights & Biases."""

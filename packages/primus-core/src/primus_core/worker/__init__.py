@@ -1,0 +1,1 @@
+"""What a backend gets on each rank."""
