@@ -13,6 +13,9 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+from primus_core import Experiment
+from primus_core.backend import Plan
+from primus_core.backend.registry import require_backend
 from primus_core.launch import local, worker
 
 # What the engines read while they are imported.
@@ -27,7 +30,7 @@ IMPORT_ENV = {
 class WarmEngine:
     def __init__(self, backend):
         self._server = subprocess.Popen(
-            [sys.executable, "-W", "ignore", __file__, f"primus_{backend}.train.pretrain"],
+            [sys.executable, "-W", "ignore", __file__, backend],
             env=os.environ | IMPORT_ENV | {"PYTHONSAFEPATH": "1"},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -64,8 +67,23 @@ class _Ranks:
         return 0
 
 
-def _serve(module):
-    importlib.import_module(module)
+def _load(backend):
+    """Whatever every rank would otherwise do for itself, with the same result."""
+    importlib.import_module(f"primus_{backend}.train.pretrain")
+    require_backend(backend).patches()
+    for model in (Plan, Experiment):
+        model.model_rebuild()
+    if backend == "megatron":
+        from megatron.training.argument_utils import ArgumentGroupFactory
+        from transformers import GenerationConfig, PretrainedConfig  # noqa: F401  (imported by each save)
+
+        # The help texts, for which Megatron parses its own source.
+        ArgumentGroupFactory._get_field_docstrings = lambda *_: {}
+
+
+def _serve(backend):
+    gc.set_threshold(100_000)
+    _load(backend)
     gc.freeze()  # or each collection in a rank would walk, and so copy, all that was imported
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     for line in sys.stdin:
