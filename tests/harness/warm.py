@@ -15,7 +15,7 @@ from pathlib import Path
 
 from primus_core import Experiment
 from primus_core.backend import Plan
-from primus_core.backend.registry import require_backend
+from primus_core.backends.registry import require_backend
 from primus_core.launch import local, worker
 
 # What the engines read while they are imported.
