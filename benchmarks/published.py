@@ -12,12 +12,13 @@ import numpy as np
 
 from primus_core import load_experiment
 from primus_core.hardware import load_hardware
+from primus_core.model.specs import layer_specs
+from primus_core.model.tensors import flops_per_token
 from primus_core.projection.job import Job
 from primus_core.projection.memory import fits
 from primus_core.projection.performance import estimate_step, project_step, rates
 from primus_core.projection.roofline import Pace
 from primus_core.projection.search import changed
-from primus_core.worker.throughput import flops_per_token, mixing_products
 
 # Heads, width, layers, tensor and pipeline ranks, GPUs, global batch, and the published TFLOP/s for each GPU.
 ROWS = {
@@ -60,7 +61,9 @@ def projected(name: str, overlap: float = 0.0, slowdown: float = 1.0, loss_ms: f
                 jobs.append(replace(job, pace=pace, engine=replace(job.engine, tensor_overlap=overlap)))
     job = min(jobs, key=estimate_step)
     half, model = rates(job, project_step(job).total).tflops, experiment.model
-    return half * (1 + 6 * layers * mixing_products(model, 0, LENGTH) / flops_per_token(model, LENGTH))
+    return half * (
+        1 + 3 * layers * layer_specs(model)[0].mixer.flops(LENGTH) / flops_per_token(model, LENGTH)
+    )
 
 
 def fitted_without(held_out: str) -> tuple[float, float]:

@@ -3,6 +3,7 @@
 What it needs inside a worker is in `primus_core.training`.
 """
 
+from primus_core.backends.features import check_features, model_features
 from primus_core.backends.precision import check_fp8
 from primus_core.backends.protocol import Backend
 from primus_core.checkpoint.store import Checkpoint
@@ -14,6 +15,7 @@ from primus_core.config.native import Alias, NativeKey, as_bool
 from primus_core.config.schedule import Schedule
 from primus_core.errors import ConfigError, PrimusError
 from primus_core.model.description import Model
+from primus_core.model.specs import Layer, layer_specs
 from primus_core.patches.patch import Patch, Replace
 from primus_core.plan import Machine, Plan, Request, Translation
 
@@ -23,6 +25,7 @@ __all__ = [
     "Checkpoint",
     "ConfigError",
     "Experiment",
+    "Layer",
     "Layout",
     "Machine",
     "Model",
@@ -35,8 +38,11 @@ __all__ = [
     "Schedule",
     "Translation",
     "as_bool",
+    "check_features",
     "check_fp8",
+    "layer_specs",
     "main",
+    "model_features",
     "require_divisor",
     "unlisted_keys",
 ]

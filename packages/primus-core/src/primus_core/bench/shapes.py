@@ -6,7 +6,8 @@ from primus_core.config.experiment import Experiment
 from primus_core.config.layout import Layout
 from primus_core.errors import ConfigError
 from primus_core.model.description import Model
-from primus_core.model.tensors import count_parameters, expert_shapes, layer_shapes
+from primus_core.model.specs import MLA, Attention, Shapes, layer_specs, under
+from primus_core.model.tensors import count_parameters
 from primus_core.probes.start import Probe
 
 type Named = list[tuple[str, str, Probe]]
@@ -44,10 +45,11 @@ def attention(experiment: Experiment, layout: Layout, dtype: str, gpu: bool) -> 
     ways = parallel.tensor * parallel.context
     heads = max(model.num_heads // ways, 1)
     kv_heads = math.gcd(heads, max(model.num_kv_heads // ways, 1))
-    if set(model.mixers) <= {"delta_net", "mamba"}:
+    mixer = next((each.mixer for each in layer_specs(model) if isinstance(each.mixer, Attention | MLA)), None)
+    if not mixer:
         raise ConfigError(f"{model.name} has no attention layer")
-    # Latent attention's values are padded to the keys' width, as the flash kernel needs.
-    width = model.head_dim + (model.latent_attention.rope_dim if model.latent_attention else 0)
+    # MLA's values are padded to the keys' width, as the flash kernel needs.
+    width = mixer.nope_dim + mixer.rope_dim if isinstance(mixer, MLA) else mixer.head_dim
     shape = [layout.micro_batch_size, heads, experiment.data.seq_length, width]
     text = f"{shape[0]} x {shape[2]} tokens, {heads}/{kv_heads} heads of {shape[3]}"
     base = {"op": "attention", "shape": shape, "kv_heads": kv_heads, "dtype": dtype}
@@ -101,11 +103,10 @@ def _tokens(experiment: Experiment, layout: Layout) -> int:
 
 def _matrices(model: Model) -> dict[str, tuple[int, int]]:
     """Each kind of projection once, as outputs and inputs."""
-    shapes = {
-        name: shape for layer in range(model.num_layers) for name, shape in layer_shapes(model, layer).items()
-    }
-    if model.moe:
-        shapes |= {f"expert.{name}": shape for name, shape in expert_shapes(model, model.moe).items()}
+    shapes: Shapes = {}
+    for layer in dict.fromkeys(layer_specs(model)):
+        shapes |= layer.tensors(model.hidden_size)
+        shapes |= under("expert.", layer.moe.expert_tensors(model.hidden_size)) if layer.moe else {}
     found: dict[str, tuple[int, int]] = {}
     for tensor, shape in shapes.items():
         if len(shape) == 2:

@@ -19,9 +19,10 @@ from primus_core.model.huggingface import to_config
 from primus_core.model.lora import TOKEN_ROWS, adapter_shapes
 from primus_core.model.lora_settings import Lora, LoraTarget
 from primus_core.model.peft_layout import PeftLayout
+from primus_core.model.specs import EXPERT_BIAS, Shapes
 from primus_core.model.storage import stack_of
 from primus_core.model.stored import Entry, list_tensors
-from primus_core.model.tensors import EMBEDDING, EXPERT_BIAS, Shapes
+from primus_core.model.tensors import EMBEDDING
 from primus_core.model.weights import Weights, base_weights, generator_for, write_tensors
 
 _CONFIG, _TENSORS = "adapter_config.json", "adapter_model.safetensors"

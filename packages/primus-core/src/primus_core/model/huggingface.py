@@ -13,6 +13,7 @@ from primus_core.model.description import Model
 from primus_core.model.families import FAMILIES, Config, Family, family_in, language_part, with_defaults
 from primus_core.model.hub import fetch_json
 from primus_core.model.layers_config import layers_needed, read_layers, write_balance, write_layers
+from primus_core.model.rotary import frequencies
 from primus_core.model.rotary_config import ROTARY_KEYS, check_rotary, read_rotary, write_rotary
 from primus_core.settings.dotted import flatten, nest
 from primus_core.settings.section import Conflict
@@ -179,10 +180,6 @@ def _written(model: Model, family: Family) -> Config:
 
 
 def _network(model: Model) -> dict[str, Any]:
-    from primus_core.model.rotary import (
-        rotary_frequencies,
-    )  # NumPy is slow to import, and checking a file needs none
-
     network = flatten(model.architecture()) | {
         "mixers": list(map(model.mixer, range(model.num_layers))),
         "norm_eps": model.norm_eps,
@@ -197,7 +194,7 @@ def _network(model: Model) -> dict[str, Any]:
         }
     return network | {
         "rope_theta": model.rope_theta,
-        "rope_scaling": (rotary_frequencies(model).tolist(), model.attention_scale),
+        "rope_scaling": (frequencies(model), model.attention_scale),
     }
 
 

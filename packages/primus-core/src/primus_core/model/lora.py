@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Sequence
 
 from primus_core.model.description import Model
-from primus_core.model.tensors import EMBEDDING, OUTPUT, Shapes, layer_shapes
+from primus_core.model.specs import Layer, Shapes, layer_specs
+from primus_core.model.tensors import EMBEDDING, OUTPUT
 
 TOKEN_ROWS = {name: name.replace(".weight", ".token_rows") for name in (EMBEDDING, OUTPUT)}
 _FEED_FORWARD = ("gate_proj", "up_proj", "down_proj")
@@ -19,39 +20,33 @@ def adapter_shapes(model: Model, rank: int, targets: Sequence[str], tokens: Sequ
     """
     matrices = [EMBEDDING] if model.tie_embeddings else [EMBEDDING, OUTPUT]
     shapes: Shapes = {TOKEN_ROWS[name]: (len(tokens), model.hidden_size) for name in matrices if tokens}
-    for layer in range(model.num_layers):
-        for name, (*stack, outputs, inputs) in adapted_linears(model, layer, targets).items():
-            shapes[f"model.layers.{layer}.{name}.lora_A"] = (*stack, rank, inputs)
-            shapes[f"model.layers.{layer}.{name}.lora_B"] = (*stack, outputs, rank)
+    for number, layer in enumerate(layer_specs(model)):
+        for name, (*stack, outputs, inputs) in adapted_linears(layer, model.hidden_size, targets).items():
+            shapes[f"model.layers.{number}.{name}.lora_A"] = (*stack, rank, inputs)
+            shapes[f"model.layers.{number}.{name}.lora_B"] = (*stack, outputs, rank)
     return shapes
 
 
-def adapted_linears(model: Model, layer: int, targets: Sequence[str]) -> Shapes:
+def adapted_linears(layer: Layer, hidden: int, targets: Sequence[str]) -> Shapes:
     return {
-        name: shape for name, called, shape in _linears(model, layer) if not targets or called & set(targets)
+        name: shape for name, called, shape in _linears(layer, hidden) if not targets or called & {*targets}
     }
 
 
 def targets_in(model: Model) -> set[str]:
+    layers = set(layer_specs(model))
     return {
-        target
-        for layer in range(model.num_layers)
-        for _, called, _ in _linears(model, layer)
-        for target in called
+        name for layer in layers for _, called, _ in _linears(layer, model.hidden_size) for name in called
     }
 
 
-def _linears(model: Model, layer: int) -> Iterator[tuple[str, set[str], tuple[int, ...]]]:
+def _linears(layer: Layer, hidden: int) -> Iterator[tuple[str, set[str], tuple[int, ...]]]:
     """Each with the targets that select it."""
-    for name, shape in layer_shapes(model, layer).items():
+    for name, shape in layer.tensors(hidden).items():
         linear = name.removesuffix(".weight")
         block, last = linear.partition(".")[0], linear.rpartition(".")[2]
         if len(shape) == 2 and name != _LEFT_OUT and (block != "mlp" or last in _FEED_FORWARD):
             yield linear, {"mlp" if block == "mlp" else "attention", last}, shape
-    if (moe := model.moe) and model.has_experts(layer):
-        yield (
-            "mlp.experts.gate_up_proj",
-            {"experts"},
-            (moe.experts, 2 * moe.ffn_hidden_size, model.hidden_size),
-        )
-        yield "mlp.experts.down_proj", {"experts"}, (moe.experts, model.hidden_size, moe.ffn_hidden_size)
+    if moe := layer.moe:
+        yield "mlp.experts.gate_up_proj", {"experts"}, (moe.router.experts, 2 * moe.width, hidden)
+        yield "mlp.experts.down_proj", {"experts"}, (moe.router.experts, hidden, moe.width)

@@ -6,7 +6,7 @@ from pydantic import AfterValidator, Field
 
 from primus_core.model.description import Model
 from primus_core.model.lora import adapter_shapes
-from primus_core.model.tensors import Shapes
+from primus_core.model.specs import Shapes
 from primus_core.settings.section import Count, Fraction, Listed, Positive, Section, Size
 
 type LoraTarget = Literal[

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from primus_core.model.families import Config, family_in, language_part
 from primus_core.model.hub import split_revision
 from primus_core.model.lora import TOKEN_ROWS
+from primus_core.model.specs import Shapes
 from primus_core.model.storage import module_name
-from primus_core.model.tensors import Shapes
 
 type Pair = tuple[NDArray[Any], NDArray[Any]]
 type Shape = tuple[int, ...]

@@ -1,27 +1,29 @@
-"""Rotary frequencies. The angle of a channel pair is the fp32 product of position and frequency."""
+"""Rotary frequencies. The angle of a channel pair is its position times its frequency, in fp32."""
 
 import math
-
-import numpy as np
-from numpy.typing import NDArray
+from array import array
 
 from primus_core.model.description import Model
 
 
-def rotary_frequencies(model: Model) -> NDArray[np.float32]:
-    pairs = np.arange(model.rotary_dim // 2)
-    frequencies = model.rope_theta ** -(pairs / len(pairs))
-    if scaling := model.rope_scaling:
-        turns = scaling.original_positions * frequencies / (2 * math.pi)
-        bounds = np.array([scaling.low_freq_factor, scaling.high_freq_factor])
-        kept = np.zeros_like(frequencies)
-        if scaling.type == "llama3":
-            kept = np.interp(turns, bounds, [0, 1])
-        elif scaling.type == "yarn":
-            # Its ramp is straight over the channels, where llama3's is straight over the turns.
-            last, first = len(pairs) * np.log(turns[0] / bounds) / math.log(model.rope_theta)
-            first, last = (math.floor(first), math.ceil(last)) if scaling.truncate else (first, last)
-            first, last = max(first, 0), min(last, model.rotary_dim - 1)
-            kept = 1 - np.clip((pairs - first) / (last - first or 1e-3), 0, 1)
-        frequencies = frequencies * (kept + (1 - kept) / scaling.factor)
-    return frequencies.astype(np.float32)
+def frequencies(model: Model) -> tuple[float, ...]:
+    """Rounded to fp32."""
+    pairs = model.rotary_dim // 2
+    plain = [model.rope_theta ** -(pair / pairs) for pair in range(pairs)]
+    if not (scaling := model.rope_scaling):
+        return tuple(array("f", plain))
+    turns = [scaling.original_positions * each / (2 * math.pi) for each in plain]
+    bounds, kept = (scaling.low_freq_factor, scaling.high_freq_factor), [0.0] * pairs
+    if scaling.type == "llama3":
+        kept = [_ramp(each, *bounds) for each in turns]
+    elif scaling.type == "yarn":
+        # Its ramp is linear in the channel, where llama3's is linear in the turns.
+        last, first = (pairs * math.log(turns[0] / each) / math.log(model.rope_theta) for each in bounds)
+        first, last = (math.floor(first), math.ceil(last)) if scaling.truncate else (first, last)
+        kept = [1 - _ramp(pair, max(first, 0), min(last, model.rotary_dim - 1)) for pair in range(pairs)]
+    scaled = (each * (share + (1 - share) / scaling.factor) for each, share in zip(plain, kept, strict=True))
+    return tuple(array("f", scaled))
+
+
+def _ramp(value: float, start: float, end: float) -> float:
+    return float(value > start) if start == end else min(max((value - start) / (end - start), 0), 1)

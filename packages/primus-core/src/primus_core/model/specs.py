@@ -1,17 +1,46 @@
 """A model as a list of layers. Whatever depends on the architecture is worked out from these.
 
-A spec's fields are the arguments of the class of the same name in `primus_kernels.layers`.
+A spec's fields are the arguments of the class of the same name in `primus_kernels.layers`. A field with a default is
+a feature, which a backend must declare (`backend/features.py`). Tensors have Hugging Face's names and layouts, and
+where its families differ, Qwen's.
 """
 
 from dataclasses import dataclass, fields
-from typing import Any, Literal
+from operator import attrgetter
+from typing import Any, ClassVar, Literal, Self
 
 from primus_core.model.description import Model
-from primus_core.model.rotary import rotary_frequencies
+from primus_core.model.rotary import frequencies
+
+type Shapes = dict[str, tuple[int, ...]]
+
+# Moved by a rule and not by the optimizer, so not a parameter.
+EXPERT_BIAS = "mlp.gate.e_score_correction_bias"
 
 
 @dataclass(frozen=True)
-class Rotary:
+class Spec:
+    SECTION: ClassVar[str] = ""
+    """Where under `model` the keys with the names of its fields are."""
+    KEYS: ClassVar[dict[str, str]] = {}
+    """The keys that the other fields come from, and under "" those that ask for the spec itself."""
+
+    @classmethod
+    def keys(cls, field: str) -> list[str]:
+        return cls.KEYS.get(field, cls.SECTION + field).split()
+
+    @classmethod
+    def of(cls, model: Model, **given: Any) -> Self:
+        """Each field that is not given has the value of its key."""
+        rest = (each.name for each in fields(cls) if each.name not in given)
+        return cls(**given, **{name: attrgetter(cls.keys(name)[0])(model) for name in rest})
+
+
+@dataclass(frozen=True)
+class Rotary(Spec):
+    SECTION = "rope_"
+    KEYS = {"frequencies": "rope_theta"}
+
     frequencies: tuple[float, ...]
     """One for each pair of rotated channels, which may be fewer than a head has."""
     adjacent: bool = False
@@ -19,7 +48,18 @@ class Rotary:
 
 
 @dataclass(frozen=True)
-class Attention:
+class Attention(Spec):
+    PREFIX = "self_attn."
+    KEYS = {
+        "": "mixers",
+        "heads": "num_heads",
+        "kv_heads": "num_kv_heads",
+        "scale": "rope_scaling.mscale rope_scaling.type",
+        "qk_norm": "qk_l2_norm qk_norm",
+        "gate": "attention_gate",
+        "sinks": "attention_sinks",
+    } | dict.fromkeys(("rotary", "chunk", "temperature_span"), "mixers")
+
     heads: int
     kv_heads: int
     head_dim: int
@@ -36,59 +76,158 @@ class Attention:
     gate: bool = False
     sinks: bool = False
 
+    @property
+    def kv_width(self) -> int:
+        """Of a token's keys and values."""
+        return 2 * self.kv_heads * self.head_dim
 
-@dataclass(frozen=True)
-class MLA:
+    def tensors(self, hidden: int) -> Shapes:
+        queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
+        shapes: Shapes = {}
+        # With a gate, each head's query is followed by its gate.
+        for name, width in (("q", queries * (1 + self.gate)), ("k", keys), ("v", keys)):
+            shapes |= _linear(f"{name}_proj", width, hidden, self.qkv_bias)
+        if self.qk_norm == "rms":
+            shapes["q_norm.weight"] = shapes["k_norm.weight"] = (self.head_dim,)
+        if self.sinks:
+            shapes["sinks"] = (self.heads,)
+        return shapes | _linear("o_proj", hidden, queries, self.output_bias)
+
+    def flops(self, length: int) -> int:
+        """For a token's forward pass, in the operations that have no weights. Causal attention counts as half."""
+        span = min(self.window or self.chunk or length, length)
+        keys = span - span**2 / (2 * length) if self.window else span / 2
+        return 2 * round(keys * self.heads * 2 * self.head_dim)
+
+
+@dataclass(frozen=True, kw_only=True)
+class MLA(Spec):
+    PREFIX, SECTION = "self_attn.", "latent_attention."
+    KEYS = {"": "latent_attention", "heads": "num_heads", "nope_dim": "head_dim"}
+
     heads: int
     nope_dim: int
     value_dim: int
-    q_rank: int | None
+    q_rank: int | None = None
     kv_rank: int
     scale: float
     rotary: Rotary
 
+    @property
+    def rope_dim(self) -> int:
+        return 2 * len(self.rotary.frequencies)
+
+    @property
+    def kv_width(self) -> int:
+        return self.heads * (self.nope_dim + self.rope_dim + self.value_dim)
+
+    def tensors(self, hidden: int) -> Shapes:
+        """The rotated channels come last in a head, and neighbours rotate together."""
+        queries = self.heads * (self.nope_dim + self.rope_dim)
+        shapes: Shapes = {"q_proj.weight": (queries, hidden)}
+        if rank := self.q_rank:
+            shapes = {"q_a_proj.weight": (rank, hidden), "q_a_layernorm.weight": (rank,)}
+            shapes["q_b_proj.weight"] = (queries, rank)
+        return shapes | {
+            "kv_a_proj_with_mqa.weight": (self.kv_rank + self.rope_dim, hidden),
+            "kv_a_layernorm.weight": (self.kv_rank,),
+            "kv_b_proj.weight": (self.heads * (self.nope_dim + self.value_dim), self.kv_rank),
+            "o_proj.weight": (hidden, self.heads * self.value_dim),
+        }
+
+    def flops(self, length: int) -> int:
+        return 2 * round(length / 2 * self.kv_width)
+
 
 @dataclass(frozen=True)
-class DeltaNet:
+class DeltaNet(Spec):
+    PREFIX, SECTION, KEYS = "linear_attn.", "delta_net.", {"": "mixers"}
+
     key_heads: int
     value_heads: int
     key_dim: int
     value_dim: int
     conv_width: int
 
+    def tensors(self, hidden: int) -> Shapes:
+        values = self.value_heads * self.value_dim
+        convolved = 2 * self.key_heads * self.key_dim + values
+        return {
+            "in_proj_qkv.weight": (convolved, hidden),
+            "in_proj_z.weight": (values, hidden),
+            "in_proj_b.weight": (self.value_heads, hidden),
+            "in_proj_a.weight": (self.value_heads, hidden),
+            "conv1d.weight": (convolved, 1, self.conv_width),
+            **dict.fromkeys(("A_log", "dt_bias"), (self.value_heads,)),
+            "norm.weight": (self.value_dim,),
+            "out_proj.weight": (hidden, values),
+        }
+
+    def flops(self, length: int) -> int:
+        """A recurrence counts as if it ran token by token."""
+        return 6 * self.value_heads * self.key_dim * self.value_dim
+
 
 @dataclass(frozen=True)
-class Mamba:
+class Mamba(Spec):
+    PREFIX, SECTION, KEYS = "mixer.", "mamba.", {"": "mixers"}
+
     heads: int
     head_dim: int
     state_dim: int
     groups: int
     conv_width: int
 
+    def tensors(self, hidden: int) -> Shapes:
+        inner = self.heads * self.head_dim
+        convolved = inner + 2 * self.groups * self.state_dim
+        return {
+            "in_proj.weight": (inner + convolved + self.heads, hidden),
+            "conv1d.weight": (convolved, 1, self.conv_width),
+            "conv1d.bias": (convolved,),
+            **dict.fromkeys(("A_log", "dt_bias", "D"), (self.heads,)),
+            "norm.weight": (inner,),
+            "out_proj.weight": (hidden, inner),
+        }
+
+    def flops(self, length: int) -> int:
+        return 4 * self.heads * self.head_dim * self.state_dim
+
 
 @dataclass(frozen=True)
-class MLP:
+class MLP(Spec):
+    KEYS = {"": "moe.dense_layers moe.every ffn_hidden_size"}
+
     width: int
 
+    def tensors(self, hidden: int, bias: bool = False) -> Shapes:
+        gate, up = (_linear(name, self.width, hidden, bias) for name in ("gate_proj", "up_proj"))
+        return gate | up | _linear("down_proj", hidden, self.width, bias)
 
-@dataclass(frozen=True)
-class Router:
+
+@dataclass(frozen=True, kw_only=True)
+class Router(Spec):
+    SECTION = "moe."
+
     experts: int
     top_k: int
-    score: Literal["softmax", "sigmoid"]
-    normalize: bool
-    scale: float
-    groups: int
-    top_groups: int
-    expert_bias: bool
+    score: Literal["softmax", "sigmoid"] = "softmax"
+    normalize: bool = True
+    scale: float = 1.0
+    groups: int = 1
+    top_groups: int = 1
+    expert_bias: bool = False
     bias_update_rate: float
     balance_loss: float
-    force_balance: bool
-    linear_bias: bool
+    force_balance: bool = False
+    linear_bias: bool = False
 
 
 @dataclass(frozen=True)
-class MoE:
+class MoE(Spec):
+    SECTION = "moe."
+    KEYS = {"": "moe", "width": "moe.ffn_hidden_size", "shared_expert": "moe.shared_ffn_hidden_size"}
+
     router: Router
     width: int
     shared_expert: MLP | None = None
@@ -97,55 +236,83 @@ class MoE:
     linear_bias: bool = False
     swiglu_limit: float | None = None
 
+    def tensors(self, hidden: int) -> Shapes:
+        """All but the routed experts."""
+        shapes = _linear("gate", self.router.experts, hidden, self.router.linear_bias)
+        if self.router.expert_bias:
+            shapes[EXPERT_BIAS.removeprefix("mlp.")] = (self.router.experts,)
+        if self.shared_gate:
+            shapes["shared_expert_gate.weight"] = (1, hidden)
+        return shapes | under(
+            "shared_expert.", self.shared_expert.tensors(hidden) if self.shared_expert else {}
+        )
+
+    def expert_tensors(self, hidden: int) -> Shapes:
+        """Of one routed expert."""
+        return MLP(self.width).tensors(hidden, self.linear_bias)
+
 
 @dataclass(frozen=True)
-class Layer:
+class Layer(Spec):
+    KEYS = {"feed_forward": "ffn_hidden_size", "residual_in_fp32": "mamba.residual_in_fp32"}
+
     mixer: Attention | MLA | DeltaNet | Mamba
     feed_forward: MLP | MoE | None
     residual_in_fp32: bool = False
 
+    @property
+    def moe(self) -> MoE | None:
+        return self.feed_forward if isinstance(self.feed_forward, MoE) else None
+
+    def tensors(self, hidden: int) -> Shapes:
+        """All but the routed experts."""
+        shapes: Shapes = {"input_layernorm.weight": (hidden,)}
+        shapes |= under(self.mixer.PREFIX, self.mixer.tensors(hidden))
+        if self.feed_forward:
+            shapes["post_attention_layernorm.weight"] = (hidden,)
+            shapes |= under("mlp.", self.feed_forward.tensors(hidden))
+        return shapes
+
 
 def layer_specs(model: Model) -> tuple[Layer, ...]:
-    rotary = Rotary(tuple(rotary_frequencies(model).tolist()), model.rope_adjacent, model.rope_sections)
+    mixers = {kind: _mixer(model, kind) for kind in model.mixers}
+    dense, moe = MLP(model.ffn_hidden_size) if model.ffn_hidden_size else None, _moe(model)
     fp32 = bool(model.mamba and model.mamba.residual_in_fp32)
     return tuple(
-        Layer(_mixer(model, model.mixer(layer), rotary), _feed_forward(model, layer), fp32)
+        Layer(mixers[model.mixer(layer)], moe if model.has_experts(layer) else dense, fp32)
         for layer in range(model.num_layers)
     )
 
 
-def _mixer(model: Model, kind: str, rotary: Rotary) -> Attention | MLA | DeltaNet | Mamba:
+def under(prefix: str, shapes: Shapes) -> Shapes:
+    return {prefix + name: shape for name, shape in shapes.items()}
+
+
+def _mixer(model: Model, kind: str) -> Attention | MLA | DeltaNet | Mamba:
     if kind == "delta_net":
-        return _like(DeltaNet, model.delta_net)
+        return DeltaNet.of(model)
     if kind == "mamba" and (mamba := model.mamba):
-        return _like(Mamba, mamba, heads=mamba.expand * model.hidden_size // mamba.head_dim)
-    shared = {"heads": model.num_heads, "scale": model.attention_scale}
+        return Mamba.of(model, heads=mamba.expand * model.hidden_size // mamba.head_dim)
+    rotary, nope = Rotary.of(model, frequencies=frequencies(model)), kind == "unrotated"
     if model.latent_attention:
-        return _like(MLA, model.latent_attention, nope_dim=model.head_dim, rotary=rotary, **shared)
-    nope = kind == "unrotated"
-    return _like(
-        Attention,
+        return MLA.of(model, scale=model.attention_scale, rotary=rotary)
+    return Attention.of(
         model,
-        kv_heads=model.num_kv_heads,
+        scale=model.attention_scale,
         rotary=None if nope else rotary,
         window=model.window if kind == "sliding" else None,
         chunk=model.window if kind == "chunked" else None,
         temperature_span=model.window if nope else None,
         qk_norm="rms" if model.qk_norm else "l2" if model.qk_l2_norm and not nope else None,
-        gate=model.attention_gate,
-        sinks=model.attention_sinks,
-        **shared,
     )
 
 
-def _feed_forward(model: Model, layer: int) -> MLP | MoE | None:
-    if (moe := model.moe) and model.has_experts(layer):
-        shared = MLP(moe.shared_ffn_hidden_size) if moe.shared_ffn_hidden_size else None
-        return _like(MoE, moe, router=_like(Router, moe), width=moe.ffn_hidden_size, shared_expert=shared)
-    return MLP(model.ffn_hidden_size) if model.ffn_hidden_size else None
+def _moe(model: Model) -> MoE | None:
+    if not model.moe:
+        return None
+    shared = model.moe.shared_ffn_hidden_size
+    return MoE.of(model, router=Router.of(model), shared_expert=MLP(shared) if shared else None)
 
 
-def _like[T](spec: type[T], section: object, **given: Any) -> T:
-    """A spec whose other fields are the keys of the same name."""
-    names = (each.name for each in fields(spec) if each.name not in given)  # type: ignore[arg-type]
-    return spec(**given, **{name: getattr(section, name) for name in names})
+def _linear(name: str, outputs: int, inputs: int, bias: bool) -> Shapes:
+    return {f"{name}.weight": (outputs, inputs)} | ({f"{name}.bias": (outputs,)} if bias else {})

@@ -1,10 +1,11 @@
 """Bytes that one micro-batch keeps for the backward pass, tensor by tensor as the tuned layers keep them."""
 
+from collections.abc import Callable
 from functools import lru_cache
+from typing import Any
 
 from primus_core.model.lora import adapted_linears
-from primus_core.model.parts import DeltaNet, Experts, LatentAttention, Mamba
-from primus_core.model.tensors import layer_shapes
+from primus_core.model.specs import MLA, MLP, Attention, DeltaNet, Layer, Mamba, MoE
 from primus_core.projection.layers import Share, Stage
 
 _FP32 = 4
@@ -25,48 +26,37 @@ def stage_activations(share: Share, stage: Stage) -> int:
     kept += share.tokens * _ID * (1 + stage.first)  # the positions, and the tokens themselves
     if stage.last:
         # The final norm's input, and the gradient that the fused loss has already worked out.
-        kept += share.stream + share.tokens * share.model.hidden_size * share.element
+        kept += share.stream + share.tokens * share.hidden * share.element
     return kept
 
 
 @lru_cache(maxsize=8192)
-def layer_activations(share: Share, layer: int) -> int:
+def layer_activations(share: Share, layer: Layer) -> int:
     """Under full recompute, what the layer keeps while it is run again."""
     return sum(block_activations(share, layer))
 
 
-def block_activations(share: Share, layer: int) -> tuple[int, int]:
+def block_activations(share: Share, layer: Layer) -> tuple[int, int]:
     """Of the mixer, and of the feed-forward block. Each also keeps its norm's input and output."""
-    model = share.model
-    if model.delta_net and model.mixer(layer) == "delta_net":
-        mixer = _delta_net(share, model.delta_net)
-    elif model.mamba and model.mixer(layer) == "mamba":
-        mixer = _mamba(share, model.mamba)
-    elif model.latent_attention:
-        mixer = _latent_attention(share, model.latent_attention)
-    else:
-        mixer = _attention(share, layer)
-    if model.moe and model.has_experts(layer):
-        block = _experts(share, model.moe)
-    else:
-        block = _swiglu(share, model.ffn_hidden_size)
+    mixer = _KEPT[type(layer.mixer)](share, layer.mixer)
+    block = _KEPT[type(layer.feed_forward)](share, layer.feed_forward) if layer.feed_forward else 0
     if share.lora:
         mixer += _adapters(share, layer, in_block=False)
         block += _adapters(share, layer, in_block=True)
     elif share.fp8:  # under LoRA the adapters still keep their inputs, and the frozen linears none
-        mixer += _fp8_mixer(share, layer)
+        mixer += _fp8_mixer(share, layer.mixer)
         block += _fp8_block(share, layer)
     return mixer + 2 * share.stream, block and block + 2 * share.stream
 
 
-def _adapters(share: Share, layer: int, in_block: bool) -> int:
-    """Each keeps its inner product, and the first in a block keeps its input gathered. Dropout adds a mask."""
+def _adapters(share: Share, layer: Layer, in_block: bool) -> int:
+    """Each keeps its low-rank activation, and the first in a block keeps its input gathered. Dropout adds a mask."""
     assert share.lora
-    linears = adapted_linears(share.model, layer, ())
+    linears = adapted_linears(layer, share.hidden, ())
     own = {name: shape for name, shape in linears.items() if name.startswith("mlp.") == in_block}
     kept = 0
     for name, (*stack, _, inputs) in own.items():
-        rows = share.routed_rows if stack else share.tokens
+        rows = share.routed_rows(layer.moe) if stack and layer.moe else share.tokens
         kept += rows * share.lora.rank * share.element
         if share.lora.dropout and not name.endswith(("k_proj", "v_proj", ".up_proj")):
             kept += rows * inputs
@@ -75,59 +65,51 @@ def _adapters(share: Share, layer: int, in_block: bool) -> int:
         if len(shapes) > 1:
             outputs = sum(shape[0] for shape in shapes) // share.tensor
             kept += len(shapes) * share.lora.rank * (shapes[0][1] + outputs) * share.element
-    gathered = share.tokens * share.model.hidden_size * share.element - share.stream
+    gathered = share.tokens * share.hidden * share.element - share.stream
     return kept + (gathered if own else 0)
 
 
-def _fp8_mixer(share: Share, layer: int) -> int:
+def _fp8_mixer(share: Share, mixer: Attention | MLA | DeltaNet | Mamba) -> int:
     """An FP8 linear keeps its input in one byte, gathered, and the two-byte one goes unless another op keeps it."""
-    model, tokens = share.model, share.tokens
-    entering = tokens * model.hidden_size - share.stream
-    if model.mixer(layer) in ("delta_net", "mamba"):
-        inner = next(shape[1] for name, shape in layer_shapes(model, layer).items() if "out_proj" in name)
+    tokens, hidden = share.tokens, share.hidden
+    entering = tokens * hidden - share.stream
+    if isinstance(mixer, DeltaNet | Mamba):
+        inner = mixer.tensors(hidden)["out_proj.weight"][1]
         return entering + tokens * inner * (1 if share.recompute == "selective" else -1)
-    if latent := model.latent_attention:
-        ranks = (latent.q_rank or 0) + latent.kv_rank
-        leaving = model.num_heads * latent.value_dim // share.tensor
-        return (
-            tokens * (ranks + leaving + (0 if latent.q_rank else model.hidden_size))
-            - 2 * share.own_tokens * ranks
-        )
-    leaving = tokens * model.num_heads * model.head_dim // share.tensor
-    return entering + (tokens * model.hidden_size - leaving if model.attention_gate else leaving)
+    leaving = tokens * mixer.tensors(hidden)["o_proj.weight"][1] // share.tensor
+    if isinstance(mixer, MLA):
+        ranks = (mixer.q_rank or 0) + mixer.kv_rank
+        return leaving + tokens * (ranks + (0 if mixer.q_rank else hidden)) - 2 * share.own_tokens * ranks
+    return entering + (tokens * hidden - leaving if mixer.gate else leaving)
 
 
-def _fp8_block(share: Share, layer: int) -> int:
-    model = share.model
-    moe = model.moe if model.has_experts(layer) else None
-    if not (inner := moe.shared_ffn_hidden_size if moe else model.ffn_hidden_size):
+def _fp8_block(share: Share, layer: Layer) -> int:
+    if not (mlp := layer.moe.shared_expert if layer.moe else layer.feed_forward):
         return 0
-    activation = 0 if share.recompute == "selective" else share.tokens * inner // share.tensor
-    return share.tokens * model.hidden_size - (0 if moe else share.stream) - activation
+    activation = 0 if share.recompute == "selective" else share.tokens * mlp.width // share.tensor
+    return share.tokens * share.hidden - (0 if layer.moe else share.stream) - activation
 
 
-def _attention(share: Share, layer: int) -> int:
-    model, mixer = share.model, share.model.mixer(layer)
-    queries, keys = model.num_heads * model.head_dim, 2 * model.num_kv_heads * model.head_dim
+def _attention(share: Share, attention: Attention) -> int:
+    queries, keys = attention.heads * attention.head_dim, attention.kv_width
     width = 2 * queries + keys * share.context  # the queries, the output, and the whole row's keys and values
-    if model.qk_norm or (model.qk_l2_norm and mixer != "unrotated"):
+    if attention.qk_norm:
         width += queries + keys  # as they were before the norm
-    if share.context > 1 or (mixer == "chunked" and (model.window or 0) < share.length):
+    if share.context > 1 or (attention.chunk or share.length) < share.length:
         width += queries  # a copy of the output
-    if model.attention_gate:
+    if attention.gate:
         width += 2 * queries
-    return share.tokens * (width * share.element + model.num_heads * _FP32) // share.tensor
+    return share.tokens * (width * share.element + attention.heads * _FP32) // share.tensor
 
 
-def _latent_attention(share: Share, latent: LatentAttention) -> int:
-    model = share.model
-    latents = 2 * (latent.q_rank or 0) + 2 * latent.kv_rank + latent.rope_dim
-    key, value = model.head_dim + latent.rope_dim, latent.value_dim
-    # The values are a view of the projection that also holds the keys' unrotated part.
-    head = 2 * key + (model.head_dim + value) + value
+def _mla(share: Share, mla: MLA) -> int:
+    latents = 2 * (mla.q_rank or 0) + 2 * mla.kv_rank + mla.rope_dim
+    key, value = mla.nope_dim + mla.rope_dim, mla.value_dim
+    # The values are a view of the projection that also holds the keys' NoPE part.
+    head = 2 * key + (mla.nope_dim + value) + value
     if share.context > 1:
         head = key + (key + value) * share.context + 2 * value
-    heads = share.tokens * model.num_heads // share.tensor
+    heads = share.tokens * mla.heads // share.tensor
     return share.own_tokens * latents * share.element + heads * (head * share.element + _FP32)
 
 
@@ -148,27 +130,30 @@ def _delta_net(share: Share, net: DeltaNet) -> int:
 
 
 def _mamba(share: Share, mamba: Mamba) -> int:
-    inner = mamba.expand * share.model.hidden_size
-    heads, convolved = inner // mamba.head_dim, inner + 2 * mamba.groups * mamba.state_dim
-    width = (inner + convolved + heads) + convolved + inner  # the projection, convolution and scan
+    inner = mamba.heads * mamba.head_dim
+    convolved = inner + 2 * mamba.groups * mamba.state_dim
+    width = (inner + convolved + mamba.heads) + convolved + inner  # the projection, convolution and scan
     if share.recompute != "selective":
         width += inner  # the gated norm's output
-    return (share.tokens * width * share.element + _recurrence(share, heads, 1)) // share.tensor
+    return (share.tokens * width * share.element + _recurrence(share, mamba.heads, 1)) // share.tensor
 
 
-def _swiglu(share: Share, inner: int) -> int:
-    # An adapter makes the activation again, unless it keeps a dropped copy.
-    remade = not share.lora.dropout if share.lora else share.recompute == "selective"
-    tensors = 2 if remade else 3
-    return share.tokens * tensors * inner * share.element // share.tensor
+def _mlp(share: Share, mlp: MLP) -> int:
+    # An adapter recomputes the activation, unless it keeps a copy with dropout.
+    recomputed = not share.lora.dropout if share.lora else share.recompute == "selective"
+    return share.tokens * (2 if recomputed else 3) * mlp.width * share.element // share.tensor
 
 
-def _experts(share: Share, moe: Experts) -> int:
-    hidden = share.model.hidden_size
+def _moe(share: Share, moe: MoE) -> int:
     # With a clamp the activation is plain PyTorch, which keeps each of its steps.
     tensors = 7 if moe.swiglu_limit else 3
-    row = (2 * hidden + tensors * moe.ffn_hidden_size // share.expert_split) * share.element
+    row = (2 * share.hidden + tensors * moe.width // share.expert_split) * share.element
     row += 2 * _ID * moe.linear_bias  # whose biases to add
-    routing = share.own_tokens * (moe.experts * _FP32 + moe.top_k * (_FP32 + _INDEX + _ID))
-    shared = _swiglu(share, moe.shared_ffn_hidden_size) + moe.shared_gate * share.stream
-    return share.routed_rows * row + routing + shared
+    routing = share.own_tokens * (moe.router.experts * _FP32 + moe.router.top_k * (_FP32 + _INDEX + _ID))
+    shared = _mlp(share, moe.shared_expert) + moe.shared_gate * share.stream if moe.shared_expert else 0
+    return share.routed_rows(moe) * row + routing + shared
+
+
+type _Count = Callable[[Share, Any], int]
+_KEPT: dict[type, _Count] = {Attention: _attention, MLA: _mla, DeltaNet: _delta_net, Mamba: _mamba}
+_KEPT |= {MLP: _mlp, MoE: _moe}

@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 from primus_core.model.description import Model
 from primus_core.model.lora import adapted_linears
 from primus_core.model.lora_settings import Lora
-from primus_core.model.tensors import EXPERT_BIAS, expert_shapes, layer_shapes
+from primus_core.model.specs import EXPERT_BIAS, Layer, MoE, layer_specs
 
 # Tensors that every tensor-parallel rank has whole.
 _WHOLE = ("norm", "mlp.gate.", "shared_expert_gate", "q_a_proj", "kv_a_proj", "o_proj.bias")
@@ -37,6 +37,10 @@ class Share:
     lora: Lora | None
 
     @property
+    def hidden(self) -> int:
+        return self.model.hidden_size
+
+    @property
     def tokens(self) -> int:
         """Inside a block, where tensor parallelism splits the width."""
         return self.rows * self.length // self.context
@@ -49,17 +53,15 @@ class Share:
     @property
     def stream(self) -> int:
         """Bytes of the residual stream."""
-        return self.own_tokens * self.model.hidden_size * self.element
+        return self.own_tokens * self.hidden * self.element
 
     @property
     def expert_split(self) -> int:
         return self.tensor if self.splits_experts else 1
 
-    @property
-    def routed_rows(self) -> int:
+    def routed_rows(self, moe: MoE) -> int:
         """Rows that reach this rank's experts, when the load is even."""
-        tokens = self.tokens if self.splits_experts else self.own_tokens
-        return tokens * self.model.moe.top_k if self.model.moe else 0
+        return (self.tokens if self.splits_experts else self.own_tokens) * moe.router.top_k
 
     @property
     def vocabulary(self) -> int:
@@ -70,8 +72,8 @@ share_of = lru_cache(maxsize=4096)(Share)
 
 
 class Stage(NamedTuple):
-    layers: tuple[tuple[int, int], ...]
-    """For each kind of layer: the model's first of that kind, and how many are here."""
+    layers: tuple[tuple[Layer, int], ...]
+    """Each kind of layer, and how many of it are here."""
     first: bool
     last: bool
 
@@ -94,37 +96,33 @@ class Matmul(NamedTuple):
 
 @lru_cache(maxsize=1024)
 def cut_stages(model: Model, counts: tuple[int, ...]) -> tuple[Stage, ...]:
-    kinds = [(model.mixer(layer), model.has_experts(layer)) for layer in range(model.num_layers)]
-    like = [kinds.index(kind) for kind in kinds]
+    layers = layer_specs(model)
     return tuple(
-        Stage(tuple(Counter(like[end - count : end]).items()), n == 0, n == len(counts) - 1)
+        Stage(tuple(Counter(layers[end - count : end]).items()), n == 0, n == len(counts) - 1)
         for n, (count, end) in enumerate(zip(counts, accumulate(counts), strict=True))
     )
 
 
 @lru_cache(maxsize=8192)
-def layer_parameters(share: Share, layer: int) -> Parameters:
-    model = share.model
+def layer_parameters(share: Share, layer: Layer) -> Parameters:
     dense = sum(
         math.prod(shape) // (1 if _is_whole(name) else share.tensor)
-        for name, shape in layer_shapes(model, layer).items()
+        for name, shape in layer.tensors(share.hidden).items()
         if name != EXPERT_BIAS
     )
-    if not (model.moe and model.has_experts(layer)):
+    if not (moe := layer.moe):
         return Parameters(dense, 0)
-    each = sum(map(math.prod, expert_shapes(model, model.moe).values())) // share.expert_split
-    return Parameters(dense, each * model.moe.experts // share.expert)
+    each = sum(map(math.prod, moe.expert_tensors(share.hidden).values())) // share.expert_split
+    return Parameters(dense, each * moe.router.experts // share.expert)
 
 
 @lru_cache(maxsize=8192)
 def rank_parameters(share: Share, stages: tuple[Stage, ...]) -> Parameters:
-    model = share.model
     layers = [(layer_parameters(share, layer), count) for stage in stages for layer, count in stage.layers]
     first, last = any(stage.first for stage in stages), any(stage.last for stage in stages)
-    tables = (first or last) if model.tie_embeddings else first + last
+    tables = (first or last) if share.model.tie_embeddings else first + last
     return Parameters(
-        sum(each.dense * count for each, count in layers)
-        + (tables * share.vocabulary + last) * model.hidden_size,
+        sum(each.dense * count for each, count in layers) + (tables * share.vocabulary + last) * share.hidden,
         sum(each.experts * count for each, count in layers),
     )
 
@@ -136,7 +134,7 @@ def trained_parameters(share: Share, stages: tuple[Stage, ...]) -> Parameters:
         return rank_parameters(share, stages)
     dense = experts = 0
     for layer, count in (each for stage in stages for each in stage.layers):
-        for *stack, outputs, inputs in adapted_linears(share.model, layer, share.lora.targets).values():
+        for *stack, outputs, inputs in adapted_linears(layer, share.hidden, share.lora.targets).values():
             size = count * share.lora.rank * (inputs + outputs)
             dense, experts = (
                 (dense, experts + size * stack[0] // share.expert) if stack else (dense + size, experts)
@@ -145,19 +143,19 @@ def trained_parameters(share: Share, stages: tuple[Stage, ...]) -> Parameters:
 
 
 @lru_cache(maxsize=8192)
-def layer_matmuls(share: Share, layer: int) -> tuple[Matmul, ...]:
-    model, found = share.model, []
-    for name, shape in layer_shapes(model, layer).items():
+def layer_matmuls(share: Share, layer: Layer) -> tuple[Matmul, ...]:
+    found = []
+    for name, shape in layer.tensors(share.hidden).items():
         if len(shape) == 2:
             whole = _is_whole(name)
             rows, split = (share.own_tokens, 1) if whole else (share.tokens, share.tensor)
             matmul = _matmul(name, shape, rows, split)
             found.append(_in_fp8(name, matmul) if share.fp8 and not whole else matmul)
-    if model.moe and model.has_experts(layer):
-        here = model.moe.experts // share.expert
+    if moe := layer.moe:
+        here = moe.router.experts // share.expert
         found += [
-            _matmul(name, shape, share.routed_rows / here, share.expert_split)._replace(groups=here)
-            for name, shape in expert_shapes(model, model.moe).items()
+            _matmul(name, shape, share.routed_rows(moe) / here, share.expert_split)._replace(groups=here)
+            for name, shape in moe.expert_tensors(share.hidden).items()
             if len(shape) == 2
         ]
     return tuple(found)

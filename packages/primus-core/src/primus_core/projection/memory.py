@@ -4,6 +4,7 @@ from functools import lru_cache
 from operator import mul
 from typing import NamedTuple
 
+from primus_core.model.specs import Layer
 from primus_core.projection.activations import block_activations, layer_activations, stage_activations
 from primus_core.projection.job import Job
 from primus_core.projection.layers import (
@@ -107,7 +108,7 @@ def _workspace(share: Share, stage: Stage) -> int:
     return max(moments, default=0)
 
 
-def _backward_workspace(share: Share, layer: int) -> int:
+def _backward_workspace(share: Share, layer: Layer) -> int:
     """A block's gradients are about half of what it keeps, and one weight's gradient is alive beside them."""
     weight = max(each.inputs * each.outputs * each.groups for each in layer_matmuls(share, layer))
     again = layer_activations(share, layer) if share.recompute == "full" else 0

@@ -2,12 +2,13 @@
 
 from typing import NamedTuple
 
+from primus_core.model.tensors import flops_per_token
 from primus_core.projection.collectives import Group
 from primus_core.projection.job import Job
 from primus_core.projection.layers import Stage, trained_parameters
 from primus_core.projection.roofline import Pace, memory_seconds, stage_times
 from primus_core.projection.simulator import Times, busy_times, step_time
-from primus_core.worker.throughput import Throughput, flops_per_token
+from primus_core.worker.throughput import Throughput
 
 _FP32 = 4
 # For each weight, the update reads its gradient twice, reads and writes three fp32 numbers and writes a copy.

@@ -6,11 +6,11 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from primus_core.hardware import Hardware
+from primus_core.model.specs import MLA, Attention, DeltaNet, Layer, Mamba
 from primus_core.projection.activations import layer_activations
 from primus_core.projection.collectives import Group
 from primus_core.projection.layers import Matmul, Share, Stage, layer_matmuls
 from primus_core.projection.simulator import Times
-from primus_core.worker.throughput import mixing_products
 
 _FP32 = 4
 _KERNEL_SECONDS = 5e-6  # between two kernels, while the last tiles of one finish and the next starts
@@ -59,7 +59,7 @@ def stage_times(hardware: Hardware, share: Share, stage: Stage, tensor_overlap: 
 
 
 @lru_cache(maxsize=8192)
-def _layer(hardware: Hardware, share: Share, layer: int) -> Times:
+def _layer(hardware: Hardware, share: Share, layer: Layer) -> Times:
     forward, backward, weight = _sum(
         (_matmul(hardware, share, each), 1) for each in layer_matmuls(share, layer)
     )
@@ -70,12 +70,12 @@ def _layer(hardware: Hardware, share: Share, layer: int) -> Times:
         )
         thin = memory_seconds(hardware, touched * share.element)
         forward, backward, weight = forward + thin, backward + thin, thin
-    products = mixing_products(share.model, layer, share.length) * share.tokens / share.tensor
-    mixing = 2 * products / (hardware.bf16_tflops * 1e12 * hardware.attention_efficiency)
+    flops = layer.mixer.flops(share.length) * share.tokens / share.tensor
+    mixing = flops / (hardware.bf16_tflops * 1e12 * hardware.attention_efficiency)
     # The small kernels read or write each kept tensor about once, and its gradient too on the way back.
     kept = layer_activations(replace(share, recompute="none", fp8=False), layer)
     small = memory_seconds(hardware, kept) + _SMALL_KERNELS * _KERNEL_SECONDS
-    if share.model.mixer(layer) in ("delta_net", "mamba"):
+    if isinstance(layer.mixer, DeltaNet | Mamba):
         mixing /= hardware.recurrence_share
     forward += mixing + small
     backward += 2 * mixing + 2 * small
@@ -112,18 +112,15 @@ def _tensor_collective(hardware: Hardware, share: Share) -> float:
     return Group(hardware, share.tensor, 1).gather(share.tokens * share.model.hidden_size * share.element)
 
 
-def _collectives(hardware: Hardware, share: Share, layer: int, tensor_overlap: float) -> float:
+def _collectives(hardware: Hardware, share: Share, layer: Layer, tensor_overlap: float) -> float:
     """What a layer waits for in each direction."""
-    model = share.model
-    blocks, seconds = 1 + bool(model.ffn_hidden_size), 0.0
-    if (moe := model.moe) and model.has_experts(layer):
-        blocks = 1 + bool(moe.shared_ffn_hidden_size or share.splits_experts)
-        rows = share.routed_rows * model.hidden_size * share.element
+    blocks, seconds = 1 + bool(layer.feed_forward), 0.0
+    if moe := layer.moe:
+        blocks = 1 + bool(moe.shared_expert or share.splits_experts)
+        rows = share.routed_rows(moe) * share.hidden * share.element
         seconds += 2 * Group(hardware, share.expert, share.expert_split).all_to_all(rows)
-    if model.mixer(layer) not in ("delta_net", "mamba"):
-        latent = model.latent_attention
-        width = model.head_dim + (latent.rope_dim + latent.value_dim if latent else model.head_dim)
-        keys = share.rows * share.length * model.num_kv_heads * width * share.element / share.tensor
+    if isinstance(layer.mixer, Attention | MLA):
+        keys = share.rows * share.length * layer.mixer.kv_width * share.element / share.tensor
         seconds += Group(hardware, share.context, share.tensor).gather(keys)
     return seconds + 2 * blocks * _tensor_collective(hardware, share) * (1 - tensor_overlap)
 

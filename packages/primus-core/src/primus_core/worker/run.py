@@ -15,9 +15,10 @@ from primus_core.errors import PrimusError
 from primus_core.events import append_event
 from primus_core.model.adapter_source import adapter_folder
 from primus_core.model.adapter_weights import first_adapter, read_peft
+from primus_core.model.tensors import flops_per_token
 from primus_core.model.weights import Weights, base_weights, portable_weights
 from primus_core.plan import Plan
-from primus_core.worker.throughput import flops_per_token, throughput
+from primus_core.worker.throughput import throughput
 
 
 class Run:

@@ -1,4 +1,4 @@
-"""The networks that MaxText has a block for, each as the model keys that it fixes and those that it reads."""
+"""The networks that MaxText has a block for, each as the features that it has and the keys that it fixes."""
 
 import math
 from dataclasses import dataclass, field
@@ -6,52 +6,51 @@ from typing import Any
 
 from primus_core.backend import Model
 
-_EVERY = (
-    "preset from init init_std num_layers hidden_size ffn_hidden_size num_heads num_kv_heads head_dim "
-    "vocab_size max_positions tie_embeddings norm_eps rope_theta rope_scaling rope_scaling.type "
-    "rope_scaling.factor rope_scaling.original_positions rope_scaling.low_freq_factor "
-    "rope_scaling.high_freq_factor rope_scaling.truncate"
-)
-_ROUTED = f"{_EVERY} moe moe.experts moe.top_k moe.ffn_hidden_size moe.balance_loss moe.bias_update_rate"
-_DEEPSEEK = (
-    f"{_ROUTED} moe.shared_ffn_hidden_size moe.dense_layers moe.scale rope_scaling.mscale latent_attention "
-    "latent_attention.q_rank latent_attention.kv_rank latent_attention.rope_dim latent_attention.value_dim"
-)
+_ROUTED = "Attention Attention.scale MoE"
+_DEEPSEEK = "MLA MLA.q_rank MLP MoE MoE.shared_expert Router.scale"
 
 
 @dataclass(frozen=True)
 class Family:
-    """A key of the model that is neither read nor fixed must keep its default."""
-
     name: str
     block: str
-    reads: str
+    features: str
     fixed: dict[str, Any] = field(default_factory=dict)
+    """The keys of the features that the block cannot go without, and of its pattern of layers."""
 
 
 # Llama and Mixtral run on Qwen's blocks. Their own fold the attention scale into the query weights, which
 # changes what Adam and weight decay do to them.
-DENSE = Family("a dense model", "qwen2", f"{_EVERY} qkv_bias qk_norm")
-MIXTURE = Family("a plain mixture of experts", "qwen3_moe", f"{_ROUTED} qk_norm")
-DEEPSEEK_V2 = Family("DeepSeek-V2's layers", "deepseek", _DEEPSEEK, {"moe.normalize": False})
+DENSE = Family(
+    "a dense model", "qwen2", "Attention Attention.scale Attention.qkv_bias Attention.qk_norm=rms MLP"
+)
+MIXTURE = Family("a plain mixture of experts", "qwen3_moe", f"{_ROUTED} Attention.qk_norm=rms")
+DEEPSEEK_V2 = Family(
+    "DeepSeek-V2's layers",
+    "deepseek",
+    f"{_DEEPSEEK} Router.normalize=False",
+    {"moe.normalize": False, "moe.every": 1},
+)
 DEEPSEEK_V3 = Family(
     "DeepSeek-V3's layers",
     "deepseek",
-    f"{_DEEPSEEK} moe.groups moe.top_groups",
-    {"moe.score": "sigmoid", "moe.expert_bias": True},
+    f"{_DEEPSEEK} Router.score=sigmoid Router.expert_bias Router.groups Router.top_groups",
+    {"moe.expert_bias": True, "moe.every": 1},
 )
 GPT_OSS = Family(
     "gpt-oss's layers",
     "gpt_oss",
-    f"{_ROUTED} window moe.swiglu_limit",
+    f"{_ROUTED} Attention.window Attention.qkv_bias Attention.output_bias Attention.sinks "
+    "MoE.swiglu_limit MoE.linear_bias Router.linear_bias",
     {"mixers": ("sliding", "attention"), "qkv_bias": True, "output_bias": True, "attention_sinks": True}
     | {"moe.linear_bias": True},
 )
 LLAMA_4 = Family(
     "Llama 4's layers",
     "llama4",
-    f"{_ROUTED} mixers window qk_l2_norm moe.shared_ffn_hidden_size moe.every",
-    {"rope_adjacent": True, "moe.score": "sigmoid", "moe.normalize": False, "moe.weigh_inputs": True},
+    f"{_ROUTED} Attention.chunk Attention.rotary=None Attention.temperature_span Attention.qk_norm=l2 "
+    "Rotary.adjacent MLP MoE.shared_expert MoE.weigh_inputs Router.score=sigmoid Router.normalize=False",
+    {"rope_adjacent": True, "moe.score": "sigmoid", "moe.normalize": False, "moe.dense_layers": 0},
 )
 
 

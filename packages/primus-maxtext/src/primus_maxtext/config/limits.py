@@ -1,10 +1,11 @@
 """What this adapter cannot do, refused by name before a run starts."""
 
 import json
+import math
 from operator import attrgetter
 from typing import Any, NoReturn
 
-from primus_core.backend import Experiment, Request, unlisted_keys
+from primus_core.backend import Experiment, Request, check_features, unlisted_keys
 from primus_maxtext.config.families import LLAMA_4, cycle, family
 
 # Core may be newer than the adapter, so a key that is not listed here must keep its default.
@@ -55,33 +56,38 @@ def _check_finetuning(experiment: Experiment) -> None:
 
 def _check_model(experiment: Experiment) -> None:
     model, kind = experiment.model, family(experiment.model)
-    misfits = list(unlisted_keys(model, {*kind.reads.split(), *kind.fixed}))
-    misfits += [(key, got) for key, needed in kind.fixed.items() if (got := attrgetter(key)(model)) != needed]
-    limits = {
-        "ffn_hidden_size": model.ffn_hidden_size or all(map(model.has_experts, range(model.num_layers)))
-    }
-    if scaling := model.rope_scaling:
-        limits["rope_scaling.type"] = scaling.type in ("linear", "llama3", "yarn")
+    scaling, has = model.rope_scaling, set(kind.features.split())
+    # MaxText's only scale besides the usual one is YaRN's.
+    yarn = 1 + 0.1 * math.log(max(scaling.factor, 1)) if scaling and scaling.type == "yarn" else 1
+    if not math.isclose(model.attention_scale, yarn**2 * model.head_dim**-0.5):
+        has.discard("Attention.scale")
+    check_features(experiment, _unsupported(f" in {kind.name}"), has=has)
+    limits = {key: attrgetter(key)(model) == needed for key, needed in kind.fixed.items()}
+    if scaling:
+        types = ("linear", "llama3") if kind is LLAMA_4 else ("linear", "llama3", "yarn")
+        limits["rope_scaling.type"] = scaling.type in types
         limits["rope_scaling.factor"] = scaling.type != "yarn" or scaling.factor.is_integer()
     if moe := model.moe:
         limits["moe.experts"] = moe.experts > 1
         limits["num_layers"] = model.num_layers % cycle(model) == 0
-        if "moe.shared_ffn_hidden_size" in kind.reads:
+        if "MoE.shared_expert" in has:
             shared = moe.shared_ffn_hidden_size
             limits["moe.shared_ffn_hidden_size"] = shared > 0 and shared % moe.ffn_hidden_size == 0
-        if model.latent_attention:
-            limits["moe.dense_layers"] = moe.dense_layers
+        if "MLA" in has:
+            limits["moe.dense_layers"] = moe.dense_layers > 0
         if kind is LLAMA_4:
             limits["mixers"] = set(model.mixers[:-1]) == {"chunked"} and model.mixers[-1] == "unrotated"
-            limits["rope_scaling.type"] = not scaling or scaling.type in ("linear", "llama3")
-    misfits += [(key, attrgetter(key)(model)) for key, met in limits.items() if not met]
-    for key, value in misfits:
-        _refuse(experiment, f"model.{key}", value, f" in {kind.name}")
+    if kind is not LLAMA_4 and "mixers" not in limits:
+        limits["mixers"] = len(model.mixers) == 1
+    for key in (key for key, met in limits.items() if not met):
+        _refuse(experiment, f"model.{key}", attrgetter(key)(model), f" in {kind.name}")
+
+
+def _unsupported(detail: str) -> str:
+    return f"is not supported on MaxText{detail}. The megatron backend has it."
 
 
 def _refuse(experiment: Experiment, key: str, value: Any, detail: str) -> NoReturn:
     inner = [f"{key}.{name}" for name in getattr(type(value), "model_fields", ())]
     what = key if inner else value if isinstance(value, str) else json.dumps(value, default=str)
-    raise experiment.error(
-        f"{what} is not supported on MaxText{detail}. The megatron backend has it.", key, *inner
-    )
+    raise experiment.error(f"{what} {_unsupported(detail)}", key, *inner)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from primus_core.backend import Experiment, Model
+from primus_core.backend import Experiment, Layer, Model, layer_specs
 from primus_maxtext.config.families import cycle, family
 
 _ROUTED = {
@@ -14,6 +14,24 @@ _ROUTED = {
     "gpt_oss": "GptOssMlp",
     "deepseek": "DeepSeekMoeBlock_0.MoeBlock_0",
     "llama4": "Llama4MoEBlock_0.MoeBlock_0",
+}
+_PROJECTIONS = {"gate_proj": "wi_0", "up_proj": "wi_1", "down_proj": "wo"}
+_PATHS = _PROJECTIONS | {
+    "input_layernorm": "pre_self_attention_layer_norm",
+    "post_attention_layernorm": "post_self_attention_layer_norm",
+    "q_proj": "query",
+    "k_proj": "key",
+    "v_proj": "value",
+    "o_proj": "out",
+    "q_norm": "query_norm",
+    "k_norm": "key_norm",
+    "q_a_proj": "wq_a",
+    "q_a_layernorm": "q_norm",
+    "q_b_proj": "wq_b",
+    "kv_a_proj_with_mqa": "wkv_a",
+    "kv_a_layernorm": "kv_norm",
+    "kv_b_proj": "wkv_b",
+    "e_score_correction_bias": "bias",
 }
 
 
@@ -62,8 +80,9 @@ def parameters(model: Model, scanned: bool) -> dict[str, Parameter]:
     if not model.tie_embeddings:
         ends["decoder.logits_dense.kernel"] = Slot(("lm_head.weight",), (hidden, vocabulary), True)
     found = {path: Parameter((slot,)) for path, slot in ends.items()}
+    specs = layer_specs(model)
     for module, indices in _modules(model, scanned).items():
-        layers = [_Layer(model, index).slots() for index in indices]
+        layers = [_slots(model, specs[index], f"model.layers.{index}.") for index in indices]
         for path in layers[0]:
             trained = not layers[0][path].names[0].endswith("e_score_correction_bias")
             axis = (1 if trained else 0) if scanned else None
@@ -87,95 +106,28 @@ def _modules(model: Model, scanned: bool) -> dict[str, range]:
     return stacks
 
 
-@dataclass(frozen=True)
-class _Layer:
-    model: Model
-    index: int
-
-    def slots(self) -> dict[str, Slot]:
-        model, block = self.model, family(self.model).block
-        hidden = model.hidden_size
-        mixer = self._latent_attention() if model.latent_attention else self._attention()
-        slots = {
-            "pre_self_attention_layer_norm.scale": self._vector("input_layernorm.weight", hidden),
-            "post_self_attention_layer_norm.scale": self._vector("post_attention_layernorm.weight", hidden),
-        } | _under("GptOssAttention" if block == "gpt_oss" else "self_attention", mixer)
-        if not (model.moe and model.has_experts(self.index)):
-            return slots | _under("mlp", self._swiglu("mlp", model.ffn_hidden_size))
-        shared = self._swiglu("mlp.shared_expert", model.moe.shared_ffn_hidden_size)
-        return (
-            slots
-            | _under(_ROUTED[block], self._experts())
-            | _under(_ROUTED[block].replace(".MoeBlock_0", ".shared_experts"), shared)
-        )
-
-    def _attention(self) -> dict[str, Slot]:
-        model = self.model
-        hidden, width = model.hidden_size, model.head_dim
-        slots = {"out.kernel": self._kernel("self_attn.o_proj", model.num_heads, width, hidden)}
-        for part in ("query", "key", "value"):
-            name = f"self_attn.{part[0]}"
-            heads = model.num_heads if part == "query" else model.num_kv_heads
-            slots[f"{part}.kernel"] = self._kernel(f"{name}_proj", hidden, heads, width)
-            if model.qkv_bias:
-                slots[f"{part}.bias"] = self._vector(f"{name}_proj.bias", heads, width)
-            if model.qk_norm and part != "value":
-                slots[f"{part}_norm.scale"] = self._vector(f"{name}_norm.weight", width)
-        if model.output_bias:
-            slots["out.bias"] = self._vector("self_attn.o_proj.bias", hidden)
-        if model.attention_sinks:
-            slots["sinks"] = self._vector("self_attn.sinks", model.num_heads)
-        return slots
-
-    def _latent_attention(self) -> dict[str, Slot]:
-        model, latent = self.model, self.model.latent_attention
-        assert latent
-        hidden, heads, rank = model.hidden_size, model.num_heads, latent.kv_rank
-        query = (heads, model.head_dim + latent.rope_dim)
-        slots = {"query.kernel": self._kernel("self_attn.q_proj", hidden, *query)}
-        if latent.q_rank:
-            slots = {
-                "wq_a.kernel": self._kernel("self_attn.q_a_proj", hidden, latent.q_rank),
-                "q_norm.scale": self._vector("self_attn.q_a_layernorm.weight", latent.q_rank),
-                "wq_b.kernel": self._kernel("self_attn.q_b_proj", latent.q_rank, *query),
-            }
-        return slots | {
-            "wkv_a.kernel": self._kernel("self_attn.kv_a_proj_with_mqa", hidden, rank + latent.rope_dim),
-            "kv_norm.scale": self._vector("self_attn.kv_a_layernorm.weight", rank),
-            "wkv_b.kernel": self._kernel(
-                "self_attn.kv_b_proj", rank, heads, model.head_dim + latent.value_dim
-            ),
-            "out.kernel": self._kernel("self_attn.o_proj", heads, latent.value_dim, hidden),
-        }
-
-    def _swiglu(self, name: str, inner: int) -> dict[str, Slot]:
-        parts = self._projections(inner) if inner else []
-        return {f"{path}.kernel": self._kernel(f"{name}.{part}", *shape) for path, part, shape in parts}
-
-    def _experts(self) -> dict[str, Slot]:
-        moe = self.model.moe
-        assert moe
-        slots = {"gate.kernel": self._kernel("mlp.gate", self.model.hidden_size, moe.experts)}
-        if moe.linear_bias or moe.expert_bias:
-            name = "mlp.gate.bias" if moe.linear_bias else "mlp.gate.e_score_correction_bias"
-            slots["gate.bias"] = self._vector(name, moe.experts)
-        for path, part, shape in self._projections(moe.ffn_hidden_size):
-            each = [f"model.layers.{self.index}.mlp.experts.{expert}.{part}" for expert in range(moe.experts)]
-            slots[path] = Slot(tuple(f"{name}.weight" for name in each), shape, transposed=True)
-            if moe.linear_bias:
-                slots[f"{path}_bias"] = Slot(tuple(f"{name}.bias" for name in each), shape[1:])
-        return slots
-
-    def _projections(self, inner: int) -> list[tuple[str, str, tuple[int, int]]]:
-        up = (self.model.hidden_size, inner)
-        return [("wi_0", "gate_proj", up), ("wi_1", "up_proj", up), ("wo", "down_proj", (up[1], up[0]))]
-
-    def _vector(self, name: str, *shape: int) -> Slot:
-        return Slot((f"model.layers.{self.index}.{name}",), shape)
-
-    def _kernel(self, name: str, *shape: int) -> Slot:
-        return Slot((f"model.layers.{self.index}.{name}.weight",), shape, transposed=True)
+def _slots(model: Model, layer: Layer, prefix: str) -> dict[str, Slot]:
+    block, slots = family(model).block, {}
+    paths = _PATHS | {"self_attn": "GptOssAttention" if block == "gpt_oss" else "self_attention"}
+    if moe := layer.moe:
+        paths |= {"mlp": _ROUTED[block], "shared_expert": "shared_experts"}
+        for name, shape in moe.expert_tensors(model.hidden_size).items():
+            linear, kind = name.split(".")
+            names = tuple(f"{prefix}mlp.experts.{expert}.{name}" for expert in range(moe.router.experts))
+            path = f"{_ROUTED[block]}.{_PROJECTIONS[linear]}{'_bias' * (kind == 'bias')}"
+            slots[path] = Slot(names, shape[::-1], transposed=len(shape) == 2)
+    for name, shape in layer.tensors(model.hidden_size).items():
+        weight = {"weight": "kernel" if len(shape) == 2 else "scale"}
+        path = ".".join((paths | weight).get(part, part) for part in name.split("."))
+        slot = Slot((prefix + name,), _by_head(model, name, shape[::-1]), transposed=len(shape) == 2)
+        slots[path.replace(".MoeBlock_0.shared_experts", ".shared_experts")] = slot
+    return slots
 
 
-def _under(module: str, slots: dict[str, Slot]) -> dict[str, Slot]:
-    return {f"{module}.{path}": slot for path, slot in slots.items()}
+def _by_head(model: Model, name: str, shape: tuple[int, ...]) -> tuple[int, ...]:
+    """MaxText gives the heads an axis of their own."""
+    linear = name.split(".")[-2]
+    heads = model.num_kv_heads if linear in ("k_proj", "v_proj") else model.num_heads
+    if linear in ("q_proj", "k_proj", "v_proj", "q_b_proj", "kv_b_proj"):
+        return (*shape[:-1], heads, shape[-1] // heads)
+    return (heads, shape[0] // heads, shape[1]) if name.endswith("o_proj.weight") else shape
