@@ -151,3 +151,4 @@ def test_the_manuals_own_preset_backend_and_patch_work(cli):
     assert last < 0.7 * first
     assert "never called" not in trained
     assert re.search(r"wide +yes", listed)
+    assert "It fits" in cli("project memory --backend unigram").ends().out  # it gives no traits

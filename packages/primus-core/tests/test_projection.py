@@ -19,7 +19,6 @@ from primus_core.launch.planning import make_plan
 from primus_core.plan import Machine
 from primus_core.projection.advice import CAVEAT, fit_warning, out_of_memory_advice
 from primus_core.projection.collectives import Group
-from primus_core.projection.engines import layer_counts
 from primus_core.projection.job import Job
 from primus_core.projection.memory import fits
 from primus_core.projection.performance import project_step
@@ -72,13 +71,23 @@ def test_tensor_ranks_split_all_but_the_norms(project):
     assert 2 * rank["parameters"] == PARAMETERS + 65 * 4096
 
 
-def test_experts_are_whole_on_megatrons_tensor_ranks_and_split_on_titans(project):
+def test_experts_are_whole_on_the_tensor_ranks_of_pytorch_and_split_on_maxtexts(project):
     command = "memory --model mixtral_8x7B parallel.tensor=2 parallel.expert=4 --gpus 8"
-    (whole,), (split,) = project(command)["ranks"], project(command, "titan")["ranks"]
+    (whole,), (titan,), (split,) = (
+        project(command, each)["ranks"] for each in ("megatron", "titan", "maxtext")
+    )
     experts = 32 * 2 * 3 * 4096 * 14336
-    assert whole["parameters"] - split["parameters"] == experts // 2
+    assert whole["parameters"] == titan["parameters"] == split["parameters"] + experts // 2
     # Two ranks hold the same experts, and four the same dense weights.
-    assert whole["optimizer_bytes"] == 12 * (experts / 2 + (whole["parameters"] - experts) / 4)
+    state = 12 * (experts / 2 + (whole["parameters"] - experts) / 4)
+    assert whole["optimizer_bytes"] == titan["optimizer_bytes"] == state
+
+
+def test_titan_shards_the_experts_state_over_tensor_ranks_even_with_no_other_sharding(project):
+    (rank,) = project("memory --model mixtral_8x7B parallel.tensor=2 parallel.shard=none --gpus 4", "titan")[
+        "ranks"
+    ]
+    assert rank["optimizer_bytes"] == 12 * (rank["parameters"] - 32 * 8 * 3 * 4096 * 14336 / 2)
 
 
 def test_pipeline_ranks_hold_the_model_once_and_fewer_micro_batches_each(project):
@@ -104,7 +113,8 @@ def test_pipeline_ranks_hold_the_model_once_and_fewer_micro_batches_each(project
 )
 def test_uneven_stages(workdir, backend, own, counts):
     experiment = load_experiment(None, ["model.num_layers=10", "parallel.pipeline=4"], backend=backend)
-    assert layer_counts(changed(experiment, {f"{backend}.{key}": own[key] for key in own})) == counts
+    job = Job.of(changed(experiment, {f"{backend}.{key}": own[key] for key in own}), 4, load_hardware("h100"))
+    assert tuple(sum(count for _, count in stage.layers) for stage in job.stages) == counts
 
 
 @pytest.mark.parametrize(

@@ -4,8 +4,10 @@ What it needs inside a worker is in `primus_core.training`.
 """
 
 from primus_core.backends.features import check_features, model_features
+from primus_core.backends.lazy import LazyBackend
 from primus_core.backends.precision import check_fp8
 from primus_core.backends.protocol import Backend
+from primus_core.backends.traits import EngineTraits, even_partition
 from primus_core.checkpoint.store import Checkpoint
 from primus_core.cli import main
 from primus_core.config.experiment import Experiment
@@ -24,9 +26,11 @@ __all__ = [
     "Backend",
     "Checkpoint",
     "ConfigError",
+    "EngineTraits",
     "Experiment",
     "Layer",
     "Layout",
+    "LazyBackend",
     "Machine",
     "Model",
     "NativeKey",
@@ -40,6 +44,7 @@ __all__ = [
     "as_bool",
     "check_features",
     "check_fp8",
+    "even_partition",
     "layer_specs",
     "main",
     "model_features",

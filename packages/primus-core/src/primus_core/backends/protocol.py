@@ -17,7 +17,8 @@ if TYPE_CHECKING:
 class Backend(Protocol):
     """An object in the entry-point group `primus.backends`.
 
-    Only `schema`, `train` and `export` may import the engine, so that checking a file stays quick.
+    Only `schema`, `train` and `export` may import the engine, so that checking a file stays quick. It may also
+    have `traits`, an `EngineTraits`.
     """
 
     name: str

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from primus_core.backends.install import install_command
 from primus_core.backends.protocol import Backend
+from primus_core.backends.traits import EngineTraits
 from primus_core.config.native import NativeKey, dump_schema, parse_schema, schema_name
 from primus_core.errors import ConfigError, PrimusError
 from primus_core.files import cache_root, write_whole
@@ -42,16 +43,18 @@ def require_backend(name: str) -> Backend:
     raise ConfigError(f"the {name} backend is not installed. To get it, run `{install_command(name)}`")
 
 
+def engine_traits(name: str) -> EngineTraits:
+    return getattr(require_backend(name), "traits", EngineTraits())
+
+
 def versions(backend: Backend) -> dict[str, str]:
     return {name: metadata.version(name) for name in ("primus-core", *backend.packages)}
 
 
 def native_schema(backend: Backend) -> list[NativeKey]:
     # An editable install changes without a new version, so the adapter's newest file counts too.
-    home = Path(sys.modules[type(backend).__module__].__file__ or "").parent
-    edited = (
-        max(path.stat().st_mtime_ns for path in home.glob("config/*.py")) if (home / "config").is_dir() else 0
-    )
+    home = Path(sys.modules[_installed()[backend.name].module].__file__ or "").parent
+    edited = max((path.stat().st_mtime_ns for path in home.glob("config/*.py")), default=0)
     path = cache_root() / "schemas" / schema_name(backend.name, *versions(backend).values(), str(edited))
     if not path.exists():
         print(f"Reading {backend.packages[1]}'s own settings, once for this version...", file=sys.stderr)

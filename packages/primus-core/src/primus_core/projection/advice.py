@@ -1,11 +1,11 @@
 """What to tell someone whose run does not fit."""
 
 from primus_core.backends.protocol import Backend
+from primus_core.backends.registry import engine_traits
 from primus_core.config.experiment import Experiment
 from primus_core.config.layout import Layout
 from primus_core.hardware import GIB, hardware_for_card, load_hardware
 from primus_core.plan import Machine, Plan
-from primus_core.projection.engines import engine_of
 from primus_core.projection.job import Job
 from primus_core.projection.memory import fits, peak
 from primus_core.projection.search import Found, Space, changed, launch_size
@@ -52,7 +52,7 @@ def job_on(experiment: Experiment, layout: Layout, machine: Machine) -> Job:
             "gpus_per_node": layout.world_size // nodes if nodes > 1 else machine.gpus,
         }
         hardware = hardware.model_copy(update=found)
-    return Job(experiment, layout, hardware, engine_of(experiment))
+    return Job(experiment, layout, hardware, engine_traits(experiment.backend))
 
 
 def fit_warning(experiment: Experiment, plan: Plan, backend: Backend) -> str | None:

@@ -5,12 +5,13 @@ from functools import cached_property
 from pathlib import Path
 
 from primus_core.backends.protocol import Backend
+from primus_core.backends.registry import engine_traits
+from primus_core.backends.traits import EngineTraits
 from primus_core.config.experiment import Experiment
 from primus_core.config.layout import Layout, lay_out
 from primus_core.errors import ConfigError
 from primus_core.hardware import GIB, Hardware
 from primus_core.plan import Machine, Request
-from primus_core.projection.engines import Engine, engine_of, layer_counts
 from primus_core.projection.layers import Share, Stage, cut_stages, share_of
 from primus_core.projection.roofline import Pace
 from primus_core.projection.schedules import Schedule
@@ -21,14 +22,14 @@ class Job:
     experiment: Experiment
     layout: Layout
     hardware: Hardware
-    engine: Engine
+    engine: EngineTraits
     pace: Pace | None = None
     """From `--measure`."""
 
     @classmethod
     def of(cls, experiment: Experiment, gpus: int, hardware: Hardware) -> "Job":
         """Raises ConfigError for a layout that no engine can run."""
-        return cls(experiment, lay_out(experiment, gpus), hardware, engine_of(experiment))
+        return cls(experiment, lay_out(experiment, gpus), hardware, engine_traits(experiment.backend))
 
     def check(self, backend: Backend) -> None:
         """Raises ConfigError where `train` would refuse."""
@@ -59,7 +60,7 @@ class Job:
             parallel.tensor,
             parallel.context,
             parallel.expert,
-            parallel.tensor > 1 and experiment.native.get("sequence_parallel", True),
+            parallel.tensor > 1 and experiment.native.get(self.engine.sequence_parallel_key, True),
             self.engine.splits_experts,
             experiment.train.recompute,
             experiment.train.precision == "fp8",
@@ -75,7 +76,20 @@ class Job:
 
     @cached_property
     def stages(self) -> tuple[Stage, ...]:
-        return cut_stages(self.experiment.model, layer_counts(self.experiment))
+        experiment, counts = self.experiment, self.engine.partition(self.experiment)
+        layers, stages = (
+            experiment.model.num_layers,
+            experiment.parallel.pipeline * experiment.parallel.virtual_stages,
+        )
+        if len(counts) != stages or sum(counts) != layers or min(counts) < 0:
+            keys = [
+                f"{experiment.backend}.{key}"
+                for key in self.engine.partition_keys
+                if experiment.native.get(key)
+            ]
+            problem = f"this does not partition {layers} layers into {stages} stage(s). It gives {counts}."
+            raise experiment.error(problem, *keys, "parallel.pipeline")
+        return cut_stages(experiment.model, tuple(counts))
 
     @cached_property
     def ranks(self) -> list[tuple[Stage, ...]]:
@@ -94,8 +108,10 @@ class Job:
     def sharers(self) -> tuple[int, int]:
         """Of those, the ranks that split one copy of the optimizer's state."""
         parallel, ranks = self.experiment.parallel, self.layout.data_parallel
-        if parallel.shard == "none":
-            return 1, 1
+        if parallel.shard == "none":  # FSDP still shards whole experts over the tensor ranks
+            return 1, max(
+                self.replicas[1] // ranks, 1
+            ) if self.engine.fsdp and not self.engine.splits_experts else 1
         copies = ranks // (parallel.shard_ranks or ranks)
         return self.replicas[0] // copies, max(self.replicas[1] // copies, 1)
 
@@ -109,7 +125,7 @@ class Job:
     def notes(self) -> list[str]:
         """What the projection of this job assumes or leaves out."""
         experiment, notes = self.experiment, []
-        if experiment.backend != "megatron":
+        if not self.engine.activations_checked:
             notes.append(f"activations are those of Megatron's layers, and {experiment.backend}'s may differ")
         if self.pace:
             notes.append(
@@ -120,6 +136,8 @@ class Job:
             notes.append("activations and times are those with an adapter on every linear, an upper bound")
         if experiment.model.moe:
             notes.append("the experts' load is taken to be even; an uneven one needs more memory and time")
-        if unread := sorted(set(experiment.native) - {*self.engine.split_keys, "sequence_parallel"}):
+        if unread := sorted(
+            set(experiment.native) - {*self.engine.partition_keys, self.engine.sequence_parallel_key}
+        ):
             notes.append(f"the projection takes no account of {', '.join(unread)}")
         return notes

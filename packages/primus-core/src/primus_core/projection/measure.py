@@ -95,7 +95,9 @@ def _cut(job: Job, layers: int) -> Job:
         * min(layout.micro_batches, _MICRO_BATCHES),
     }
     values["parallel"] |= {"pipeline": 1, "virtual_stages": 1, "schedule": "1f1b"}
-    native = {key: value for key, value in job.experiment.native.items() if key not in job.engine.split_keys}
+    native = {
+        key: value for key, value in job.experiment.native.items() if key not in job.engine.partition_keys
+    }
     cut = Experiment.from_dict(
         {section: values[section] for section in ("backend", "model", "train", "lora", "parallel")}
         | {

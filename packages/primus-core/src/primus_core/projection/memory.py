@@ -58,15 +58,15 @@ def rank_memory(job: Job, rank: int) -> Memory:
     return Memory(
         *_state(job, stages),
         max(sum(map(mul, kept, counts)) for counts in job.schedule.held(rank)),
-        max(_workspace(share, stage) for stage in stages) + _rounded_weights(job, stages),
+        max(_workspace(share, stage) for stage in stages) + _fp8_weight_cache(job, stages),
     )
 
 
-def _rounded_weights(job: Job, stages: tuple[Stage, ...]) -> int:
-    """Megatron keeps them in FP8, in two layouts, for a step's later micro-batches."""
+def _fp8_weight_cache(job: Job, stages: tuple[Stage, ...]) -> int:
+    """The FP8 weights, in two layouts, that an engine keeps for a step's later micro-batches."""
     share, experiment = job.share, job.experiment
     short = share.recompute != "none" or experiment.parallel.shard == "weights" or share.lora
-    if not share.fp8 or short or experiment.backend != "megatron" or job.layout.micro_batches == 1:
+    if not share.fp8 or short or not job.engine.caches_fp8_weights or job.layout.micro_batches == 1:
         return 0
     layers = [each for stage in stages for each in stage.layers]
     return sum(

@@ -8,12 +8,12 @@ from operator import attrgetter, itemgetter
 from typing import Any, NamedTuple
 
 from primus_core.backends.protocol import Backend
+from primus_core.backends.registry import engine_traits
 from primus_core.config.experiment import Experiment
 from primus_core.config.layout import Layout
 from primus_core.errors import ConfigError, PrimusError
 from primus_core.hardware import GIB, Hardware
 from primus_core.model.tensors import count_parameters
-from primus_core.projection.engines import engine_of, ways_to_split
 from primus_core.projection.job import Job
 from primus_core.projection.layers import cut_stages
 from primus_core.projection.memory import fits
@@ -140,7 +140,7 @@ class Space:
         """The step time with no bubble and no data parallelism to wait for, which no pipeline can beat."""
         experiment = changed(self.experiment, work)
         model, rows = experiment.model, experiment.train.micro_batch_size or 1
-        job = Job(experiment, Layout(self.gpus, 1, rows, 1), self.hardware, engine_of(experiment))
+        job = Job(experiment, Layout(self.gpus, 1, rows, 1), self.hardware, engine_traits(experiment.backend))
         (whole,) = cut_stages(model, (model.num_layers,))
         seconds = sum(stage_times(self.hardware, job.share, whole, job.engine.tensor_overlap, Pace()))
         return (
@@ -173,7 +173,7 @@ class Space:
     def _axes(self) -> dict[str, list[Changes]]:
         """For each choice, its values. The first is the experiment's own, which changes nothing."""
         experiment, model, length = self.experiment, self.experiment.model, self.experiment.data.seq_length
-        fsdp, ranks = engine_of(experiment).fsdp, _divisors(self.gpus)
+        fsdp, ranks = engine_traits(experiment.backend).fsdp, _divisors(self.gpus)
         choices: dict[str, Iterable[Any]] = {
             "parallel.tensor": [
                 n for n in ranks if n <= self.hardware.gpus_per_node and model.num_kv_heads % n == 0
@@ -189,7 +189,7 @@ class Space:
         return {name: [{}, *filter(None, map(self._differences, axis))] for name, axis in axes.items()}
 
     def _pipelines(self, divisors: list[int]) -> Iterator[Changes]:
-        experiment, engine = self.experiment, engine_of(self.experiment)
+        experiment, engine = self.experiment, engine_traits(self.experiment.backend)
         shapes = [(pieces, "1f1b") for pieces in (1, 2, 3, 4, 5, 6, 8)]
         if engine.zero_bubble:
             shapes = [(1, "1f1b"), (2, "1f1b"), (4, "1f1b"), (1, "zb-h1"), (2, "zb-h1"), (2, "zbv")]
@@ -203,8 +203,10 @@ class Space:
                 "parallel.virtual_stages": pieces,
                 "parallel.schedule": schedule,
             }
-            for way in ways_to_split(experiment, ranks, pieces):
-                yield shape | {f"{experiment.backend}.{key}": way.get(key) for key in engine.split_keys}
+            for way in (
+                engine.partitions_to_try(experiment.model.num_layers, ranks, pieces) if ranks > 1 else [{}]
+            ):
+                yield shape | {f"{experiment.backend}.{key}": way.get(key) for key in engine.partition_keys}
 
     def _differences(self, values: Changes) -> Changes:
         return {key: value for key, value in values.items() if _value(self.experiment, key) != value}

@@ -2,7 +2,6 @@
 
 import warnings
 from functools import lru_cache
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,13 +10,13 @@ from numpy.typing import NDArray
 from torch.distributed.checkpoint.filesystem import FileSystemReader
 from torch.distributed.checkpoint.state_dict_loader import load
 
-from primus_core.backend import Model
+from primus_core.backend import Checkpoint, Model
 from primus_core.training import Weights, tensor_shapes
 from primus_megatron.model.names import recipes
 
 
-def checkpoint_weights(path: Path, model: Model) -> Weights:
-    reader = FileSystemReader(path)
+def checkpoint_weights(checkpoint: Checkpoint, model: Model) -> Weights:
+    reader = FileSystemReader(checkpoint.path)
     with warnings.catch_warnings(action="ignore"):  # the metadata imports Megatron, which warns of Apex
         metadata = reader.read_metadata()
     reader.read_metadata = lambda *args, **kwargs: metadata  # type: ignore[method-assign]

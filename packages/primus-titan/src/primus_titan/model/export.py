@@ -2,7 +2,6 @@
 
 import warnings
 from functools import lru_cache
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,20 +9,20 @@ from numpy.typing import NDArray
 from torch.distributed.checkpoint.filesystem import FileSystemReader
 from torch.distributed.checkpoint.state_dict_loader import load
 
-from primus_core.backend import Model
+from primus_core.backend import Checkpoint, Model
 from primus_core.training import Weights, tensor_shapes
 from primus_titan.model.names import places
 
 
-def checkpoint_weights(path: Path, model: Model) -> Weights:
+def checkpoint_weights(checkpoint: Checkpoint, model: Model) -> Weights:
     stored, shapes = places(model), tensor_shapes(model)
-    entries: dict[str, Any] = FileSystemReader(path).read_metadata().state_dict_metadata
+    entries: dict[str, Any] = FileSystemReader(checkpoint.path).read_metadata().state_dict_metadata
 
     @lru_cache(maxsize=3)  # a layer's experts come one by one, out of three stacks
     def whole(key: str) -> NDArray[Any]:
         state = {key: torch.empty(entries[key].size)}
         with warnings.catch_warnings(action="ignore"):  # it notes that there is no process group
-            load(state, checkpoint_id=path, no_dist=True)
+            load(state, checkpoint_id=checkpoint.path, no_dist=True)
         return state[key].numpy()
 
     def read(name: str) -> NDArray[Any]:

@@ -58,7 +58,7 @@ _IDLE = {
     "weights are gathered in bf16, and then cast to FP8": (
         "quantize.linear.float8.enable_fsdp_float8_all_gather quantize.linear.float8.precompute_*"
     ),
-    "experts are split by width as parallel.tensor says": "parallelism.expert_tensor_parallel_degree",
+    "tensor parallelism does not split an expert's width": "parallelism.expert_tensor_parallel_degree",
 }
 
 _LACKING = {"attention in FP8 is not supported": "primus_turbo.enable_attention_float8"}
