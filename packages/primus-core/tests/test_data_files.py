@@ -15,8 +15,9 @@ import tokenizers
 from harness.chats import END, SFT, chat, show_samples, write_records, write_tokenizer
 from xopen import xopen
 
+from primus_core.data.cache import read_counts
 from primus_core.data.indexed import read_tokens
-from primus_core.data.samples import StoredSamples, read_counts
+from primus_core.data.samples import StoredSamples
 
 PRETRAIN = "data.cache=cache data.seq_length=2 data.held_out=0 eval.steps=0 model.vocab_size=400"
 TEMPLATE = (

@@ -56,6 +56,20 @@ def test_a_restart_replaces_the_steps_that_it_repeats_and_a_live_run_shows(primu
     assert differing == ["optimizer.lr", "0.5", "0.003", "The settings that they share"]
 
 
+def test_each_metric_gets_a_chart_from_the_step_at_which_it_appears(primus):
+    attempt("all/a", [9])
+    same = dict.fromkeys(("loss", "lr", "seconds", "peak_memory", "tokens_per_second", "tflops"), 1.0)
+    for step, margin in ((2, -0.5), (3, 0.25)):
+        append_event(Path("all/a"), "step", step=step, tokens=4, margin=margin, **same)
+    append_event(Path("all/a"), "eval", step=3, loss=1.0, **{MARKUP: 0.5})
+    attempt("all/b", [4])
+    assert primus("report all").code == 0
+    page = Page()
+    assert page.curves()[2] == {2: -0.5, 3: 0.25}
+    assert {"margin", f"{MARKUP} (dots: held out)"} <= set(page.texts)
+    assert "tokens" not in page.texts
+
+
 def test_users_text_stays_text_and_the_page_loads_nothing(primus):
     folder = Path('<img src=x onerror="a">')
     attempt(folder, [1, 2], f"env.NCCL_DEBUG={MARKUP}")

@@ -4,6 +4,7 @@ import gzip
 import json
 
 import pytest
+from harness.families import FAMILIES
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tensorboard.util.tensor_util import make_ndarray
 
@@ -32,10 +33,12 @@ def test_a_run_that_the_engine_ends_early_did_not_succeed(train):
 def test_tensorboard_and_wandb_get_the_same_events(train, monkeypatch):
     for name, value in {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}.items():
         monkeypatch.setenv(name, value)
-    run = train("log.tensorboard=true log.wandb=trial train.steps=3")
+    run = train("log.tensorboard=true log.wandb=trial train.steps=3 " + FAMILIES["qwen3_moe"])
     board = EventAccumulator(str(run.folder / "tensorboard")).Reload()
-    losses = [make_ndarray(each.tensor_proto).item() for each in board.Tensors("train/loss")]
-    assert losses == pytest.approx(run.column("loss"))
+    for name in ("loss", "balance_loss"):
+        values = [make_ndarray(each.tensor_proto).item() for each in board.Tensors(f"train/{name}")]
+        assert values == pytest.approx(run.column(name))
+    assert f"  balance_loss {run.column('balance_loss')[0]:.4g}  " in run.out
     (stored,) = run.folder.glob("wandb/offline-run-*/*.wandb")
     assert all(repr(loss).encode() in stored.read_bytes() for loss in run.column("loss"))
 

@@ -8,15 +8,17 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from primus_core.config.experiment import Experiment
+    from primus_core.config.objective import Objective
     from primus_core.errors import ConfigError
     from primus_core.events import read_events
     from primus_core.loading.load import load_experiment
 
-__all__ = ["ConfigError", "Experiment", "load_experiment", "read_events"]
+__all__ = ["ConfigError", "Experiment", "Objective", "load_experiment", "read_events"]
 
 _HOMES = {
     "ConfigError": "errors",
     "Experiment": "config.experiment",
+    "Objective": "config.objective",
     "load_experiment": "loading.load",
     "read_events": "events",
 }

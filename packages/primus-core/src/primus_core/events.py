@@ -14,8 +14,15 @@ from primus_core.files import shown
 
 SCHEMA = 1
 FILE = "events.jsonl"
+STEP_FIELDS = ("loss", "grad_norm", "lr", "seconds", "tokens_per_second", "tflops", "mfu", "peak_memory")
+RESERVED = frozenset(("schema", "kind", "time", "step", "tokens", *STEP_FIELDS))
 
 type Event = dict[str, Any]
+
+
+def metrics_of(event: Event) -> dict[str, float | None]:
+    """The named metrics of a step or an evaluation, which are all of its further fields."""
+    return {name: value for name, value in event.items() if name not in RESERVED}
 
 
 def append_event(folder: Path, kind: str, **fields: Any) -> None:

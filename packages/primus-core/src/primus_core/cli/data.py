@@ -11,8 +11,9 @@ import numpy as np
 
 from primus_core.data import prepare as tokenizing
 from primus_core.data.batch import Sample
+from primus_core.data.cache import read_counts
 from primus_core.data.indexed import count_documents, read_tokens
-from primus_core.data.samples import StoredSamples, read_counts
+from primus_core.data.samples import StoredSamples
 from primus_core.data.sources import Sources, find_sources
 from primus_core.data.tokenizer import load_tokenizer
 from primus_core.errors import ConfigError

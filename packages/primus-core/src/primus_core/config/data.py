@@ -16,7 +16,7 @@ FIELDS = (
     *("system", "reasoning", "tools", "documents", "chat_template_kwargs", "label"),
     *("input_ids", "labels", "position_ids"),
 )
-_SFT_ONLY = ("packing", "fields", "chat_template", "template_options", "overlong")
+CONVERSATION_KEYS = ("packing", "fields", "chat_template", "template_options", "overlong")
 
 
 def _typed(value: Any) -> Any:
@@ -113,8 +113,8 @@ class Data(Section):
     def weighted(self) -> bool:
         return any(entry.weight for entry in self.entries("files"))
 
-    def check_task(self, task: str) -> None:
-        for name in ("text_field", "mask_eos") if task == "sft" else _SFT_ONLY:
+    def check_unset(self, names: tuple[str, ...], task: str) -> None:
+        for name in names:
             value, problem = getattr(self, name), f"does not apply to train.task {task}"
             if value != Data.model_fields[name].get_default(call_default_factory=True):
                 inner = [f"data.{name}.{each}" for each in value] if isinstance(value, dict) else []

@@ -2,12 +2,13 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, PrivateAttr, model_validator
+from pydantic import Field, PrivateAttr, field_validator, model_validator
 
-from primus_core.config.data import Data
+from primus_core.config.data import CONVERSATION_KEYS, Data
 from primus_core.config.launch import Launch
+from primus_core.config.objective import Objective, objectives
 from primus_core.config.verdicts import Verdict
-from primus_core.errors import ConfigError
+from primus_core.errors import ConfigError, suggest
 from primus_core.model.description import Model
 from primus_core.model.lora import targets_in
 from primus_core.model.lora_settings import Lora
@@ -20,8 +21,9 @@ FORMAT_VERSION = 1
 class Train(Section):
     """How long to train, and with what arithmetic."""
 
-    task: Literal["pretrain", "sft"] = "pretrain"
-    """What the loss is taken on: `pretrain` is every next token, and `sft` the assistant's turns."""
+    task: str = "pretrain"
+    """The objective: `pretrain` trains on every next token, and `sft` on the assistant's turns. A package can add
+    others."""
     steps: Size = 100
     """Optimizer steps in the whole run, counting those before a resume."""
     epochs: Positive | None = None
@@ -41,6 +43,13 @@ class Train(Section):
     """Decides the first weights and the order of the data."""
     deterministic: bool = False
     """Use only algorithms that give the same bits on every run. `PRIMUS_DETERMINISTIC=1` sets it."""
+
+    @field_validator("task")
+    @classmethod
+    def _check_task(cls, task: str) -> str:
+        if task not in (known := objectives()):
+            raise ValueError(f"expected one of {', '.join(known)}; got {task!r}.{suggest(task, known)}")
+        return task
 
 
 class Optimizer(Section):
@@ -194,15 +203,24 @@ class Experiment(Section):
         return self
 
     def _check_task(self) -> None:
-        data, sft = self.data, self.train.task == "sft"
-        if sft and not (data.files or data.dataset):
-            raise Conflict("sft needs records in data.files or data.dataset", "data.mock", "train.task")
-        data.check_task(self.train.task)
+        data, task, conversations = self.data, self.train.task, self.objective.conversations
+        if conversations and not (data.files or data.dataset):
+            raise Conflict(f"{task} needs records in data.files or data.dataset", "data.mock", "train.task")
+        data.check_unset(("text_field", "mask_eos") if conversations else CONVERSATION_KEYS, task)
         if self.train.epochs and (data.mock or data.weighted):
             raise Conflict("mock data and weighted blends have no end. Set train.steps.", "train.epochs")
         for target in self.lora.targets if self.lora else ():
             if target not in targets_in(self.model):
                 raise Conflict(f"this model has no {target} to adapt", "lora.targets")
+
+    @property
+    def objective(self) -> Objective:
+        return objectives()[self.train.task]
+
+    @property
+    def packed(self) -> bool:
+        """Whether a row can hold several samples, which must not see each other."""
+        return self.objective.conversations and (self.data.packing or self.objective.group_size > 1)
 
     @property
     def native(self) -> dict[str, Any]:

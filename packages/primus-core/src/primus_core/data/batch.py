@@ -1,7 +1,8 @@
 """The batch that every engine is fed, and the samples that it is made of."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,18 +13,26 @@ class Sample(NamedTuple):
     trained: NDArray[np.bool_]
     positions: NDArray[np.int64] | None = None
     """[3, tokens], for a model with three position axes."""
+    per_token: Mapping[str, NDArray[Any]] = {}
+    per_sample: Mapping[str, NDArray[Any]] = {}
+    """A batch concatenates these along their first axis, so a single number has the shape [1]."""
 
     @classmethod
     def whole(cls, tokens: NDArray[np.int64]) -> "Sample":
         return cls(tokens, np.ones(len(tokens), np.bool_))
+
+    def select(self, places: slice | NDArray[np.bool_]) -> "Sample":
+        positions = None if self.positions is None else self.positions[:, places]
+        per_token = {name: values[places] for name, values in self.per_token.items()}
+        return Sample(self.tokens[places], self.trained[places], positions, per_token, self.per_sample)
 
 
 @dataclass(frozen=True)
 class Batch:
     """Rows of `seq_length` tokens. Every array is [rows, seq_length] unless it says otherwise.
 
-    A step's loss is the sum of the cross-entropy over `loss_mask`, in all of its batches on all ranks,
-    divided once by the count of that mask.
+    An objective turns it into a loss sum and a count, such as the cross-entropy over `loss_mask` and that mask's
+    size. Each is added up over a step's batches on all ranks, and only then divided.
     """
 
     tokens: NDArray[np.int64]
@@ -37,3 +46,7 @@ class Batch:
     crosses from one to the next. None when each row is a single segment."""
     padding: NDArray[np.bool_] | None = None
     """The places after a row's last sample, which are a segment of their own. None in pretraining."""
+    per_token: Mapping[str, NDArray[Any]] = field(default_factory=dict)
+    """The objective's further arrays, shifted as `targets` is, and 0 in the padding."""
+    per_sample: Mapping[str, NDArray[Any]] = field(default_factory=dict)
+    """[samples], row after row."""

@@ -31,8 +31,8 @@ class Batches:
         self._length, self._vocab_size = data.seq_length, experiment.model.vocab_size
         self._seed, self._mock = experiment.train.seed, data.mock
         self._masked_after = eos if data.mask_eos else None
-        self._sft = experiment.train.task == "sft"
-        self._packing = self._sft and data.packing
+        self._objective, self._packing, self._packed = experiment.objective, data.packing, experiment.packed
+        self._whole_samples = experiment.objective.conversations
         self._heads: dict[str, Any] = {}
         tails = [self._split(each.prefix, 1)[1] for each in held]
         for number, each in enumerate(train):
@@ -43,12 +43,12 @@ class Batches:
         self._weights = [each.weight for each in train if each.weight]
         streams = self._streams(start)
         self._train, self._held = list(streams.values()), self._rows(tails)
-        whole = [self._rows([head]).tokens for head in self._heads.values() if not self._sft]
+        whole = [self._rows([head]).tokens for head in self._heads.values() if not self._whole_samples]
         self.train_tokens = sum(whole or (rows.tokens for rows in self._train))
         self.train_rows = sum(rows.training_rows for rows in self._train)
         self.eval_tokens = self._held.tokens
         self.most_segments = 1 + max(
-            rows.most_samples if self._packing else 0 for rows in (*self._train, self._held)
+            rows.most_samples if self._packed else 0 for rows in (*self._train, self._held)
         )
         """In any row, padding included. For engines that need shapes that never change."""
         self.notes: list[str] = []
@@ -84,31 +84,27 @@ class Batches:
 
     def count_tokens(self, samples: Sequence[int]) -> int:
         """In these training rows, without their padding."""
-        if not self._sft:
+        if not self._whole_samples:
             return len(samples) * self._length
         return sum(rows.filled(index) for rows, index in map(self._locate, samples))
 
     def mean_context(self) -> int:
         """The length of the row or sample that the average token lies in."""
-        if not self._sft:
+        if not self._whole_samples:
             return self._length
         return sum(int(rows.lengths @ rows.lengths) for rows in self._train) // self.train_tokens
 
     def _split(self, prefix: str, share: float) -> tuple[Any, Any]:
         """A source without the share at its end, and that share."""
-        name: Any
-        whole: Any
-        if self._sft:
-            stored = StoredSamples(prefix)
-            name, whole = stored, range(len(stored.lengths))
-        else:
-            name, whole = prefix, read_tokens(prefix)
-        cut = len(whole) - math.ceil(len(whole) * share)
+        name: Any = StoredSamples(prefix, self._objective) if self._whole_samples else prefix
+        whole = range(len(name.lengths)) if self._whole_samples else read_tokens(prefix)
+        together = self._objective.group_size
+        cut = len(whole) - math.ceil(len(whole) // together * share) * together
         return (name, whole[:cut]), (name, whole[cut:])
 
     def _rows(self, parts: list[Any]) -> Any:
-        if self._sft:
-            return SampleRows(parts, self._length, packing=self._packing)
+        if self._whole_samples:
+            return SampleRows(parts, self._length, self._objective.group_size, packing=self._packing)
         return Stream(parts, self._length, self._vocab_size)
 
     def _streams(self, start: Cursor) -> dict[tuple[str, ...], Any]:
@@ -121,7 +117,7 @@ class Batches:
         }
         if self._weights:
             return streams
-        if not self._sft:  # what is left of each after its last whole row, end to end
+        if not self._whole_samples:  # what is left of each after its last whole row, end to end
             ends = [
                 (name, tokens[rows.training_rows * self._length + bool(rows.training_rows) :])
                 for (name, tokens), rows in zip(self._heads.values(), streams.values(), strict=True)
@@ -149,6 +145,7 @@ class Batches:
         three_axes = any(sample.positions is not None for row in rows for sample in row)
         positions = np.tile(places, (3, len(rows), 1) if three_axes else (len(rows), 1))
         segments = np.zeros(shape, np.int32)
+        per_token = {name: np.zeros(shape, np.float32) for name in self._objective.per_token}
         for number, row in enumerate(rows):
             start = 0
             for sample in row:
@@ -159,20 +156,23 @@ class Batches:
                 positions[..., *span] = (
                     places[:size] if sample.positions is None else sample.positions[:, :-1]
                 )
+                for name, values in per_token.items():
+                    values[span] = sample.per_token[name][1:]
                 start += size
                 segments[number, start:] += 1
-            if self._packing:
+            if self._packed:
                 positions[..., number, start:] = places[: self._length - start]
         if self._masked_after is not None:
             mask &= tokens != self._masked_after
-        return Batch(
-            tokens,
-            targets,
-            mask,
-            positions,
-            segments if self._packing else None,
-            padding if self._sft else None,
-        )
+        # An evaluation's last batches can have no sample at all.
+        per_sample = {
+            name: np.concatenate(
+                [each.per_sample[name] for row in rows for each in row] or [np.zeros(0, np.float32)]
+            )
+            for name in self._objective.per_sample
+        }
+        layout = segments if self._packed else None, padding if self._whole_samples else None
+        return Batch(tokens, targets, mask, positions, *layout, per_token, per_sample)
 
     def _check(self, experiment: Experiment) -> None:
         parts = [
@@ -182,7 +182,7 @@ class Batches:
         for which, rows, tokens in (
             parts if self._weights else [("the data", self.train_rows, self.train_tokens)]
         ):
-            if self._sft and not rows:
+            if self._whole_samples and not rows:
                 raise experiment.error(
                     f"every sample of {which} is held out. Add records, or set data.held_out and eval.steps to 0.",
                     *("data.held_out", "data.files", "data.dataset"),

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from primus_core.files import write_whole
 
-_PARTS = (".bin", ".idx", ".mask", ".pos")
+_PARTS = (".bin", ".idx", ".mask", ".pos", ".per_token", ".per_sample")
 
 
 @dataclass

@@ -58,7 +58,7 @@ def list_entries(experiment: Experiment, key: str) -> list[Entry]:
 
 
 def _find(experiment: Experiment, key: str, given: FilesEntry) -> Entry:
-    data, path, sft = experiment.data, Path(given.path), experiment.train.task == "sft"
+    data, path, chat = experiment.data, Path(given.path), experiment.objective.conversations
     root: Path | None = None
     if path.is_dir():
         root, found = path, list(walk(path, set()))
@@ -80,7 +80,9 @@ def _find(experiment: Experiment, key: str, given: FilesEntry) -> Entry:
         fields = given.fields | {"metadata": sorted(left_out_by(given.fields) | left_out_by(data.fields))}
     entry = Entry(shown(path), found, given.weight, given.text_field or data.text_field, fields, root)
     if root:
-        entry.pass_over(passed_over(root, found, folder=root == path, sft=sft, train=key == "data.files"))
+        entry.pass_over(
+            passed_over(root, found, folder=root == path, conversations=chat, train=key == "data.files")
+        )
     if not entry.paths:
         near = [each.name for each in path.parent.iterdir()] if path.parent.is_dir() else []
         hint = "".join(f" {note}." for note in entry.notes()) if path.exists() else suggest(path.name, near)
@@ -88,7 +90,7 @@ def _find(experiment: Experiment, key: str, given: FilesEntry) -> Entry:
     for each in entry.paths:
         if not format_of(each):
             raise experiment.error(f"cannot tell the format of {shown(each)}. Expected {FORMATS}.", key)
-        if sft and format_of(each) in ("text", "tokens"):
-            problem = "has no conversations. sft reads records from JSONL, JSON, CSV, Parquet or Arrow."
-            raise experiment.error(f"{shown(each)} {problem}", key)
+        if chat and format_of(each) in ("text", "tokens"):
+            problem = f"{experiment.train.task} reads records from JSONL, JSON, CSV, Parquet or Arrow."
+            raise experiment.error(f"{shown(each)} has no conversations. {problem}", key)
     return entry

@@ -13,7 +13,7 @@ from primus_core.model.hub import TOKENIZER_FILES, fetch, fetch_json
 def write_tokenizer(experiment: Experiment, folder: Path) -> list[int]:
     """Returns the ids that the run trained to end a turn, or in pretraining a document."""
     source = experiment.data.tokenizer
-    pretraining = experiment.train.task == "pretrain"
+    pretraining = not experiment.objective.conversations
     tokenizer = load_tokenizer(source, documents=pretraining)
     if source == "bytes":
         write_byte_tokenizer(folder)

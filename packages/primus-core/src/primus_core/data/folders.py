@@ -37,7 +37,9 @@ def matches(pattern: Path) -> tuple[Path, list[Path]]:
     return root, sorted(root / name for name in names if not (root / name).is_dir())
 
 
-def passed_over(root: Path, paths: list[Path], *, folder: bool, sft: bool, train: bool) -> dict[Path, str]:
+def passed_over(
+    root: Path, paths: list[Path], *, folder: bool, conversations: bool, train: bool
+) -> dict[Path, str]:
     """The reason for each file that is not data. `train` says whether the training split is wanted."""
     reasons: dict[Path, str] = {}
     records = any(format_of(path) not in ("text", None) and not _is_index(path) for path in paths)
@@ -50,7 +52,7 @@ def passed_over(root: Path, paths: list[Path], *, folder: bool, sft: bool, train
             reasons[path] = "about the data"
         elif not format_of(path) and (folder or records):
             reasons[path] = "not a format that Primus reads"
-        elif sft and records and format_of(path) in ("text", "tokens"):
+        elif conversations and records and format_of(path) in ("text", "tokens"):
             reasons[path] = "no conversations"
         elif originals.setdefault(os.path.realpath(path), path) != path:
             reasons[path] = "the same file by another name"

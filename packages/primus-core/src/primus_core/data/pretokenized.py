@@ -1,5 +1,7 @@
 """Records that hold tokens in place of text."""
 
+from contextlib import suppress
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -11,7 +13,7 @@ _MASKS = ("completion_mask", "assistant_masks", "loss_mask")
 TOKEN_FIELDS = ("input_ids", "labels", "position_ids", "attention_mask", *_MASKS)
 
 
-def pretokenized(record: Record, vocab_size: int, *, three_axes: bool) -> Sample:
+def pretokenized(record: Record, vocab_size: int, per_token: tuple[str, ...], *, three_axes: bool) -> Sample:
     """`input_ids` with transformers' unshifted `labels` or a mask, and perhaps `position_ids`."""
     if not any(map(record.has, ("labels", *_MASKS))):
         raise record.error(
@@ -19,15 +21,26 @@ def pretokenized(record: Record, vocab_size: int, *, three_axes: bool) -> Sample
         )
     tokens, trained, real = _marked(record, vocab_size)
     positions = _integers(record, "position_ids")
+    arrays = {name: numbers(record, name, tokens.shape) for name in per_token}
     if not record.has("position_ids") or np.array_equal(positions, np.arange(len(tokens))):
-        return Sample(tokens[real], trained[real])
+        return Sample(tokens, trained, None, arrays).select(real)
     if not three_axes:
         raise record.error(
             "'position_ids' can differ from 0, 1, 2... only for a model with model.rope_sections"
         )
     if positions.shape != (3, len(tokens)) or ((positions < 0) | (positions >= 2**31)).any():
         raise record.error(f"'position_ids' should be three lists of {len(tokens)} positions, none below 0")
-    return Sample(tokens[real], trained[real], positions[:, real])
+    return Sample(tokens, trained, positions, arrays).select(real)
+
+
+def numbers(record: Record, field: str, shape: tuple[int, ...] = ()) -> NDArray[np.float32]:
+    """One of the objective's further fields."""
+    with suppress(KeyError, TypeError, ValueError), np.errstate(over="ignore"):
+        values = np.array(record.parsed(field), np.float32)
+        if values.shape == shape and np.isfinite(values).all():
+            return values.reshape(-1)
+    wanted = f"a number for each of the {shape[0]} 'input_ids'" if shape else "a number"
+    raise record.error(f"{field!r} should be {wanted}, and is {repr(record.fields.get(field))[:40]}")
 
 
 def document_tokens(record: Record, vocab_size: int) -> NDArray[np.int64]:

@@ -45,13 +45,16 @@ class Stream:
 
 
 class SampleRows:
-    """Spans of stored samples, packed or one to a row. A sample's last token is a target, and takes no place."""
+    """Spans of stored samples, packed or one group to a row. A sample's last token is a target, and takes no place."""
 
-    def __init__(self, parts: Sequence[tuple[StoredSamples, range]], length: int, *, packing: bool) -> None:
+    def __init__(
+        self, parts: Sequence[tuple[StoredSamples, range]], length: int, group_size: int, *, packing: bool
+    ) -> None:
         self._parts = parts
         self._starts = [0, *itertools.accumulate(len(span) for _, span in parts)]
         self.lengths = np.concatenate([stored.lengths[span.start : span.stop] for stored, span in parts]) - 1
-        homes = pack(self.lengths, length) if packing else np.arange(len(self.lengths))
+        groups = self.lengths.reshape(-1, group_size).sum(1)
+        homes = (pack(groups, length) if packing else np.arange(len(groups))).repeat(group_size)
         self._members = np.argsort(homes, kind="stable")
         self._bounds = np.concatenate([[0], np.bincount(homes).cumsum()])
         self.tokens = int(self.lengths.sum())

@@ -1,25 +1,27 @@
 """Fine-tuning samples in the cache.
 
 Each is one sequence of a `.bin`/`.idx` pair. Beside those, `.mask` has a byte for each token (1 where it is
-trained), `.pos` three int32 positions for each token when the model has three axes, and `.json` the counts.
+trained), `.pos` three int32 positions for each token when the model has three axes, `.per_token` and
+`.per_sample` a float32 for each of the objective's further fields, and `.json` the counts.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from primus_core.config.experiment import Experiment
+from primus_core.config.objective import SFT, Objective
 from primus_core.data.batch import Sample
 from primus_core.data.cache import Counts
-from primus_core.data.cache import read_counts as read_counts
 from primus_core.data.chat import Chat
 from primus_core.data.columns import Columns, marked_out
 from primus_core.data.conversations import FORMS, read_conversation, unnested
 from primus_core.data.indexed import Block, read_lengths, read_tokens, write_tokens
-from primus_core.data.pretokenized import TOKEN_FIELDS, pretokenized
+from primus_core.data.pretokenized import TOKEN_FIELDS, numbers, pretokenized
 from primus_core.data.records import Advance, Record, read_records
 from primus_core.data.sources import Source
 from primus_core.data.turns import Rendered
@@ -31,34 +33,43 @@ _GROUP_RECORDS = 2**11
 
 
 class StoredSamples:
-    def __init__(self, prefix: str) -> None:
-        self._tokens, self.lengths = read_tokens(prefix), read_lengths(prefix)
-        self._ends = self.lengths.cumsum()
-        self._trained = np.memmap(prefix + ".mask", np.bool_, "r")
+    def __init__(self, prefix: str, objective: Objective = SFT) -> None:
+        def columns(suffix: str, names: tuple[str, ...]) -> dict[str, NDArray[np.float32]]:
+            dtype = np.dtype([(name, "<f4") for name in names])
+            return {name: np.asarray(np.memmap(prefix + suffix, dtype, "r")[name]) for name in names}
+
+        tokens, self.lengths = read_tokens(prefix), read_lengths(prefix)
+        self._ends, self._mask = self.lengths.cumsum(), Path(prefix + ".mask")
         placed = Path(prefix + ".pos").exists()
-        self._positions = np.memmap(prefix + ".pos", "<i4", "r").reshape(-1, 3) if placed else None
+        positions = np.memmap(prefix + ".pos", "<i4", "r").reshape(-1, 3).T if placed else None
+        trained = np.asarray(np.memmap(self._mask, np.bool_, "r"))
+        self._all = Sample(tokens, trained, positions, columns(".per_token", objective.per_token))
+        self._per_sample = columns(".per_sample", objective.per_sample)
 
     def __getitem__(self, index: int) -> Sample:
-        span = slice(self._ends[index] - self.lengths[index], self._ends[index])
-        positions = None if self._positions is None else np.asarray(self._positions[span].T, np.int64)
-        return Sample(np.asarray(self._tokens[span], np.int64), np.asarray(self._trained[span]), positions)
+        sample = self._all.select(slice(self._ends[index] - self.lengths[index], self._ends[index]))
+        per_sample = {name: values[index, None] for name, values in self._per_sample.items()}
+        return sample._replace(tokens=np.asarray(sample.tokens, np.int64), per_sample=per_sample)
 
     def count_trained(self) -> int:
         # Going through the map would keep the whole file resident.
-        with Path(str(self._trained.filename)).open("rb") as mask:
+        with self._mask.open("rb") as mask:
             return sum(block.count(1) for block in iter(lambda: mask.read(2**20), b""))
 
 
-class _Read(NamedTuple):
-    place: str
+class _Conversation(NamedTuple):
     texts: list[Rendered]
     samples: list[Sample]
+    per_sample: dict[str, NDArray[np.float32]]
+
+
+type _Read = tuple[str, list[_Conversation]]  # a record's place, and what the objective made of it
 
 
 def write_samples(
     source: Source, chat: Chat, experiment: Experiment, advance: Advance, counts: Counts
 ) -> None:
-    prefix, model = source.tokens.prefix, experiment.model
+    prefix, model, objective = source.tokens.prefix, experiment.model, experiment.objective
     columns = Columns(source.fields)
     header = columns.header([*FORMS, ("input_ids",)])
     records = (
@@ -68,17 +79,21 @@ def write_samples(
         for each in unnested(whole)
     )
 
+    parts: dict[str, Callable[[Sample], NDArray[Any]]] = {".mask": lambda sample: sample.trained}
+    if model.rope_sections:
+        parts[".pos"] = _positions
+    if objective.per_token:
+        parts[".per_token"] = lambda sample: np.stack([*sample.per_token.values()], 1)
+    if objective.per_sample:
+        parts[".per_sample"] = lambda sample: np.stack([*sample.per_sample.values()], 1)
+
     def blocks() -> Iterator[Block]:
         with ExitStack() as stack:
-            mask = stack.enter_context(replacing(Path(prefix + ".mask")))
-            places = stack.enter_context(replacing(Path(prefix + ".pos"))) if model.rope_sections else None
-            for group in _encoded(_rendered(records, columns, chat, experiment, counts), chat):
-                fitted = [each for found in group for each in _fit(found, experiment, counts)]
-                for tokens, trained, positions in fitted:
-                    mask.write(trained.tobytes())
-                    if places:
-                        counted = np.tile(np.arange(len(tokens)), (3, 1))
-                        places.write((counted if positions is None else positions).T.astype("<i4").tobytes())
+            files = {suffix: stack.enter_context(replacing(Path(prefix + suffix))) for suffix in parts}
+            for group in _encoded(_read(records, columns, chat, experiment, counts), chat):
+                fitted = [each for found in group for each in _fit(*found, experiment, counts)]
+                for suffix, part in parts.items():
+                    files[suffix].writelines(part(each).tobytes() for each in fitted)
                 if fitted:
                     lengths = np.array([len(each.tokens) for each in fitted])
                     yield (
@@ -96,29 +111,55 @@ def write_samples(
     write_tokens(prefix, blocks(), model.vocab_size)
 
 
-def _rendered(
+def _positions(sample: Sample) -> NDArray[np.int32]:
+    counted = np.tile(np.arange(len(sample.tokens)), (3, 1))
+    return (counted if sample.positions is None else sample.positions).T.astype("<i4")
+
+
+def _read(
     records: Iterable[Record], columns: Columns, chat: Chat, experiment: Experiment, counts: Counts
 ) -> Iterator[_Read]:
-    model = experiment.model
+    objective, model = experiment.objective, experiment.model
+    further = {*objective.per_token, *objective.per_sample}
+
+    def read(whole: Record, record: Record) -> _Conversation:
+        per_sample = {name: numbers(whole, name) for name in objective.per_sample}
+        if not (record.has("input_ids") or objective.per_token):
+            return _Conversation(_render(record, columns, chat, counts), [], per_sample)
+        if not record.has("input_ids"):
+            raise record.error(
+                f"train.task {experiment.train.task} needs 'input_ids', for {objective.per_token[0]!r}"
+            )
+        columns.metadata.update(record.fields.keys() - TOKEN_FIELDS)
+        sample = pretokenized(
+            whole, model.vocab_size, objective.per_token, three_axes=bool(model.rope_sections)
+        )
+        return _Conversation([], [sample], per_sample)
+
     for record in records:
-        if reason := marked_out(record):
+        try:
+            wholes = [Record(record.place, fields) for fields in objective.split(record.fields)]
+        except ValueError as error:
+            raise record.error(str(error)) from error
+        rests = [
+            Record(place, {k: v for k, v in fields.items() if k not in further}) for place, fields in wholes
+        ]
+        if reason := next(filter(None, map(marked_out, rests)), None):
             counts.drop(reason, record.place)
-        elif record.has("input_ids"):
-            columns.metadata.update(record.fields.keys() - TOKEN_FIELDS)
-            sample = pretokenized(record, model.vocab_size, three_axes=bool(model.rope_sections))
-            yield _Read(record.place, [], [sample])
         else:
-            conversation = read_conversation(record, columns)
-            texts = chat.render(record, conversation, columns)
-            if texts and conversation.answers()[-1] < len(conversation.messages) - 1:
-                counts.remark("with messages after the last trained answer, which are not used", record.place)
-            if texts and any(
-                each["role"] == "user" and not each["content"] for each in conversation.messages
-            ):
-                counts.remark("with an empty question", record.place)
-            if texts and texts[-1].escaped:
-                counts.remark("with a special token spelled in a message, which stays text", record.place)
-            yield _Read(record.place, texts, [])
+            yield record.place, list(map(read, wholes, rests))
+
+
+def _render(record: Record, columns: Columns, chat: Chat, counts: Counts) -> list[Rendered]:
+    conversation = read_conversation(record, columns)
+    texts = chat.render(record, conversation, columns)
+    if texts and conversation.answers()[-1] < len(conversation.messages) - 1:
+        counts.remark("with messages after the last trained answer, which are not used", record.place)
+    if texts and any(each["role"] == "user" and not each["content"] for each in conversation.messages):
+        counts.remark("with an empty question", record.place)
+    if texts and texts[-1].escaped:
+        counts.remark("with a special token spelled in a message, which stays text", record.place)
+    return texts
 
 
 def _encoded(records: Iterable[_Read], chat: Chat) -> Iterator[list[_Read]]:
@@ -127,41 +168,44 @@ def _encoded(records: Iterable[_Read], chat: Chat) -> Iterator[list[_Read]]:
     size = 0
 
     def finished() -> list[_Read]:
-        encoded = iter(chat.encode([text for each in group for text in each.texts]))
-        for each in group:
+        conversations = [each for _, found in group for each in found]
+        encoded = iter(chat.encode([text for each in conversations for text in each.texts]))
+        for each in conversations:
             each.samples.extend(sample for _ in each.texts for sample in next(encoded))
         return group
 
     for record in records:
         group.append(record)
-        size += sum(len(each.text) for each in record.texts) + sum(
-            len(each.tokens) for each in record.samples
-        )
+        for texts, samples, _ in record[1]:
+            size += sum(len(each.text) for each in texts) + sum(len(each.tokens) for each in samples)
         if size >= _GROUP_CHARACTERS or len(group) == _GROUP_RECORDS:
             yield finished()
             group, size = [], 0
     yield finished()
 
 
-def _fit(record: _Read, experiment: Experiment, counts: Counts) -> list[Sample]:
+def _fit(place: str, read: list[_Conversation], experiment: Experiment, counts: Counts) -> list[Sample]:
     """Cut each sample after the last trained token that a row has room for, and count the record."""
-    fitted, cut, room = [], False, experiment.data.seq_length + 1
-    for tokens, trained, positions in record.samples:
-        trained[:1] = False  # nothing comes before it to predict it from
-        cut |= bool(trained[room:].any())
-        if (inside := np.flatnonzero(trained[:room])).size:
-            end = inside[-1] + 1
-            fitted.append(
-                Sample(tokens[:end], trained[:end], None if positions is None else positions[:, :end])
-            )
+    together = experiment.objective.group_size
+    fitted, cut, room = [], False, experiment.data.seq_length // together + 1
+    samples = [sample._replace(per_sample=each.per_sample) for each in read for sample in each.samples]
+    if together > 1 and (len(read) != together or any(len(each.samples) > 1 for each in read)):
+        problem = f"train.task {experiment.train.task} takes one sample from each of {together} conversations"
+        raise ConfigError(f"{place}: {problem}, and this record gives {len(samples)} from {len(read)}")
+    for sample in samples:
+        sample.trained[:1] = False  # nothing comes before it to predict it from
+        cut |= bool(sample.trained[room:].any())
+        if (inside := np.flatnonzero(sample.trained[:room])).size:
+            fitted.append(sample.select(slice(inside[-1] + 1)))
     if cut and experiment.data.overlong == "drop":
-        counts.drop("longer than data.seq_length", record.place)
+        counts.drop("longer than data.seq_length", place)
         return []
-    if not fitted:
-        counts.drop("the prompt fills data.seq_length" if cut else "no answer to train on", record.place)
-    elif cut:
+    if len(fitted) < together:
+        counts.drop("the prompt fills data.seq_length" if cut else "no answer to train on", place)
+        return []
+    if cut:
         counts.truncated += 1
-        counts.first.setdefault("truncated", record.place)
+        counts.first.setdefault("truncated", place)
     else:
         counts.kept += 1
     return fitted

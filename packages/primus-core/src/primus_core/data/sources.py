@@ -1,7 +1,9 @@
 """From the entries of `data.files` to token files, cached by content."""
 
 import hashlib
+import inspect
 import json
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,6 +11,7 @@ from typing import Any
 
 from primus_core.config.data import Data
 from primus_core.config.experiment import Experiment
+from primus_core.config.objective import SFT, Objective
 from primus_core.data.chat import Chat, load_chat
 from primus_core.data.columns import choices_in
 from primus_core.data.entries import Entry, list_entries
@@ -44,7 +47,7 @@ class Sources:
     eval: list[Source]
     tokenizer: Tokenizer | None
     chat: Chat | None = None
-    """Under `train.task: sft`."""
+    """For an objective that reads conversations."""
     entries: Sequence[Entry] = ()
 
     @property
@@ -72,19 +75,21 @@ def find_sources(experiment: Experiment) -> Sources:
         if path.suffix != ".idx"
     }
     _keep_apart(experiment, train, held, digests)
-    sft, model = experiment.train.task == "sft", experiment.model
+    objective, model = experiment.objective, experiment.model
     tokenizer = (
-        _checked_tokenizer(experiment, documents=bool(digests) and not sft)
+        _checked_tokenizer(experiment, documents=bool(digests) and not objective.conversations)
         if digests or data.mask_eos
         else None
     )
-    chat = load_chat(data, tokenizer) if tokenizer and sft else None
+    chat = load_chat(data, tokenizer) if tokenizer and objective.conversations else None
     # What decides the tokens, beside the files, the tokenizer and the entry's own settings.
-    recipe = (
+    recipe: Any = (
         [chat.fingerprint, data.seq_length, data.overlong, model.vocab_size, bool(model.rope_sections)]
         if chat
         else [tokenizer and tokenizer.eos, model.vocab_size > 2**16]
     )
+    if chat and (reading := _reading(objective)) != _reading(SFT):  # SFT's keys do not name it
+        recipe += [reading, inspect.getsource(sys.modules[objective.split.__module__])]
 
     def sources(entry: Entry) -> list[Source]:
         texts = tuple(path for path in entry.paths if path in digests)
@@ -121,6 +126,10 @@ def find_sources(experiment: Experiment) -> Sources:
         chat,
         train + held,
     )
+
+
+def _reading(objective: Objective) -> list[Any]:
+    return [objective.split.__qualname__, objective.group_size, objective.per_token, objective.per_sample]
 
 
 def _choices(data: Data, entry: Entry, chat: Chat | None) -> list[tuple[str, Any]]:

@@ -126,7 +126,7 @@ def _read(source: str | None, file: str) -> Config:
 
 def _reads_text(experiment: Experiment) -> bool:
     """For a checkpoint that does not record it. Files that are gone by now are judged by their names."""
-    if not experiment.data.files or experiment.train.task != "pretrain":
+    if not experiment.data.files or experiment.objective.conversations:
         return True
     try:
         paths = [path for entry in list_entries(experiment, "data.files") for path in entry.paths]

@@ -51,7 +51,7 @@ def load_shape(
     experiment = assemble(files, flags, backend)
     if files and not any(files):
         experiment._notes.append(f"{file} has no settings, so the defaults are used")
-    if stage and (stage == "pretrain") != (experiment.train.task == "pretrain"):
+    if stage and (stage == "pretrain") == experiment.objective.conversations:
         problem = f"this is {experiment.train.task}, which `train {stage}` does not run. Use `train FILE`."
         raise experiment.error(problem, "train.task")
     return _fitted(experiment)

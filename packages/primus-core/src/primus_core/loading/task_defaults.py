@@ -4,26 +4,26 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from primus_core.config.experiment import Experiment
+from primus_core.config.objective import objectives
 from primus_core.settings.setting import Layer, Raw, Setting
 
 _WHERE = "default for fine-tuning"
-_FINE_TUNING = {"lr": "1e-5", "weight_decay": "0"}
 
 
 def task_layer(values: Mapping[str, Raw]) -> Layer:
-    if values.get("train.task") != "sft":
+    if not (objective := objectives().get(str(values.get("train.task")))):
         return {}
     lora = any(key.startswith("lora.") for key in values)  # an adapter starts at zero, and needs a high rate
     defaults = {
-        f"optimizer.{name}": value for name, value in _FINE_TUNING.items() if name != "lr" or not lora
+        f"optimizer.{name}": value for name, value in objective.optimizer.items() if name != "lr" or not lora
     }
-    return {key: Setting(value, _WHERE, Path.cwd(), key) for key, value in defaults.items()}
+    return {key: Setting(str(value), _WHERE, Path.cwd(), key) for key, value in defaults.items()}
 
 
 def with_saved_defaults(experiment: Experiment, saved: Experiment) -> Experiment:
     """A run keeps the values that it began with, where its file leaves them to these defaults."""
     if experiment.train.task != saved.train.task:
         return experiment
-    left = [name for name in _FINE_TUNING if experiment.origin(f"optimizer.{name}") == _WHERE]
+    left = [name for name in saved.objective.optimizer if experiment.origin(f"optimizer.{name}") == _WHERE]
     kept = {name: getattr(saved.optimizer, name) for name in left}
     return experiment.model_copy(update={"optimizer": experiment.optimizer.model_copy(update=kept)})

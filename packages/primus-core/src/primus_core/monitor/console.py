@@ -8,7 +8,7 @@ from rich import progress
 from rich.console import Console
 
 from primus_core.config.experiment import Experiment
-from primus_core.events import Event
+from primus_core.events import Event, metrics_of
 from primus_core.files import shown
 from primus_core.model.tensors import count_parameters
 from primus_core.plan import Plan
@@ -53,7 +53,7 @@ class RunConsole:
                 self._step(event)
             case "eval":
                 self._eval = event
-                self.say(f"eval at step {event['step']}: loss {_number(event['loss']):.4f}", "cyan")
+                self.say(f"eval at step {event['step']}: {_loss_and_metrics(event)}", "cyan")
             case "checkpoint":
                 self._saved = event["step"]
                 self.say(f"saved step {event['step']} to {shown(event['path'])}", "cyan")
@@ -110,7 +110,7 @@ class RunConsole:
             if self._experiment.data.files or self._experiment.data.dataset
             else " of Python's documentation"
         )
-        if train.task == "sft":
+        if self._experiment.objective.conversations:
             filled = data["train_tokens"] / data["train_rows"] / self._experiment.data.seq_length
             what = f" in {data['train_rows']:,} rows, {filled:.0%} full"
         held = f"{count(data['eval_tokens'])} held out"
@@ -135,7 +135,7 @@ class RunConsole:
         if self._seen == 1 or step % log.every == 0 or step == total:
             parts = [
                 f"step {step:>{len(str(total))}}/{total}",
-                loss,
+                _loss_and_metrics(event),
                 f"grad {_number(event['grad_norm']):.3f}",
                 f"lr {event['lr']:.2e}",
                 duration(event["seconds"]) + (f" (avg {duration(average)})" if average else ""),
@@ -167,6 +167,11 @@ class RunConsole:
                 f"Training completed: {self._last['step']:,} steps in {took}, {', '.join(facts)}.",
                 "bold green",
             )
+
+
+def _loss_and_metrics(event: Event) -> str:
+    metrics = "".join(f"  {name} {_number(value):.4g}" for name, value in metrics_of(event).items())
+    return f"loss {_number(event['loss']):.4f}{metrics}"
 
 
 def _number(value: float | None) -> float:

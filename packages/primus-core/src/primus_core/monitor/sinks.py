@@ -6,10 +6,8 @@ from typing import Protocol
 
 from primus_core.config.experiment import Experiment
 from primus_core.errors import ConfigError
-from primus_core.events import Event, read_events
+from primus_core.events import STEP_FIELDS, Event, metrics_of, read_events
 from primus_core.plan import Plan
-
-_STEP_FIELDS = ("loss", "grad_norm", "lr", "seconds", "tokens_per_second", "tflops", "mfu", "peak_memory")
 
 
 class Sink(Protocol):
@@ -34,10 +32,10 @@ def open_sinks(experiment: Experiment, plan: Plan) -> list[Sink]:
 
 
 def _scalars(event: Event) -> dict[str, float]:
-    group, fields = {"step": ("train", _STEP_FIELDS), "eval": ("eval", ("loss",))}.get(
-        event["kind"], ("", ())
-    )
-    return {f"{group}/{name}": event[name] for name in fields if event[name] is not None}
+    if not (group := {"step": "train", "eval": "eval"}.get(event["kind"])):
+        return {}
+    names = (*STEP_FIELDS, *metrics_of(event))
+    return {f"{group}/{name}": event[name] for name in names if event.get(name) is not None}
 
 
 class _TensorBoard:

@@ -11,17 +11,15 @@ from pathlib import Path
 from typing import Any, Self
 
 from primus_core.config.secrets import redact, withheld
-from primus_core.events import Event, iter_events
+from primus_core.events import STEP_FIELDS, Event, iter_events, metrics_of
 from primus_core.loading.writer import hidden
-
-_COLUMNS = ("step", "loss", "grad_norm", "lr", "seconds", "tokens_per_second", "tflops", "mfu", "peak_memory")
 
 
 class Steps:
     """The numbers of the step events, by column: a twentieth of the memory that the events would take."""
 
     def __init__(self) -> None:
-        self.columns = {name: array("d") for name in _COLUMNS}
+        self.columns = {name: array("d") for name in ("step", *STEP_FIELDS)}
         self.warm = bytearray()
         """Whether each is past its attempt's warm-up."""
 
@@ -34,6 +32,9 @@ class Steps:
         return finite | {"step": int(values["step"])}
 
     def append(self, event: Event, warm: bool) -> None:
+        for name in metrics_of(event):
+            if name not in self.columns:
+                self.columns[name] = array("d", [math.nan]) * len(self)
         self.warm.append(warm)
         for name, column in self.columns.items():
             column.append(math.nan if event.get(name) is None else event[name])
@@ -45,7 +46,7 @@ class Steps:
             del column[kept:]
 
     def curve(self, name: str) -> Iterator[tuple[int, float]]:
-        pairs = zip(self.columns["step"], self.columns[name], strict=True)
+        pairs = zip(self.columns["step"], self.columns.get(name, ()), strict=False)
         return ((int(step), value) for step, value in pairs if not math.isnan(value))
 
 

@@ -9,7 +9,7 @@ from html import escape
 from importlib import resources
 from typing import Any
 
-from primus_core.events import Event
+from primus_core.events import Event, metrics_of
 from primus_core.report.chart import Line, Points, chart, run_style, thinned
 from primus_core.report.history import History, Steps
 from primus_core.settings.dotted import flatten
@@ -82,9 +82,14 @@ def _charts(runs: Runs) -> str:
     def lines(field: str, scale: float = 1) -> list[Line]:
         return [Line(index, _points(run.steps, field, scale)) for index, run in histories]
 
-    held_out = [Line(index, _held_out(run.evals), dots=True) for index, run in histories]
-    loss = "Loss (dots: held out)" if any(line.points for line in held_out) else "Loss"
-    return chart(loss, lines("loss") + held_out, from_zero=False) + "".join(
+    def with_held_out(title: str, field: str) -> str:
+        dots = [Line(index, _held_out(run.evals, field), dots=True) for index, run in histories]
+        title += " (dots: held out)" * any(line.points for line in dots)
+        return chart(title, lines(field) + dots, from_zero=False)
+
+    events = (each for run in runs.values() for each in (run.steps.columns, *run.evals))
+    titles = {"loss": "Loss"} | {name: name for each in events for name in metrics_of(each)}
+    return "".join(with_held_out(title, field) for field, title in titles.items()) + "".join(
         chart(title, lines(field, scale), from_zero=True)
         for title, field, scale in (
             ("Gradient norm", "grad_norm", 1),
@@ -145,10 +150,8 @@ def _points(steps: Steps, field: str, scale: float) -> Points:
     return [(step, value * scale) for step, value in thinned(steps.curve(field), len(steps))]
 
 
-def _held_out(evals: list[Event]) -> Points:
-    return thinned(
-        ((each["step"], each["loss"]) for each in evals if each.get("loss") is not None), len(evals)
-    )
+def _held_out(evals: list[Event], field: str) -> Points:
+    return thinned(((each["step"], each[field]) for each in evals if each.get(field) is not None), len(evals))
 
 
 def _loss(events: Steps | list[Event]) -> str:

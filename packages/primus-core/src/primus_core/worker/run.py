@@ -12,13 +12,15 @@ from primus_core.config.experiment import Experiment
 from primus_core.data.batch import Batch
 from primus_core.data.batches import Batches
 from primus_core.errors import PrimusError
-from primus_core.events import append_event
+from primus_core.events import RESERVED, append_event
 from primus_core.model.adapter_source import adapter_folder
 from primus_core.model.adapter_weights import first_adapter, read_peft
 from primus_core.model.tensors import flops_per_token
 from primus_core.model.weights import Weights, base_weights, portable_weights
 from primus_core.plan import Plan
 from primus_core.worker.throughput import throughput
+
+type Metrics = Mapping[str, float | None]  # None leaves one out
 
 
 class Run:
@@ -95,7 +97,7 @@ class Run:
         grad_norm: float,
         lr: float,
         peak_memory: int,
-        balance_loss: float | None = None,
+        metrics: Metrics | None = None,
         ended: float | None = None,
     ) -> None:
         """Report a finished step. Raises when it diverged, before anything can be saved.
@@ -109,9 +111,9 @@ class Run:
         self._trained_by[step] = self._trained  # a save in the background is reported steps later
         speed = throughput(self._flops, tokens, seconds, self.plan.layout.world_size, self.plan.machine.name)
         values = {"step": step, "loss": loss, "grad_norm": grad_norm, "lr": lr, "tokens": tokens}
-        if balance_loss is not None:
-            values["balance_loss"] = balance_loss
-        self._emit("step", **values, seconds=seconds, peak_memory=peak_memory, **asdict(speed))
+        self._emit(
+            "step", **values, seconds=seconds, peak_memory=peak_memory, **asdict(speed), **_checked(metrics)
+        )
         self._clock = ended  # writing the event belongs to the next step
         if not (math.isfinite(loss) and math.isfinite(grad_norm)):
             raise PrimusError(
@@ -119,8 +121,8 @@ class Run:
                 "Try a lower optimizer.lr or more optimizer.warmup_steps."
             )
 
-    def evaluated(self, step: int, loss: float) -> None:
-        self._emit("eval", step=step, loss=loss)
+    def evaluated(self, step: int, loss: float, metrics: Metrics | None = None) -> None:
+        self._emit("eval", step=step, loss=loss, **_checked(metrics))
 
     def saved(self, step: int, path: Path, known: Mapping[str, str] | None = None) -> None:
         """Report that every rank has finished writing a checkpoint. Older ones are then removed.
@@ -162,3 +164,9 @@ class Run:
         for index in range(micro_batches):
             start = first + (index * layout.data_parallel + replica) * layout.micro_batch_size
             yield range(start, start + layout.micro_batch_size)
+
+
+def _checked(metrics: Metrics | None) -> dict[str, float]:
+    if taken := RESERVED.intersection(metrics or ()):
+        raise PrimusError(f"a metric is named {min(taken)!r}, as a field of the step event is. Rename it.")
+    return {name: value for name, value in (metrics or {}).items() if value is not None}

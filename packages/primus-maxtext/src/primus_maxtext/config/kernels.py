@@ -51,7 +51,7 @@ def _why_no_transformer_engine(experiment: Experiment, precision: str) -> str | 
         return "fused attention on an AMD GPU needs Transformer Engine's JAX extension"
     if versions[0].startswith(("2.12.", "2.13.")):
         return f"MaxText's fused attention does not work with Transformer Engine {versions[0]}"
-    if experiment.train.task != "pretrain":
+    if experiment.objective.conversations:
         return "MaxText gives Transformer Engine one length for each row, which would join packed samples"
     return _why_not_fused(experiment, precision)
 

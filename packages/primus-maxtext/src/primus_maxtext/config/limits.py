@@ -37,7 +37,9 @@ def check_limits(request: Request) -> None:
         _refuse(experiment, "launch.only_rank", "running one rank alone", "")
     if experiment.train.kernels in ("triton", "reference"):
         _refuse(experiment, "train.kernels", experiment.train.kernels, ": those kernels need PyTorch")
-    if experiment.train.task == "sft":
+    if experiment.objective.loss != "cross_entropy":
+        _refuse(experiment, "train.task", experiment.train.task, ": its loss needs PyTorch")
+    if experiment.objective.conversations:
         _check_finetuning(experiment)
     if (experiment.profile.start_step or 0) > experiment.train.steps:
         raise experiment.error(f"the run ends at step {experiment.train.steps}", "profile.start_step")
@@ -45,7 +47,7 @@ def check_limits(request: Request) -> None:
 
 def _check_finetuning(experiment: Experiment) -> None:
     moe = experiment.model.moe
-    if experiment.data.packing and "chunked" in experiment.model.mixers:
+    if experiment.packed and "chunked" in experiment.model.mixers:
         problem = "MaxText's chunks start with the row, and not with each sample. Set data.packing to false."
         raise experiment.error(problem, "train.task")
     if moe and (moe.balance_loss or (moe.expert_bias and moe.bias_update_rate)):

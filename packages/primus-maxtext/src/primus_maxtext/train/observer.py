@@ -74,7 +74,7 @@ class Observer:
             grad_norm=float(metrics["learning/raw_grad_norm"]),
             lr=self._rate(step),
             peak_memory=_peak_memory(),
-            balance_loss=self._balance_loss(metrics),
+            metrics={"balance_loss": self._balance_loss(metrics)},
         )
 
     def _balance_loss(self, metrics: dict[str, Any]) -> float | None:

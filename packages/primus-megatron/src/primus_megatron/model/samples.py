@@ -83,7 +83,11 @@ def locate(batch: Batch, model: Model) -> tuple[Batch, Samples | None]:
     owner, starts = first.cumsum() - 1, np.flatnonzero(first)
     sizes, samples = np.diff(starts, append=first.size), Samples()
     if batch.segments is not None:
-        arrays = {name: each.reshape(*each.shape[:-2], 1, -1) for name, each in vars(batch).items()}
+        arrays = {
+            name: each.reshape(*each.shape[:-2], 1, -1)
+            for name, each in vars(batch).items()
+            if isinstance(each, np.ndarray)
+        }
         batch, samples.spans = replace(batch, **arrays), _spans(starts, first.size)
         if model.window and "chunked" in model.mixers:
             places = np.arange(first.size) - starts[owner]

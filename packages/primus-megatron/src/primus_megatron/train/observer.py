@@ -55,7 +55,7 @@ class Observer(Callback):
             grad_norm=float(context.grad_norm),
             lr=self._lr,
             peak_memory=memory,
-            balance_loss=self._balance_loss(),
+            metrics={"balance_loss": self._balance_loss()},
         )
         self.finish_saves(wait=False)
 

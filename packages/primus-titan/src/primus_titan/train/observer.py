@@ -55,7 +55,7 @@ class Observer:
             grad_norm=grad_norm,
             lr=extra_metrics["lr"],
             peak_memory=int(memory),
-            balance_loss=self.finish_balancing(),
+            metrics={"balance_loss": self.finish_balancing()},
         )
 
     def close(self) -> None:

@@ -1,0 +1,34 @@
+"""The objectives that `train.task` names: what each reads from the data, and which loss it trains with."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cache
+from importlib import metadata
+from typing import Any
+
+
+@dataclass(frozen=True, kw_only=True)
+class Objective:
+    conversations: bool = True
+    """Each record is a conversation that stays whole. Otherwise documents are joined and cut into rows."""
+    split: Callable[[dict[str, Any]], list[dict[str, Any]]] = lambda fields: [fields]
+    """From a record's fields to those of its `group_size` conversations. A `ValueError` refuses the record."""
+    group_size: int = 1
+    """Samples that stay side by side in one row, as a preference pair does. Each has an equal share of it."""
+    per_token: tuple[str, ...] = ()
+    """Fields with a number for each of `input_ids`, which reach the loss as arrays of the batch."""
+    per_sample: tuple[str, ...] = ()
+    """The same for fields with one number."""
+    loss: str = "cross_entropy"
+    """A function of `primus_kernels.layers.objectives`, or another as `module:function`."""
+    optimizer: Mapping[str, float] = field(default_factory=lambda: {"lr": 1e-5, "weight_decay": 0})
+    """Defaults in place of the schema's, which suit pretraining."""
+
+
+SFT = Objective()
+_OURS = {"pretrain": Objective(conversations=False, optimizer={}), "sft": SFT}
+
+
+@cache
+def objectives() -> dict[str, Objective]:
+    return {point.name: point.load() for point in metadata.entry_points(group="primus.objectives")} | _OURS
