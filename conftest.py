@@ -1,5 +1,6 @@
 """Set-up that must precede every package's tests."""
 
+import gc
 import os
 import sys
 from pathlib import Path
@@ -13,6 +14,13 @@ if not any(Path("/dev", driver).exists() for driver in ("nvidiactl", "kfd", "dxg
 
 # The oracle runs on the CPU, where transformers would still take fla's GPU kernels if it found them.
 sys.modules.setdefault("fla", None)
+
+# Every `primus` process that a test starts would otherwise compile the source again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
+
+# With the engines imported, each full collection walks a million objects.
+gc.set_threshold(50_000)
 
 pytest.register_assert_rewrite("harness")
 pytest_plugins = ["harness.commands", "harness.fixtures", "harness.hub"]

@@ -43,11 +43,7 @@ STARTS = {
 
 
 @pytest.fixture(params=BACKENDS)
-def backend(request, monkeypatch):
-    # At these sizes, JAX would spend most of a run optimising what it compiles.
-    monkeypatch.setenv(
-        "XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
-    )
+def backend(request):
     return request.param
 
 

@@ -23,6 +23,11 @@ optimizer: {lr: 1e-2, min_lr: 1e-3, warmup_steps: 3, weight_decay: 0.5}
 eval: {steps: 2}
 launch: {device: cpu}
 """
+# At that size, JAX would spend most of a run optimising what it compiles.
+QUICK_COMPILE = (
+    "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
+    "--xla_cpu_parallel_codegen_split_count=1"
+)
 
 
 @dataclass
@@ -47,12 +52,12 @@ class Result:
 
 
 @pytest.fixture(scope="session")
-def warm_engine():
+def warm_engine(pytestconfig):
     started = []
 
     @cache
     def engine(backend):
-        started.append(WarmEngine(backend))
+        started.append(WarmEngine(backend, pytestconfig.cache.mkdir("jax")))
         return started[-1]
 
     yield engine
@@ -87,6 +92,7 @@ def primus(workdir, capsys):
 def train(primus, workdir, warm_engine, monkeypatch):
     """Trains `small.yaml` with overrides, on the real engine. Fails the test unless the exit code is `code`."""
     (workdir / "small.yaml").write_text(SMALL)
+    monkeypatch.setenv("XLA_FLAGS", QUICK_COMPILE)
     cold = local.start_workers
 
     def start(plan, *rest):

@@ -13,6 +13,7 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+from harness import interpreter
 from primus_core import Experiment
 from primus_core.backend import Plan
 from primus_core.backends.registry import require_backend
@@ -24,14 +25,16 @@ IMPORT_ENV = {
     "TORCHDYNAMO_DISABLE": "1",
     "TRITON_INTERPRET": "1",
     "CUDA_VISIBLE_DEVICES": "",
+    "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
 }
 
 
 class WarmEngine:
-    def __init__(self, backend):
+    def __init__(self, backend, jax_cache):
         self._server = subprocess.Popen(
-            [sys.executable, "-W", "ignore", __file__, backend],
-            env=os.environ | IMPORT_ENV | {"PYTHONSAFEPATH": "1"},
+            [sys.executable, "-W", "ignore", "-m", __name__, backend],
+            cwd=Path(__file__).parents[1],
+            env=os.environ | IMPORT_ENV | {"JAX_COMPILATION_CACHE_DIR": str(jax_cache)},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
@@ -42,7 +45,8 @@ class WarmEngine:
         pids = []
         for rank in range(ranks):
             place = {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(ranks)}
-            job = {"env": os.environ | env | place, "args": [str(plan_file), str(scratch / "ranks")]}
+            args = [str(plan_file), str(scratch / "ranks")]
+            job = {"env": os.environ | env | place, "cwd": str(Path.cwd()), "args": args}
             print(json.dumps(job), file=self._server.stdin, flush=True)
             pids.append(int(next(line for line in self._server.stdout if line.startswith("pid "))[4:]))
         return _Ranks(pids)
@@ -73,6 +77,8 @@ def _load(backend):
     require_backend(backend).patches()
     for model in (Plan, Experiment):
         model.model_rebuild()
+    if backend != "maxtext":
+        interpreter.speed_up()
     if backend == "megatron":
         from megatron.training.argument_utils import ArgumentGroupFactory
         from transformers import GenerationConfig, PretrainedConfig  # noqa: F401  (imported by each save)
@@ -81,17 +87,25 @@ def _load(backend):
         ArgumentGroupFactory._get_field_docstrings = lambda *_: {}
 
 
+def _reap(*_):
+    """Waited for, so that `time pytest` counts the ranks' CPU time."""
+    with suppress(ChildProcessError):
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
+
+
 def _serve(backend):
     gc.set_threshold(100_000)
     _load(backend)
     gc.freeze()  # or each collection in a rank would walk, and so copy, all that was imported
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    signal.signal(signal.SIGCHLD, _reap)
     for line in sys.stdin:
         job = json.loads(line)
         if pid := os.fork():
             print("pid", pid, flush=True)
             continue
         os.setsid()
+        os.chdir(job["cwd"])
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         os.environ.clear()
         os.environ.update(job["env"])

@@ -5,6 +5,7 @@ import sys
 
 import pytest
 import torch
+from harness.interpreter import speed_up
 
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU and os.environ.get("TRITON_INTERPRET") != "1":
@@ -34,6 +35,11 @@ def _seeded_and_poisoned():
     torch.use_deterministic_algorithms(True, warn_only=True)
     yield
     torch.use_deterministic_algorithms(False)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _quick_interpreter():
+    speed_up()
 
 
 @pytest.fixture(autouse=True, scope="session")

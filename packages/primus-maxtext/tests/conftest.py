@@ -4,9 +4,5 @@ import pytest
 
 
 @pytest.fixture
-def train(train, monkeypatch):
-    # These runs spend their time compiling.
-    monkeypatch.setenv(
-        "XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
-    )
+def train(train):
     return partial(train, backend="maxtext")
