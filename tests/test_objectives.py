@@ -54,6 +54,7 @@ def test_each_pair_comes_once_side_by_side_with_its_arrays(packing):
     assert not trained.per_token["token_weights"][trained.padding].any()
     for batch, records in ((trained, ranking.pairs()[:35]), (held, ranking.pairs()[35:])):
         found = list(samples_in(batch))
+        assert batch.count == len(records)
         assert [each[0] for each in found[0::2]] == [each[0] for each in found[1::2]]
         assert [each[1:] for each in sorted(found, key=lambda each: each[3])] == [
             (record[side]["input_ids"], record[side]["token_weights"][1:], record["margin"])
@@ -114,6 +115,11 @@ def test_a_bad_record_is_refused_with_its_place(primus, change, message):
     result = primus(f"data prepare {RANK}")
     assert result.code == 2
     assert f"pairs.jsonl:2: {message}" in result.err
+
+
+def test_documents_cannot_have_further_arrays():
+    with pytest.raises(ValueError, match="only an objective that reads conversations"):
+        Objective(conversations=False, per_sample=("score",))
 
 
 def test_a_misspelt_task_is_told_of_those_installed(primus):

@@ -14,19 +14,18 @@ def split(fields):
 
 
 def loss(head, hidden, batch):
-    """softplus(margin - (s[better] - s[worse])), where s is a weighted sum of a sample's log-probabilities."""
-    from primus_kernels.layers.objectives import Loss
-    from torch.nn.functional import softplus
+    """softplus(margin - (s[better] - s[worse])), where s is a weighted sum of a sample's log-probabilities."""    from torch.nn.functional import softplus
 
     scores = batch.sum_by_sample(head.log_probs(hidden, batch) * batch.per_token["token_weights"])
     gaps, pairs = scores[0::2] - scores[1::2], len(scores) // 2
     losses = softplus(batch.per_sample["margin"][0::2] - gaps)
-    return Loss(losses.sum(), pairs, {"gap": (gaps.sum(), pairs), "score": (scores.sum(), len(scores))})
+    return losses.sum(), {"gap": (gaps.sum(), pairs), "score": (scores.sum(), len(scores))}
 
 
 RANK = Objective(
     split=split,
     group_size=2,
+    mean_over="groups",
     per_token=("token_weights",),
     per_sample=("margin",),
     loss="harness.ranking:loss",

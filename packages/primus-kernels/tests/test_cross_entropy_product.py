@@ -27,12 +27,12 @@ def problem(device, monkeypatch, launches):
     first = (tiling.group + 1) * tiling.rows - 3
     monkeypatch.setattr(chunks, "_chunk_sizes", lambda tokens, _: [first, tokens - first])
 
-    def make(spread=1.0, words=3 * tiling.words + 5):
+    def make(spread=1.0, words=3 * tiling.columns + 5):
         width, tokens = 2 * tiling.depth + 8, first + 7
         hidden = torch.randn(tokens, width, device=device) * spread
         weight = torch.randn(words, width, device=device) / width**0.5
         target = torch.randint(words, (tokens,), device=device)
-        target[:4] = torch.tensor([0, -100, words - 1, tiling.words // 2])
+        target[:4] = torch.tensor([0, -100, words - 1, tiling.columns // 2])
         return *(x.to(tiling.dtype).requires_grad_() for x in (hidden, weight)), target
 
     yield make

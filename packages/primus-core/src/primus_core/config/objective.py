@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cache
 from importlib import metadata
-from typing import Any
+from typing import Any, Literal
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,10 +19,16 @@ class Objective:
     """Fields with a number for each of `input_ids`, which reach the loss as arrays of the batch."""
     per_sample: tuple[str, ...] = ()
     """The same for fields with one number."""
+    mean_over: Literal["tokens", "groups"] = "tokens"
+    """What the loss sum is divided by. The routers weigh their balance loss by it, before the loss is known."""
     loss: str = "cross_entropy"
     """A function of `primus_kernels.layers.objectives`, or another as `module:function`."""
     optimizer: Mapping[str, float] = field(default_factory=lambda: {"lr": 1e-5, "weight_decay": 0})
     """Defaults in place of the schema's, which suit pretraining."""
+
+    def __post_init__(self) -> None:
+        if not self.conversations and (self.group_size > 1 or self.per_token or self.per_sample):
+            raise ValueError("only an objective that reads conversations can have groups or further arrays")
 
 
 SFT = Objective()

@@ -31,8 +31,7 @@ class Sample(NamedTuple):
 class Batch:
     """Rows of `seq_length` tokens. Every array is [rows, seq_length] unless it says otherwise.
 
-    An objective turns it into a loss sum and a count, such as the cross-entropy over `loss_mask` and that mask's
-    size. Each is added up over a step's batches on all ranks, and only then divided.
+    A step's loss is the objective's sum, over all of its batches on all ranks, divided once by their `count`.
     """
 
     tokens: NDArray[np.int64]
@@ -50,3 +49,6 @@ class Batch:
     """The objective's further arrays, shifted as `targets` is, and 0 in the padding."""
     per_sample: Mapping[str, NDArray[Any]] = field(default_factory=dict)
     """[samples], row after row."""
+    group_size: int | None = None
+    """Set when the loss is a mean over groups of this many samples, and not over `loss_mask`."""
+    count: int = 0

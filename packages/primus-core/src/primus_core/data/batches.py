@@ -164,15 +164,15 @@ class Batches:
                 positions[..., number, start:] = places[: self._length - start]
         if self._masked_after is not None:
             mask &= tokens != self._masked_after
-        # An evaluation's last batches can have no sample at all.
-        per_sample = {
-            name: np.concatenate(
-                [each.per_sample[name] for row in rows for each in row] or [np.zeros(0, np.float32)]
-            )
+        samples, empty = [each for row in rows for each in row], np.zeros(0, np.float32)
+        per_sample = {  # an evaluation's last batches can have no sample
+            name: np.concatenate([each.per_sample[name] for each in samples] or [empty])
             for name in self._objective.per_sample
         }
         layout = segments if self._packed else None, padding if self._whole_samples else None
-        return Batch(tokens, targets, mask, positions, *layout, per_token, per_sample)
+        group_size = self._objective.group_size if self._objective.mean_over == "groups" else None
+        count = len(samples) // group_size if group_size else int(np.count_nonzero(mask))
+        return Batch(tokens, targets, mask, positions, *layout, per_token, per_sample, group_size, count)
 
     def _check(self, experiment: Experiment) -> None:
         parts = [

@@ -1,4 +1,4 @@
-"""A chunk's losses and unscaled gradient from one matrix product, on the chips where that has been timed."""
+"""A chunk's losses and unscaled gradient from one matmul, on the chips where that has been timed."""
 
 from typing import NamedTuple
 
@@ -13,7 +13,7 @@ from primus_kernels._runtime.chips import cdiv, chip_of
 class Tiling(NamedTuple):
     dtype: torch.dtype  # it needs fp32's range
     rows: int
-    words: int
+    columns: int
     depth: int
     group: int
     warps: int
@@ -39,8 +39,8 @@ def exponentiate(
     valid: int, scale_hidden: bool, tiling: Tiling,
 ) -> tuple[Tensor, Tensor | None]:  # fmt: skip
     """Fill `losses` and `out`. Return the factors that make its rows the gradient, and `hidden` times those."""
-    (tokens, width), words, chip = hidden.shape, len(weight), chip_of(hidden)
-    across, warps = cdiv(words, tiling.words), chip.warps(_BLOCK)
+    (tokens, width), vocab, chip = hidden.shape, len(weight), chip_of(hidden)
+    across, warps = cdiv(vocab, tiling.columns), chip.warps(_BLOCK)
     picked, factors = torch.empty_like(losses), torch.empty_like(losses)
     kernel.pick_logits[(tokens,)](
         hidden, weight, target, picked, hidden.stride(0), weight.stride(0), width, valid, _BLOCK, num_warps=warps
@@ -52,12 +52,12 @@ def exponentiate(
     )
     descriptors = (
         TensorDescriptor.from_tensor(hidden, [tiling.rows, tiling.depth]),
-        TensorDescriptor.from_tensor(weight, [tiling.words, tiling.depth]),
-        None if out is None else TensorDescriptor.from_tensor(out, [tiling.rows, tiling.words // 2]),
+        TensorDescriptor.from_tensor(weight, [tiling.columns, tiling.depth]),
+        None if out is None else TensorDescriptor.from_tensor(out, [tiling.rows, tiling.columns // 2]),
     )
     for second in (False, True):
         kernel.exponentiate_logits[(min(cdiv(tokens, tiling.rows) * across, chip.processors),)](
-            *descriptors, target, picked, shift, raised, sums, tokens, width, words, valid, second, tiling.group,
+            *descriptors, target, picked, shift, raised, sums, tokens, width, vocab, valid, second, tiling.group,
             num_warps=tiling.warps, num_stages=tiling.stages,
         )  # fmt: skip
     scaled = hidden.new_empty(hidden.shape) if scale_hidden else None

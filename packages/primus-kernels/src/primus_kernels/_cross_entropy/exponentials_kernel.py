@@ -2,9 +2,9 @@
 
     E = exp(z - c)        S = Σ E        loss = log S + c - z[t]        dz = (E - S onehot(t)) / S
 
-The matrix product writes E in place of z. Only one entry of it then changes, and the division by S moves to
-the narrow side of the two gradient products. The shift is z[t], which is cheap to find beforehand. Where a logit
-lies so far above that E could overflow, the shift is raised and a second launch does the product again.
+The matmul writes E in place of z. Only one entry of it then changes, and the division by S moves to
+the narrow side of the two gradient matmuls. The shift is z[t], which is cheap to find beforehand. Where a logit
+lies so far above that E could overflow, the shift is raised and a second launch repeats the matmul.
 
 Shifts and `picked`, which is z[t], are in base 2.
 """
@@ -54,19 +54,19 @@ def _store_part(out, z, shift, target, row, column, VALID: tl.constexpr, PADDED:
 )
 def exponentiate_logits(
     hidden, weight, out, target_ptr, picked_ptr, shift_ptr, raised_ptr, sums_ptr, tokens,
-    WIDTH: tl.constexpr, WORDS: tl.constexpr, VALID: tl.constexpr, SECOND: tl.constexpr, GROUP: tl.constexpr,
+    WIDTH: tl.constexpr, VOCAB: tl.constexpr, VALID: tl.constexpr, SECOND: tl.constexpr, GROUP: tl.constexpr,
 ):  # fmt: skip
-    """`hidden`, `weight` and `out` are descriptors. `sums` has an entry for each row and tile of words."""
+    """`hidden`, `weight` and `out` are descriptors. `sums` has an entry for each row and tile of the vocabulary."""
     ROWS: tl.constexpr = hidden.block_shape[0]
     TILE: tl.constexpr = weight.block_shape[0]
-    ACROSS: tl.constexpr = (WORDS + TILE - 1) // TILE
+    ACROSS: tl.constexpr = (VOCAB + TILE - 1) // TILE
     PADDED: tl.constexpr = ACROSS * TILE > VALID
     down = tl.cdiv(tokens, ROWS)
     tiles = down * ACROSS
     if SECOND:
         tiles *= tl.load(raised_ptr)
     for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=True):
-        # `GROUP` tiles of rows stay in the cache while the words go by.
+        # `GROUP` tiles of rows stay in the cache while the vocabulary goes by.
         first, inside = tile // (GROUP * ACROSS) * GROUP, tile % (GROUP * ACROSS)
         size = tl.minimum(down - first, GROUP)
         row, across = (first + inside % size) * ROWS, inside // size
