@@ -57,7 +57,7 @@ def warm_engine(pytestconfig):
 
     @cache
     def engine(backend):
-        started.append(WarmEngine(backend, pytestconfig.cache.mkdir("jax")))
+        started.append(WarmEngine(backend, JAX_COMPILATION_CACHE_DIR=str(pytestconfig.cache.mkdir("jax"))))
         return started[-1]
 
     yield engine

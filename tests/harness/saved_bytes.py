@@ -2,23 +2,9 @@
 
 import json
 import os
-import subprocess
-import sys
 from pathlib import Path
 
 from harness import warm
-
-
-class MeasuringEngine(warm.WarmEngine):
-    def __init__(self):
-        self._server = subprocess.Popen(
-            [sys.executable, "-W", "ignore", "-m", __name__],
-            env=os.environ | warm.IMPORT_ENV,
-            cwd=Path(__file__).parent.parent,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            text=True,
-        )
 
 
 def _measuring(forward):
@@ -62,4 +48,4 @@ if __name__ == "__main__":
     from primus_megatron.train.step import ForwardStep
 
     ForwardStep.__call__ = _measuring(ForwardStep.__call__)
-    warm._serve("primus_megatron.train.pretrain")
+    warm.serve("megatron")

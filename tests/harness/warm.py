@@ -30,11 +30,12 @@ IMPORT_ENV = {
 
 
 class WarmEngine:
-    def __init__(self, backend, jax_cache):
-        self._server = subprocess.Popen(
-            [sys.executable, "-W", "ignore", "-m", __name__, backend],
+    def __init__(self, backend, module=__name__, **env):
+        """`module` is run as the parent, and calls `serve`."""
+        self.server = subprocess.Popen(
+            [sys.executable, "-W", "ignore", "-m", module, backend],
             cwd=Path(__file__).parents[1],
-            env=os.environ | IMPORT_ENV | {"JAX_COMPILATION_CACHE_DIR": str(jax_cache)},
+            env=os.environ | IMPORT_ENV | env,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
@@ -47,12 +48,12 @@ class WarmEngine:
             place = {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(ranks)}
             args = [str(plan_file), str(scratch / "ranks")]
             job = {"env": os.environ | env | place, "cwd": str(Path.cwd()), "args": args}
-            print(json.dumps(job), file=self._server.stdin, flush=True)
-            pids.append(int(next(line for line in self._server.stdout if line.startswith("pid "))[4:]))
+            print(json.dumps(job), file=self.server.stdin, flush=True)
+            pids.append(int(next(line for line in self.server.stdout if line.startswith("pid "))[4:]))
         return _Ranks(pids)
 
     def close(self):
-        self._server.communicate()
+        self.server.communicate()
 
 
 class _Ranks:
@@ -94,7 +95,7 @@ def _reap(*_):
             pass
 
 
-def _serve(backend):
+def serve(backend):
     gc.set_threshold(100_000)
     _load(backend)
     gc.freeze()  # or each collection in a rank would walk, and so copy, all that was imported
@@ -109,6 +110,7 @@ def _serve(backend):
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         os.environ.clear()
         os.environ.update(job["env"])
+        sys.path[:0] = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
         status = worker.main(*job["args"])
         sys.stdout.flush()
         if coverage := sys.modules.get("coverage"):
@@ -118,4 +120,4 @@ def _serve(backend):
 
 
 if __name__ == "__main__":
-    _serve(sys.argv[1])
+    serve(sys.argv[1])

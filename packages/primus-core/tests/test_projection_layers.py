@@ -5,7 +5,7 @@ import shlex
 
 import pytest
 from harness.families import FAMILIES
-from harness.saved_bytes import MeasuringEngine
+from harness.warm import WarmEngine
 
 from primus_core import load_experiment
 from primus_core.hardware import load_hardware
@@ -50,7 +50,7 @@ CASES = [
 
 @pytest.fixture(scope="module")
 def warm_engine():
-    engine = MeasuringEngine()
+    engine = WarmEngine("megatron", "harness.saved_bytes")
     yield lambda backend: engine
     engine.close()
 
