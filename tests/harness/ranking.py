@@ -14,7 +14,8 @@ def split(fields):
 
 
 def loss(head, hidden, batch):
-    """softplus(margin - (s[better] - s[worse])), where s is a weighted sum of a sample's log-probabilities."""    from torch.nn.functional import softplus
+    """softplus(margin - (s[better] - s[worse])), where s is a weighted sum of a sample's log-probabilities."""
+    from torch.nn.functional import softplus
 
     scores = batch.sum_by_sample(head.log_probs(hidden, batch) * batch.per_token["token_weights"])
     gaps, pairs = scores[0::2] - scores[1::2], len(scores) // 2
