@@ -141,7 +141,7 @@ def misread(cases):
 
 
 def test_every_family_is_covered():
-    assert set(TINY_CONFIGS) == {family.model_type for family in FAMILIES}
+    assert set(TINY_CONFIGS) == set(FAMILIES)
 
 
 @pytest.mark.parametrize("family", TINY_CONFIGS)

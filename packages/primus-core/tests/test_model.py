@@ -133,6 +133,7 @@ def test_a_sharded_bf16_folder_is_read_and_written_unchanged(workdir, monkeypatc
     [
         ({"model_type": "bert"}, "'bert'"),
         ({"mlp_bias": True}, "mlp_bias"),
+        ({"model_type": "qwen3_5_text", "partial_rotary_factor": "half"}, "wrong type"),
         ({"rope_scaling": {"type": "odd"}}, "odd"),
     ],
 )

@@ -13,8 +13,9 @@ from primus_core.data.entries import list_entries
 from primus_core.data.export import write_tokenizer
 from primus_core.data.tokenizer import load_tokenizer
 from primus_core.errors import ConfigError
-from primus_core.model.families import Config, language_part
+from primus_core.model.families import language_part
 from primus_core.model.hub import fetch, fetch_json
+from primus_core.model.rotary_config import Config
 from primus_core.settings.setting import Setting
 
 _GENERATION = "generation_config.json"

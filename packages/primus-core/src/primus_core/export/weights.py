@@ -16,15 +16,14 @@ from primus_core.export.tokenizer import SpecialIds, listed, ship_tokenizer
 from primus_core.files import shown
 from primus_core.model.adapter_weights import merged, write_peft
 from primus_core.model.description import Model
-from primus_core.model.families import Config, language_part
+from primus_core.model.families import family_in, language_part
 from primus_core.model.hub import fetch, fetch_json, fetch_weights, weights_digest
 from primus_core.model.huggingface import described, differences, to_config, updated_config
 from primus_core.model.peft_layout import PeftLayout
+from primus_core.model.rotary_config import Config
 from primus_core.model.stored import StoredModel
 from primus_core.model.weights import Weights, base_weights, converted, write_weights
 
-# transformers 5 uses Qwen's tokenizer class for these, whichever one their files name.
-_QWEN_TOKENIZED = ("qwen2", "qwen3_5_moe_text")
 _PROCESSOR_FILES = ("preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json")
 
 
@@ -100,11 +99,11 @@ class _Draft:
         _write_json(self.folder / "config.json", config)
         if generation := self.ids.for_generation(name):
             _write_json(self.folder / "generation_config.json", generation)
-        if text["model_type"] in _QWEN_TOKENIZED and self.ids.tokenizer not in (None, "bytes"):
+        if (forced := family_in(config).tokenizer) and self.ids.tokenizer not in (None, "bytes"):
             own = fetch_json(str(self.folder.absolute()), "tokenizer_config.json", required=False)
-            if not str(own.get("tokenizer_class")).startswith("Qwen"):
+            if not str(own.get("tokenizer_class")).startswith(forced):
                 self.notes.append(
-                    "AutoTokenizer splits text in Qwen's way for this model. Use PreTrainedTokenizerFast."
+                    f"AutoTokenizer splits text in {forced}'s way for this model. Use PreTrainedTokenizerFast."
                 )
         for file in _PROCESSOR_FILES if text is not config else ():
             if name and (path := fetch(name, file, required=False)):
@@ -160,7 +159,7 @@ def _open_source(model: Model, digest: str | None, notes: list[str]) -> StoredMo
         if digest and Path(model.from_).is_dir() and weights_digest(model.from_) != digest:
             raise ConfigError("it now holds other weights than the run started from")
         source.places(model)
-        if source.family.model_type != (kind := to_config(model)["model_type"]):
+        if source.family.model_type != (kind := to_config(model, source.family)["model_type"]):
             raise ConfigError(f"the run's settings made it a {kind} model")
         described(source.config)
     except ConfigError as error:

@@ -13,12 +13,12 @@ from numpy.typing import DTypeLike, NDArray
 from primus_core.errors import ConfigError
 from primus_core.files import shown
 from primus_core.model.description import Model
-from primus_core.model.families import Config
 from primus_core.model.hub import fetch_json
 from primus_core.model.huggingface import to_config
 from primus_core.model.lora import TOKEN_ROWS, adapter_shapes
 from primus_core.model.lora_settings import Lora, LoraTarget
 from primus_core.model.peft_layout import PeftLayout
+from primus_core.model.rotary_config import Config
 from primus_core.model.specs import EXPERT_BIAS, Shapes
 from primus_core.model.storage import stack_of
 from primus_core.model.stored import Entry, list_tensors

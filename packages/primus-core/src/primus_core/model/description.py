@@ -17,13 +17,13 @@ class Model(Section):
     preset: str | None = None
     """A name from `primus models`, or a preset file. `tiny` when neither this nor `from` is given."""
     from_: str | None = Field(None, alias="from")
-    """A Hugging Face folder or id that gives the shape, the first weights and the tokenizer. A `preset` beside
+    """A Hugging Face folder or id that gives the shape, the initial weights and the tokenizer. A `preset` beside
     it gives the shape with no download, and `train` checks that the two agree."""
     init: Literal["portable", "native"] = "native"
     """`portable` draws each tensor from the seed and its name, the same on every engine and layout.
     `native` is the engine's own initialiser, which is quicker for large models."""
     init_std: Positive = 0.02
-    """Standard deviation of the first weights."""
+    """Standard deviation of the initial weights."""
     num_layers: Size
     """Number of layers. Each is a mixer and then a feed-forward block, with an RMSNorm before both."""
     hidden_size: Size
@@ -45,7 +45,7 @@ class Model(Section):
     """Use the embedding as the output layer."""
     mixers: Annotated[tuple[Mixer, ...], Listed, Field(min_length=1)] = ("attention",)
     """What mixes the tokens, repeated over the layers. `sliding` and `chunked` are attention within `window`.
-    `unrotated` is Llama 4's attention with no rotation, which sharpens with each `window` of position."""
+    `unrotated` is Llama 4's NoPE attention, which sharpens with each `window` of position."""
     window: Size | None = None
     """Tokens in a sliding window or a chunk."""
     qkv_bias: bool = False
@@ -63,7 +63,7 @@ class Model(Section):
     norm_eps: Positive = 1e-5
     """Epsilon of every RMSNorm."""
     zero_centered_norms: bool = False
-    """Store the norms' weights less one."""
+    """Zero-centered gamma: a norm multiplies by `1 + weight`."""
     rope_theta: Positive = 10000.0
     """Base of the rotary frequencies."""
     rope_fraction: Annotated[float, Field(gt=0, le=1)] = 1.0
@@ -120,7 +120,7 @@ class Model(Section):
             if clashes:
                 raise Conflict(f"{clashes[0]} does not apply to latent attention", *clashes)
             if self.num_kv_heads != self.num_heads:
-                raise Conflict("latent attention has a key for each head", "num_kv_heads", "num_heads")
+                raise Conflict("MLA has a key for each head", "num_kv_heads", "num_heads")
 
     def _check_mixers(self) -> None:
         if bool({"sliding", "chunked", "unrotated"} & set(self.mixers)) != bool(self.window):
@@ -168,7 +168,7 @@ class Model(Section):
 
     def architecture(self) -> dict[str, Any]:
         """The fields that a checkpoint's tensors depend on."""
-        free = (
+        free = {
             "preset",
             "from_",
             "init",
@@ -177,7 +177,7 @@ class Model(Section):
             "norm_eps",
             "rope_theta",
             "rope_scaling",
-        )
+        }
         tuning = {"balance_loss": True, "bias_update_rate": True, "force_balance": True}
         parts = {"moe": tuning, "mamba": {"residual_in_fp32": True}}
         return self.model_dump(mode="json", exclude={**dict.fromkeys(free, True), **parts})

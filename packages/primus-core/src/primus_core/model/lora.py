@@ -1,4 +1,4 @@
-"""The tensors of a LoRA adapter, which every engine maps to and from."""
+"""The tensors of a LoRA adapter, which every backend maps to and from."""
 
 from collections.abc import Iterator, Sequence
 

@@ -87,7 +87,7 @@ class Experts(Section):
 
 
 class LatentAttention(Section):
-    """DeepSeek's multi-head latent attention. `head_dim` is then the width of a head's unrotated part."""
+    """DeepSeek's multi-head latent attention (MLA). `head_dim` is then the width of a head's NoPE part."""
 
     q_rank: Size | None = None
     """Width that queries are compressed to, if they are."""

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from primus_core.model.families import Config, family_in, language_part
+from primus_core.model.families import family_in, language_part
 from primus_core.model.hub import split_revision
 from primus_core.model.lora import TOKEN_ROWS
+from primus_core.model.rotary_config import Config
 from primus_core.model.specs import Shapes
-from primus_core.model.storage import module_name
 
 type Pair = tuple[NDArray[Any], NDArray[Any]]
 type Shape = tuple[int, ...]
@@ -23,20 +23,13 @@ class PeftLayout:
     def __init__(self, base: Config) -> None:
         self._family = family_in(base)
         self.outer_class: str | None = None
-        """The class of a base that also reads images, with the language model inside it."""
+        """The class of a multimodal base, with the language model inside it."""
         if language_part(base) is not base:
             self.outer_class = (base.get("architectures") or [None])[0]
-        # Its stacks are [expert, in, out] and do not say so, so PEFT takes inputs for outputs.
-        self._swapped = self._family.model_type == "llama4_text"
 
     def module(self, tensor: str) -> str:
         """The path in the loaded base of the module that holds one of our tensors."""
-        name = module_name(tensor, self._family).rpartition(".")[0]
-        if not self.outer_class:
-            return name
-        if self.outer_class.startswith("Llama4"):
-            return f"language_model.{name}"
-        return re.sub(r"^model\.", "model.language_model.", name)
+        return self._family.loaded_name(tensor, bool(self.outer_class)).rpartition(".")[0]
 
     def rows_key(self, name: str) -> str:
         return f"{_PREFIX}{self.module(name)}.token_adapter.trainable_tokens_delta"
@@ -82,7 +75,7 @@ class PeftLayout:
             return down, up
         if self._alternates(linear):
             up = np.stack(np.split(up, 2, 1), 2).reshape(up.shape)
-        if self._swapped:
+        if self._family.peft_swaps_stacks:
             down, up = up.transpose(0, 2, 1), down.transpose(0, 2, 1)
         return down.reshape(-1, down.shape[-1]), up.transpose(1, 2, 0).reshape(up.shape[1], -1)
 
@@ -90,12 +83,12 @@ class PeftLayout:
         if len(down) == 2:
             return down, up
         (experts, rank, inputs), outputs = down, up[1]
-        inputs, outputs = (outputs, inputs) if self._swapped else (inputs, outputs)
+        inputs, outputs = (outputs, inputs) if self._family.peft_swaps_stacks else (inputs, outputs)
         return (experts * rank, inputs), (outputs, experts * rank)
 
     def unfolded(self, linear: str, down: NDArray[Any], up: NDArray[Any], rank: int) -> Pair:
         down, up = down.reshape(-1, rank, down.shape[-1]), up.reshape(len(up), rank, -1).transpose(2, 0, 1)
-        if self._swapped:
+        if self._family.peft_swaps_stacks:
             down, up = up.transpose(0, 2, 1), down.transpose(0, 2, 1)
         if self._alternates(linear):
             up = np.concatenate([up[:, 0::2], up[:, 1::2]], 1)

@@ -6,7 +6,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from primus_core.model.families import Family
+from primus_core.model.family import Family
 
 _EXPERT = re.compile(r"(.*\.experts\.)(\d+)\.(gate|up|down)_proj\.(weight|bias)")
 
@@ -43,8 +43,8 @@ def place_of(name: str, family: Family, *, stacked: bool = False) -> Place:
     place = stack_of(name)
     if place.expert is not None and family.stacked_experts:
         alternating = family.stacked_experts == "alternating"
-        return Place(_renamed(place.stored, family), place.expert, place.half, alternating, True)
-    return place if place.expert is not None and stacked else Place(_renamed(name, family))
+        return Place(family.stored_name(place.stored), place.expert, place.half, alternating, True)
+    return place if place.expert is not None and stacked else Place(family.stored_name(name))
 
 
 def stack_of(name: str) -> Place:
@@ -56,14 +56,3 @@ def stack_of(name: str) -> Place:
         prefix + ("down_proj" if part == "down" else "gate_up_proj") + ("_bias" if kind == "bias" else "")
     )
     return Place(stored, int(number), {"gate": 0, "up": 1}.get(part))
-
-
-def module_name(name: str, family: Family) -> str:
-    """The name inside a loaded model. transformers renames Mixtral's files to ours as it reads them."""
-    return name if family.model_type == "mixtral" else _renamed(name, family)
-
-
-def _renamed(name: str, family: Family) -> str:
-    for ours, theirs in family.renames.items():
-        name = name.replace(ours, theirs)
-    return name

@@ -29,7 +29,7 @@ class Entry(NamedTuple):
 
 
 def list_tensors(files: list[Path]) -> dict[str, Entry]:
-    """By key, without the name under which a model that also reads images keeps its language model."""
+    """By key, without the name under which a multimodal model keeps its language model."""
     found = {}
     for file in files:
         try:

@@ -35,7 +35,7 @@ def portable_weights(model: Model, seed: int) -> Weights:
     def draw(name: str) -> NDArray[np.float32]:
         shape = shapes[name]
         if len(shape) == 1:
-            return np.broadcast_to(_first_vector(model, name, shape[0]), shape).astype(np.float32)
+            return np.broadcast_to(_initial_vector(model, name, shape[0]), shape).astype(np.float32)
         values = generator_for(seed, name).standard_normal(shape, dtype=np.float32)
         values *= np.float32((3 * shape[-1]) ** -0.5 if "conv1d" in name else model.init_std)
         return values
@@ -59,7 +59,7 @@ def base_weights(model: Model, seed: int) -> Weights | None:
     return portable_weights(model, seed) if model.init == "portable" else None
 
 
-def _first_vector(model: Model, name: str, size: int) -> Any:
+def _initial_vector(model: Model, name: str, size: int) -> Any:
     # The heads of a recurrence start with a spread of decay rates and step sizes.
     if name.endswith("A_log"):
         return np.log(np.linspace(1, 16, size))

@@ -82,7 +82,7 @@ class Observer:
         model = self.run.experiment.model
         if not (model.moe and model.moe.balance_loss):
             return None
-        layers = sum(map(model.has_experts, range(model.num_layers)))
+        layers = len(model.expert_layers)
         return float(metrics["learning/moe_lb_loss"]) / model.moe.balance_loss / layers
 
     def _evaluate(self, device: dict[str, Any], batches: Any) -> float:
