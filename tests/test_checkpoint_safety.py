@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 
 import pytest
+from harness.tiers import nightly
 
 from primus_core.checkpoint.store import complete_checkpoints, read_record
 
@@ -14,7 +15,7 @@ pytestmark = pytest.mark.e2e
 SETTINGS = "optimizer.schedule=constant eval.steps=0 checkpoint.every=2"
 
 
-@pytest.fixture(params=["megatron", "titan", pytest.param("maxtext", marks=pytest.mark.slow)])
+@pytest.fixture(params=["megatron", "titan", nightly("maxtext")])
 def train(train, request):
     return partial(train, backend=request.param, output="run")
 
@@ -51,6 +52,7 @@ def test_another_tools_checkpoint_is_not_overwritten(train, name):
     assert list(contents("run/checkpoints").values()) == [b"theirs"]
 
 
+@pytest.mark.slow
 def test_a_damaged_checkpoint_is_refused_with_the_last_good_step(train, primus):
     settings = f"{SETTINGS} launch.processes=2 checkpoint.keep=0"
     first = train(f"{settings} train.steps=4")

@@ -4,7 +4,6 @@ import os
 import signal
 import threading
 from functools import partial
-from importlib import metadata
 from pathlib import Path
 
 import pytest
@@ -20,10 +19,9 @@ from harness.oracle import (
     open_model,
     replay,
 )
+from harness.tiers import BACKENDS, each_backend, nightly, slow
 
 from primus_core.checkpoint.store import complete_checkpoints
-
-BACKENDS = sorted(point.name for point in metadata.entry_points(group="primus.backends"))
 
 # One file for every engine, with warm-up, weight decay, clipping and accumulation all at work.
 SHARED = """
@@ -40,11 +38,6 @@ STARTS = {
     # transformers takes its balance loss over the whole batch, so that is off.
     "experts": f"{FAMILIES['qwen3_moe']} {SHAPE} model.init_std=0.1 model.moe.balance_loss=0",
 }
-
-
-@pytest.fixture(params=BACKENDS)
-def backend(request):
-    return request.param
 
 
 @pytest.fixture
@@ -64,6 +57,7 @@ def shared_file(workdir):
 
 
 @pytest.mark.e2e
+@each_backend(maxtext=nightly)
 def test_with_no_file_it_trains_and_records_the_run(train, backend):
     run = train("train.steps=3 train.global_batch_size=2 eval.steps=1 launch.device=cpu", file="")
     (started,) = run.events("run_started")
@@ -84,13 +78,14 @@ def test_with_no_file_it_trains_and_records_the_run(train, backend):
     ("start", "ranks"),
     [
         ("imported", 1),
-        ("portable", 2),
+        nightly("portable", 2),
         ("experts", 1),
-        pytest.param("experts", 2, marks=pytest.mark.slow),
-        pytest.param("imported", 2, marks=pytest.mark.slow),
-        pytest.param("portable", 1, marks=pytest.mark.slow),
+        nightly("experts", 2),
+        nightly("imported", 2),
+        nightly("portable", 1),
     ],
 )
+@each_backend(maxtext=slow)
 def test_twenty_steps_and_the_final_weights_equal_transformers(train, primus, shared_file, start, ranks):
     layout = f"parallel.expert={ranks}" if start == "experts" else f"launch.processes={ranks}"
     run = train(f"{STARTS[start]} {layout}", file=shared_file)
@@ -116,23 +111,21 @@ def test_twenty_steps_and_the_final_weights_equal_transformers(train, primus, sh
     "settings",
     [
         pytest.param("model.qkv_bias=true", id="qwen2"),
-        pytest.param(plain("gpt_oss"), id="gpt-oss", marks=pytest.mark.slow),
-        pytest.param("model.tie_embeddings=true parallel.tensor=2", id="tensor", marks=pytest.mark.slow),
-        pytest.param(
-            "parallel.shard=weights launch.processes=2 train.global_batch_size=128",
-            id="fsdp",
-            marks=pytest.mark.slow,
-        ),
-        pytest.param("train.kernels=stock", id="stock", marks=pytest.mark.slow),
+        nightly(plain("gpt_oss"), id="gpt-oss"),
+        nightly("model.tie_embeddings=true parallel.tensor=2", id="tensor"),
+        nightly("parallel.shard=weights launch.processes=2 train.global_batch_size=128", id="fsdp"),
+        nightly("train.kernels=stock", id="stock"),
     ],
 )
+@each_backend(megatron=slow, titan=slow, maxtext=nightly)
 def test_in_bf16_no_gradient_loses_terms_over_a_long_micro_batch(train, primus, settings):
     """The gradient norm would hardly show it."""
     assert_gradients_match(train(f"{ONE_BF16_STEP} {settings}"), primus)
 
 
 @pytest.mark.e2e
-@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("ranks", [1, nightly(2)])
+@each_backend(maxtext=nightly)
 def test_sigterm_saves_and_the_run_goes_on_as_if_unbroken(train, ranks):
     def interrupt():
         wait_for(lambda: len(events("step", "broken")) > 1)
@@ -153,6 +146,7 @@ def test_sigterm_saves_and_the_run_goes_on_as_if_unbroken(train, ranks):
 
 
 @pytest.mark.e2e
+@each_backend(maxtext=nightly)
 def test_a_resumed_run_takes_the_last_complete_checkpoint_and_the_files_new_rate(train):
     first = train("train.steps=7 optimizer.schedule=constant checkpoint.every=2 checkpoint.keep=3")
     kept = complete_checkpoints(first.folder)
@@ -168,6 +162,7 @@ def test_a_resumed_run_takes_the_last_complete_checkpoint_and_the_files_new_rate
 
 @pytest.mark.e2e
 @pytest.mark.skipif(len(BACKENDS) < 2, reason="needs a second backend")
+@each_backend(maxtext=nightly, titan=nightly)
 def test_an_export_continues_on_the_next_engine_at_the_same_loss(train, primus, backend):
     tied = "model.tie_embeddings=true"
     first = train(f"{tied} train.steps=5")
@@ -189,6 +184,7 @@ def test_an_export_continues_on_the_next_engine_at_the_same_loss(train, primus, 
         ("profile.start_step=11", "profile.start_step"),
     ],
 )
+@each_backend()
 def test_what_cannot_be_done_is_refused_by_name_before_anything_starts(train, backend, mistake, named):
     run = train(mistake.format(backend=backend), code=2)
     assert named in run.err

@@ -3,13 +3,10 @@
 import pytest
 from harness.families import FAMILIES
 from harness.oracle import replay
+from harness.tiers import nightly, slow
 
 BACKENDS = pytest.mark.parametrize("backend", ["megatron", "titan"])
 FP8 = "train.precision=fp8 model.ffn_hidden_size=64 model.head_dim=16 eval.steps=1"
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def implementations(run):
@@ -21,9 +18,9 @@ def implementations(run):
 @pytest.mark.parametrize(
     "settings",
     [
-        "model.qkv_bias=true parallel.tensor=2",
-        slow("train.recompute=selective launch.processes=2"),
-        slow("train.recompute=full parallel.pipeline=2"),
+        slow("model.qkv_bias=true parallel.tensor=2"),
+        nightly("train.recompute=selective launch.processes=2"),
+        nightly("train.recompute=full parallel.pipeline=2"),
     ],
 )
 def test_it_is_really_used_and_stays_near_the_curve(train, backend, settings):
@@ -36,7 +33,7 @@ def test_it_is_really_used_and_stays_near_the_curve(train, backend, settings):
 
 
 @pytest.mark.e2e
-@pytest.mark.slow
+@pytest.mark.nightly
 @BACKENDS
 def test_a_resumed_run_gives_the_same_bits(train, backend):
     whole = train(f"{FP8} checkpoint.every=5", output="whole", backend=backend)
@@ -46,7 +43,7 @@ def test_a_resumed_run_gives_the_same_bits(train, backend):
 
 
 @pytest.mark.e2e
-@pytest.mark.slow
+@pytest.mark.nightly
 def test_weights_that_are_rounded_once_a_step_follow_each_update(train):
     """A run that recomputes keeps none. Evaluations come between the steps."""
     settings = f"{FP8} launch.processes=2 train.micro_batch_size=2 eval.every=2 checkpoint.enabled=false"
@@ -56,7 +53,7 @@ def test_weights_that_are_rounded_once_a_step_follow_each_update(train):
 
 
 @pytest.mark.e2e
-@pytest.mark.slow
+@pytest.mark.nightly
 @pytest.mark.parametrize(
     ("backend", "family"), [("megatron", "qwen3_5"), ("megatron", "deepseek_v3"), ("titan", "deepseek_v3")]
 )

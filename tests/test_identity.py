@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
+from harness.tiers import nightly, slow
 
 from primus_core.backend import Plan
 from primus_core.checkpoint.store import complete_checkpoints, read_record
@@ -15,7 +16,7 @@ from primus_core.worker.run import Run
 
 pytestmark = pytest.mark.e2e
 
-OTHERS = ["titan", pytest.param("maxtext", marks=pytest.mark.slow)]
+OTHERS = [slow("titan"), nightly("maxtext")]
 every_backend = pytest.mark.parametrize("backend", ["megatron", *OTHERS])
 
 FILE = """
@@ -163,6 +164,7 @@ def test_a_new_stage_starts_from_a_runs_weights_on_any_engine(go, primus, backen
         )
 
 
+@pytest.mark.slow
 def test_a_runs_own_file_follows_its_folder(go, primus):
     text("a.txt", 12)
     go("model.from=base data.files=a.txt train.steps=1")
@@ -174,6 +176,7 @@ def test_a_runs_own_file_follows_its_folder(go, primus):
     assert not Path("stage").exists()
 
 
+@pytest.mark.slow
 def test_a_branch_knows_its_parent_wherever_that_has_gone(go):
     text("a.txt", 12)
     same = "model.from=base data.files=a.txt checkpoint.every=1"
@@ -192,6 +195,7 @@ def test_a_branch_knows_its_parent_wherever_that_has_gone(go):
         assert "not branched from" in go(f"{same} train.steps=3 {other}", output="branch", code=2).err
 
 
+@pytest.mark.slow
 def test_a_hub_branch_that_moved_changes_neither_a_resume_nor_a_merge(go, hub, primus):
     chats("chats.jsonl", 8), llama("newer", seed=1)
     commit = hub.push("base")
@@ -210,7 +214,7 @@ def test_a_hub_branch_that_moved_changes_neither_a_resume_nor_a_merge(go, hub, p
     assert Path("merged/model.safetensors").read_bytes() == Path("expected/model.safetensors").read_bytes()
 
 
-@pytest.mark.parametrize("source", ["run", "adapter", "org/model"])
+@pytest.mark.parametrize("source", [slow("run"), nightly("adapter"), nightly("org/model")])
 def test_a_new_stage_goes_on_training_an_adapter_on_its_base(go, primus, hub, source):
     chats("chats.jsonl", 16)
     sft = "train.task=sft data.files=chats.jsonl data.seq_length=64 data.held_out=0.25 eval.steps=1"

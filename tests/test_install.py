@@ -10,6 +10,7 @@ import tomllib
 from pathlib import Path
 
 import pytest
+from harness.tiers import each_backend, nightly
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not shutil.which("uv"), reason="needs uv")]
 
@@ -38,7 +39,7 @@ def repository(tmp_path_factory):
     return folder
 
 
-@pytest.fixture(params=["wheels", "git"])
+@pytest.fixture(params=["wheels", nightly("git")])
 def install(request, repository, workdir, monkeypatch):
     """Installs packages, at the engines' tested versions, and returns the folder of their commands."""
     (workdir / "pins.txt").write_text("\n".join(PINS["constraint-dependencies"]))
@@ -71,6 +72,7 @@ def ours():
     return {name for name in installed() if name.startswith("primus")}
 
 
+@pytest.mark.nightly
 def test_core_alone_checks_files_and_gives_the_command_for_a_backend(install):
     primus = install("core") / "primus"
     assert not {"torch", "jax"} & installed()
@@ -81,7 +83,7 @@ def test_core_alone_checks_files_and_gives_the_command_for_a_backend(install):
     assert ours() == {"primus-core", "primus-kernels", "primus-titan"}
 
 
-@pytest.mark.parametrize("backend", STACKS)
+@each_backend(titan=nightly, maxtext=nightly)
 def test_a_backend_trains_a_preset_and_exports_it(install, workdir, backend):
     primus = install(*STACKS[backend], backend) / f"primus-{backend}"
     shape = "num_layers: 1, hidden_size: 32, ffn_hidden_size: 32, head_dim: 8, vocab_size: 300"
@@ -92,6 +94,7 @@ def test_a_backend_trains_a_preset_and_exports_it(install, workdir, backend):
     assert "pip install wandb" in run(primus, "train", "log.wandb=project", code=2)
 
 
+@pytest.mark.nightly
 def test_the_kernels_alone_run(install, monkeypatch):
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     script = """

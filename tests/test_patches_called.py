@@ -31,7 +31,7 @@ CASES = {
 
 
 @pytest.mark.e2e
-@pytest.mark.slow
+@pytest.mark.nightly
 @pytest.mark.parametrize("backend", CASES)
 def test_every_patch_is_called_in_some_run(train, backend):
     called = set()

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 from harness import surface
+from harness.tiers import slow
 from safetensors import safe_open
 
 from primus_core import read_events
@@ -38,9 +39,7 @@ def test_a_stored_run_opens(primus, stored):
 
 
 @pytest.mark.e2e
-@pytest.mark.parametrize(
-    "stored", [pytest.param(each, marks=[pytest.mark.slow] * ("maxtext" in each)) for each in RUNS]
-)
+@pytest.mark.parametrize("stored", [slow(each) if "maxtext" in each else each for each in RUNS])
 def test_a_stored_run_exports_and_resumes(primus, train, stored):
     backend = unpack(stored)
     assert primus("export run --to model").code == 0
@@ -66,7 +65,7 @@ def unpack_with_file(stored):
 @pytest.mark.e2e
 @pytest.mark.parametrize(
     "stored",
-    ["entries-megatron", "lora-megatron", "sft-titan", pytest.param("blend-maxtext", marks=pytest.mark.slow)],
+    ["entries-megatron", "lora-megatron", "sft-titan", slow("blend-maxtext")],
 )
 def test_a_version_1_run_keeps_its_curve_and_refuses_another_experiment(primus, train, stored):
     run, expected = unpack_with_file(stored), json.loads(Path("losses.json").read_text())

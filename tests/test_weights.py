@@ -11,8 +11,8 @@ import transformers
 from harness.chats import write_chats, write_tokenizer
 from harness.oracle import assert_follows, open_model, replay
 from harness.sources import edit_json, read_json, save_model
+from harness.tiers import each_backend, nightly
 from safetensors.torch import load_file, save_file
-from test_contract import backend  # noqa: F401
 
 from primus_core.data.indexed import read_tokens
 
@@ -43,7 +43,8 @@ def umask():
 
 
 @pytest.mark.usefixtures("umask")
-def test_a_model_trains_as_transformers_opens_it_and_keeps_what_it_said(tune, primus, backend):  # noqa: F811
+@each_backend(maxtext=nightly)
+def test_a_model_trains_as_transformers_opens_it_and_keeps_what_it_said(tune, primus, backend):
     """Its head differs although the config says tied, its tokenizer has outgrown it, and it has other tensors."""
     save_model("base", vocab_size=272, bos_token_id=7, eos_token_id=0, pad_token_id=9)
     edit_json("base/config.json", tie_word_embeddings=True, own_key="kept")
@@ -78,7 +79,7 @@ def test_a_model_trains_as_transformers_opens_it_and_keeps_what_it_said(tune, pr
     assert "completed earlier" in tune(settings, backend=backend, output="run").out
 
 
-@pytest.mark.slow
+@pytest.mark.nightly
 def test_mambas_residual_stream_stays_in_fp32_as_its_config_asks(tune):
     save_model("base", "mamba2", num_hidden_layers=4)
     settings = "data.tokenizer=bytes train.precision=bf16 checkpoint.enabled=false"
@@ -109,6 +110,7 @@ def test_an_export_survives_a_full_disk_and_the_loss_of_its_source(tune, primus)
     assert open_model("out").config.eos_token_id == 256
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", ["model=tiny", "model=smollm2_135M model.num_heads=4 model.num_kv_heads=2"])
 def test_a_run_on_token_files_ships_only_a_tokenizer_that_was_named(train, primus, model):
     Path("text.txt").write_text("the sum of one and two is the end " * 100)
@@ -127,6 +129,7 @@ def test_a_run_on_token_files_ships_only_a_tokenizer_that_was_named(train, primu
     assert open_model("named").config.eos_token_id == 0
 
 
+@pytest.mark.slow
 def test_the_embedding_grows_under_a_preset_and_from_one_stage_to_the_next(train, primus):
     Path("stage.yaml").write_text("model: tiny\nlaunch: {device: cpu}\ndata: {seq_length: 16}")
     first = train("train.steps=1 eval.steps=0", file="stage.yaml", output="first")

@@ -1,5 +1,10 @@
 """A shrunken form of each family of models, as overrides of its preset."""
 
+# The dense families differ from the small model of the `train` fixture in a key or two.
+LLAMA3 = "model.rope_scaling.factor=8 model.rope_scaling.original_positions=16"
+QWEN2 = "model.qkv_bias=true model.tie_embeddings=true"
+QWEN3 = "model.qk_norm=true model.head_dim=16"
+
 _SMALL = (
     "model.init=portable model.num_heads=4 model.moe.ffn_hidden_size=16 model.moe.experts=4 model.moe.top_k=2"
 )

@@ -59,7 +59,7 @@ def test_what_a_path_selects(selected, path, suites):
     assert selected(stdin=path) == suites
 
 
-@pytest.mark.slow
+@pytest.mark.nightly
 def test_whatever_breaks_is_selected(ci, write, tmp_path):
     """Break each file in turn, let pytest say which tests fail, and check that all of them were selected."""
     site = tmp_path / "site"

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import yaml
+from harness.tiers import nightly, slow
 
 from primus_core import ConfigError, load_experiment
 from primus_core.backends import registry
@@ -275,7 +276,7 @@ SMALL = {
 
 
 @pytest.mark.e2e
-@pytest.mark.parametrize("framework", SMALL)
+@pytest.mark.parametrize("framework", ["megatron", slow("torchtitan"), nightly("maxtext")])
 def test_each_framework_trains_and_stores_no_token(train, framework, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "from-the-shell")
     file = write(SMALL[framework], framework)

@@ -85,6 +85,7 @@ def test_the_shapes_are_one_ranks(workdir):
 
 
 @pytest.mark.e2e
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "rows"), [("gemm", 15), ("attention", 2), ("collectives launch.processes=2", 3)]
 )
@@ -95,6 +96,7 @@ def test_operations_are_timed(primus, kind, rows):
 
 
 @pytest.mark.e2e
+@pytest.mark.slow
 def test_a_sweep_goes_past_failures_and_resumes_after_ctrl_c(cli):
     faults = "env.TOY_FAULT=none,exhaust 0 5,raise 0 5,wait 0 5,other"
     sweep = cli("bench toy.yaml --output sweep env.TOY_SECONDS=0.02 --sweep", faults)
@@ -121,6 +123,7 @@ def test_a_sweep_goes_past_failures_and_resumes_after_ctrl_c(cli):
 
 
 @pytest.mark.e2e
+@pytest.mark.nightly
 def test_a_slower_run_fails_against_its_baseline(cli):
     cli("bench toy.yaml --output before train.steps=5").ends()
     done = cli("bench toy.yaml --baseline before --csv train.steps=5", TOY_SECONDS=0.5).ends(1)

@@ -164,6 +164,7 @@ def docker(cli, workdir):
 
 
 @pytest.mark.e2e
+@pytest.mark.slow
 def test_text_secrets_and_the_exit_code_cross_a_containers_edge(cli, docker):
     line = f"{docker} env.TOY_TEXT=${{OUTSIDE}} env.MY_TOKEN=hush"
     option = "launch.container.options=--env=TOY_FAULT=raise 0 5"
@@ -177,6 +178,7 @@ def test_text_secrets_and_the_exit_code_cross_a_containers_edge(cli, docker):
 
 
 @pytest.mark.e2e
+@pytest.mark.nightly
 def test_a_container_ends_when_its_client_is_killed(cli, docker):
     run = cli(docker, "env.TOY_FAULT=hang 0 3")
     run.until(Path("run/fault").exists)

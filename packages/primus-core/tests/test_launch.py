@@ -27,6 +27,7 @@ def pid_of(rank):
     return [event["pid"] for event in events("rank_started") if event["rank"] == rank][-1]
 
 
+@pytest.mark.slow
 def test_ctrl_c_saves_and_two_ranks_resume(cli):
     first = at_fault(cli(TWO, TOY_FAULT="wait 0 3"))
     assert "another run is using run" in cli(TWO).ends(2).err
@@ -39,6 +40,7 @@ def test_ctrl_c_saves_and_two_ranks_resume(cli):
     assert not cli.left_behind()
 
 
+@pytest.mark.nightly
 def test_megatron_resumes_exactly_after_ctrl_c(cli, train):
     Path("small.yaml").write_text(SMALL)
     first = cli(f"{MEGATRON} --output run")
@@ -63,6 +65,7 @@ def test_a_second_ctrl_c_stops_at_once(cli):
     assert not cli.left_behind()
 
 
+@pytest.mark.slow
 def test_a_killed_rank_is_named_rather_than_the_peer_that_lost_it(cli):
     run = at_fault(cli(TWO, TOY_FAULT="hang 1 3"))
     os.kill(pid_of(1), signal.SIGKILL)
@@ -70,6 +73,7 @@ def test_a_killed_rank_is_named_rather_than_the_peer_that_lost_it(cli):
     assert not cli.left_behind()
 
 
+@pytest.mark.nightly
 def test_killing_the_launcher_ends_every_process_and_frees_the_folder(cli):
     run = at_fault(cli(TWO, TOY_FAULT="hang 1 3"))
     assert len(cli.left_behind()) == 4  # the launcher, torchrun and two ranks
@@ -78,6 +82,7 @@ def test_killing_the_launcher_ends_every_process_and_frees_the_folder(cli):
     assert "Resuming from step 2" in cli(ONE).ends().out
 
 
+@pytest.mark.nightly
 def test_a_rank_that_raises_gives_its_cause(cli):
     run = cli(TWO, TOY_FAULT="raise 1 3").ends(1)
     assert "training failed: rank 1: ValueError: Connection closed by peer" in run.err
@@ -86,6 +91,7 @@ def test_a_rank_that_raises_gives_its_cause(cli):
     assert not cli.left_behind()
 
 
+@pytest.mark.nightly
 def test_a_crash_in_teardown_is_a_warning(cli):
     run = cli(TWO, TOY_FAULT="crash_at_exit 0 1").ends()
     assert "after training had finished" in run.out
@@ -110,6 +116,7 @@ def test_exit_fast_skips_teardown_and_keeps_output_and_coverage(cli):
     }
 
 
+@pytest.mark.slow
 def test_a_hang_dumps_every_stack_and_restarts(cli):
     run = cli(f"{TWO} --launch.hang_timeout 5 --launch.restarts 1", TOY_FAULT="hang 1 4").ends()
     assert "the ranks hung after step 3" in run.err
@@ -126,6 +133,7 @@ def test_restarts_are_counted_and_not_spent_on_what_would_fail_again(cli, fault,
 
 @pytest.mark.slow
 class TestTwoNodes:
+    @pytest.mark.nightly
     def test_megatron_recovers_from_a_killed_rank(self, cli, train):
         same = "--train.steps 60 --eval.steps 0 --checkpoint.every 5"
         nodes = cli.nodes(f"train small.yaml --backend megatron {same} --output run --launch.restarts 1")
@@ -137,6 +145,7 @@ class TestTwoNodes:
         assert curve() == train(f"{same} --launch.processes 2", output="unbroken").column("loss")
         assert not cli.left_behind()
 
+    @pytest.mark.nightly
     def test_torchrun_on_each_node_restarts_and_a_signal_to_either_stops_both(self, cli):
         nodes = cli.nodes(f"{ONE} --launch.restarts 1", GPUS_PER_NODE=2, TOY_FAULT="die 3 3", TOY_SECONDS=1)
         nodes[0].until(lambda: len(events("step")) > 2)
@@ -151,12 +160,14 @@ class TestTwoNodes:
             assert "rank 1: ValueError" in node.ends(1).err
         assert curve() == losses(2, ranks=2)
 
+    @pytest.mark.nightly
     def test_a_node_that_is_missing_or_differs_is_named(self, cli):
         (alone,) = cli.nodes(f"{ONE} --launch.join_timeout 1", count=1)
         assert "node 1 did not join within 1 s" in alone.ends(1).err
         for node in cli.nodes(f"{ONE} --train.seed ${{NODE_RANK}}"):
             assert "train.seed is 1, not 0" in node.ends(2).err
 
+    @pytest.mark.nightly
     @pytest.mark.parametrize(("slow", "working"), [(0, True), (1, True), (1, False)])
     def test_a_node_that_prepares_slowly_is_awaited_while_it_works(self, cli, slow, working):
         delay = f"{slow} {'working' if working else 'stalled'} 12"
@@ -167,6 +178,7 @@ class TestTwoNodes:
         else:
             assert "node 1 did not join within 5 s" in first.ends(1).err
 
+    @pytest.mark.nightly
     def test_kubeflow_trainers_variables_are_enough(self, cli):
         cli.nodes("", count=0)
         job = {
@@ -179,12 +191,14 @@ class TestTwoNodes:
             node.ends()
         assert curve() == losses(6, ranks=2)
 
+    @pytest.mark.nightly
     def test_when_the_first_node_is_lost_the_other_does_not_wait_for_ever(self, cli):
         first, second = cli.nodes(ONE, TOY_FAULT="hang 0 3")
         at_fault(first).process.kill()
         assert "launcher 0 died, or its node did" in second.ends(1).err
         assert not cli.left_behind()
 
+    @pytest.mark.nightly
     def test_the_users_own_torchrun(self, cli):
         cli.nodes("", count=0)
         torchrun = [

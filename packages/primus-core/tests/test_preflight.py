@@ -94,6 +94,7 @@ def test_a_warning_fails_only_when_strict(primus, monkeypatch):
 
 
 @pytest.mark.e2e
+@pytest.mark.slow
 def test_rates_are_measured(cli):
     found = json.loads(cli("preflight toy.yaml --json").ends().out)
     rates = {check["name"]: check["found"].split() for check in found["checks"]}
@@ -102,7 +103,7 @@ def test_rates_are_measured(cli):
 
 
 @pytest.mark.e2e
-@pytest.mark.slow
+@pytest.mark.nightly
 def test_two_nodes_are_measured_and_the_one_without_the_data_fails(cli):
     cli.nodes("", count=0)
     line, job = (

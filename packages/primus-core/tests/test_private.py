@@ -7,6 +7,7 @@ import stat
 from pathlib import Path
 
 import pytest
+from harness.tiers import nightly
 
 from primus_core import load_experiment
 from primus_core.bench.grid import make_cases
@@ -157,6 +158,7 @@ def test_a_report_withholds_what_an_earlier_release_stored_in_clear(primus):
 
 
 @pytest.mark.e2e
+@pytest.mark.slow
 def test_a_failed_run_quotes_no_value_and_resumes_from_its_own_file(cli):
     line = "train toy.yaml --output run env.TOY_TEXT=literal-text log.wandb=offline"
     failed = cli(line, TOY_FAULT="quote 0 3", WANDB_MODE="offline", WANDB_ERROR_REPORTING="false").ends(1)
@@ -168,7 +170,7 @@ def test_a_failed_run_quotes_no_value_and_resumes_from_its_own_file(cli):
 
 
 @pytest.mark.e2e
-@pytest.mark.parametrize("backend", ["megatron", "titan", pytest.param("maxtext", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("backend", ["megatron", "titan", nightly("maxtext")])
 def test_no_file_of_a_real_run_holds_a_private_value(train, primus, backend):
     Path("own.yaml").write_text(f"extends: small.yaml{ENV}")
     settings = "train.steps=1 eval.steps=0 log.tensorboard=true env.XLA_FLAGS=null"

@@ -5,6 +5,7 @@ import shlex
 
 import pytest
 from harness.families import FAMILIES
+from harness.tiers import nightly, slow
 from harness.warm import WarmEngine
 
 from primus_core import load_experiment
@@ -21,30 +22,27 @@ ONE_PASS = (
 LATENT = f"{FAMILIES['deepseek_v3']} v_head_dim=12"
 SELECTIVE = "train.recompute=selective"
 FP8 = "train.precision=fp8 model.ffn_hidden_size=64 model.head_dim=16"
-slow = pytest.mark.slow
 CASES = [
-    pytest.param("", 1, id="dense"),
-    pytest.param("train.recompute=full", 1, id="dense-full", marks=slow),
-    pytest.param(SELECTIVE, 1, id="dense-selective", marks=slow),
-    pytest.param("train.precision=fp32", 1, id="dense-fp32", marks=slow),
-    pytest.param(FP8, 1, id="dense-fp8", marks=slow),
-    pytest.param(f"{FP8} parallel.tensor=2 {SELECTIVE}", 2, id="dense-fp8-tensor-selective", marks=slow),
-    pytest.param("lora.rank=8", 1, id="dense-lora", marks=slow),
-    pytest.param("parallel.tensor=2", 2, id="dense-tensor", marks=slow),
-    pytest.param("parallel.context=2", 2, id="dense-context", marks=slow),
-    pytest.param(FAMILIES["mixtral"], 1, id="mixtral", marks=slow),
-    pytest.param(FAMILIES["qwen3_moe"], 1, id="qwen3_moe", marks=slow),
-    pytest.param(
-        f"{FAMILIES['qwen3_moe']} model.moe.top_k=4 parallel.expert=2", 2, id="qwen3_moe-expert", marks=slow
-    ),
-    pytest.param(LATENT, 1, id="deepseek_v3", marks=slow),
-    pytest.param(f"{LATENT} parallel.tensor=2", 2, id="deepseek_v3-tensor"),
-    pytest.param(FAMILIES["gpt_oss"], 1, id="gpt_oss", marks=slow),
-    pytest.param(FAMILIES["llama4_scout"], 1, id="llama4", marks=slow),
-    pytest.param(FAMILIES["qwen3_5"], 1, id="qwen3_5", marks=slow),
-    pytest.param(f"{FAMILIES['qwen3_5']} {SELECTIVE}", 1, id="qwen3_5-selective"),
-    pytest.param(f"{FAMILIES['mamba2']} model.mamba.groups=1", 1, id="mamba2", marks=slow),
-    pytest.param(f"{FAMILIES['mamba2']} {SELECTIVE}", 1, id="mamba2-selective", marks=slow),
+    slow("", 1, id="dense"),
+    nightly("train.recompute=full", 1, id="dense-full"),
+    nightly(SELECTIVE, 1, id="dense-selective"),
+    nightly("train.precision=fp32", 1, id="dense-fp32"),
+    nightly(FP8, 1, id="dense-fp8"),
+    nightly(f"{FP8} parallel.tensor=2 {SELECTIVE}", 2, id="dense-fp8-tensor-selective"),
+    nightly("lora.rank=8", 1, id="dense-lora"),
+    nightly("parallel.tensor=2", 2, id="dense-tensor"),
+    nightly("parallel.context=2", 2, id="dense-context"),
+    nightly(FAMILIES["mixtral"], 1, id="mixtral"),
+    nightly(FAMILIES["qwen3_moe"], 1, id="qwen3_moe"),
+    nightly(f"{FAMILIES['qwen3_moe']} model.moe.top_k=4 parallel.expert=2", 2, id="qwen3_moe-expert"),
+    nightly(LATENT, 1, id="deepseek_v3"),
+    slow(f"{LATENT} parallel.tensor=2", 2, id="deepseek_v3-tensor"),
+    nightly(FAMILIES["gpt_oss"], 1, id="gpt_oss"),
+    nightly(FAMILIES["llama4_scout"], 1, id="llama4"),
+    nightly(FAMILIES["qwen3_5"], 1, id="qwen3_5"),
+    nightly(f"{FAMILIES['qwen3_5']} {SELECTIVE}", 1, id="qwen3_5-selective"),
+    nightly(f"{FAMILIES['mamba2']} model.mamba.groups=1", 1, id="mamba2"),
+    nightly(f"{FAMILIES['mamba2']} {SELECTIVE}", 1, id="mamba2-selective"),
 ]
 
 

@@ -68,7 +68,7 @@ def test_times_that_fall_with_depth_are_refused_and_not_kept(job, monkeypatch):
 
 
 @pytest.mark.e2e
-@pytest.mark.slow
+@pytest.mark.nightly
 def test_one_rank_of_the_real_engine_is_timed(workdir):
     Path("cpu.yaml").write_text("{version: 1, base: h100, card: CPU}")
     settings = [

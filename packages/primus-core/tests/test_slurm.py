@@ -30,6 +30,7 @@ def cli(cli):
     cli.start(["scancel", "--name=run"]).ends()
 
 
+@pytest.mark.nightly
 def test_a_job_saves_before_its_time_limit_requeues_and_ends_with_the_loss_of_an_unbroken_run(cli, train):
     same = "--train.steps 150 --eval.steps 0 --train.global_batch_size 2 --model.num_layers 1"
     submitted = cli(
@@ -62,12 +63,14 @@ def test_two_nodes_get_their_text_unchanged_and_the_exit_code_comes_back(cli):
     assert not Path("pwned").exists()
 
 
+@pytest.mark.nightly
 def test_inside_an_allocation_a_run_takes_its_nodes(cli):
     done = cli("train toy.yaml --output run launch.mode=slurm", under=["salloc", "-J", "run", "-N2"]).ends()
     assert "Training completed" in done.out
     assert curve() == losses(6, ranks=2)
 
 
+@pytest.mark.nightly
 def test_srun_may_start_each_rank(cli):
     cli("train toy.yaml --output run", under=["srun", "-J", "run", "-N1", "-n2"]).ends()
     assert curve() == losses(6, ranks=2)
@@ -91,6 +94,7 @@ def test_a_whole_node_comes_with_all_of_its_memory(cli):
     assert "MinMemoryNode=0 " in cli.start(["scontrol", "show", "job", job]).ends().out
 
 
+@pytest.mark.nightly
 def test_docker_is_given_the_jobs_own_gpu_and_its_variables_by_name(cli, workdir):
     (workdir / "docker").write_text('#!/bin/sh\necho "$@" "[$NOTE]"')
     (workdir / "docker").chmod(0o755)
@@ -112,6 +116,7 @@ def test_what_slurm_refuses_is_reported(cli):
     assert "Slurm refused the job" in done.err
 
 
+@pytest.mark.nightly
 def test_preflight_reaches_every_node(cli):
     found = json.loads(cli("preflight toy.yaml --json --quick launch.mode=slurm launch.nodes=2").ends().out)
     assert [check["node"] for check in found["checks"] if check["name"] == "route"] == ["localhost", "other"]

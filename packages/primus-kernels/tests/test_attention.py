@@ -170,7 +170,6 @@ def test_large_logits_do_not_overflow(impl, device, assert_close):
         assert_close(ours(q, k, v, sinks, **options, impl=impl), expected)
 
 
-@pytest.mark.slow
 def test_conventions_match_transformers(impl, device, assert_close):
     from transformers.masking_utils import sliding_window_causal_mask_function
     from transformers.models.gemma2 import modeling_gemma2 as gemma2

@@ -42,7 +42,7 @@ class OpRecorder(TorchDispatchMode):
         return op(*args, **(kwargs or {}))
 
 
-@pytest.mark.slow
+@pytest.mark.nightly
 def test_opcheck(call):
     with OpRecorder() as recorder:
         forward_and_backward(*call)

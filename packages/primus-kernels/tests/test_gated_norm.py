@@ -85,7 +85,7 @@ def test_conventions_match_transformers(impl, device, assert_close):
 
 
 @pytest.mark.gpu
-@pytest.mark.slow
+@pytest.mark.nightly
 def test_offsets_past_two_to_the_31(device):
     if torch.cuda.mem_get_info()[1] < 70 * 2**30:
         pytest.skip("needs 70 GiB of GPU memory")

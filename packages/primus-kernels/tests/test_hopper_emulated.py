@@ -30,7 +30,7 @@ extern "C" const char* launch(int blocks, int threads, const char* bytes, size_t
 }}
 """
 pytestmark = [
-    pytest.mark.slow,
+    pytest.mark.nightly,
     pytest.mark.skipif(torch.cuda.is_available(), reason="needs Triton's interpreter for the other kernels"),
 ]
 

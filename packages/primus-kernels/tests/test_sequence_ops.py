@@ -100,7 +100,7 @@ def test_bad_offsets_are_refused(op, offsets, impl):
         op(*draw(op, "cpu", 1, 4), cu_seqlens=torch.tensor(offsets), impl=impl)
 
 
-@pytest.mark.slow
+@pytest.mark.nightly
 def test_compiles_whole_for_any_length(op, impl, device, assert_close):
     torch.compiler.reset()
     compiled = torch.compile(op, fullgraph=True, backend="aot_eager")
@@ -163,7 +163,7 @@ def test_memory_is_linear_in_length(op, device):
 
 
 @pytest.mark.gpu
-@pytest.mark.slow
+@pytest.mark.nightly
 def test_offsets_past_two_to_the_31(op, device):
     """The last of many packed sequences must come out as it does alone."""
     if torch.cuda.mem_get_info()[1] < 70 * 2**30:
@@ -180,7 +180,7 @@ def test_offsets_past_two_to_the_31(op, device):
 
 
 @pytest.mark.gpu
-@pytest.mark.slow
+@pytest.mark.nightly
 def test_bad_offsets_stop_a_gpu_with_their_cause(op):
     program = f"""
 import runpy, torch

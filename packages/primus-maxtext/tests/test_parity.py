@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from harness.families import plain
+from harness.families import QWEN2, QWEN3, plain
 from harness.oracle import (
     ONE_BF16_STEP,
     assert_follows,
@@ -17,12 +17,11 @@ from harness.oracle import (
     open_model,
     replay,
 )
+from harness.tiers import named, nightly, slow
 
 pytestmark = pytest.mark.e2e
 needs_a_gpu = pytest.mark.skipif(not Path("/dev/nvidiactl").exists(), reason="needs an NVIDIA GPU")
 
-QWEN2 = "model.qkv_bias=true model.tie_embeddings=true"
-QWEN3 = "model.qk_norm=true model.head_dim=16"
 LLAMA3 = "model.rope_scaling.factor=32 model.rope_scaling.original_positions=16"
 EXPERTS = "model.moe.experts=4 model.moe.ffn_hidden_size=48"
 MIXTRAL = f"{EXPERTS} model.moe.balance_loss=0"
@@ -48,30 +47,30 @@ LLAMA4 = (
 
 RUNS = {
     "llama3": LLAMA3,
-    "qwen3-moe-expert": f"{QWEN3} {MIXTRAL} parallel.expert=2",
-    "qwen2-tensor": f"{QWEN2} parallel.tensor=2 train.micro_batch_size=1",
-    "qwen3-fsdp-unscanned": f"{QWEN3} launch.processes=2 scan_layers=false train.recompute=full",
-}
-WIDER = {
-    "deepseek-v2-tensor-unscanned": f"{DEEPSEEK} model.moe.normalize=false parallel.tensor=2 scan_layers=false",
-    "deepseek-v3": DEEPSEEK_V3,
-    "gpt-oss": GPT_OSS,
-    "llama4": LLAMA4,
-    "mixtral-dense-product": f"{MIXTRAL} parallel.expert=2 sparse_matmul=false",
-    "optimizer-split": f"{QWEN2} launch.processes=2 parallel.shard=optimizer",
-    "replicated-selective": "launch.processes=2 parallel.shard=none train.recompute=selective "
-    "remat_policy=custom mlpwo=device use_iota_embed=true",
-    "context": f"{QWEN3} parallel.context=2 train.micro_batch_size=8 train.kernels=stock",
-    "hsdp-tiled-loss": f"{QWEN2} launch.processes=4 parallel.shard_ranks=2 num_vocab_tiling=2 "
-    "vocab_tiling_ag_once=true train.recompute=selective",
+    "qwen3-moe-expert": slow(f"{QWEN3} {MIXTRAL} parallel.expert=2"),
+    "qwen2-tensor": slow(f"{QWEN2} parallel.tensor=2 train.micro_batch_size=1"),
+    "qwen3-fsdp-unscanned": slow(f"{QWEN3} launch.processes=2 scan_layers=false train.recompute=full"),
+    "deepseek-v2-tensor-unscanned": slow(
+        f"{DEEPSEEK} model.moe.normalize=false parallel.tensor=2 scan_layers=false"
+    ),
+    "deepseek-v3": slow(DEEPSEEK_V3),
+    "gpt-oss": slow(GPT_OSS),
+    "llama4": slow(LLAMA4),
+    "mixtral-dense-product": slow(f"{MIXTRAL} parallel.expert=2 sparse_matmul=false"),
+    "optimizer-split": nightly(f"{QWEN2} launch.processes=2 parallel.shard=optimizer"),
+    "replicated-selective": nightly(
+        "launch.processes=2 parallel.shard=none train.recompute=selective "
+        "remat_policy=custom mlpwo=device use_iota_embed=true"
+    ),
+    "context": slow(f"{QWEN3} parallel.context=2 train.micro_batch_size=8 train.kernels=stock"),
+    "hsdp-tiled-loss": nightly(
+        f"{QWEN2} launch.processes=4 parallel.shard_ranks=2 num_vocab_tiling=2 "
+        "vocab_tiling_ag_once=true train.recompute=selective"
+    ),
 }
 
 
-@pytest.mark.parametrize(
-    "settings",
-    [pytest.param(each, id=name) for name, each in RUNS.items()]
-    + [pytest.param(each, id=name, marks=pytest.mark.slow) for name, each in WIDER.items()],
-)
+@pytest.mark.parametrize("settings", named(RUNS))
 def test_curve_and_final_weights_equal_transformers(train, primus, settings):
     # With the usual 1e-8, Adam turns the rounding of a gradient near zero into a visible step of that weight.
     run = train(f"{settings} optimizer.eps=1e-6")
@@ -95,6 +94,7 @@ def test_curve_and_final_weights_equal_transformers(train, primus, settings):
             assert run.column("loss") != pytest.approx(wrong.loss, abs=1e-3)
 
 
+@pytest.mark.nightly
 def test_the_balance_loss_is_taken_for_each_whole_row(train):
     run = train(
         f"{EXPERTS} model.moe.balance_loss=0.5 parallel.context=2 launch.processes=4 train.steps=1 "
@@ -116,7 +116,7 @@ def test_the_balance_loss_is_taken_for_each_whole_row(train):
     assert run.column("grad_norm") == pytest.approx([norm.item()], rel=1e-5)
 
 
-@pytest.mark.slow
+@pytest.mark.nightly
 def test_deepseeks_balancing_equals_megatrons(train, primus):
     """transformers has neither the balance loss nor the moving bias."""
     pytest.importorskip("primus_megatron")
@@ -149,7 +149,7 @@ CURVE = f"{plain('qwen3_moe')} model.init_std=0.02 data.seq_length=64 optimizer.
 each_product = pytest.mark.parametrize(
     ("product", "device"),
     [
-        pytest.param("tiles", "cpu", marks=pytest.mark.slow),
+        nightly("tiles", "cpu"),
         pytest.param("tiles", "gpu", marks=[pytest.mark.gpu, needs_a_gpu]),
         pytest.param("tokamax", "gpu", marks=[pytest.mark.gpu, needs_a_gpu]),
     ],

@@ -7,6 +7,7 @@ import pytest
 from harness.commands import curve, events
 from harness.fixtures import Result
 from harness.oracle import assert_follows, open_model, replay
+from harness.tiers import nightly
 
 pytestmark = pytest.mark.e2e
 
@@ -26,6 +27,7 @@ Run.step = lambda self, step, **figures: (time.sleep(4 * (step == 2)), report(se
 """
 
 
+@pytest.mark.nightly
 def test_a_run_goes_on_with_another_number_of_devices_and_can_be_traced(train):
     whole = train("checkpoint.every=5 parallel.tensor=2 eval.steps=0")
     resumed = train(
@@ -39,6 +41,7 @@ def test_a_run_goes_on_with_another_number_of_devices_and_can_be_traced(train):
     assert not resumed.events("checkpoint")
 
 
+@pytest.mark.nightly
 def test_a_data_error_fails_the_run_with_its_cause(train, primus):
     Path("text.txt").write_text("some words to train on\n" * 200)
     (source,) = primus("data prepare small.yaml data.files=text.txt data.cache=tokens --json").json()
@@ -51,7 +54,7 @@ def test_a_data_error_fails_the_run_with_its_cause(train, primus):
     assert run.column("status", "run_ended") == ["failed"]
 
 
-@pytest.mark.slow
+@pytest.mark.nightly
 @pytest.mark.parametrize("delay", [SLOW_THIRD_BATCH, LATE_SECOND_FIGURES], ids=["queueing", "figures"])
 def test_a_slow_queueing_of_the_next_step_is_not_counted_to_this_one(train, cli, workdir, delay):
     """A GPU takes a step's kernels only as fast as it runs them, and holds figures back. A sleep stands for that."""
@@ -71,28 +74,20 @@ def test_maxtexts_own_refusals_are_reported_as_mistakes(train, monkeypatch):
 @pytest.mark.parametrize(
     ("settings", "least", "most"),
     [
-        pytest.param(
+        nightly(
             "train.precision=bf16 model.tie_embeddings=true ce_bf16_logits_residual=true",
             1e-4,
             0.02,
             id="bf16",
         ),
-        pytest.param("train.precision=fp8", 0.01, 0.15, id="fp8", marks=pytest.mark.slow),
-        pytest.param(
-            "train.precision=fp8 quantization=fp8 train.micro_batch_size=8",
-            0.01,
-            0.15,
-            id="fp8-delayed",
-            marks=pytest.mark.slow,
+        nightly("train.precision=fp8", 0.01, 0.15, id="fp8"),
+        nightly(
+            "train.precision=fp8 quantization=fp8 train.micro_batch_size=8", 0.01, 0.15, id="fp8-delayed"
         ),
-        pytest.param(
-            "train.precision=fp8 quantization=nanoo_fp8 train.micro_batch_size=8",
-            0.01,
-            0.15,
-            id="fp8-fnuz",
-            marks=pytest.mark.slow,
+        nightly(
+            "train.precision=fp8 quantization=nanoo_fp8 train.micro_batch_size=8", 0.01, 0.15, id="fp8-fnuz"
         ),
-        pytest.param("train.precision=bf16 quantization=int8", 0.003, 0.1, id="int8", marks=pytest.mark.slow),
+        nightly("train.precision=bf16 quantization=int8", 0.003, 0.1, id="int8"),
     ],
 )
 def test_lower_precisions_are_really_used_and_stay_near_the_curve(train, settings, least, most):
@@ -101,7 +96,7 @@ def test_lower_precisions_are_really_used_and_stay_near_the_curve(train, setting
     assert least < max(errors) < most
 
 
-@pytest.mark.slow
+@pytest.mark.nightly
 @pytest.mark.parametrize("model", ["scan_layers=false", "model.moe.experts=4 model.moe.ffn_hidden_size=48"])
 def test_rounding_the_weights_once_a_step_keeps_the_curve(train, monkeypatch, model):
     settings = f"{model} train.precision=bf16 train.steps=3 eval.steps=0 checkpoint.enabled=false"
@@ -114,7 +109,7 @@ def test_rounding_the_weights_once_a_step_keeps_the_curve(train, monkeypatch, mo
         assert once.column(name) == pytest.approx(each_time.column(name), rel=2e-3)
 
 
-@pytest.mark.slow
+@pytest.mark.nightly
 def test_native_weights_have_the_spread_that_the_file_asks_for(train, primus):
     run = train(
         "model.init=native launch.processes=2 train.steps=1 optimizer.lr=0 optimizer.min_lr=0 eval.steps=0"
@@ -127,6 +122,7 @@ def test_native_weights_have_the_spread_that_the_file_asks_for(train, primus):
     assert not first.equal(second)
 
 
+@pytest.mark.nightly
 def test_two_hosts_follow_the_curve_and_stop_together_when_one_is_told_to(train, cli, workdir):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]

@@ -4,14 +4,14 @@ from pathlib import Path
 
 import pytest
 from harness.chats import write_chats
+from harness.families import QWEN2
 from harness.oracle import assert_follows, replay
+from harness.tiers import nightly, slow
 
 pytestmark = pytest.mark.e2e
 
-QWEN2 = "model.qkv_bias=true model.tie_embeddings=true"
 
-
-@pytest.mark.parametrize("layout", ["", pytest.param("parallel.context=2", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("layout", [slow(""), nightly("parallel.context=2")])
 def test_the_curve_is_that_of_each_sample_alone(train, layout):
     run = train(f"{write_chats()} {QWEN2} {layout} checkpoint.enabled=false")
     assert_follows(run, replay(run))

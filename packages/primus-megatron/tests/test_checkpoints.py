@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers
 from harness.oracle import assert_follows, open_model, replay
+from harness.tiers import nightly, slow
 
 from primus_core.checkpoint.store import complete_checkpoints
 
@@ -20,9 +21,9 @@ FIRST_HALF = "optimizer.decay_steps=10 train.steps=5"
     "settings",
     [
         "",
-        "train.precision=bf16 hidden_dropout=0.1",
-        "train.precision=bf16 launch.processes=2",
-        "train.kernels=stock launch.processes=2",
+        nightly("train.precision=bf16 hidden_dropout=0.1"),
+        slow("train.precision=bf16 launch.processes=2"),
+        nightly("train.kernels=stock launch.processes=2"),
     ],
 )
 def test_a_resumed_run_repeats_the_unbroken_one_after_the_data_has_wrapped(train, settings):
@@ -41,10 +42,10 @@ def test_a_resumed_run_repeats_the_unbroken_one_after_the_data_has_wrapped(train
     ("before", "after"),
     [
         ("", "launch.processes=2"),
-        ("launch.processes=2", "parallel.tensor=2"),
-        ("parallel.pipeline=2", ""),
-        ("parallel.shard=none", "parallel.shard=none launch.processes=2 "),
-        ("parallel.tensor=2", "train.kernels=stock"),
+        slow("launch.processes=2", "parallel.tensor=2"),
+        slow("parallel.pipeline=2", ""),
+        nightly("parallel.shard=none", "parallel.shard=none launch.processes=2 "),
+        nightly("parallel.tensor=2", "train.kernels=stock"),
     ],
 )
 def test_resume_on_another_layout(train, before, after):
@@ -55,6 +56,7 @@ def test_resume_on_another_layout(train, before, after):
     assert resumed.column("grad_norm") == pytest.approx(whole.column("grad_norm")[5:], rel=1e-4)
 
 
+@pytest.mark.slow
 def test_resume_takes_the_files_new_settings_and_says_so(train):
     train("train.steps=2 optimizer.schedule=constant", output="first")
 
@@ -69,6 +71,7 @@ def test_resume_takes_the_files_new_settings_and_says_so(train):
         assert continued(change).column("loss")[-1] != pytest.approx(plain.column("loss")[-1], abs=1e-3)
 
 
+@pytest.mark.slow
 def test_a_save_that_was_cut_short_is_passed_over(train):
     whole = train("checkpoint.every=3 checkpoint.keep=3 eval.every=5", output="run")
     assert [each.step for each in complete_checkpoints(whole.folder)] == [6, 9, 10]
@@ -109,6 +112,7 @@ def test_a_run_folder_can_move_and_its_stored_file_resumes_it(train):
     assert train("train.steps=3", output="moved", file="moved/experiment.yaml").column("step") == [3]
 
 
+@pytest.mark.nightly
 def test_an_export_opens_with_its_tokenizer_and_never_overwrites(train, primus):
     run = train("train.precision=bf16 parallel.tensor=2")
     assert primus(f"export {run.folder} --to out").code == 0

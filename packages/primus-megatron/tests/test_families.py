@@ -8,6 +8,7 @@ import transformers
 from harness.families import FAMILIES, plain, smooth
 from harness.hybrid import ZEBRA
 from harness.oracle import assert_follows, experiment_and_batches, mean_loss, open_model, replay
+from harness.tiers import nightly, slow
 
 from primus_core import load_experiment
 from primus_core.model.huggingface import to_config
@@ -53,6 +54,7 @@ def test_grok_follows_mixtral_and_with_a_shared_expert_learns(train):
     assert losses[-1] < losses[0] - 1
 
 
+@pytest.mark.slow
 def test_an_imported_model_gives_transformers_loss_and_every_gradient(train, primus, family):
     theirs = random_model(family, "in")
     # With no momentum and a huge epsilon, one AdamW step subtracts the gradient times lr / eps.
@@ -74,6 +76,7 @@ def test_an_imported_model_gives_transformers_loss_and_every_gradient(train, pri
         assert error < 1e-5 * largest, name
 
 
+@pytest.mark.nightly
 def test_import_then_export_returns_the_same_tensors(train, primus, family):
     theirs = random_model(family, "in")
     shape = "model.ffn_hidden_size=0" if family == "mamba2" else "model.moe.bias_update_rate=0"
@@ -92,31 +95,27 @@ def family(request):
 OVERLAP = "parallel.expert=2 moe_shared_expert_overlap=true"
 
 
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
-
-
 @pytest.mark.parametrize(
     ("name", "settings"),
     [
         ("qwen3_moe", "parallel.expert=2"),
-        ("deepseek_v3", "parallel.tensor=2"),
-        ("deepseek_v3", "parallel.expert=2 overlap_grad_reduce=true overlap_param_gather=true"),
-        ("gpt_oss", "parallel.context=2 parallel.expert=2"),
-        ("qwen3_5", "parallel.pipeline=2"),
-        ("qwen3_5", "train.recompute=selective pre_gated_delta_rule_impl=unfused"),
-        ("mamba2", "train.recompute=selective"),
-        ("deepseek_v3", "train.recompute=full"),
-        ("mixtral", "train.micro_batch_size=8"),
-        ("qwen3_5", f"{OVERLAP} train.recompute=selective"),
-        slow("deepseek_v3", f"{OVERLAP} parallel.tensor=2 train.recompute=full"),
-        slow("deepseek_v3", "parallel.expert=2 train.recompute=selective"),
-        slow("gpt_oss", "parallel.tensor=2 parallel.expert=2"),
-        slow("llama4_scout", "parallel.tensor=2"),
-        slow("llama4_maverick", "parallel.pipeline=2 parallel.expert=2"),
-        slow("deepseek_v2_lite", "parallel.context=2"),
-        slow("qwen3_moe", "parallel.expert=2 launch.processes=4"),
-        slow("mamba2", "launch.processes=2 overlap_grad_reduce=true overlap_param_gather=true"),
+        slow("deepseek_v3", "parallel.tensor=2"),
+        nightly("deepseek_v3", "parallel.expert=2 overlap_grad_reduce=true overlap_param_gather=true"),
+        slow("gpt_oss", "parallel.context=2 parallel.expert=2"),
+        slow("qwen3_5", "parallel.pipeline=2"),
+        nightly("qwen3_5", "train.recompute=selective pre_gated_delta_rule_impl=unfused"),
+        nightly("mamba2", "train.recompute=selective"),
+        nightly("deepseek_v3", "train.recompute=full"),
+        nightly("mixtral", "train.micro_batch_size=8"),
+        nightly("qwen3_5", f"{OVERLAP} train.recompute=selective"),
+        nightly("deepseek_v3", f"{OVERLAP} parallel.tensor=2 train.recompute=full"),
+        nightly("deepseek_v3", "parallel.expert=2 train.recompute=selective"),
+        nightly("gpt_oss", "parallel.tensor=2 parallel.expert=2"),
+        nightly("llama4_scout", "parallel.tensor=2"),
+        nightly("llama4_maverick", "parallel.pipeline=2 parallel.expert=2"),
+        nightly("deepseek_v2_lite", "parallel.context=2"),
+        nightly("qwen3_moe", "parallel.expert=2 launch.processes=4"),
+        nightly("mamba2", "launch.processes=2 overlap_grad_reduce=true overlap_param_gather=true"),
     ],
 )
 def test_layouts_and_recompute_follow_the_plain_run_with_balancing_on(train, name, settings):
@@ -143,6 +142,7 @@ def test_the_balance_loss_is_taken_for_each_row(train):
     assert run.column("grad_norm") == pytest.approx([norm.item()], rel=1e-5)
 
 
+@pytest.mark.slow
 def test_experts_and_their_bias_resume_on_another_layout(train, primus):
     model = f"{FAMILIES['deepseek_v3']} model.moe.bias_update_rate=0.01 optimizer.decay_steps=10"
     whole = train(model)
@@ -152,6 +152,7 @@ def test_experts_and_their_bias_resume_on_another_layout(train, primus):
     assert open_model("out").model.layers[1].mlp.gate.e_score_correction_bias.abs().max() > 0.01
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["deepseek_v3", "gpt_oss", "qwen3_5", "mamba2"])
 def test_bf16_from_the_native_initialiser_learns(train, name):
     losses = train(f"{FAMILIES[name]} model.init=native train.precision=bf16").column("loss")

@@ -6,6 +6,7 @@ from harness.chats import write_chats
 from harness.commands import events
 from harness.families import FAMILIES, smooth
 from harness.oracle import assert_follows, open_model, replay
+from harness.tiers import nightly, slow
 
 FSDP = "parallel.shard=weights"
 TWO = f"{FSDP} launch.processes=2"
@@ -14,21 +15,17 @@ THREE = f"{FSDP} launch.processes=3 train.global_batch_size=12 train.micro_batch
 TIED = "model.qkv_bias=true model.tie_embeddings=true"
 
 
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
-
-
 @pytest.mark.e2e
 @pytest.mark.parametrize(
     "settings",
     [
-        f"{THREE} {TIED}",
-        slow(FSDP),
-        slow(f"{TWO} train.kernels=stock"),
-        slow(f"{TWO} train.recompute=full optimizer.clip_grad=0"),
-        slow(f"{TWO} train.recompute=selective torch_fsdp2_reshard_after_forward=false"),
-        slow(f"{FSDP} parallel.context=2"),
-        slow(f"{FSDP} parallel.tensor=2 launch.processes=4 model.qk_norm=true"),
+        slow(f"{THREE} {TIED}"),
+        nightly(FSDP),
+        nightly(f"{TWO} train.kernels=stock"),
+        nightly(f"{TWO} train.recompute=full optimizer.clip_grad=0"),
+        nightly(f"{TWO} train.recompute=selective torch_fsdp2_reshard_after_forward=false"),
+        nightly(f"{FSDP} parallel.context=2"),
+        nightly(f"{FSDP} parallel.tensor=2 launch.processes=4 model.qk_norm=true"),
     ],
 )
 def test_curve_and_final_weights_equal_transformers(train, primus, settings):
@@ -44,7 +41,7 @@ def test_curve_and_final_weights_equal_transformers(train, primus, settings):
 
 
 @pytest.mark.e2e
-@pytest.mark.slow
+@pytest.mark.nightly
 @pytest.mark.parametrize(
     ("family", "layout"),
     [
@@ -65,7 +62,7 @@ def test_other_families_follow_the_plain_run_and_resume_on_one_rank(train, famil
 
 
 @pytest.mark.e2e
-@pytest.mark.slow
+@pytest.mark.nightly
 @pytest.mark.parametrize("saving", ["", "async_save=true"])
 def test_bf16_stays_near_the_curve_and_resumes_bit_for_bit(train, saving):
     settings = f"{TWO} {TIED} {saving} train.precision=bf16 train.deterministic=true checkpoint.every=5"
@@ -79,14 +76,14 @@ def test_bf16_stays_near_the_curve_and_resumes_bit_for_bit(train, saving):
 
 
 @pytest.mark.e2e
-@pytest.mark.slow
+@pytest.mark.nightly
 def test_packed_conversations_follow_transformers(train):
     run = train(f"{write_chats()} {TWO}")
     assert_follows(run, replay(run))
 
 
 @pytest.mark.e2e
-@pytest.mark.slow
+@pytest.mark.nightly
 @pytest.mark.parametrize(
     "settings", [f"{FAMILIES['deepseek_v3']} train.precision=bf16", "train.precision=fp8"]
 )
@@ -96,7 +93,7 @@ def test_the_native_initialiser_learns(train, settings):
 
 
 @pytest.mark.e2e
-@pytest.mark.slow
+@pytest.mark.nightly
 def test_a_rank_holds_its_share_and_little_more(cli):
     """Of 101M parameters on 8 ranks, each keeps 9 bytes with a sharded optimizer, and 2 with FSDP."""
     trial = (

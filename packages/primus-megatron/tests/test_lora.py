@@ -9,8 +9,9 @@ import pytest
 import torch
 import transformers
 from harness.chats import chat, write_chats
-from harness.families import plain
+from harness.families import QWEN2, plain
 from harness.oracle import assert_follows, first_model, open_model, replay
+from harness.tiers import nightly, slow
 from safetensors.torch import load_file
 from torch.distributed.checkpoint import FileSystemReader
 
@@ -18,13 +19,8 @@ from primus_core import load_experiment
 
 pytestmark = pytest.mark.e2e
 
-QWEN2 = "model.qkv_bias=true model.tie_embeddings=true"
 LORA = "lora.rank=4 lora.alpha=6"
 STILL = "model.moe.balance_loss=0"
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def base(shape):
@@ -38,20 +34,22 @@ def base(shape):
     ("shape", "settings"),
     [
         (QWEN2, ""),
-        (QWEN2, "parallel.tensor=2 lora.targets=[q_proj,v_proj,up_proj,down_proj,o_proj]"),
-        (QWEN2, "parallel.pipeline=2 train.recompute=full"),
-        (plain("qwen3_moe"), "parallel.expert=2"),
-        slow(QWEN2, "parallel.tensor=2 parallel.pipeline=2 train.recompute=selective"),
-        slow(QWEN2, "parallel.context=2 data.packing=false overlap_grad_reduce=true lora.targets=mlp"),
-        slow(plain("deepseek_v3"), "parallel.tensor=2"),
-        slow(plain("deepseek_v3"), "parallel.pipeline=2 lora.targets=[experts,o_proj]"),
-        slow(plain("deepseek_v2_lite"), "lora.targets=[attention,mlp]"),
-        slow(plain("mixtral"), ""),
-        slow(plain("gpt_oss"), ""),
-        slow(plain("llama4_maverick"), ""),
-        slow(plain("qwen3_5"), "train.recompute=selective"),
-        slow(plain("qwen3_5"), "parallel.pipeline=2 lora.targets=q_proj"),  # the first stage has no adapter
-        slow(plain("mamba2"), ""),
+        slow(QWEN2, "parallel.tensor=2 lora.targets=[q_proj,v_proj,up_proj,down_proj,o_proj]"),
+        nightly(QWEN2, "parallel.pipeline=2 train.recompute=full"),
+        slow(plain("qwen3_moe"), "parallel.expert=2"),
+        nightly(QWEN2, "parallel.tensor=2 parallel.pipeline=2 train.recompute=selective"),
+        nightly(QWEN2, "parallel.context=2 data.packing=false overlap_grad_reduce=true lora.targets=mlp"),
+        nightly(plain("deepseek_v3"), "parallel.tensor=2"),
+        nightly(plain("deepseek_v3"), "parallel.pipeline=2 lora.targets=[experts,o_proj]"),
+        nightly(plain("deepseek_v2_lite"), "lora.targets=[attention,mlp]"),
+        nightly(plain("mixtral"), ""),
+        nightly(plain("gpt_oss"), ""),
+        nightly(plain("llama4_maverick"), ""),
+        nightly(plain("qwen3_5"), "train.recompute=selective"),
+        nightly(
+            plain("qwen3_5"), "parallel.pipeline=2 lora.targets=q_proj"
+        ),  # the first stage has no adapter
+        nightly(plain("mamba2"), ""),
     ],
     ids=lambda text: text[:40],
 )
@@ -73,9 +71,9 @@ def test_the_curve_and_both_exports_equal_pefts(train, primus, shape, settings):
     ("shape", "settings"),
     [
         (QWEN2, "train.precision=bf16"),
-        slow(QWEN2, "parallel.tensor=2"),
-        slow(plain("qwen3_moe"), "parallel.expert=2"),
-        slow(plain("deepseek_v3"), "parallel.pipeline=2"),  # the first stage has no experts
+        nightly(QWEN2, "parallel.tensor=2"),
+        nightly(plain("qwen3_moe"), "parallel.expert=2"),
+        nightly(plain("deepseek_v3"), "parallel.pipeline=2"),  # the first stage has no experts
     ],
     ids=lambda text: text[:40],
 )
@@ -95,6 +93,7 @@ def test_a_checkpoint_holds_only_the_adapter_and_resumes_exactly_with_dropout(tr
     assert "lora.rank 4 -> null" in train(f"{settings} lora=null", output="whole", code=2).err
 
 
+@pytest.mark.slow
 def test_an_adapter_resumes_on_another_layout_and_opens_by_itself(train, primus):
     settings = f"{base(QWEN2)} checkpoint.every=2 lora.targets=[q_proj,v_proj]"
     whole = train(settings, output="whole")
@@ -124,7 +123,7 @@ def test_what_lora_cannot_do_is_refused(train, settings, message):
     assert message in train(f"{LORA} {settings}", code=2).err
 
 
-@pytest.mark.slow
+@pytest.mark.nightly
 def test_the_frozen_weights_can_compute_in_fp8(train):
     run = train(f"{write_chats()} {LORA} train.precision=fp8 checkpoint.enabled=false")
     assert "fp8_linear" in run.column("op", "kernel")

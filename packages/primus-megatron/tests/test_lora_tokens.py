@@ -11,16 +11,13 @@ import yaml
 from harness.chats import chat, write_chats, write_records
 from harness.oracle import assert_follows, open_model, replay
 from harness.sources import read_json, save_model
+from harness.tiers import nightly, slow
 from safetensors.torch import load_file
 
 pytestmark = pytest.mark.e2e
 
 START, END = 1, 2
 TOKENS = torch.arange(40)[None]
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 @pytest.fixture
@@ -45,13 +42,13 @@ def base_without_chat_tokens(**changes):
 @pytest.mark.parametrize(
     ("tied", "settings"),
     [
-        (False, "parallel.tensor=2 train.recompute=full"),
-        (True, "parallel.pipeline=2"),
-        slow(True, ""),
-        slow(False, "parallel.pipeline=2"),
-        slow(True, "parallel.pipeline=2 launch.processes=4 overlap_grad_reduce=true"),
-        slow(True, "parallel.pipeline=2 parallel.virtual_stages=2 parallel.tensor=2 logit_dtype=fp32"),
-        slow(True, "parallel.context=2 data.packing=false"),
+        nightly(False, "parallel.tensor=2 train.recompute=full"),
+        slow(True, "parallel.pipeline=2"),
+        nightly(True, ""),
+        nightly(False, "parallel.pipeline=2"),
+        nightly(True, "parallel.pipeline=2 launch.processes=4 overlap_grad_reduce=true"),
+        nightly(True, "parallel.pipeline=2 parallel.virtual_stages=2 parallel.tensor=2 logit_dtype=fp32"),
+        nightly(True, "parallel.context=2 data.packing=false"),
     ],
 )
 def test_added_and_unlearnt_tokens_train_as_in_peft_and_resume_on_another_layout(
@@ -78,6 +75,7 @@ def test_added_and_unlearnt_tokens_train_as_in_peft_and_resume_on_another_layout
     assert resumed.column("loss") == pytest.approx(run.column("loss")[2:], abs=1e-5)
 
 
+@pytest.mark.slow
 def test_a_base_that_never_learnt_to_end_a_turn_learns_to(tune, primus):
     base_without_chat_tokens(initializer_range=0.3)
     write_records("chats.jsonl", [chat("one", "the end"), chat("two", "the sum")] * 8)
@@ -94,6 +92,7 @@ def test_a_base_that_never_learnt_to_end_a_turn_learns_to(tune, primus):
     assert tokenizer.decode(said) == "the sum<|im_end|>"
 
 
+@pytest.mark.slow
 def test_a_run_that_began_without_token_rows_goes_on_without_them(tune):
     base_without_chat_tokens()
     whole = tune("lora.tokens=[] checkpoint.every=2", output="whole")
@@ -107,7 +106,7 @@ def test_rows_that_the_base_lacks_cannot_be_left_out(tune):
     assert "model.vocab_size" in tune("lora.tokens=[9999]", code=2).err
 
 
-@pytest.mark.parametrize("family", ["qwen3_5_text", slow("llama4_text")])
+@pytest.mark.parametrize("family", ["qwen3_5_text", nightly("llama4_text")])
 def test_both_exports_are_for_the_class_that_the_base_names(tune, primus, family):
     theirs = save_model("base", family, tower=True)
     Path("base/preprocessor_config.json").write_text(json.dumps({"patch_size": 16}))
@@ -135,7 +134,7 @@ def test_both_exports_are_for_the_class_that_the_base_names(tune, primus, family
     assert all(torch.equal(old[name], new[name]) for name in tower)
 
 
-@pytest.mark.slow
+@pytest.mark.nightly
 def test_token_rows_train_in_bf16_beside_split_experts_and_merge_in_fp32(tune, primus):
     base_without_chat_tokens(family="qwen3_moe", router_aux_loss_coef=0.0)
     settings = "train.precision=bf16 parallel.expert=2 checkpoint.every=2"

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from harness.oracle import assert_follows, open_model, replay
+from harness.tiers import nightly, slow
 from megatron.core.datasets.indexed_dataset import IndexedDataset, IndexedDatasetBuilder
 
 from primus_core import load_experiment
@@ -32,7 +33,13 @@ def test_evaluation_weighs_tokens_and_not_batches(train, primus):
 
 
 @pytest.mark.parametrize(
-    "split", ["micro_batch_size=8", "micro_batch_size=4", "micro_batch_size=2", "launch.processes=2"]
+    "split",
+    [
+        nightly("micro_batch_size=8"),
+        nightly("micro_batch_size=4"),
+        "micro_batch_size=2",
+        slow("launch.processes=2"),
+    ],
 )
 def test_micro_batches_with_uneven_masks_give_the_same_step(train, split):
     texts = ["x"] * 60 + ["a much longer document, with no end for several rows " * 2] * 2
@@ -41,6 +48,7 @@ def test_micro_batches_with_uneven_masks_give_the_same_step(train, split):
     assert_follows(run, replay(run))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [

@@ -7,6 +7,7 @@ from harness.oracle import open_model, replay
 pytestmark = pytest.mark.e2e
 
 
+@pytest.mark.slow
 def test_a_step_moves_a_matrix_along_an_orthogonal_update(train, primus):
     def spread(settings):
         """The ratio of the update's largest singular value to its smallest."""
@@ -23,7 +24,7 @@ def test_a_step_moves_a_matrix_along_an_orthogonal_update(train, primus):
     assert spread("optimizer.name=adamw") > 5
 
 
-@pytest.mark.slow
+@pytest.mark.nightly
 def test_muon_on_two_ranks_follows_one_and_resumes(train):
     settings = "optimizer.name=muon optimizer.decay_steps=10 muon_fp32_matmul_prec=high"
     whole = train(settings)

@@ -2,6 +2,7 @@
 
 import pytest
 from harness.families import FAMILIES
+from harness.tiers import nightly
 
 TRIAL = "checkpoint.enabled=false eval.steps=0 train.steps=3 train.micro_batch_size=1"
 LARGE = "launch.nodes=4 launch.processes=8 train.global_batch_size=32"
@@ -12,21 +13,12 @@ LARGE = "launch.nodes=4 launch.processes=8 train.global_batch_size=32"
     ("rank", "settings"),
     [
         (0, f"{FAMILIES['qwen3_moe']} parallel.pipeline=2 parallel.expert=4 parallel.tensor=2"),
-        pytest.param(
-            31,
-            "parallel.pipeline=2 parallel.context=2 high_priority_stream_groups=[dp_cp,tp]",
-            marks=pytest.mark.slow,
-        ),
-        pytest.param(
-            9,
-            "model.num_layers=8 parallel.pipeline=4 parallel.virtual_stages=2 train.precision=bf16",
-            marks=pytest.mark.slow,
-        ),
-        pytest.param(
+        nightly(31, "parallel.pipeline=2 parallel.context=2 high_priority_stream_groups=[dp_cp,tp]"),
+        nightly(9, "model.num_layers=8 parallel.pipeline=4 parallel.virtual_stages=2 train.precision=bf16"),
+        nightly(
             0,
             "model.num_layers=80 model.hidden_size=256 model.num_heads=8 model.num_kv_heads=8 model.vocab_size=128256 "
             "parallel.tensor=8 parallel.pipeline=4 data.mock=true train.precision=bf16",
-            marks=pytest.mark.slow,
         ),
     ],
     ids=["first", "last", "middle", "deep"],

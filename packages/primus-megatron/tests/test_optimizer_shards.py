@@ -22,6 +22,7 @@ def test_the_blocks_of_a_flat_range_are_its_elements_in_order(shape):
 
 
 @pytest.mark.e2e
+@pytest.mark.slow
 def test_a_parameter_that_two_ranks_share_is_saved_in_parts(train):
     """Gathered, the embedding would be one chunk."""
     run = train(

@@ -2,13 +2,11 @@
 
 import pytest
 import torch
+from harness.families import LLAMA3, QWEN2, QWEN3
 from harness.oracle import assert_follows, cosine_rate, open_model, replay
+from harness.tiers import named, nightly, slow
 
 pytestmark = pytest.mark.e2e
-
-QWEN2 = "model.qkv_bias=true model.tie_embeddings=true"
-QWEN3 = "model.qk_norm=true model.head_dim=16"
-LLAMA3 = "model.rope_scaling.factor=8 model.rope_scaling.original_positions=16"
 
 
 @pytest.mark.parametrize("kernels", ["auto", "stock"])
@@ -37,6 +35,7 @@ def test_the_comparison_sees_a_wrong_decay_mask_and_a_late_schedule(train):
     assert run.column("loss") != pytest.approx(late.loss, abs=1e-3)
 
 
+@pytest.mark.slow
 def test_triton_kernels_follow_the_curve_under_the_interpreter(train):
     run = train(f"{QWEN3} train.kernels=triton train.steps=4 train.global_batch_size=2 eval.steps=1")
     assert_follows(run, replay(run))
@@ -53,33 +52,31 @@ def test_triton_kernels_follow_the_curve_under_the_interpreter(train):
 
 LAYOUTS = {
     "data": "launch.processes=2",
-    "data-overlapped": f"{QWEN3} launch.processes=2 overlap_grad_reduce=true overlap_param_gather=true",
-    "data-overlapped-tied": f"{QWEN2} launch.processes=2 overlap_grad_reduce=true overlap_param_gather=true",
-    "data-unsharded": "launch.processes=2 use_distributed_optimizer=false",
-    "data-two-replicas": "launch.processes=2 parallel.shard_ranks=1",
+    "data-overlapped": nightly(
+        f"{QWEN3} launch.processes=2 overlap_grad_reduce=true overlap_param_gather=true"
+    ),
+    "data-overlapped-tied": slow(
+        f"{QWEN2} launch.processes=2 overlap_grad_reduce=true overlap_param_gather=true"
+    ),
+    "data-unsharded": nightly("launch.processes=2 use_distributed_optimizer=false"),
+    "data-two-replicas": nightly("launch.processes=2 parallel.shard_ranks=1"),
     "tensor": f"{QWEN3} parallel.tensor=2",
-    "tensor-tied-unsplit-sequence": f"{QWEN2} parallel.tensor=2 sequence_parallel=false",
-    "tensor-stock": f"{QWEN3} parallel.tensor=2 train.kernels=stock",
-    "tensor-cpu-initialised": "parallel.tensor=2 use_cpu_initialization=true",
+    "tensor-tied-unsplit-sequence": nightly(f"{QWEN2} parallel.tensor=2 sequence_parallel=false"),
+    "tensor-stock": slow(f"{QWEN3} parallel.tensor=2 train.kernels=stock"),
+    "tensor-cpu-initialised": nightly("parallel.tensor=2 use_cpu_initialization=true"),
     "pipeline-tied": f"{QWEN2} parallel.pipeline=2",
-    "virtual-stages": "model.num_layers=4 parallel.pipeline=2 parallel.virtual_stages=2",
+    "virtual-stages": slow("model.num_layers=4 parallel.pipeline=2 parallel.virtual_stages=2"),
     "context": "parallel.context=2",
-}
-LARGER = {
-    "tensor-pipeline": f"{QWEN2} parallel.tensor=2 parallel.pipeline=2",
-    "tensor-data": f"{QWEN3} parallel.tensor=2 launch.processes=4",
-    "tensor-context": "parallel.tensor=2 parallel.context=2",
-    "pipeline-data": f"{QWEN2} parallel.pipeline=2 launch.processes=4",
-    "context-4": "parallel.context=4",
-    "uneven-pipeline": "model.num_layers=3 parallel.pipeline=2 decoder_first_pipeline_num_layers=1",
+    "tensor-pipeline": slow(f"{QWEN2} parallel.tensor=2 parallel.pipeline=2"),
+    "tensor-data": nightly(f"{QWEN3} parallel.tensor=2 launch.processes=4"),
+    "tensor-context": nightly("parallel.tensor=2 parallel.context=2"),
+    "pipeline-data": nightly(f"{QWEN2} parallel.pipeline=2 launch.processes=4"),
+    "context-4": nightly("parallel.context=4"),
+    "uneven-pipeline": nightly("model.num_layers=3 parallel.pipeline=2 decoder_first_pipeline_num_layers=1"),
 }
 
 
-@pytest.mark.parametrize(
-    "layout",
-    [pytest.param(each, id=name) for name, each in LAYOUTS.items()]
-    + [pytest.param(each, id=name, marks=pytest.mark.slow) for name, each in LARGER.items()],
-)
+@pytest.mark.parametrize("layout", named(LAYOUTS))
 def test_every_layout_follows_the_curve(train, layout):
     run = train(layout)
     assert run.events("run_started")[0]["plan"]["layout"]["world_size"] > 1
@@ -92,10 +89,10 @@ def test_every_layout_follows_the_curve(train, layout):
     [
         "train.recompute=full",
         "train.recompute=selective",
-        "train.recompute=selective recompute_modules=[layernorm,mlp]",
-        "gradient_accumulation_fusion=false",
-        "attention_backend=local",
-        "attention_backend=unfused",
+        nightly("train.recompute=selective recompute_modules=[layernorm,mlp]"),
+        nightly("gradient_accumulation_fusion=false"),
+        nightly("attention_backend=local"),
+        nightly("attention_backend=unfused"),
     ],
 )
 def test_settings_that_change_only_the_method_keep_the_curve(train, settings):
@@ -103,13 +100,15 @@ def test_settings_that_change_only_the_method_keep_the_curve(train, settings):
     assert_follows(run, replay(run))
 
 
-@pytest.mark.parametrize("layout", ["", "launch.processes=2", "parallel.tensor=2", "train.kernels=stock"])
+@pytest.mark.parametrize(
+    "layout", ["", slow("launch.processes=2"), nightly("parallel.tensor=2"), nightly("train.kernels=stock")]
+)
 def test_bf16_stays_near_the_curve(train, layout):
     run = train(f"{QWEN2} train.precision=bf16 {layout}")
     assert run.column("loss") == pytest.approx(replay(run).loss, abs=0.02)
 
 
-@pytest.mark.parametrize("layout", ["", "parallel.tensor=2 use_cpu_initialization=true"])
+@pytest.mark.parametrize("layout", ["", nightly("parallel.tensor=2 use_cpu_initialization=true")])
 def test_megatrons_own_initialiser_trains(train, layout):
     losses = train(f"model.init=native {layout}").column("loss")
     assert losses[-1] < losses[0] - 1

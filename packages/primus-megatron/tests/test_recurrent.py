@@ -4,7 +4,7 @@ import pytest
 from harness.families import plain
 from harness.oracle import assert_follows, replay
 
-pytestmark = [pytest.mark.e2e, pytest.mark.slow]
+pytestmark = [pytest.mark.e2e, pytest.mark.nightly]
 
 SHORT = (
     "train.kernels=triton train.steps=3 train.global_batch_size=2 train.micro_batch_size=2 data.seq_length=8"

@@ -30,6 +30,7 @@ def test_a_run_that_the_engine_ends_early_did_not_succeed(train):
     assert "resume from step 4" in run.out
 
 
+@pytest.mark.slow
 def test_tensorboard_and_wandb_get_the_same_events(train, monkeypatch):
     for name, value in {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}.items():
         monkeypatch.setenv(name, value)
@@ -43,6 +44,7 @@ def test_tensorboard_and_wandb_get_the_same_events(train, monkeypatch):
     assert all(repr(loss).encode() in stored.read_bytes() for loss in run.column("loss"))
 
 
+@pytest.mark.slow
 def test_a_trace_holds_the_chosen_steps(train):
     run = train("profile.start_step=2 profile.steps=2 train.steps=5")
     events = json.loads(gzip.decompress((run.folder / "profile/trace-rank-0.json.gz").read_bytes()))[

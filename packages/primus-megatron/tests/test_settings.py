@@ -118,6 +118,7 @@ def test_the_plan_holds_no_secret(plan):
 
 
 @pytest.mark.e2e
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("backend", "wanted"),
     [("flash", "100"), ("fused", "010"), ("unfused", "001"), ("local", "000"), ("auto", "011")],
@@ -156,6 +157,6 @@ def test_patches_can_be_left_out(train, primus, monkeypatch):
 
 
 @pytest.mark.e2e
-@pytest.mark.slow
+@pytest.mark.nightly
 def test_a_cpu_run_ignores_how_torch_is_told_to_look_for_gpus(cli):
     cli("train backend=megatron launch.device=cpu train.steps=1", PYTORCH_NVML_BASED_CUDA_CHECK=1).ends()

@@ -7,8 +7,9 @@ import pytest
 import torch
 import transformers
 from harness.chats import chat, write_chats, write_records
-from harness.families import FAMILIES, plain
+from harness.families import FAMILIES, QWEN2, plain
 from harness.oracle import assert_follows, mean_loss, open_model, replay, samples_of
+from harness.tiers import nightly, slow
 
 from primus_core import load_experiment
 from primus_core.data.prepare import prepared_batches
@@ -16,17 +17,13 @@ from primus_core.data.sources import find_sources
 
 pytestmark = pytest.mark.e2e
 
-QWEN2 = "model.qkv_bias=true model.tie_embeddings=true"
 INTERPRETED = (
     "model.num_layers=1 train.steps=2 train.global_batch_size=1 train.micro_batch_size=1 eval.steps=0 "
     "lora.rank=4 train.kernels=triton"
 )
 
 
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
-
-
+@pytest.mark.slow
 def test_a_qwen2_learns_to_answer_and_to_stop(train, primus):
     settings = write_chats()
     write_records("chats.jsonl", [chat("one", "the end"), chat("two", "the sum")] * 8)
@@ -50,17 +47,19 @@ def test_a_qwen2_learns_to_answer_and_to_stop(train, primus):
     "settings",
     [
         QWEN2,
-        f"{QWEN2} model.num_layers=4 parallel.pipeline=2 parallel.virtual_stages=2 train.recompute=full",
-        f"{QWEN2} data.packing=false train.kernels=stock",
-        f"{plain('qwen3_5')} parallel.pipeline=2",
-        f"{plain('mamba2')} parallel.pipeline=2",
-        slow(f"{QWEN2} parallel.pipeline=2 pipeline_model_parallel_layout='Ett|L'"),
-        slow(f"{QWEN2} parallel.tensor=2 parallel.pipeline=2"),
-        slow(f"{QWEN2} data.packing=false parallel.context=2"),
-        slow(f"{QWEN2} {INTERPRETED}"),
-        slow(f"{plain('deepseek_v3')} parallel.tensor=2"),
-        slow(plain("gpt_oss")),
-        slow(plain("llama4_scout")),
+        slow(
+            f"{QWEN2} model.num_layers=4 parallel.pipeline=2 parallel.virtual_stages=2 train.recompute=full"
+        ),
+        slow(f"{QWEN2} data.packing=false train.kernels=stock"),
+        slow(f"{plain('qwen3_5')} parallel.pipeline=2"),
+        nightly(f"{plain('mamba2')} parallel.pipeline=2"),
+        nightly(f"{QWEN2} parallel.pipeline=2 pipeline_model_parallel_layout='Ett|L'"),
+        nightly(f"{QWEN2} parallel.tensor=2 parallel.pipeline=2"),
+        nightly(f"{QWEN2} data.packing=false parallel.context=2"),
+        nightly(f"{QWEN2} {INTERPRETED}"),
+        nightly(f"{plain('deepseek_v3')} parallel.tensor=2"),
+        nightly(plain("gpt_oss")),
+        nightly(plain("llama4_scout")),
     ],
     ids=lambda settings: settings[:22] + "..." + settings[-30:],
 )
@@ -70,7 +69,7 @@ def test_the_curve_is_that_of_each_sample_alone(train, settings):
 
 
 @pytest.mark.parametrize(
-    "layout", ["", slow("parallel.tensor=2"), slow("parallel.expert=2 train.recompute=full")]
+    "layout", ["", nightly("parallel.tensor=2"), nightly("parallel.expert=2 train.recompute=full")]
 )
 def test_packed_steps_equal_unpacked_ones_with_the_experts_balanced(train, layout):
     settings = f"{FAMILIES['deepseek_v3']} {write_chats(12)} data.held_out=0 eval.steps=0 {layout}"
@@ -107,6 +106,7 @@ def test_the_balance_loss_is_taken_for_each_sample_and_weighs_as_its_trained_tok
     assert run.column("grad_norm") == pytest.approx([norm.item()], rel=1e-5)
 
 
+@pytest.mark.slow
 def test_records_with_three_position_axes(train):
     settings, draw = f"{plain('qwen3_5')} {write_chats()}", np.random.default_rng(0)
     records = []

@@ -10,7 +10,7 @@ import torch
 import transformers
 from harness.chats import chat, write_records
 
-pytestmark = [pytest.mark.e2e, pytest.mark.slow]
+pytestmark = [pytest.mark.e2e, pytest.mark.nightly]
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EXAMPLE = Path(__file__).parents[3] / "examples/finetuning"

@@ -8,6 +8,7 @@ import threading
 import time
 
 import pytest
+from harness.tiers import nightly, slow
 
 from primus_core import read_events
 from primus_core.checkpoint.store import complete_checkpoints
@@ -32,7 +33,7 @@ def when_saved(folder, step, act):
     return thread
 
 
-@pytest.mark.slow
+@pytest.mark.nightly
 @pytest.mark.parametrize("settings", ["", "async_save=true launch.processes=2"])
 def test_a_run_killed_again_and_again_ends_as_the_unbroken_one(train, workdir, settings):
     settings += " train.steps=60 eval.steps=1"
@@ -53,7 +54,7 @@ def test_a_run_killed_again_and_again_ends_as_the_unbroken_one(train, workdir, s
     assert ended.column("loss") == whole.column("loss")[saved:]
 
 
-@pytest.mark.parametrize("settings", ["", "async_save=true"])
+@pytest.mark.parametrize("settings", [slow(""), nightly("async_save=true")])
 def test_a_write_that_fails_ends_the_run_and_keeps_the_checkpoint_before(train, workdir, settings):
     def run_out_of_room(pid):
         # Room for the logs, and not for the tensors.
@@ -68,6 +69,7 @@ def test_a_write_that_fails_ends_the_run_and_keeps_the_checkpoint_before(train, 
     assert train(f"{settings} train.steps={last + 1}", output="full").column("step") == [last + 1]
 
 
+@pytest.mark.slow
 def test_saving_in_the_background_stores_the_step_that_it_names(train):
     whole = train("async_save=true checkpoint.every=3 checkpoint.keep=0 launch.processes=2", output="whole")
     assert whole.column("step", "checkpoint") == [3, 6, 9, 10]

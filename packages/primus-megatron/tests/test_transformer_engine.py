@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 from harness.commands import curve
+from harness.tiers import nightly
 from megatron.core.models.gpt import gpt_layer_specs
 
 from primus_core.backend import Machine
@@ -37,10 +38,8 @@ def plan(primus, workdir, monkeypatch):
 @pytest.mark.parametrize(
     ("settings", "expected"),
     [
-        (f"train.precision=fp8 {SPLIT}", ["hybrid", "tensorwise", False, True]),
-        pytest.param(
-            f"train.precision=mxfp8 {GATHER}", ["e4m3", "mxfp8", True, False], marks=pytest.mark.slow
-        ),
+        nightly(f"train.precision=fp8 {SPLIT}", ["hybrid", "tensorwise", False, True]),
+        nightly(f"train.precision=mxfp8 {GATHER}", ["e4m3", "mxfp8", True, False]),
     ],
 )
 def test_the_settings_pass_megatrons_own_checks(plan, settings, expected):
@@ -100,7 +99,7 @@ def test_a_check_away_from_the_gpus_only_notes_that_it_is_missing(primus):
 
 
 @pytest.mark.e2e
-@pytest.mark.slow
+@pytest.mark.nightly
 def test_an_installed_one_is_not_touched_unasked(cli):
     for package in ("transformer_engine", "apex"):
         Path("site", f"{package}.py").write_text("raise RuntimeError('this needs a driver')")

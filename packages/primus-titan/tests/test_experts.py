@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers
 from harness.oracle import assert_follows, experiment_and_batches, mean_loss, open_model, replay
+from harness.tiers import nightly, slow
 
 from primus_core import load_experiment
 from primus_core.model.huggingface import to_config
@@ -40,20 +41,16 @@ def train(train):
     return partial(train, backend="titan")
 
 
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
-
-
 @pytest.mark.parametrize(
     ("name", "settings"),
     [
         ("mixtral", ""),
         ("deepseek_v2", ""),
-        ("deepseek_v3", "train.kernels=stock parallel.expert=2"),
-        ("gpt_oss", "parallel.expert=2"),
+        slow("deepseek_v3", "train.kernels=stock parallel.expert=2"),
+        slow("gpt_oss", "parallel.expert=2"),
         ("llama4", ""),
         slow("qwen3_moe", "train.kernels=stock"),
-        slow("llama4", "parallel.tensor=2"),
+        nightly("llama4", "parallel.tensor=2"),
     ],
 )
 def test_an_imported_model_follows_transformers_to_the_same_weights(train, primus, name, settings):
@@ -97,12 +94,12 @@ def test_the_balance_loss_is_a_mean_over_rows_and_reaches_the_gradient(train):
 @pytest.mark.parametrize(
     ("name", "layout"),
     [
-        ("deepseek_v3", "parallel.context=2 parallel.expert=2 train.recompute=full"),
-        ("qwen3_moe", "parallel.pipeline=2 parallel.schedule=zb-h1"),
-        slow("qwen3_moe", "parallel.tensor=2 parallel.expert=2 train.recompute=selective"),
-        slow("deepseek_v3", "parallel.pipeline=2 parallel.expert=2"),
-        slow("mixtral", "parallel.expert=2 launch.processes=4 parallel.shard_ranks=2"),
-        slow("gpt_oss", "parallel.expert=2 launch.processes=4 parallel.shard=optimizer"),
+        slow("deepseek_v3", "parallel.context=2 parallel.expert=2 train.recompute=full"),
+        nightly("qwen3_moe", "parallel.pipeline=2 parallel.schedule=zb-h1"),
+        nightly("qwen3_moe", "parallel.tensor=2 parallel.expert=2 train.recompute=selective"),
+        nightly("deepseek_v3", "parallel.pipeline=2 parallel.expert=2"),
+        nightly("mixtral", "parallel.expert=2 launch.processes=4 parallel.shard_ranks=2"),
+        nightly("gpt_oss", "parallel.expert=2 launch.processes=4 parallel.shard=optimizer"),
     ],
 )
 def test_a_layout_follows_one_rank_with_balancing_on(train, name, layout):
@@ -115,6 +112,7 @@ def test_a_layout_follows_one_rank_with_balancing_on(train, name, layout):
     assert split.column("loss", "eval") == pytest.approx(one.column("loss", "eval"), abs=1e-4)
 
 
+@pytest.mark.slow
 def test_the_expert_bias_evens_the_load_and_resumes_on_another_layout(train):
     model = f"{MODELS['deepseek_v3']} model.moe.bias_update_rate=0.02 optimizer.decay_steps=5"
     whole = train(model)
@@ -124,7 +122,7 @@ def test_the_expert_bias_evens_the_load_and_resumes_on_another_layout(train):
     assert whole.column("balance_loss")[-1] < still.column("balance_loss")[-1]
 
 
-@pytest.mark.parametrize("name", ["gpt_oss", slow("deepseek_v3")])
+@pytest.mark.parametrize("name", ["gpt_oss", nightly("deepseek_v3")])
 def test_bf16_learns_from_titans_initialiser_and_random_routing(train, name):
     model = MODELS[name].replace("init=portable", "init=native").replace("steps=5", "steps=10")
     losses = train(f"{model} train.precision=bf16 model.moe.force_balance=true").column("loss")

@@ -3,26 +3,18 @@
 from functools import partial
 
 import pytest
+from harness.families import LLAMA3, QWEN2, QWEN3
 from harness.oracle import assert_follows, replay
+from harness.tiers import named, nightly, slow
 
 pytestmark = pytest.mark.e2e
 
-QWEN2 = "model.qkv_bias=true model.tie_embeddings=true"
-QWEN3 = "model.qk_norm=true model.head_dim=16"
-LLAMA3 = "model.rope_scaling.factor=8 model.rope_scaling.original_positions=16"
 DEEP = "model.num_layers=4 parallel.pipeline=2 parallel.virtual_stages=2"
 
 
 @pytest.fixture
 def train(train):
     return partial(train, backend="titan")
-
-
-def cases(quick, slow):
-    return [
-        pytest.param(settings, id=name, marks=[pytest.mark.slow] if name in slow else [])
-        for name, settings in (quick | slow).items()
-    ]
 
 
 @pytest.mark.parametrize("kernels", ["auto", "stock"])
@@ -35,30 +27,32 @@ def test_each_family_follows_the_curve(train, model, kernels):
 LAYOUTS = {
     "fsdp-tied": f"{QWEN2} launch.processes=2",
     # TorchTitan's own DDP halves the gradient.
-    "replicas": "launch.processes=2 parallel.shard=none",
-    "split-optimizer": f"{QWEN3} launch.processes=2 parallel.shard=optimizer",
+    "replicas": slow("launch.processes=2 parallel.shard=none"),
+    "split-optimizer": nightly(f"{QWEN3} launch.processes=2 parallel.shard=optimizer"),
     "tensor": f"{QWEN3} parallel.tensor=2",
-    "tensor-tied-stock": f"{QWEN2} parallel.tensor=2 train.kernels=stock",
+    "tensor-tied-stock": nightly(f"{QWEN2} parallel.tensor=2 train.kernels=stock"),
     # TorchTitan's own pipeline leaves the gradient undivided by the count of tokens.
     "pipeline-tied": f"{QWEN2} parallel.pipeline=2",
-    "virtual-stages": DEEP,
-    "zb-h1": f"{QWEN3} parallel.pipeline=2 parallel.schedule=zb-h1",
-    "zbv-tied": f"{QWEN2} {DEEP} parallel.schedule=zbv",
-    "context": "parallel.context=2",
-}
-LARGER = {
-    "hsdp": "launch.processes=4 parallel.shard=weights parallel.shard_ranks=2",
-    "fsdp-uneven": "launch.processes=3 train.global_batch_size=6",
-    "tensor-data": f"{QWEN2} parallel.tensor=2 launch.processes=4",
-    "tensor-pipeline": f"{QWEN2} parallel.tensor=2 parallel.pipeline=2 parallel.schedule=zb-h1",
-    "tensor-context-stock": f"{QWEN3} parallel.tensor=2 parallel.context=2 train.kernels=stock",
-    "pipeline-data": f"{QWEN2} {DEEP} parallel.schedule=zb-h1 launch.processes=4 train.recompute=full",
-    "pipeline-context": "parallel.pipeline=2 parallel.context=2",
-    "uneven-pipeline": f"{QWEN2} parallel.pipeline=3 parallelism.pipeline_parallel_last_stage_less_layers=1",
+    "virtual-stages": slow(DEEP),
+    "zb-h1": slow(f"{QWEN3} parallel.pipeline=2 parallel.schedule=zb-h1"),
+    "zbv-tied": nightly(f"{QWEN2} {DEEP} parallel.schedule=zbv"),
+    "context": slow("parallel.context=2"),
+    "hsdp": nightly("launch.processes=4 parallel.shard=weights parallel.shard_ranks=2"),
+    "fsdp-uneven": nightly("launch.processes=3 train.global_batch_size=6"),
+    "tensor-data": nightly(f"{QWEN2} parallel.tensor=2 launch.processes=4"),
+    "tensor-pipeline": nightly(f"{QWEN2} parallel.tensor=2 parallel.pipeline=2 parallel.schedule=zb-h1"),
+    "tensor-context-stock": nightly(f"{QWEN3} parallel.tensor=2 parallel.context=2 train.kernels=stock"),
+    "pipeline-data": nightly(
+        f"{QWEN2} {DEEP} parallel.schedule=zb-h1 launch.processes=4 train.recompute=full"
+    ),
+    "pipeline-context": nightly("parallel.pipeline=2 parallel.context=2"),
+    "uneven-pipeline": nightly(
+        f"{QWEN2} parallel.pipeline=3 parallelism.pipeline_parallel_last_stage_less_layers=1"
+    ),
 }
 
 
-@pytest.mark.parametrize("layout", cases(LAYOUTS, LARGER))
+@pytest.mark.parametrize("layout", named(LAYOUTS))
 def test_every_layout_follows_the_curve(train, layout):
     run = train(f"train.steps=5 {layout}")
     assert run.events("run_started")[0]["plan"]["layout"]["world_size"] > 1
@@ -66,26 +60,26 @@ def test_every_layout_follows_the_curve(train, layout):
 
 
 METHODS = {
-    "recompute-full": "train.recompute=full launch.processes=2",
-    "recompute-selective": "train.recompute=selective optimizer.implementation=foreach",
+    "recompute-full": slow("train.recompute=full launch.processes=2"),
+    "recompute-selective": nightly("train.recompute=selective optimizer.implementation=foreach"),
     "recompute-joined": "train.recompute=full model.qkv_bias=false",
     "selective-joined": "train.recompute=selective model.qkv_bias=false",
-    "one-micro-batch": "train.micro_batch_size=8",
-}
-COSTLY = {
-    "compile": "compile.enable=true compile.backend=aot_eager train.recompute=selective launch.processes=2",
-    "compile-stock": "compile.enable=true compile.backend=aot_eager train.kernels=stock",
+    "one-micro-batch": nightly("train.micro_batch_size=8"),
+    "compile": nightly(
+        "compile.enable=true compile.backend=aot_eager train.recompute=selective launch.processes=2"
+    ),
+    "compile-stock": nightly("compile.enable=true compile.backend=aot_eager train.kernels=stock"),
 }
 
 
-@pytest.mark.parametrize("settings", cases(METHODS, COSTLY))
+@pytest.mark.parametrize("settings", named(METHODS))
 def test_settings_that_change_only_the_method_keep_the_curve(train, settings):
     run = train(f"train.steps=5 {QWEN2} {settings}")
     assert_follows(run, replay(run))
 
 
 @pytest.mark.parametrize(
-    "layout", cases({"one-rank": ""}, {"zb-h1": "parallel.pipeline=2 parallel.schedule=zb-h1"})
+    "layout", named({"one-rank": slow(""), "zb-h1": nightly("parallel.pipeline=2 parallel.schedule=zb-h1")})
 )
 def test_triton_kernels_follow_the_curve_under_the_interpreter(train, layout, monkeypatch):
     monkeypatch.setenv("TRITON_INTERPRET", "1")
@@ -100,12 +94,15 @@ def test_triton_kernels_follow_the_curve_under_the_interpreter(train, layout, mo
 
 @pytest.mark.parametrize(
     "layout",
-    cases(
-        {"one-rank": "", "pipeline": "parallel.pipeline=2"},
+    named(
         {
-            "tensor-stock": "parallel.tensor=2 train.kernels=stock",
-            "fsdp": "launch.processes=2",
-            "joined": "model.qkv_bias=false model.tie_embeddings=false parallel.shard=optimizer launch.processes=2",
+            "one-rank": "",
+            "pipeline": slow("parallel.pipeline=2"),
+            "tensor-stock": nightly("parallel.tensor=2 train.kernels=stock"),
+            "fsdp": nightly("launch.processes=2"),
+            "joined": nightly(
+                "model.qkv_bias=false model.tie_embeddings=false parallel.shard=optimizer launch.processes=2"
+            ),
         },
     ),
 )

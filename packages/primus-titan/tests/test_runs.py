@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 import pytest
 from harness.commands import curve
+from harness.tiers import nightly, slow
 from safetensors.numpy import load_file
 
 pytestmark = pytest.mark.e2e
@@ -20,6 +21,7 @@ def train(train):
     return partial(train, backend="titan")
 
 
+@pytest.mark.slow
 def test_titans_initialiser_gives_each_shard_its_own_values(train, primus):
     run = train("model.init=native launch.processes=2 train.steps=1 optimizer.lr=0 optimizer.min_lr=0")
     assert primus(f"export {run.folder} --to exported").code == 0
@@ -46,11 +48,9 @@ def test_titans_initialiser_trains(train):
 @pytest.mark.parametrize(
     "layouts",
     [
-        pytest.param(["parallel.pipeline=2", "launch.processes=2 train.kernels=stock"], id="pipeline-fsdp"),
-        pytest.param(
-            ["parallel.tensor=2 train.recompute=full", ZBV, "parallel.pipeline=2"],
-            id="tensor-zbv-pipeline",
-            marks=pytest.mark.slow,
+        slow(["parallel.pipeline=2", "launch.processes=2 train.kernels=stock"], id="pipeline-fsdp"),
+        nightly(
+            ["parallel.tensor=2 train.recompute=full", ZBV, "parallel.pipeline=2"], id="tensor-zbv-pipeline"
         ),
     ],
 )
@@ -72,7 +72,7 @@ def test_a_trace_holds_the_steps_asked_for(train):
     assert names.count("Optimizer.step#AdamW.step") == 2
 
 
-@pytest.mark.slow
+@pytest.mark.nightly
 def test_two_nodes_meet_without_a_shared_rendezvous_file(train, cli):
     settings = "train.steps=3 eval.steps=1"
     for node in cli.nodes(f"train small.yaml backend=titan output=nodes launch.processes=1 {settings}"):

@@ -3,12 +3,12 @@
 import pytest
 import torch
 from harness.chats import write_chats
-from harness.families import FAMILIES, plain
+from harness.families import FAMILIES, QWEN2, plain
 from harness.oracle import assert_follows, replay
+from harness.tiers import nightly
 
 pytestmark = pytest.mark.e2e
 
-QWEN2 = "model.qkv_bias=true model.tie_embeddings=true"
 GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 
 
@@ -16,9 +16,9 @@ GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason
     "settings",
     [
         pytest.param(f"{QWEN2} parallel.pipeline=2", id="pipeline"),
-        pytest.param(f"{QWEN2} parallel.tensor=2 train.recompute=full", id="tensor", marks=pytest.mark.slow),
-        pytest.param(f"{QWEN2} parallel.context=2 data.packing=false", id="unpacked", marks=pytest.mark.slow),
-        pytest.param(plain("llama4_scout"), id="chunks", marks=pytest.mark.slow),
+        nightly(f"{QWEN2} parallel.tensor=2 train.recompute=full", id="tensor"),
+        nightly(f"{QWEN2} parallel.context=2 data.packing=false", id="unpacked"),
+        nightly(plain("llama4_scout"), id="chunks"),
         pytest.param(f"{QWEN2} launch.device=gpu launch.processes=1", id="gpu", marks=GPU),
     ],
 )
