@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from primus_kernels._adamw import kernel, reference
-from primus_kernels._runtime.checks import check_dtype, check_same_device, check_shape
+from primus_kernels._runtime.checks import FP32, check_same_device, check_tensor
 from primus_kernels._runtime.chips import cdiv, chip_of
 from primus_kernels._runtime.dispatch import Impl, use_triton
 from primus_kernels._runtime.library import define_op
@@ -46,19 +46,13 @@ def adamw_step(
     """
     op = "adamw_step"
     tensors = {"param": param, "grad": grad, "exp_avg": exp_avg, "exp_avg_sq": exp_avg_sq}
-    if model_param is not None:
-        tensors["model_param"] = model_param
     for name, tensor in tensors.items():
-        check_dtype(
-            op, name, tensor, (torch.bfloat16, torch.float16) if name == "model_param" else (torch.float32,)
-        )
-        check_shape(op, name, tensor, param.shape)
-        if not tensor.is_contiguous():
-            raise ValueError(f"{op}: {name} must be contiguous, but has strides {tensor.stride()}")
-    if grad_scale is not None:
-        check_dtype(op, "grad_scale", grad_scale, (torch.float32,))
-        check_shape(op, "grad_scale", grad_scale, [])
-    check_same_device(op, **tensors, grad_scale=grad_scale)
+        check_tensor(op, name, tensor, param.shape, FP32, contiguous=True)
+    check_tensor(
+        op, "model_param", model_param, param.shape, (torch.bfloat16, torch.float16), contiguous=True
+    )
+    check_tensor(op, "grad_scale", grad_scale, [], FP32)
+    check_same_device(op, **tensors, model_param=model_param, grad_scale=grad_scale)
     beta1, beta2 = betas
     if step < 1:
         raise ValueError(f"{op}: step counts from 1, not {step}")

@@ -5,18 +5,13 @@ import torch
 
 from primus_kernels._attention import hopper, kernel, reference
 from primus_kernels._attention.tiling import Tiling, dot_precision, tilings
-from primus_kernels._runtime.checks import check_dtype, check_same_device, check_shape
+from primus_kernels._runtime.checks import check_same_device, check_shape, check_tensor
 from primus_kernels._runtime.chips import chip_at, chip_of, next_power_of_2
 from primus_kernels._runtime.dispatch import Impl, use_triton, warn_of_wrong_products
+from primus_kernels._runtime.layout import contiguous
 from primus_kernels._runtime.library import define_op
 from primus_kernels._sequences.layout import aligned_strides, unit_stride
-from primus_kernels._sequences.packing import (
-    check_packing,
-    contiguous,
-    count_sequences,
-    count_slots,
-    guard_boundaries,
-)
+from primus_kernels._sequences.packing import check_packing, count_sequences, count_slots, guard_boundaries
 
 _OP = "attention"
 _MAX_HEAD_DIM = 256
@@ -90,13 +85,10 @@ def _check(
     window: int | None,
     softcap: float | None,
 ) -> None:
-    check_dtype(_OP, "q", q)
-    check_dtype(_OP, "k", k, (q.dtype,))
-    check_dtype(_OP, "v", v, (q.dtype,))
-    check_shape(_OP, "q", q, ("batch", "queries", "heads", "key_dim"))
+    check_tensor(_OP, "q", q, ("batch", "queries", "heads", "key_dim"))
     batch, queries, heads, key_dim = q.shape
-    check_shape(_OP, "k", k, (batch, "keys", "key_heads", key_dim))
-    check_shape(_OP, "v", v, (*k.shape[:3], "value_dim"))
+    check_tensor(_OP, "k", k, (batch, "keys", "key_heads", key_dim), (q.dtype,))
+    check_tensor(_OP, "v", v, (*k.shape[:3], "value_dim"), (q.dtype,))
     keys, key_heads, value_dim = v.shape[1:]
     if heads == 0 or key_heads == 0 or heads % key_heads:
         raise ValueError(f"{_OP}: the {heads} heads of q are not a multiple of k's {key_heads}")
@@ -109,9 +101,7 @@ def _check(
     for name, value in (("scale", scale), ("window", window), ("softcap", softcap)):
         if value is not None and not 0 < value < math.inf:
             raise ValueError(f"{_OP}: {name} must be positive and finite, or None, not {value}")
-    if sinks is not None:
-        check_dtype(_OP, "sinks", sinks)
-        check_shape(_OP, "sinks", sinks, (heads,))
+    check_tensor(_OP, "sinks", sinks, (heads,))
     check_packing(_OP, cu_seqlens, batch)
     check_same_device(_OP, q=q, k=k, v=v, sinks=sinks, cu_seqlens=cu_seqlens)
 
@@ -209,11 +199,8 @@ def _backward(
     if hopper.takes(q, v, window, softcap):
         hopper.Call((q, k, v), cu_seqlens, scale, window).backward(out, dout, lse, dq, dk, dv, statistics)
         return dq, dk, dv, statistics
-    call, out, dout = (
-        _Call((q, k, v), cu_seqlens, scale, window, softcap),
-        out.contiguous(),
-        dout.contiguous(),
-    )
+    call = _Call((q, k, v), cu_seqlens, scale, window, softcap)
+    out, dout = out.contiguous(), dout.contiguous()
     call.launch(kernel.attention_backward_queries, call.tilings.queries, out, dout, lse, statistics, dq)
     call.launch(kernel.attention_backward_keys, call.tilings.keys, dout, statistics, dk, dv, by_keys=True)
     return dq, dk, dv, statistics

@@ -4,18 +4,17 @@ from typing import Any
 import torch
 
 from primus_kernels._causal_conv1d import kernel, reference
-from primus_kernels._runtime.checks import check_dtype, check_rows, check_same_device, check_shape
+from primus_kernels._runtime.checks import (
+    check_rows,
+    check_same_device,
+    check_tensor,
+)
 from primus_kernels._runtime.chips import cdiv, chip_of
 from primus_kernels._runtime.dispatch import Impl, use_triton
+from primus_kernels._runtime.layout import contiguous
 from primus_kernels._runtime.library import define_op
-from primus_kernels._sequences.layout import aligned_strides, unit_stride
-from primus_kernels._sequences.packing import (
-    check_packing,
-    contiguous,
-    count_sequences,
-    count_slots,
-    guard_boundaries,
-)
+from primus_kernels._sequences.layout import aligned_strides, empty_gradient, unit_stride
+from primus_kernels._sequences.packing import check_packing, count_sequences, count_slots, guard_boundaries
 
 _OP = "causal_conv1d"
 _MAX_WIDTH: int = kernel.TAPS.value
@@ -63,34 +62,22 @@ def causal_conv1d(
 def check_filter(
     op: str, prefix: str, weight: torch.Tensor, bias: torch.Tensor | None, channels: int
 ) -> None:
-    check_dtype(op, f"{prefix}weight", weight)
-    check_shape(op, f"{prefix}weight", weight, (channels, "width"))
+    check_tensor(op, f"{prefix}weight", weight, (channels, "width"))
     if not 1 <= weight.shape[1] <= _MAX_WIDTH:
         raise ValueError(
             f"{op}: {prefix}weight must have a width of 1 to {_MAX_WIDTH}, not {weight.shape[1]}"
         )
-    if bias is not None:
-        check_dtype(op, f"{prefix}bias", bias)
-        check_shape(op, f"{prefix}bias", bias, (channels,))
+    check_tensor(op, f"{prefix}bias", bias, (channels,))
 
 
 def _check(
     x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, cu_seqlens: torch.Tensor | None
 ) -> None:
-    check_dtype(_OP, "x", x)
-    check_shape(_OP, "x", x, ("batch", "length", "channels"))
+    check_tensor(_OP, "x", x, ("batch", "length", "channels"))
     check_rows(_OP, "x", x)
     check_filter(_OP, "", weight, bias, x.shape[2])
     check_packing(_OP, cu_seqlens, x.shape[0])
     check_same_device(_OP, x=x, weight=weight, bias=bias, cu_seqlens=cu_seqlens)
-
-
-def empty_gradient(x: torch.Tensor) -> torch.Tensor:
-    """Keep a sequence-first input's order, so that the projection before it needs no transposing copy."""
-    batch, length, channels = x.shape
-    if x.stride(0) < x.stride(1):
-        return x.new_empty(length, batch, channels).transpose(0, 1)
-    return x.new_empty(batch, length, channels)
 
 
 def _forward(
@@ -137,10 +124,6 @@ def _fake_backward(
     return empty_gradient(x), x.new_empty(weight.shape[1] + 1, x.shape[2], dtype=torch.float32)
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
-    ctx.save_for_backward(*inputs)
-
-
 def _differentiate(ctx: Any, dy: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
     x, weight, bias, cu_seqlens = ctx.saved_tensors
     dx, sums = _backward_op(dy, x, weight, bias, cu_seqlens)
@@ -148,11 +131,4 @@ def _differentiate(ctx: Any, dy: torch.Tensor) -> tuple[torch.Tensor | None, ...
 
 
 _backward_op = define_op(f"{_OP}_backward", _backward, _fake_backward)
-_forward_op = define_op(
-    _OP,
-    _forward,
-    lambda x, *_: x.new_empty(x.shape),
-    backward=_differentiate,
-    setup_context=_save,
-    check=_check,
-)
+_forward_op = define_op(_OP, _forward, backward=_differentiate, saves=slice(4), check=_check)

@@ -4,7 +4,14 @@ import torch
 from torch import Tensor
 
 from primus_kernels._embedding_grad import kernel, reference
-from primus_kernels._runtime.checks import INTEGERS, check_dtype, check_rows, check_same_device, check_shape
+from primus_kernels._runtime.checks import (
+    FP32,
+    INTEGERS,
+    check_dtype,
+    check_rows,
+    check_same_device,
+    check_tensor,
+)
 from primus_kernels._runtime.chips import cdiv, chip_of, next_power_of_2
 from primus_kernels._runtime.dispatch import Impl, use_triton
 from primus_kernels._runtime.layout import as_rows
@@ -30,14 +37,10 @@ def accumulate_embedding_grad(
     """
     op = "accumulate_embedding_grad"
     check_rows(op, "grad_output", grad_output)
-    check_dtype(op, "weight_grad", weight_grad, (torch.float32,))
     check_dtype(op, "grad_output", grad_output)
-    check_dtype(op, "ids", ids, INTEGERS)
-    check_shape(op, "weight_grad", weight_grad, ["vocabulary", grad_output.shape[-1]])
-    check_shape(op, "ids", ids, grad_output.shape[:-1])
+    check_tensor(op, "weight_grad", weight_grad, ["vocabulary", grad_output.shape[-1]], FP32, contiguous=True)
+    check_tensor(op, "ids", ids, grad_output.shape[:-1], INTEGERS)
     check_same_device(op, weight_grad=weight_grad, grad_output=grad_output, ids=ids)
-    if not weight_grad.is_contiguous():
-        raise ValueError(f"{op}: weight_grad must be contiguous, but has strides {weight_grad.stride()}")
     if ids.device.type == "cpu" and not torch.compiler.is_compiling():
         wrong = ids[(ids < 0) | (ids >= len(weight_grad))]
         if wrong.numel():

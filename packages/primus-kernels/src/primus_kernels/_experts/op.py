@@ -4,7 +4,14 @@ import torch
 from torch import Tensor
 
 from primus_kernels._experts import hopper, products, reference
-from primus_kernels._runtime.checks import check_dtype, check_rows, check_same_device, check_shape
+from primus_kernels._runtime.checks import (
+    FP32,
+    check_dtype,
+    check_rows,
+    check_same_device,
+    check_shape,
+    check_tensor,
+)
 from primus_kernels._runtime.dispatch import Impl, use_triton
 from primus_kernels._runtime.library import quick_apply
 from primus_kernels._weight_grad.op import accumulate_weight_grad
@@ -33,10 +40,9 @@ def moe_experts(
             these inside the product, unrounded, and returns none.
     """
     op = "moe_experts"
-    check_dtype(op, "offsets", offsets, (torch.int32,))
     check_shape(op, "x", x, ["rows", "width"])
     check_shape(op, "down_weight", down_weight, ["experts", x.shape[1], "ffn"])
-    check_shape(op, "offsets", offsets, down_weight.shape[:1])
+    check_tensor(op, "offsets", offsets, down_weight.shape[:1], (torch.int32,))
     check_same_device(op, x=x, offsets=offsets)
     return _mlp(op, x, gate_up_weight, down_weight, offsets, weight_grads, impl)
 
@@ -82,10 +88,9 @@ def _mlp(
         dtype = torch.get_autocast_dtype(x.device.type)
         x, gate_up_weight, down_weight = x.to(dtype), gate_up_weight.to(dtype), down_weight.to(dtype)
     check_dtype(op, "x", x)
-    check_dtype(op, "gate_up_weight", gate_up_weight, (x.dtype,))
     check_dtype(op, "down_weight", down_weight, (x.dtype,))
     *experts, width, ffn = down_weight.shape
-    check_shape(op, "gate_up_weight", gate_up_weight, [*experts, 2 * ffn, width])
+    check_tensor(op, "gate_up_weight", gate_up_weight, [*experts, 2 * ffn, width], (x.dtype,))
     check_same_device(op, x=x, gate_up_weight=gate_up_weight, down_weight=down_weight)
     if down_weight.numel() == 0:
         raise ValueError(f"{op}: down_weight is empty, with shape {list(down_weight.shape)}")
@@ -97,14 +102,8 @@ def _mlp(
         )
     totals = weight_grads or (None, None)
     for total, weight in zip(totals, (gate_up_weight, down_weight), strict=True):
-        if total is not None:
-            check_dtype(op, "weight_grads", total, (torch.float32,))
-            check_shape(op, "weight_grads", total, weight.shape)
-            check_same_device(op, x=x, weight_grads=total)
-            if not total.is_contiguous():
-                raise ValueError(
-                    f"{op}: weight_grads must be contiguous, but one has strides {total.stride()}"
-                )
+        check_tensor(op, "weight_grads", total, weight.shape, FP32, contiguous=True)
+        check_same_device(op, x=x, weight_grads=total)
     if triton:
         y: Tensor = _fused(x, gate_up_weight, down_weight, offsets, *totals)
         return y

@@ -5,7 +5,13 @@ import torch
 from torch import Tensor
 
 from primus_kernels._fp8.cast import Rounded, cast
-from primus_kernels._runtime.checks import check_dtype, check_rows, check_same_device, check_shape
+from primus_kernels._runtime.checks import (
+    FP32,
+    check_dtype,
+    check_rows,
+    check_same_device,
+    check_tensor,
+)
 from primus_kernels._runtime.dispatch import Impl, use_triton
 
 
@@ -37,7 +43,7 @@ def fp8_linear(
             not a write through `.data`, a flat buffer or a custom kernel. Not for `torch.compile`.
     """
     op = "fp8_linear"
-    x, (weight,) = _autocast(x, [weight])
+    x = _autocast(x)
     _check(op, x, "weight", weight, ["out", x.shape[-1]], weight_grad)
     mode = _mode(op, impl, x, weight_cache)
     y: Tensor = _Linear.apply(x.reshape(-1, x.shape[-1]), weight, weight_grad, mode)  # type: ignore[no-untyped-call]
@@ -66,7 +72,7 @@ def fp8_swiglu_mlp(
     """
     op = "fp8_swiglu_mlp"
     parts = [gate_up_weight] if isinstance(gate_up_weight, Tensor) else gate_up_weight
-    x, (down, *parts) = _autocast(x, [down_weight, *parts])
+    x, down = _autocast(x), down_weight
     gate_up_grad, down_grad = weight_grads or (None, None)
     _check(op, x, "down_weight", down, [x.shape[-1], "ffn"], down_grad)
     width, ffn = down.shape
@@ -87,11 +93,9 @@ def _mode(op: str, impl: Impl, x: Tensor, cache: dict[Any, Any] | None) -> _Mode
     return _Mode(use_triton(op, impl, x), torch.is_grad_enabled(), cache)
 
 
-def _autocast(x: Tensor, weights: Sequence[Tensor]) -> tuple[Tensor, Sequence[Tensor]]:
+def _autocast(x: Tensor) -> Tensor:
     """Only the result takes autocast's dtype. The weights are rounded once, straight to FP8."""
-    if torch.is_autocast_enabled(x.device.type):
-        return x.to(torch.get_autocast_dtype(x.device.type)), weights
-    return x, weights
+    return x.to(torch.get_autocast_dtype(x.device.type)) if torch.is_autocast_enabled(x.device.type) else x
 
 
 def _check(
@@ -99,8 +103,7 @@ def _check(
 ) -> None:
     check_rows(op, "x", x)
     check_dtype(op, "x", x)
-    check_dtype(op, name, weight)
-    check_shape(op, name, weight, shape)
+    check_tensor(op, name, weight, shape)
     check_same_device(op, x=x, **{name: weight, f"{name}'s gradient": grad})
     if x.numel() == 0 or weight.numel() == 0:
         raise ValueError(
@@ -108,9 +111,7 @@ def _check(
         )
     if weight.shape[0] % 16 or weight.shape[1] % 16:
         raise ValueError(f"{op}: the sizes of {name} must be multiples of 16, not {list(weight.shape)}")
-    if grad is not None:
-        check_dtype(op, f"{name}'s gradient", grad, (torch.float32,))
-        check_shape(op, f"{name}'s gradient", grad, weight.shape)
+    check_tensor(op, f"{name}'s gradient", grad, weight.shape, FP32)
 
 
 def _product(a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, dtype: torch.dtype) -> Tensor:
@@ -185,14 +186,8 @@ class _Mlp(torch.autograd.Function):
             x, "input", parts[0], triton, columns=training and any(part.requires_grad for part in parts)
         )
         gate_up = _forward(rounded, parts, x.dtype, mode)
-        inner = cast(
-            gate_up,
-            "input",
-            down,
-            triton,
-            activate=True,
-            columns=training and down.requires_grad and not recompute,
-        )
+        kept = training and down.requires_grad and not recompute
+        inner = cast(gate_up, "input", down, triton, activate=True, columns=kept)
         ctx.save_for_backward(
             rounded.columns, rounded.scale, gate_up, inner.columns, inner.scale, down, *parts
         )
@@ -203,7 +198,7 @@ class _Mlp(torch.autograd.Function):
         columns, scale, gate_up, inner, inner_scale, down, *parts = ctx.saved_tensors
         for_x, *_ = needs = ctx.needs_input_grad
         for_down, for_parts, triton, dtype = needs[5], any(needs[6:]), ctx.mode.triton, upstream.dtype
-        dx, ddown, dparts = None, None, [None] * len(parts)
+        dx, ddown = None, None
         dy = cast(upstream, "gradient", down, triton, columns=for_down)
         if for_down:
             if ctx.recompute:
@@ -215,4 +210,4 @@ class _Mlp(torch.autograd.Function):
             dx = _input_grad(dy, parts, dtype, ctx.mode)
         if for_parts and (whole := _weight_grad(dy, columns, scale, parts[0], ctx.totals[0])) is not None:
             return dx, None, None, None, None, ddown, *whole.chunk(len(parts))
-        return dx, None, None, None, None, ddown, *dparts
+        return dx, None, None, None, None, ddown, *[None] * len(parts)

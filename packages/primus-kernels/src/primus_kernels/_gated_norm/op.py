@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from primus_kernels._gated_norm import kernel, reference
-from primus_kernels._runtime.checks import check_dtype, check_same_device, check_shape
+from primus_kernels._runtime.checks import check_dtype, check_same_device, check_tensor
 from primus_kernels._runtime.chips import Chip, cdiv, chip_of, next_power_of_2
 from primus_kernels._runtime.dispatch import Impl, use_triton
 from primus_kernels._runtime.library import define_op
-from primus_kernels._sequences.layout import aligned_strides, unit_stride
+from primus_kernels._sequences.layout import aligned_strides, empty_gradient, unit_stride
 
 _OP = "gated_rms_norm"
 _MAX_GROUP = 65536  # a program holds a whole group
@@ -62,9 +62,8 @@ def gated_rms_norm(
 
 def _check(x: Tensor, gate: Tensor, weight: Tensor, group_size: int, *_: Any) -> None:
     check_dtype(_OP, "x", x)
-    check_dtype(_OP, "gate", gate, (x.dtype,))
     check_dtype(_OP, "weight", weight)
-    check_shape(_OP, "gate", gate, x.shape)
+    check_tensor(_OP, "gate", gate, x.shape, (x.dtype,))
     check_same_device(_OP, x=x, gate=gate, weight=weight)
     channels = math.prod(x.shape[2:])
     if not 1 <= group_size <= min(channels, _MAX_GROUP) or channels % group_size:
@@ -124,18 +123,10 @@ def _forward(
     return y
 
 
-def _empty_gradients(x: Tensor) -> tuple[Tensor, Tensor]:
-    """dx keeps the order of x, so that the scan before it needs no transposing copy."""
-    shape = x.shape
-    if x.stride(0) < x.stride(1):
-        return x.new_empty(shape[1], shape[0], *shape[2:]).transpose(0, 1), x.new_empty(shape)
-    return x.new_empty(shape), x.new_empty(shape)
-
-
 def _backward(
     dy: Tensor, x: Tensor, gate: Tensor, weight: Tensor, group_size: int, eps: float, gate_first: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
-    dx, dgate = _empty_gradients(x)
+    dx, dgate = empty_gradient(x), x.new_empty(x.shape)
     x, gate, dy = unit_stride(x.flatten(2)), unit_stride(gate.flatten(2)), unit_stride(dy)
     (outer, inner, channels), gains = x.shape, weight.shape[0]
     tiling = _tiling(chip_of(x), channels // group_size, group_size, x.element_size())
@@ -151,12 +142,7 @@ def _backward(
 
 
 def _fake_backward(dy: Tensor, x: Tensor, gate: Tensor, weight: Tensor, *_: Any) -> tuple[Tensor, ...]:
-    return *_empty_gradients(x), weight.new_empty(weight.shape)
-
-
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[:3])
-    ctx.options = inputs[3:]
+    return empty_gradient(x), x.new_empty(x.shape), weight.new_empty(weight.shape)
 
 
 def _differentiate(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
@@ -165,6 +151,4 @@ def _differentiate(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
 
 
 _backward_op = define_op(f"{_OP}_backward", _backward, _fake_backward)
-_forward_op = define_op(
-    _OP, _forward, _empty_output, backward=_differentiate, setup_context=_save, check=_check
-)
+_forward_op = define_op(_OP, _forward, _empty_output, backward=_differentiate, saves=slice(3), check=_check)

@@ -3,22 +3,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from primus_kernels._causal_conv1d.op import BACKWARD_WALK, FORWARD_WALK, Walk, check_filter, empty_gradient
+from primus_kernels._causal_conv1d.op import BACKWARD_WALK, FORWARD_WALK, Walk, check_filter
 from primus_kernels._mamba2_mix import kernel, reference
 from primus_kernels._recurrence.op import MAX_DIM, recur
-from primus_kernels._runtime.checks import check_dtype, check_same_device, check_shape
+from primus_kernels._runtime.checks import check_same_device, check_tensor
 from primus_kernels._runtime.chips import cdiv, chip_of, next_power_of_2
 from primus_kernels._runtime.dispatch import Impl, use_triton
+from primus_kernels._runtime.layout import contiguous
 from primus_kernels._runtime.library import define_op, quick_apply
-from primus_kernels._sequences.layout import aligned_strides, unit_stride
-from primus_kernels._sequences.mixer_weights import count_heads, count_sums, split_sums
-from primus_kernels._sequences.packing import (
-    check_packing,
-    contiguous,
-    count_sequences,
-    count_slots,
-    guard_boundaries,
-)
+from primus_kernels._sequences.layout import aligned_strides, empty_gradient, unit_stride
+from primus_kernels._sequences.mixer_weights import count_heads, count_sums, fake_backward, split_sums
+from primus_kernels._sequences.packing import check_packing, count_sequences, count_slots, guard_boundaries
 
 _OP = "mamba2_mix"
 
@@ -55,10 +50,8 @@ def mamba2_mix(
     """
     inputs = (zxbcdt, conv_weight, conv_bias, A_log, dt_bias, cu_seqlens, head_dim, groups, state_dim)
     _check(*inputs)
-    if D is not None:
-        check_dtype(_OP, "D", D)
-        check_shape(_OP, "D", D, A_log.shape)
-        check_same_device(_OP, zxbcdt=zxbcdt, D=D)
+    check_tensor(_OP, "D", D, A_log.shape)
+    check_same_device(_OP, zxbcdt=zxbcdt, D=D)
     fused = use_triton(_OP, impl, zxbcdt)
     use_triton("causal_conv1d", impl, zxbcdt)  # its walk runs here too, so `choices` names it
     C, B, x, g, dt, gate = (_with_gate if fused else reference.scan_inputs)(*inputs)
@@ -76,7 +69,6 @@ def _check(
     groups: int,
     state_dim: int,
 ) -> None:
-    check_dtype(_OP, "zxbcdt", p)
     heads = count_heads(_OP, A_log, dt_bias)
     for name, size in (("head_dim", head_dim), ("state_dim", state_dim)):
         if not 1 <= size <= MAX_DIM:
@@ -84,7 +76,7 @@ def _check(
     if not 1 <= groups <= heads or heads % groups:
         raise ValueError(f"{_OP}: A_log has {heads} heads, which is not a multiple of groups={groups}")
     convolved = heads * head_dim + 2 * groups * state_dim
-    check_shape(_OP, "zxbcdt", p, ("batch", "length", heads * head_dim + convolved + heads))
+    check_tensor(_OP, "zxbcdt", p, ("batch", "length", heads * head_dim + convolved + heads))
     check_filter(_OP, "conv_", weight, bias, convolved)
     check_packing(_OP, cu_seqlens, p.shape[0])
     check_same_device(
@@ -164,12 +156,8 @@ def _fake_forward(p: Tensor, weight: Tensor, bias: Tensor | None, A_log: Tensor,
     return _empty_outputs(p, A_log.shape[0], *rest[2:])
 
 
-def _fake_backward(p: Tensor, weight: Tensor, bias: Tensor | None, A_log: Tensor, *_: Any) -> Any:
-    return empty_gradient(p), p.new_empty(count_sums(weight, A_log), dtype=torch.float32)
-
-
 _forward_op = define_op("mamba2_inputs", _forward, _fake_forward, check=_check)
-_backward_op = define_op("mamba2_inputs_backward", _backward, _fake_backward)
+_backward_op = define_op("mamba2_inputs_backward", _backward, fake_backward)
 
 
 class _WithGate(torch.autograd.Function):

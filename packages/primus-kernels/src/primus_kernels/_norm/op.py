@@ -4,7 +4,12 @@ import torch
 from torch import Tensor
 
 from primus_kernels._norm import kernel, reference
-from primus_kernels._runtime.checks import check_dtype, check_rows, check_same_device, check_shape
+from primus_kernels._runtime.checks import (
+    check_dtype,
+    check_rows,
+    check_same_device,
+    check_tensor,
+)
 from primus_kernels._runtime.chips import cdiv, chip_of, next_power_of_2
 from primus_kernels._runtime.dispatch import Impl, use_triton
 from primus_kernels._runtime.layout import as_rows, row_stride
@@ -62,12 +67,9 @@ def add_rms_norm(
 def _check(op: str, x: Tensor, residual: Tensor | None, weight: Tensor) -> None:
     check_rows(op, "x", x)
     check_dtype(op, "x", x)
-    check_dtype(op, "weight", weight)
-    check_shape(op, "weight", weight, x.shape[-1:])
+    check_tensor(op, "weight", weight, x.shape[-1:])
     check_same_device(op, x=x, residual=residual, weight=weight)
-    if residual is not None:
-        check_shape(op, "residual", residual, x.shape)
-        check_dtype(op, "residual", residual, (x.dtype,))
+    check_tensor(op, "residual", residual, x.shape, (x.dtype,))
     if x.shape[-1] > _MAX_WIDTH:
         raise ValueError(f"{op}: the last dimension may be at most {_MAX_WIDTH}, not {x.shape[-1]}")
 
@@ -128,11 +130,6 @@ def _launch_backward(
     return dx, dweight
 
 
-def _save_norm(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[:2])
-    ctx.options = inputs[2:]
-
-
 def _norm_backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
     x, weight = ctx.saved_tensors
     return *_backward(dy, None, x, weight, *ctx.options), None, None
@@ -152,13 +149,7 @@ def _add_norm_backward(ctx: Any, dy: Tensor | None, dtotal: Tensor | None) -> tu
     return dx, dx, dweight, None, None
 
 
-_rms_norm = define_op(
-    "rms_norm",
-    _launch_norm,
-    lambda x, *_: x.new_empty(x.shape),
-    backward=_norm_backward,
-    setup_context=_save_norm,
-)
+_rms_norm = define_op("rms_norm", _launch_norm, backward=_norm_backward, saves=slice(2))
 _add_rms_norm = define_op(
     "add_rms_norm",
     _launch_add_norm,

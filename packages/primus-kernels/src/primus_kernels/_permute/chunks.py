@@ -4,7 +4,12 @@ import torch
 from torch import Tensor
 
 from primus_kernels._permute import kernel, reference
-from primus_kernels._runtime.checks import INTEGERS, check_dtype, check_rows, check_same_device, check_shape
+from primus_kernels._runtime.checks import (
+    INTEGERS,
+    check_rows,
+    check_same_device,
+    check_tensor,
+)
 from primus_kernels._runtime.chips import cdiv, chip_of, next_power_of_2
 from primus_kernels._runtime.dispatch import Impl, use_triton
 from primus_kernels._runtime.layout import as_rows
@@ -21,14 +26,11 @@ def moe_reorder_chunks(
     After an all-to-all this turns rank-major chunks into expert-major ones, and the same call with `inverse`
     turns them back. `sizes` and `order` are integers on the device of `x`. Rows past the chunks are zero.
     """
-    check_dtype(_OP, "x", x)
-    check_shape(_OP, "x", x, ["rows", "width"])
+    check_tensor(_OP, "x", x, ["rows", "width"])
     check_rows(_OP, "x", x)
-    check_dtype(_OP, "sizes", sizes, INTEGERS)
-    check_dtype(_OP, "order", order, INTEGERS)
-    check_shape(_OP, "sizes", sizes, ["chunks"])
+    check_tensor(_OP, "sizes", sizes, ["chunks"], INTEGERS)
     check_rows(_OP, "sizes", sizes)
-    check_shape(_OP, "order", order, sizes.shape)
+    check_tensor(_OP, "order", order, sizes.shape, INTEGERS)
     check_same_device(_OP, x=x, sizes=sizes, order=order)
     # On a GPU these checks would stall the host; the kernel stays in bounds whatever the values.
     if x.device.type == "cpu" and not torch.compiler.is_compiling():
@@ -52,16 +54,9 @@ def _launch(x: Tensor, sizes: Tensor, order: Tensor, inverse: bool) -> Tensor:
     return output
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[1:3])
-    ctx.inverse = inputs[3]
-
-
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     sizes, order = ctx.saved_tensors
-    return _reorder(grad, sizes, order, not ctx.inverse), None, None, None
+    return _reorder(grad, sizes, order, not ctx.options[0]), None, None, None
 
 
-_reorder = define_op(
-    _OP, _launch, lambda x, *_: x.new_empty(x.shape), backward=_backward, setup_context=_save
-)
+_reorder = define_op(_OP, _launch, backward=_backward, saves=slice(1, 3))

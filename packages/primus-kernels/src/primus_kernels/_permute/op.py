@@ -4,7 +4,11 @@ from torch import Tensor
 
 from primus_kernels._permute import kernel, reference
 from primus_kernels._permute.plan import MoePlan
-from primus_kernels._runtime.checks import check_dtype, check_rows, check_same_device, check_shape
+from primus_kernels._runtime.checks import (
+    check_rows,
+    check_same_device,
+    check_tensor,
+)
 from primus_kernels._runtime.chips import cdiv, chip_of, next_power_of_2
 from primus_kernels._runtime.dispatch import Impl, use_triton
 from primus_kernels._runtime.layout import as_rows, contiguous, row_stride
@@ -38,12 +42,11 @@ def moe_unpermute(y: Tensor, plan: MoePlan, probs: Tensor | None = None, *, impl
     op = "moe_unpermute"
     _check(op, "y", y, plan.num_rows, plan)
     if probs is not None:
-        check_dtype(op, "probs", probs)
         check_same_device(op, y=y, probs=probs)
         if plan._mask_experts is None:
-            check_shape(op, "probs", probs, plan.rows.shape)
+            check_tensor(op, "probs", probs, plan.rows.shape)
         else:
-            check_shape(op, "probs", probs, [plan.rows.shape[0], plan.offsets.shape[0]])
+            check_tensor(op, "probs", probs, [plan.rows.shape[0], plan.offsets.shape[0]])
             probs = probs.gather(1, plan._mask_experts.clamp(min=0))
     if use_triton(op, impl, y):
         return _unpermute(y, probs, plan.rows, plan.tokens_per_expert, plan.offsets)
@@ -51,8 +54,7 @@ def moe_unpermute(y: Tensor, plan: MoePlan, probs: Tensor | None = None, *, impl
 
 
 def _check(op: str, name: str, tensor: Tensor, rows: int, plan: MoePlan) -> None:
-    check_dtype(op, name, tensor)
-    check_shape(op, name, tensor, [rows, "width"])
+    check_tensor(op, name, tensor, [rows, "width"])
     check_rows(op, name, tensor)
     check_same_device(op, **{name: tensor}, plan=plan.rows)
 
@@ -103,10 +105,6 @@ def _launch_weighted_backward(
     return _scatter(grad, rows, kept, offsets, y.shape[0], probs.contiguous(), as_rows(y), dprobs), dprobs
 
 
-def _save_permute(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[1:4])
-
-
 def _permute_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return _unpermute(grad, None, *ctx.saved_tensors), *[None] * 4
 
@@ -129,7 +127,7 @@ _permute = define_op(
     _launch_permute,
     lambda x, *rest: x.new_empty((rest[-1], x.shape[1])),
     backward=_permute_backward,
-    setup_context=_save_permute,
+    saves=slice(1, 4),
 )
 _unpermute = define_op(
     "moe_unpermute",

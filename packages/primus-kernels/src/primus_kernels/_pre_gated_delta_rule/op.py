@@ -2,21 +2,16 @@ from typing import Any
 
 import torch
 
-from primus_kernels._causal_conv1d.op import Walk, check_filter, empty_gradient
+from primus_kernels._causal_conv1d.op import Walk, check_filter
 from primus_kernels._pre_gated_delta_rule import kernel, reference
-from primus_kernels._runtime.checks import check_dtype, check_same_device, check_shape
+from primus_kernels._runtime.checks import check_same_device, check_tensor
 from primus_kernels._runtime.chips import cdiv, chip_of, next_power_of_2
 from primus_kernels._runtime.dispatch import Impl, use_triton
+from primus_kernels._runtime.layout import contiguous
 from primus_kernels._runtime.library import define_op, quick_apply
-from primus_kernels._sequences.layout import aligned_strides, unit_stride
-from primus_kernels._sequences.mixer_weights import count_heads, count_sums, split_sums
-from primus_kernels._sequences.packing import (
-    check_packing,
-    contiguous,
-    count_sequences,
-    count_slots,
-    guard_boundaries,
-)
+from primus_kernels._sequences.layout import aligned_strides, empty_gradient, unit_stride
+from primus_kernels._sequences.mixer_weights import count_heads, count_sums, fake_backward, split_sums
+from primus_kernels._sequences.packing import check_packing, count_sequences, count_slots, guard_boundaries
 
 _OP = "pre_gated_delta_rule"
 _FORWARD = {"nvidia": Walk(16, 512, 8, 6), "default": Walk(32, 512, 8, 1)}
@@ -76,7 +71,6 @@ def _check(
     key_dim: int,
     value_dim: int,
 ) -> None:
-    check_dtype(_OP, "qkvzba", x)
     heads = count_heads(_OP, A_log, dt_bias)
     for name, size in (("key_heads", key_heads), ("key_dim", key_dim), ("value_dim", value_dim)):
         if size < 1:
@@ -84,7 +78,7 @@ def _check(
     if heads == 0 or heads % key_heads:
         raise ValueError(f"{_OP}: A_log has {heads} heads, which is not a multiple of key_heads={key_heads}")
     convolved = 2 * key_heads * key_dim + heads * value_dim
-    check_shape(_OP, "qkvzba", x, ("batch", "length", convolved + heads * value_dim + 2 * heads))
+    check_tensor(_OP, "qkvzba", x, ("batch", "length", convolved + heads * value_dim + 2 * heads))
     check_filter(_OP, "conv_", weight, bias, convolved)
     check_packing(_OP, cu_seqlens, x.shape[0])
     check_same_device(
@@ -153,22 +147,14 @@ def _backward(
     grads: list[torch.Tensor],
 ) -> tuple[torch.Tensor, torch.Tensor]:
     dq, dk, dv, dz, dbeta, dg = grads
-    dx, walk = empty_gradient(x), chip_of(x).select(_BACKWARD)
+    dx, walk, cu_seqlens = empty_gradient(x), chip_of(x).select(_BACKWARD), contiguous(cu_seqlens)
     x, dz = unit_stride(x), unit_stride(dz.flatten(2))
     slots = count_slots(cu_seqlens, x.shape[0], x.shape[1], walk.chunk)
     sums = x.new_empty(slots, count_sums(weight, A_log), dtype=torch.float32)
     dense = map(contiguous, (weight, bias, A_log, dt_bias, dq, dk, dv))
     tensors = (x, *dense, dz, dbeta.contiguous(), dg.contiguous(), dx, sums)
     shape = (A_log.shape[0], dq.shape[3], dv.shape[3], weight.shape[1])
-    _launch(
-        kernel.pre_gated_delta_rule_backward,
-        walk,
-        tensors,
-        (x, dz, dx),
-        contiguous(cu_seqlens),
-        key_heads,
-        shape,
-    )
+    _launch(kernel.pre_gated_delta_rule_backward, walk, tensors, (x, dz, dx), cu_seqlens, key_heads, shape)
     return dx, sums.sum(0)
 
 
@@ -177,32 +163,8 @@ def _fake_forward(x: torch.Tensor, *inputs: Any) -> tuple[torch.Tensor, ...]:
     return _empty_outputs(x, A_log.shape[0], key_dim, value_dim)
 
 
-def _fake_backward(
-    x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, A_log: torch.Tensor, *_: Any
-) -> tuple[torch.Tensor, torch.Tensor]:
-    return empty_gradient(x), x.new_empty(count_sums(weight, A_log), dtype=torch.float32)
-
-
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-    ctx.save_for_backward(*inputs[:6])
-    ctx.key_heads = inputs[6]
-
-
-def _differentiate(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-    x, weight, bias, A_log, dt_bias, cu_seqlens = ctx.saved_tensors
-    dx, sums = _backward_op(x, weight, bias, A_log, dt_bias, cu_seqlens, ctx.key_heads, list(grads))
-    return dx, *split_sums(sums, weight, bias, A_log, dt_bias), None, None, None, None
-
-
-def _differentiate_without_gate(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-    dq, dk, dv, dbeta, dg = grads
-    return _differentiate(ctx, dq, dk, dv, torch.zeros_like(dv), dbeta, dg)
-
-
-_backward_op = define_op(f"{_OP}_backward", _backward, _fake_backward)
-_forward_op = define_op(
-    _OP, _forward, _fake_forward, backward=_differentiate_without_gate, setup_context=_save, check=_check
-)
+_backward_op = define_op(f"{_OP}_backward", _backward, fake_backward)
+_forward_op = define_op(_OP, _forward, _fake_forward, check=_check)
 
 
 class _WithGate(torch.autograd.Function):
@@ -214,7 +176,8 @@ class _WithGate(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> _Outputs:
-        _save(ctx, inputs, None)
+        ctx.save_for_backward(*inputs[:6])
+        ctx.key_heads = inputs[6]
         q, k, v, beta, g = _forward_op(*inputs)
         x, weight = inputs[:2]
         gate = x.narrow(2, weight.shape[0], v.shape[2] * v.shape[3]).view(v.shape)
@@ -222,7 +185,9 @@ class _WithGate(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        return _differentiate(ctx, *grads)
+        x, weight, bias, A_log, dt_bias, cu_seqlens = ctx.saved_tensors
+        dx, sums = _backward_op(x, weight, bias, A_log, dt_bias, cu_seqlens, ctx.key_heads, list(grads))
+        return dx, *split_sums(sums, weight, bias, A_log, dt_bias), None, None, None, None
 
 
 _with_gate = quick_apply(_WithGate)

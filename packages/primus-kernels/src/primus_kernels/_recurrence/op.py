@@ -10,17 +10,12 @@ import torch
 
 from primus_kernels._recurrence import kernel, reference
 from primus_kernels._recurrence.tiling import Tiling, chunk_size, tilings
-from primus_kernels._runtime.checks import check_dtype, check_same_device, check_shape
+from primus_kernels._runtime.checks import check_same_device, check_tensor
 from primus_kernels._runtime.chips import cdiv, chip_of
 from primus_kernels._runtime.dispatch import Impl, use_triton, warn_of_wrong_products
+from primus_kernels._runtime.layout import contiguous
 from primus_kernels._runtime.library import define_op
-from primus_kernels._sequences.packing import (
-    check_packing,
-    contiguous,
-    count_sequences,
-    count_slots,
-    guard_boundaries,
-)
+from primus_kernels._sequences.packing import check_packing, count_sequences, count_slots, guard_boundaries
 
 MAX_DIM = 256  # the kernels hold whole rows of the state
 
@@ -52,22 +47,17 @@ def check_inputs(
 ) -> None:
     """`vectors` holds the queries, keys and values, under the names that the caller knows them by."""
     (q_name, q), (k_name, k), (v_name, v) = vectors.items()
-    check_dtype(op, v_name, v)
-    check_shape(op, v_name, v, ("batch", "length", "heads", "dim"))
+    check_tensor(op, v_name, v, ("batch", "length", "heads", "dim"))
     batch, length, heads, value_dim = v.shape
-    check_shape(op, k_name, k, (batch, length, "groups", "dim"))
-    check_shape(op, q_name, q, k.shape)
-    check_dtype(op, q_name, q, (v.dtype,))
-    check_dtype(op, k_name, k, (v.dtype,))
+    check_tensor(op, k_name, k, (batch, length, "groups", "dim"), (v.dtype,))
+    check_tensor(op, q_name, q, k.shape, (v.dtype,))
     if heads == 0 or k.shape[2] == 0 or heads % k.shape[2]:
         raise ValueError(f"{op}: the {heads} heads of {v_name} are not a multiple of {k_name}'s {k.shape[2]}")
     for name, dim in ((k_name, k.shape[3]), (v_name, value_dim)):
         if not 1 <= dim <= MAX_DIM:
             raise ValueError(f"{op}: {name} must have a last dimension of 1 to {MAX_DIM}, not {dim}")
     for name, tensor in (by_token | by_head).items():
-        if tensor is not None:
-            check_dtype(op, name, tensor)
-            check_shape(op, name, tensor, (batch, length, heads) if name in by_token else (heads,))
+        check_tensor(op, name, tensor, (batch, length, heads) if name in by_token else (heads,))
     check_packing(op, cu_seqlens, batch)
     check_same_device(op, **vectors, **by_token, **by_head, cu_seqlens=cu_seqlens)
 
@@ -111,10 +101,7 @@ def _empty_outputs(
     (batch, length, heads, _), chunk = v.shape, chunk_size(v.dtype)
     slots = count_slots(cu_seqlens, batch, length, chunk)
     gates = v.new_empty(slots, heads, 2, chunk, dtype=torch.float32)
-    scores, inverses = (
-        v.new_empty(slots, heads, chunk, chunk),
-        v.new_empty(slots if delta else 0, heads, chunk, chunk),
-    )
+    scores, inverses = (v.new_empty(count, heads, chunk, chunk) for count in (slots, slots if delta else 0))
     return v.new_empty(v.shape), gates, scores, inverses
 
 

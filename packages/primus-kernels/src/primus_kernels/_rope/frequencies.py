@@ -2,18 +2,16 @@
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
-from primus_kernels._runtime.checks import INTEGERS, check_dtype, check_shape
+from primus_kernels._runtime.checks import FP32, INTEGERS, check_dtype, check_shape, check_tensor
 
 
 def check_frequencies(
     op: str, inv_freq: Tensor, head_dim: int, sections: Sequence[int] | None, interleaved: bool
 ) -> list[int]:
     """Count the frequencies on the time, height and width axes. Plain RoPE has them all on the first."""
-    check_dtype(op, "inv_freq", inv_freq, (torch.float32,))
-    check_shape(op, "inv_freq", inv_freq, ["rotary_dim / 2"])
+    check_tensor(op, "inv_freq", inv_freq, ["rotary_dim / 2"], FP32)
     half = inv_freq.shape[0]
     if not 0 < 2 * half <= head_dim:
         raise ValueError(f"{op}: {half} frequencies rotate {2 * half} values, but a head has {head_dim}")

@@ -6,7 +6,7 @@ from torch import Tensor
 from primus_kernels._rope import kernel, reference
 from primus_kernels._rope.frequencies import check_frequencies, expand_positions
 from primus_kernels._rope.launch import rotary_arguments
-from primus_kernels._runtime.checks import check_dtype, check_same_device, check_shape
+from primus_kernels._runtime.checks import check_same_device, check_tensor
 from primus_kernels._runtime.dispatch import Impl, use_triton
 from primus_kernels._runtime.library import define_op
 
@@ -35,10 +35,10 @@ def rope(
     """
     if layout not in ("bshd", "sbhd", "bhsd", "thd"):
         raise ValueError(f"rope: layout must be 'bshd', 'sbhd', 'bhsd' or 'thd', not {layout!r}")
-    check_dtype("rope", "q", q)
-    check_dtype("rope", "k", k, (q.dtype,))
-    check_shape("rope", "q", q, list(layout))
-    check_shape("rope", "k", k, [name if name == "h" else q.shape[i] for i, name in enumerate(layout)])
+    check_tensor("rope", "q", q, list(layout))
+    check_tensor(
+        "rope", "k", k, [name if name == "h" else q.shape[i] for i, name in enumerate(layout)], (q.dtype,)
+    )
     check_same_device("rope", q=q, k=k, positions=positions, inv_freq=inv_freq)
     counts = check_frequencies("rope", inv_freq, q.shape[-1], sections, interleaved)
     tokens = [q.shape[layout.index(name)] for name in ("t" if layout == "thd" else "bs")]
@@ -80,15 +80,10 @@ def _launch(
     return outputs
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(*inputs[2:4])
-    ctx.options = inputs[4:]
-
-
 def _backward(ctx: Any, dq: Tensor, dk: Tensor) -> tuple[Tensor | None, ...]:
     positions, inv_freq = ctx.saved_tensors
     sections, interleaved, inverse = ctx.options
     return *_rope(dq, dk, positions, inv_freq, sections, interleaved, not inverse), *[None] * 5
 
 
-_rope = define_op("rope", _launch, _outputs, backward=_backward, setup_context=_save)
+_rope = define_op("rope", _launch, _outputs, backward=_backward, saves=slice(2, 4))

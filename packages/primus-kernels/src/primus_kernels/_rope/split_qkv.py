@@ -7,7 +7,7 @@ from torch import Tensor
 from primus_kernels._rope import kernel, reference
 from primus_kernels._rope.frequencies import check_frequencies, expand_positions
 from primus_kernels._rope.launch import rotary_arguments
-from primus_kernels._runtime.checks import check_dtype, check_same_device, check_shape
+from primus_kernels._runtime.checks import check_same_device, check_tensor
 from primus_kernels._runtime.dispatch import Impl, use_triton
 from primus_kernels._runtime.layout import as_rows, contiguous
 from primus_kernels._runtime.library import define_op
@@ -41,8 +41,7 @@ def split_qkv_rope(
     Returns:
         q [sequence, batch, num_heads, head_dim], and k and v [sequence, batch, num_kv_heads, head_dim].
     """
-    check_dtype(_OP, "qkv", qkv)
-    check_shape(_OP, "qkv", qkv, ["sequence", "batch", "heads * head_dim"])
+    check_tensor(_OP, "qkv", qkv, ["sequence", "batch", "heads * head_dim"])
     if num_heads < 1 or num_kv_heads < 1 or num_heads % num_kv_heads:
         raise ValueError(
             f"{_OP}: num_heads ({num_heads}) must be a multiple of num_kv_heads ({num_kv_heads})"
@@ -57,26 +56,14 @@ def split_qkv_rope(
         raise ValueError(f"{_OP}: give both q_norm_weight and k_norm_weight, or neither")
     weights = {"q_norm_weight": q_norm_weight, "k_norm_weight": k_norm_weight}
     for name, weight in weights.items():
-        if weight is not None:
-            check_dtype(_OP, name, weight)
-            check_shape(_OP, name, weight, [head_dim])
+        check_tensor(_OP, name, weight, [head_dim])
     check_same_device(_OP, qkv=qkv, positions=positions, inv_freq=inv_freq, **weights)
     counts = check_frequencies(_OP, inv_freq, head_dim, sections, interleaved)
     positions = expand_positions(_OP, positions, (batch, length), sections is not None).transpose(1, 2)
 
     if use_triton(_OP, impl, qkv):
-        return _split(
-            qkv,
-            q_norm_weight,
-            k_norm_weight,
-            positions,
-            inv_freq,
-            counts,
-            interleaved,
-            eps,
-            num_heads,
-            num_kv_heads,
-        )
+        options = (counts, interleaved, eps, num_heads, num_kv_heads)
+        return _split(qkv, q_norm_weight, k_norm_weight, positions, inv_freq, *options)
     q, k, v = reference.split_qkv(qkv, num_heads, num_kv_heads)
     angle = reference.angles(positions, inv_freq, counts, interleaved)
     return reference.rotate(q, angle, q_norm_weight, eps), reference.rotate(k, angle, k_norm_weight, eps), v
@@ -85,12 +72,8 @@ def split_qkv_rope(
 def _outputs(qkv: Tensor, num_heads: int, num_kv_heads: int) -> tuple[Tensor, Tensor, Tensor]:
     length, batch, width = qkv.shape
     head_dim = width // (num_heads + 2 * num_kv_heads)
-    kv_shape = (length, batch, num_kv_heads, head_dim)
-    return (
-        qkv.new_empty((length, batch, num_heads, head_dim)),
-        qkv.new_empty(kv_shape),
-        qkv.new_empty(kv_shape),
-    )
+    q, k, v = (qkv.new_empty((length, batch, n, head_dim)) for n in (num_heads, num_kv_heads, num_kv_heads))
+    return q, k, v
 
 
 def _launch_forward(

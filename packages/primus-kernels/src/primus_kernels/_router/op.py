@@ -4,7 +4,12 @@ import torch
 from torch import Tensor
 
 from primus_kernels._router import kernel, reference
-from primus_kernels._runtime.checks import check_dtype, check_rows, check_same_device, check_shape
+from primus_kernels._runtime.checks import (
+    check_dtype,
+    check_rows,
+    check_same_device,
+    check_tensor,
+)
 from primus_kernels._runtime.chips import cdiv, chip_of, next_power_of_2
 from primus_kernels._runtime.dispatch import Impl, use_triton
 from primus_kernels._runtime.layout import as_rows, contiguous
@@ -45,10 +50,8 @@ def moe_route(
     experts = logits.shape[-1]
     if score not in ("softmax", "sigmoid"):
         raise ValueError(f"{op}: score must be 'softmax' or 'sigmoid', not {score!r}")
-    if expert_bias is not None:
-        check_dtype(op, "expert_bias", expert_bias)
-        check_shape(op, "expert_bias", expert_bias, [experts])
-        check_same_device(op, logits=logits, expert_bias=expert_bias)
+    check_tensor(op, "expert_bias", expert_bias, [experts])
+    check_same_device(op, logits=logits, expert_bias=expert_bias)
     if num_groups < 1 or experts % num_groups:
         raise ValueError(f"{op}: {experts} experts do not form {num_groups} equal groups")
     if top_groups is None and num_groups == 1:
@@ -135,4 +138,4 @@ def _backward(ctx: Any, dprobs: Tensor | None, _: None, dscores: Tensor | None) 
 
 
 _route = define_op("moe_route", _launch_forward, _outputs, backward=_backward, setup_context=_save)
-_route_backward = define_op("moe_route_backward", _launch_backward, lambda x, *_: x.new_empty(x.shape))
+_route_backward = define_op("moe_route_backward", _launch_backward)

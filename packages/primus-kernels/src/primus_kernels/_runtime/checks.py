@@ -6,6 +6,7 @@ import torch
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 INTEGERS = (torch.int32, torch.int64)
+FP32 = (torch.float32,)
 
 
 def check_dtype(op: str, name: str, tensor: torch.Tensor, allowed: Sequence[torch.dtype] = FLOATS) -> None:
@@ -25,6 +26,23 @@ def check_shape(op: str, name: str, tensor: torch.Tensor, expected: Sequence[int
             return
     shown = ", ".join(str(size) for size in expected)
     raise ValueError(f"{op}: {name} must have shape [{shown}], not {list(shape)}")
+
+
+def check_tensor(
+    op: str,
+    name: str,
+    tensor: torch.Tensor | None,
+    shape: Sequence[int | str],
+    dtypes: Sequence[torch.dtype] = FLOATS,
+    *,
+    contiguous: bool = False,
+) -> None:
+    """None stands for an optional argument that was left out."""
+    if tensor is not None:
+        check_dtype(op, name, tensor, dtypes)
+        check_shape(op, name, tensor, shape)
+        if contiguous and not tensor.is_contiguous():
+            raise ValueError(f"{op}: {name} must be contiguous, but has strides {tensor.stride()}")
 
 
 def check_rows(op: str, name: str, tensor: torch.Tensor) -> None:

@@ -16,18 +16,20 @@ _PLAIN = frozenset({torch.Tensor, torch.nn.Parameter, type(None), bool, int, flo
 def define_op(  # noqa: UP047 (this package also runs on Python 3.10)
     name: str,
     launcher: F,
-    fake: Callable[..., Any],
+    fake: Callable[..., Any] = lambda x, *_: x.new_empty(x.shape),
     *,
     backward: Callable[..., Any] | None = None,
     setup_context: Callable[..., None] | None = None,
+    saves: slice = slice(0),
     mutates: Sequence[str] = (),
     check: Callable[..., None] | None = None,
 ) -> F:
     """Define `torch.ops.primus_kernels.<name>` from an annotated launcher, and return a function to call it.
 
     The launcher's first argument is a tensor, all are given by position, and its outputs are new tensors.
-    `fake`, `backward` and `setup_context` are as for `torch.library.custom_op`. `check` takes the
-    launcher's arguments and guards callers of `torch.ops`, who have not been through the public function.
+    `fake`, `backward` and `setup_context` are as for `torch.library.custom_op`. By default the output is shaped
+    as the first argument, and the context has the arguments in `saves`, with the later ones as `ctx.options`.
+    `check` takes the launcher's arguments and guards callers of `torch.ops`, who skip the public function.
 
     PyTorch's dispatcher costs a Python op more time than its launch does, so the function goes round it
     when nothing is tracing or intercepting the call. Both ways run the same launcher and backward.
@@ -44,6 +46,10 @@ def define_op(  # noqa: UP047 (this package also runs on Python 3.10)
                 return launcher(*args)
         return launcher(*args)
 
+    def save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        ctx.save_for_backward(*inputs[saves])
+        ctx.options = inputs[saves.stop :]
+
     def check_and_launch(*args: Any) -> Any:
         if check is not None:
             check(*args)
@@ -56,8 +62,8 @@ def define_op(  # noqa: UP047 (this package also runs on Python 3.10)
     torch.library.register_fake(op, fake, lib=_LIBRARY)
     with_autograd = op
     if backward is not None:
-        torch.library.register_autograd(op, backward, setup_context=setup_context, lib=_LIBRARY)
-        with_autograd = _autograd_function(name, launch, setup_context, backward)
+        torch.library.register_autograd(op, backward, setup_context=setup_context or save, lib=_LIBRARY)
+        with_autograd = _autograd_function(name, launch, setup_context or save, backward)
 
     def call(*args: Any) -> Any:
         if torch.compiler.is_compiling() or _is_intercepted(args):
@@ -89,15 +95,11 @@ def quick_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
 
 
 def _autograd_function(
-    name: str,
-    launch: Callable[..., Any],
-    setup_context: Callable[..., None] | None,
-    backward: Callable[..., Any],
+    name: str, launch: Callable[..., Any], setup_context: Callable[..., None], backward: Callable[..., Any]
 ) -> Any:
     def forward(ctx: Any, *args: Any) -> Any:
         output = launch(*args)
-        if setup_context is not None:
-            setup_context(ctx, args, output)
+        setup_context(ctx, args, output)
         return output
 
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}

@@ -10,6 +10,14 @@ def unit_stride(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
 
 
+def empty_gradient(x: torch.Tensor) -> torch.Tensor:
+    """Keep a sequence-first input's order, so that the op before it needs no transposing copy."""
+    shape = x.shape
+    if x.stride(0) < x.stride(1):
+        return x.new_empty(shape[1], shape[0], *shape[2:]).transpose(0, 1)
+    return x.new_empty(shape)
+
+
 def aligned_strides(*tensors: torch.Tensor) -> tuple[list[int], int]:
     """Return all but the last stride of each tensor, in units of their common factor, and that factor.
 

@@ -50,7 +50,3 @@ def count_slots(cu_seqlens: torch.Tensor | None, batch: int, length: int, chunk:
     if cu_seqlens is None:
         return batch * ((length + chunk - 1) // chunk)
     return length // chunk + cu_seqlens.shape[0] - 1
-
-
-def contiguous(tensor: torch.Tensor | None) -> torch.Tensor | None:
-    return None if tensor is None else tensor.contiguous()

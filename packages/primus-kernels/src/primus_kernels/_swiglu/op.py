@@ -1,4 +1,4 @@
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -57,15 +57,11 @@ def launch_backward(dy: Tensor, gate_up: Tensor) -> Tensor:
     return dx
 
 
-def _save(ctx: Any, inputs: tuple[Tensor], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs)
-
-
 _backward = define_op("swiglu_backward", launch_backward, lambda dy, x: x.new_empty(x.shape))
 _swiglu = define_op(
     "swiglu",
     launch_forward,
     _output,
     backward=lambda ctx, dy: _backward(dy, *ctx.saved_tensors),
-    setup_context=_save,
+    saves=slice(1),
 )

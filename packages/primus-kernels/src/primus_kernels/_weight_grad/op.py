@@ -1,7 +1,13 @@
 import torch
 from torch import Tensor
 
-from primus_kernels._runtime.checks import check_dtype, check_rows, check_same_device, check_shape
+from primus_kernels._runtime.checks import (
+    FP32,
+    check_dtype,
+    check_rows,
+    check_same_device,
+    check_tensor,
+)
 from primus_kernels._runtime.library import define_op
 
 
@@ -14,11 +20,9 @@ def accumulate_weight_grad(weight_grad: Tensor, grad_output: Tensor, input: Tens
     op = "accumulate_weight_grad"
     check_rows(op, "grad_output", grad_output)
     check_rows(op, "input", input)
-    check_dtype(op, "weight_grad", weight_grad, (torch.float32,))
     check_dtype(op, "grad_output", grad_output)
-    check_dtype(op, "input", input, (grad_output.dtype,))
-    check_shape(op, "input", input, [*grad_output.shape[:-1], "in"])
-    check_shape(op, "weight_grad", weight_grad, [grad_output.shape[-1], input.shape[-1]])
+    check_tensor(op, "input", input, [*grad_output.shape[:-1], "in"], (grad_output.dtype,))
+    check_tensor(op, "weight_grad", weight_grad, [grad_output.shape[-1], input.shape[-1]], FP32)
     check_same_device(op, weight_grad=weight_grad, grad_output=grad_output, input=input)
     with torch.no_grad():
         _accumulate(weight_grad, grad_output, input)
