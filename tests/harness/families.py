@@ -88,6 +88,7 @@ _QWEN3_5 = _DECODER | {
 }
 _CONFIGS = {
     "llama": _DECODER,
+    "mistral": _DECODER | {"sliding_window": 5},
     "qwen2": _DECODER,
     "qwen3": _DECODER | {"head_dim": 8},
     "mixtral": _ROUTED | {"num_local_experts": 4},
