@@ -4,6 +4,7 @@ What it needs inside a worker is in `primus_core.training`.
 """
 
 from primus_core.backends.features import check_features, model_features
+from primus_core.backends.layers import RECURRENT, check_layer_layout
 from primus_core.backends.lazy import LazyBackend
 from primus_core.backends.precision import check_fp8
 from primus_core.backends.protocol import Backend
@@ -22,6 +23,7 @@ from primus_core.patches.patch import Patch, Replace
 from primus_core.plan import Machine, Plan, Request, Translation
 
 __all__ = [
+    "RECURRENT",
     "Alias",
     "Backend",
     "Checkpoint",
@@ -44,6 +46,7 @@ __all__ = [
     "as_bool",
     "check_features",
     "check_fp8",
+    "check_layer_layout",
     "even_partition",
     "layer_specs",
     "main",

@@ -6,6 +6,7 @@ from primus_core.model.lora import adapter_shapes
 from primus_core.model.specs import layer_specs
 from primus_core.model.tensors import tensor_shapes
 from primus_core.model.weights import Weights, rotary_frequencies
+from primus_core.worker.layers import layer_settings
 from primus_core.worker.run import Run
 
 __all__ = [
@@ -14,6 +15,7 @@ __all__ = [
     "Weights",
     "adapter_shapes",
     "checksums",
+    "layer_settings",
     "layer_specs",
     "rotary_frequencies",
     "tensor_shapes",

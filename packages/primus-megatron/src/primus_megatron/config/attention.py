@@ -8,6 +8,13 @@ import os
 from primus_core.backend import Experiment
 
 VARIABLES = ("NVTE_FLASH_ATTN", "NVTE_FUSED_ATTN", "NVTE_UNFUSED_ATTN")
+SDPA_VARIABLES = {
+    "cudnn": "NVTE_FUSED_ATTN",
+    "flash": "NVTE_FLASH_ATTN",
+    "memory-efficient": "NVTE_FUSED_ATTN",
+    "unfused": "NVTE_UNFUSED_ATTN",
+}
+"""For each of PyTorch's kernels, the variable that allows it."""
 _WANTED = {"flash": "100", "fused": "010", "unfused": "001", "local": "000"}
 
 

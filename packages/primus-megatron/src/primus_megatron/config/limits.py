@@ -3,9 +3,11 @@
 from importlib.util import find_spec
 from typing import Any
 
-from primus_core.backend import Request, check_fp8, require_divisor
-from primus_megatron.config.architecture import beyond_stock
+from primus_core.backend import Request, check_features, check_fp8, check_layer_layout
 from primus_megatron.config.refused import GRADIENT_BUFFERS, matching
+
+STOCK = frozenset({"Attention", "Attention.qkv_bias", "Attention.qk_norm=rms", "MLP"})
+"""The features that Megatron's own layers have."""
 
 
 def check_limits(request: Request, native: dict[str, Any]) -> None:
@@ -76,12 +78,6 @@ def check_limits(request: Request, native: dict[str, Any]) -> None:
             "this needs the patch weight_grad, which PRIMUS_PATCHES leaves out",
             "gradient_accumulation_fusion",
         )
-    if experiment.data.seq_length % (2 * experiment.parallel.context) and experiment.parallel.context > 1:
-        pieces = 2 * experiment.parallel.context
-        refuse(
-            f"each row is cut into {pieces} pieces, so data.seq_length must be a multiple of that",
-            "parallel.context",
-        )
 
 
 def check_fsdp(request: Request, native: dict[str, Any]) -> None:
@@ -113,7 +109,6 @@ def check_finetuning(request: Request, native: dict[str, Any]) -> None:
         "train.kernels": stock,
         "megatron.attention_backend": native.get("attention_backend") == "local",
         "megatron.attention_dropout": native["attention_dropout"],
-        "parallel.context": experiment.parallel.context > 1,
     }
     for key, asked in not_packed.items():
         if asked and experiment.train.task == "sft" and experiment.data.packing:
@@ -136,28 +131,19 @@ def check_finetuning(request: Request, native: dict[str, Any]) -> None:
 def check_model(request: Request, native: dict[str, Any]) -> None:
     experiment = request.experiment
     model, parallel = experiment.model, experiment.parallel
-    if key := beyond_stock(model):
-        if experiment.train.kernels == "stock":
-            raise experiment.error(f"{key} needs the tuned path", "train.kernels")
-        if native.get("attention_backend") == "local":
-            raise experiment.error(f"{key} needs the tuned attention", "megatron.attention_backend")
-        if parallel.tensor > 1 and not native["sequence_parallel"]:
-            raise experiment.error(f"{key} needs this on", "megatron.sequence_parallel")
-    recurrent = {"delta_net", "mamba"} & set(model.mixers)
-    chunked = {"chunked"} & set(model.mixers) if (model.window or 0) < experiment.data.seq_length else set()
-    for way, mixers in (("tensor", recurrent), ("context", recurrent | chunked)):
-        if getattr(parallel, way) > 1 and mixers:
-            raise experiment.error(f"the {min(mixers)} mixer cannot be split this way", f"parallel.{way}")
-    if native["attention_dropout"] and ("sliding" in model.mixers or model.attention_sinks):
-        raise experiment.error("a sliding window and sinks have no dropout", "megatron.attention_dropout")
-    if native["hidden_dropout"] and not (model.ffn_hidden_size or model.moe):
-        raise experiment.error("layers with no feed-forward block have no dropout", "megatron.hidden_dropout")
+    if experiment.train.kernels == "stock":
+        check_features(experiment, "needs the tuned path", "train.kernels", has=STOCK)
+    if native.get("attention_backend") == "local":
+        check_features(experiment, "needs the tuned attention", "megatron.attention_backend", has=STOCK)
+    if parallel.tensor > 1 and not native["sequence_parallel"]:
+        check_features(experiment, "needs this on", "megatron.sequence_parallel", has=STOCK)
+    check_layer_layout(experiment)
+    if native["attention_dropout"]:
+        kernel_only = {"Attention.window", "Attention.sinks"}
+        check_features(experiment, "has no dropout", "megatron.attention_dropout", lacks=kernel_only)
     if native.get("pre_gated_delta_rule_impl") and not model.delta_net:
         raise experiment.error("this model has no delta_net mixer", "megatron.pre_gated_delta_rule_impl")
-    if model.moe:
-        shared = model.moe.shared_ffn_hidden_size
-        require_divisor(experiment, "parallel.tensor", parallel.tensor, shared, "the shared expert's width")
-        if model.hidden_size % 8 or model.moe.ffn_hidden_size % 8:
-            raise experiment.error(
-                "grouped matmuls need widths that are multiples of 8", "model.moe.ffn_hidden_size"
-            )
+    if model.moe and (model.hidden_size % 8 or model.moe.ffn_hidden_size % 8):
+        raise experiment.error(
+            "grouped GEMMs need widths that are multiples of 8", "model.moe.ffn_hidden_size"
+        )

@@ -38,8 +38,7 @@ def translate(request: Request) -> Translation:
     if native.get(OVERLAP) and not (moe and moe.shared_ffn_hidden_size and experiment.parallel.expert > 1):
         native[OVERLAP] = False
         notes.append(f"{OVERLAP} has no effect without a shared expert and expert parallelism")
-    if experiment.lora and native.get("moe_router_enable_expert_bias"):
-        native["moe_router_enable_expert_bias"] = False
+    if experiment.lora and moe and moe.expert_bias:
         notes.append("LoRA freezes the experts' bias too, so model.moe.bias_update_rate has no effect")
     if superseded:
         notes.append(f"the tuned path has its own kernels, so these have no effect: {', '.join(superseded)}")

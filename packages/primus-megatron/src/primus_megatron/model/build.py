@@ -5,33 +5,31 @@ from typing import Any
 
 import torch
 from megatron.core.models.gpt import GPTModel
-from megatron.core.transformer import TransformerConfig
+from megatron.core.models.gpt.gpt_layer_specs import (
+    get_gpt_layer_local_spec,
+    get_gpt_layer_with_transformer_engine_spec,
+)
+from megatron.core.transformer import ModuleSpec, TransformerConfig
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
-from megatron.core.transformer.transformer_layer import get_transformer_layer_offset
 from megatron.training import get_args
 from torch import Tensor
 
-from primus_core.training import Run, rotary_frequencies
-from primus_megatron.model.fp8 import use_fp8
-from primus_megatron.model.layer import RMSNorm
+from primus_core.training import Run, layer_specs, rotary_frequencies
+from primus_megatron.model.host import MegatronHost
+from primus_megatron.model.layer import FinalNorm, MegatronLayer
 from primus_megatron.model.lora import Adapters
-from primus_megatron.model.samples import offsets_of
-from primus_megatron.model.spec import stock_spec, tuned_spec
 from primus_megatron.model.weights import fill, load_weights
 
 
-class _PositionsGPT(GPTModel):
-    """Hands the layers the tokens' positions, in the place of a table of rotary angles."""
-
+class _TunedGPT(GPTModel):
     def _preprocess(self, input_ids: Tensor, position_ids: Tensor, **inputs: Any) -> tuple[Any, ...]:
-        if not self.pre_process and offsets_of(inputs["packed_seq_params"]) is not None:
+        if not self.pre_process:  # packed rows travel between stages apart, and are joined again
             arrived = self.decoder.input_tensor
-            self.decoder.input_tensor = arrived.view(-1, 1, arrived.size(-1))
-        embedded, _, *rest = super()._preprocess(input_ids, position_ids, **inputs)
-        return embedded, position_ids, *rest
+            self.decoder.input_tensor = arrived.view(-1, len(input_ids), arrived.size(-1))
+        return super()._preprocess(input_ids, position_ids, **inputs)
 
 
-class _AdaptedGPT(_PositionsGPT):
+class _AdaptedGPT(_TunedGPT):
     """A frozen stage, whose checkpoints hold only its adapters."""
 
     adapters: Adapters
@@ -62,13 +60,18 @@ def build_stage(
     """Megatron's model provider."""
     model, args = run.experiment.model, get_args()
     tuned = run.experiment.train.kernels != "stock"
-    spec = stock_spec(config)
+    host = MegatronHost(run, config, pg_collection)
+    if run.experiment.lora:
+        host.adapters = Adapters(host, run, first=pre_process, last=post_process)
     if tuned:
-        place = config, vp_stage, pg_collection.pp.rank()
-        first = get_transformer_layer_offset(*place)
-        layers = range(first, first + get_num_layers_to_build(*place))
-        spec = TransformerBlockSubmodules([tuned_spec(run, config, layer) for layer in layers], RMSNorm)
-    stage = (_AdaptedGPT if run.experiment.lora else _PositionsGPT if tuned else GPTModel)(
+        each = ModuleSpec(MegatronLayer, {"host": host, "specs": layer_specs(model)})
+        count = get_num_layers_to_build(config, vp_stage, pg_collection.pp.rank())
+        spec = TransformerBlockSubmodules([each] * count, partial(FinalNorm, host))
+    elif config.transformer_impl == "transformer_engine":
+        spec = get_gpt_layer_with_transformer_engine_spec(qk_layernorm=config.qk_layernorm)
+    else:
+        spec = get_gpt_layer_local_spec(qk_layernorm=config.qk_layernorm, normalization=config.normalization)
+    stage = (_AdaptedGPT if run.experiment.lora else _TunedGPT if tuned else GPTModel)(
         config=config,
         transformer_layer_spec=spec,
         vocab_size=args.padded_vocab_size,
@@ -81,30 +84,17 @@ def build_stage(
         pg_collection=pg_collection,
         vp_stage=vp_stage,
     )
-    # An attribute and not a buffer, which would be cast to bf16 with the weights.
-    frequencies = torch.from_numpy(rotary_frequencies(model)).to(torch.cuda.current_device())
+    stage.host = host
     if tuned:
         for layer in stage.decoder.layers:
-            layer.self_attention.frequencies = frequencies
-            # Megatron tells only such a layer's block where the samples lie.
-            layer.is_moe_layer = run.experiment.train.task == "sft" and model.has_experts(
-                layer.layer_number - 1
-            )
-            # A router balances over the prompts too, and tensor ranks each hold a part of the row.
-            layer.feeds_loss = (
-                fused_loss
-                and post_process
-                and layer.layer_number == model.num_layers
-                and not layer.is_moe_layer
-                and pg_collection.tp.size() == 1
-            )
-            layer.leaves_sum = (
+            layer.feeds_loss = fused_loss and post_process and layer.layer_number == model.num_layers
+            layer.defers_add = (
                 config.recompute_granularity != "full" and layer is not stage.decoder.layers[-1]
             )
     else:
-        stage.rotary_pos_emb.inv_freq = frequencies
-    if tuned and run.plan.precision == "fp8":
-        use_fp8(run, stage.decoder)
+        stage.rotary_pos_emb.inv_freq = torch.tensor(
+            rotary_frequencies(model), dtype=torch.float32, device=host.device
+        )
     if fused_loss and pre_process:
         # The flag makes a tied embedding build a dense gradient, to join one that the fused loss never makes.
         vars(stage.embedding.word_embeddings.weight).pop("zero_out_wgrad", None)
@@ -117,5 +107,5 @@ def build_stage(
     elif not run.plan.resume:
         load_weights(stage, model, run.portable_weights(), only_unset=True)
     if run.experiment.lora:
-        stage.adapters = Adapters(stage, run)
+        host.adapters.attach(stage)
     return stage

@@ -1,65 +1,79 @@
-"""Low-rank adapters on a frozen stage.
-
-Each of core's adapter tensors is one parameter under its own name. It is whole on every tensor-parallel rank,
-which uses its part and has Megatron sum the gradient. So a checkpoint needs no map, and fits any layout.
-"""
+"""Where a frozen stage keeps its LoRA adapters: each tensor under core's name, so a checkpoint needs no map."""
 
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from megatron.core.dist_checkpointing import ShardedTensor
-from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 from torch import Tensor
 
 from primus_core.training import Run
-from primus_megatron.model.low_rank import GroupedLowRank, LowRank
-from primus_megatron.model.names import Recipe, recipes
-from primus_megatron.model.parameters import parameter
-from primus_megatron.model.token_rows import TokenRows
+from primus_kernels.layers.token_rows import TokenRows
+from primus_megatron.model.host import MegatronHost
+from primus_megatron.model.layer import expert_shard
 
 _EMBEDDING_ROWS, _OUTPUT_ROWS = "model.embed_tokens.token_rows", "lm_head.token_rows"
-_EXPERT_STACKS = {
-    "mlp.experts.gate_up": "mlp.experts.gate_up_proj",
-    "mlp.experts.down": "mlp.experts.down_proj",
-}
 
 
 class Adapters(torch.nn.Module):
-    """Freezes a stage, and puts adapters on its linear layers."""
-
-    def __init__(self, stage: Any, run: Run) -> None:
+    def __init__(self, host: MegatronHost, run: Run, *, first: bool, last: bool) -> None:
         super().__init__()
-        model, lora = run.experiment.model, run.experiment.lora
-        assert lora
-        self.scale, self.dropout = lora.scale, lora.dropout
-        self._config, self._groups = stage.config, stage.pg_collection
-        self._shapes, self._first = lora.shapes(model), run.first_adapter()
+        assert run.experiment.lora
+        self._host, self._initial, tied = host, run.first_adapter(), run.experiment.model.tie_embeddings
         self._tensors: dict[str, torch.nn.Parameter] = {}
+        self._second_copy = tied and not first
+        self._tokens: Sequence[int] = run.experiment.lora.tokens or ()
+        self._head_rows = _EMBEDDING_ROWS if tied else _OUTPUT_ROWS
+        for name in (
+            dict.fromkeys([_EMBEDDING_ROWS] * first + [self._head_rows] * last) if self._tokens else ()
+        ):
+            # As for Megatron's tied embedding: a bucket of its own on both stages, and one count in the norm.
+            shared = {"shared_embedding": True, "shared": self._second_copy} if tied and first != last else {}
+            vars(self.add(name)).update(shared)
+
+    def add(self, name: str) -> Tensor:
+        if name not in self._tensors:
+            value, experts = torch.from_numpy(self._initial(name)), self._host.expert
+            made = self._tensors[name] = self._host.empty(
+                value.shape, "expert" if value.ndim == 3 else "none"
+            )
+            made.data.copy_(value.chunk(experts.size)[experts.rank] if value.ndim == 3 else value)
+            self.register_parameter(name.replace(".", "/"), made)
+        return self._tensors[name]
+
+    def attach(self, stage: Any) -> None:
         stage.requires_grad_(False)
-        self._second_copy = model.tie_embeddings and not stage.pre_process
-        if lora.tokens:
-            self._adapt_tokens(stage, lora.tokens, tied=model.tie_embeddings)
-        known = recipes(model)
-        for layer in stage.decoder.layers:
-            number = layer.layer_number - 1
-            for path, weight in layer.named_parameters():
-                if path in _EXPERT_STACKS:
-                    if pair := self._pair(f"model.layers.{number}.{_EXPERT_STACKS[path]}"):
-                        weight.adapter = GroupedLowRank(self, *pair)
-                elif recipe := known.get(f"decoder.layers.{number}.{path}"):
-                    self._adapt(layer.get_submodule(path.rpartition(".")[0]), path, weight, recipe)
+        if self._tokens and stage.pre_process:
+            table = stage.embedding.word_embeddings
+            rows = self._token_rows(_EMBEDDING_ROWS, table.weight)
+            # Under sequence parallelism the embedding's output is sequence-first already.
+            table.register_forward_hook(
+                lambda table, ids, embedded: rows.after_lookup(
+                    ids[0].T if table.reduce_scatter_embeddings else ids[0], embedded
+                )
+            )
+        if self._tokens and stage.post_process:
+            own = stage.output_layer.weight
+            frozen = stage.shared_embedding_or_output_weight() if own is None else own
+            stage.output_layer.token_rows = self._token_rows(self._head_rows, frozen)
+        stage.adapters = self
+
+    def _token_rows(self, name: str, frozen: Tensor) -> TokenRows:
+        return TokenRows(self._host, self._tokens, lambda: self._tensors[name], lambda: frozen)
 
     def sharded(self) -> dict[str, ShardedTensor]:
-        groups, found = self._groups, {}
+        groups, found = self._host.groups, {}
         for name, tensor in self._tensors.items():
-            if tensor.ndim == 3:
-                share, replica = [(0, groups.ep.rank(), groups.ep.size())], (0, 0, groups.expt_dp.rank())
-            else:
-                copy = int(self._second_copy and name == _EMBEDDING_ROWS)
-                share, replica = [], (copy, groups.tp.rank(), groups.dp_cp.rank())
-            found[name] = ShardedTensor.from_rank_offsets(name, tensor, *share, replica_id=replica)
+            replica = (
+                int(self._second_copy and name == _EMBEDDING_ROWS),
+                groups.tp.rank(),
+                groups.dp_cp.rank(),
+            )
+            found[name] = (
+                expert_shard(name, tensor, groups)
+                if tensor.ndim == 3
+                else ShardedTensor.from_rank_offsets(name, tensor, replica_id=replica)
+            )
         return found
 
     @torch.no_grad()
@@ -71,55 +85,3 @@ class Adapters(torch.nn.Module):
     def tied_rows(self) -> Tensor | None:
         """The trained rows of the embedding, on a stage that reads or predicts with them."""
         return self._tensors.get(_EMBEDDING_ROWS)
-
-    def _adapt_tokens(self, stage: Any, tokens: Sequence[int], *, tied: bool) -> None:
-        if stage.pre_process:
-            table = stage.embedding.word_embeddings
-            rows = TokenRows(self._tensor(_EMBEDDING_ROWS), tokens, table.weight, self._groups.tp)
-            table.register_forward_hook(rows.after_lookup)
-        if stage.post_process:
-            frozen = stage.shared_embedding_or_output_weight() if tied else stage.output_layer.weight
-            trained = self._tensor(_EMBEDDING_ROWS if tied else _OUTPUT_ROWS)
-            stage.output_layer.token_rows = TokenRows(trained, tokens, frozen, self._groups.tp)
-        if tied and stage.pre_process != stage.post_process:
-            # As for Megatron's tied embedding: a bucket of its own on both stages, and one count in the norm.
-            vars(self._tensors[_EMBEDDING_ROWS]).update(shared_embedding=True, shared=self._second_copy)
-
-    def _adapt(self, owner: Any, path: str, weight: Any, recipe: Recipe) -> None:
-        pairs = {
-            name: self._pair(name.removesuffix(".weight")) for name in recipe.rows if name.endswith(".weight")
-        }
-        if not any(pairs.values()):
-            return
-        ranks, rank = self._groups.tp.size(), self._groups.tp.rank()
-        total = sum(recipe.rows.values())
-        rows, columns = np.arange(total) if recipe.order is None else recipe.order, slice(None)
-        if isinstance(owner, ColumnParallelLinear):
-            # A rank's share of a gated projection is its part of the gate, then its part of the rest.
-            rows = rows.reshape(2 if "linear_fc1" in path else 1, ranks, -1)[:, rank].ravel()
-        elif isinstance(owner, RowParallelLinear):
-            columns = slice(rank * weight.size(1), (rank + 1) * weight.size(1))
-        order = None
-        if not np.array_equal(rows, np.arange(total)):
-            order = torch.from_numpy(rows).to(torch.cuda.current_device())
-        parts = [pair or recipe.rows[name] for name, pair in pairs.items()]
-        weight.adapter = LowRank(self, parts, order, columns)
-        if isinstance(owner, ColumnParallelLinear | RowParallelLinear):
-            weight.adapter.frozen_product = vars(owner).get("_forward_impl")
-            owner._forward_impl = weight.adapter.parallel_linear
-
-    def _pair(self, linear: str) -> tuple[Tensor, Tensor] | None:
-        if f"{linear}.lora_A" not in self._shapes:
-            return None
-        return self._tensor(f"{linear}.lora_A"), self._tensor(f"{linear}.lora_B")
-
-    def _tensor(self, name: str) -> Tensor:
-        if name not in self._tensors:
-            value, marks = torch.from_numpy(self._first(name)), {}
-            if value.ndim == 3:
-                value = value.chunk(self._groups.ep.size())[self._groups.ep.rank()]
-                marks = {"allreduce": False, "sequence_parallel": False}  # as the experts' own weights
-            made = self._tensors[name] = parameter(self._config, *value.shape, **marks)
-            made.data.copy_(value)
-            self.register_parameter(name.replace(".", "/"), made)
-        return self._tensors[name]

@@ -8,8 +8,7 @@ from megatron.core.utils import ensure_params_ready
 from torch import Tensor
 
 from primus_kernels import linear_cross_entropy_into
-from primus_megatron.model.kernels import kernel_impl
-from primus_megatron.model.samples import pick
+from primus_kernels.layers.micro_batch import pick
 
 _IGNORED = -100
 
@@ -23,7 +22,7 @@ def stock_loss(
     `context` is the true size of the vocabulary.
     """
     rows = vars(output_layer).get("token_rows")
-    logits, _ = output_layer(hidden_states, weight=rows.frozen if rows else output_weight)
+    logits, _ = output_layer(hidden_states, weight=rows.frozen() if rows else output_weight)
     if rows:
         logits = rows.in_logits(logits, _whole_sequence(hidden_states, output_layer))
     real = context - output_layer.tp_group.rank() * logits.size(-1)
@@ -36,7 +35,7 @@ def stock_loss(
 
 def fused_loss(
     *, hidden_states: Tensor, output_layer: Any, output_weight: Tensor | None, labels: Tensor, loss_mask: Tensor,
-    context: int, trained: Tensor | None, **unused: Any,
+    context: int, trained: Tensor | None, impl: Any, **unused: Any,
 ) -> Tensor:  # fmt: skip
     """Never holds more than a chunk of the logits. Given the `trained` places, it makes none for the others."""
     weight = output_layer.weight if output_weight is None else output_weight
@@ -53,7 +52,7 @@ def fused_loss(
     options: dict[str, Any] = {
         "vocab_size": context,
         "group": group if group.size() > 1 else None,
-        "impl": kernel_impl(),
+        "impl": impl,
     }
     if not torch.is_grad_enabled():
         return linear_cross_entropy_into(hidden, weight, targets, None, **options)[0]

@@ -1,5 +1,7 @@
 """Megatron's tensors in terms of core's, under the keys of a Megatron checkpoint."""
 
+import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +10,7 @@ from numpy.typing import NDArray
 
 from primus_core.backend import Model
 from primus_core.training import Weights, tensor_shapes
+from primus_kernels.layers.attention import fused_qkv_rows
 
 _ENDS = {
     "embedding.word_embeddings.weight": "model.embed_tokens.weight",
@@ -64,6 +67,28 @@ _EXPERT = {
     "gate_up_bias": "gate_proj.bias up_proj.bias",
     "down_bias": "down_proj.bias",
 }
+STORED_AS = {
+    "input_layernorm.": "self_attention.linear_qkv.layer_norm_",
+    "pre_mlp_layernorm.": "mlp.linear_fc1.layer_norm_",
+}
+"""Checkpoints name these as Transformer Engine's layers do."""
+_PATHS = {
+    **{names: f"self_attention.{key}" for key, names in _MIXER},
+    **{names: f"mlp.{key}" for key, names in _FEED_FORWARD},
+    **{re.sub(r"\S+", r"mlp.experts.\g<0>", names): f"mlp.experts.{key}" for key, names in _EXPERT.items()},
+    "input_layernorm.weight": "input_layernorm.weight",
+    "post_attention_layernorm.weight": "pre_mlp_layernorm.weight",
+    "self_attn.q_proj.weight self_attn.k_proj.weight self_attn.v_proj.weight": "self_attention.linear_qkv.weight",
+    "self_attn.q_proj.weight": "self_attention.linear_q_up.weight",
+}
+
+
+def parameter_path(names: Iterable[str], *, reordered: bool = False) -> str:
+    """Within its layer, of the parameter that holds core's tensors `names`. One that is not listed keeps its name."""
+    joined = " ".join(name.split(".", 3)[-1] for name in names)
+    if reordered and joined == "self_attn.q_proj.weight":
+        return "self_attention.linear_gate.weight"
+    return _PATHS.get(joined, joined)
 
 
 @dataclass(frozen=True)
@@ -105,6 +130,10 @@ def recipes(model: Model) -> dict[str, Recipe]:
         if all(name in shapes for name in names):
             found[key] = Recipe({name: shapes[name][0] for name in names}, **options)
 
+    adjacent = model.rotary_dim if model.rope_adjacent else 0
+    qkv, gate = fused_qkv_rows(
+        model.num_heads, model.num_kv_heads, model.head_dim, model.attention_gate, adjacent
+    )
     for key, name in _ENDS.items():
         add(key, [name])
     for layer in range(model.num_layers):
@@ -116,7 +145,6 @@ def recipes(model: Model) -> dict[str, Recipe]:
             add(ours + "self_attention.linear_q_up.weight", [theirs + "self_attn.q_proj.weight"])
         for kind in ("weight", "bias"):
             projections = [f"{theirs}self_attn.{each}_proj.{kind}" for each in "qkv"]
-            qkv, gate = _attention_rows(model)
             add(f"{ours}self_attention.linear_qkv.{kind}", projections, order=qkv)
             if model.attention_gate:
                 add(f"{ours}self_attention.linear_gate.{kind}", projections[:1], order=gate)
@@ -126,18 +154,6 @@ def recipes(model: Model) -> dict[str, Recipe]:
                 f"{theirs}mlp.experts.{number}.{name}" for number in range(experts) for name in names.split()
             ]
             add(f"{ours}mlp.experts.{key}", every, stack=0 if key.endswith("bias") else experts)
+    for name in shapes.keys() - {name for recipe in found.values() for name in recipe.rows}:
+        add(name.replace("model.", "decoder.", 1), [name])
     return found
-
-
-def _attention_rows(model: Model) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """Among the rows of q, k and v: Megatron's order, with each key-value head after its queries; and the gate's."""
-    width, groups = model.head_dim, model.num_kv_heads
-    queried = np.arange(model.num_heads * (1 + model.attention_gate) * width).reshape(
-        model.num_heads, -1, width
-    )
-    k, v = queried.size + np.arange(2 * groups * width).reshape(2, groups, 1, width)
-    q, channels = queried[:, 0].reshape(groups, -1, width), np.arange(width)
-    if model.rope_adjacent:
-        # The kernel rotates halves. Reordering q and k alike leaves their products as they are.
-        channels[: model.rotary_dim] = channels[: model.rotary_dim].reshape(-1, 2).T.flatten()
-    return np.concatenate([q[..., channels], k[..., channels], v], 1).ravel(), queried[:, -1].ravel()

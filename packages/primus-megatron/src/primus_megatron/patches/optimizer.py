@@ -10,7 +10,7 @@ from megatron.core.optimizer import DistributedOptimizer, Float16OptimizerWithFl
 from torch import Tensor
 
 from primus_kernels import adamw_step
-from primus_megatron.model.kernels import kernel_impl
+from primus_megatron.patches.kernels import kernel_impl
 
 type Function = Callable[..., Any]
 

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from primus_kernels import accumulate_embedding_grad, accumulate_weight_grad
-from primus_megatron.model.kernels import kernel_impl
+from primus_megatron.patches.kernels import kernel_impl
 
 
 def available(original: bool) -> bool:

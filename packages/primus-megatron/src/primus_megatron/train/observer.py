@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 from megatron.core.optimizer_param_scheduler import get_canonical_lr_for_logging
+from megatron.core.utils import unwrap_model
 from megatron.training.callbacks import Callback, CallbackContext
 from megatron.training.checkpointing import get_checkpoint_name
 
 import primus_kernels
 from primus_core.training import Run
-from primus_megatron.model.router import Router
-from primus_megatron.model.softmax import CausalAttention
+from primus_kernels.layers.router import finish_balancing
 from primus_megatron.patches.background import taken, written
 from primus_megatron.train.checksums import gather_checksums
 from primus_megatron.train.step import LOSS
@@ -23,13 +23,10 @@ class Observer(Callback):
         self._run = run
         self._lr = 0.0
         self._saving: list[int] = []
-        self._attention: list[CausalAttention] = []
-        self._routers: list[Router] = []
+        self._stages: list[Any] = []
 
     def on_train_start(self, context: CallbackContext) -> None:
-        modules = [module for stage in context.model for module in stage.modules()]
-        self._attention = [module for module in modules if isinstance(module, CausalAttention)]
-        self._routers = [module for module in modules if isinstance(module, Router)]
+        self._stages = unwrap_model(context.model)
         if self._run.plan.resume:
             # The scheduler counts rows, which no longer match the steps once the batch size has changed.
             context.scheduler.num_steps = (
@@ -45,9 +42,9 @@ class Observer(Callback):
     def on_train_step_end(self, context: CallbackContext) -> None:
         for choice in primus_kernels.choices():
             self._run.kernel(choice.op, choice.impl, choice.reason)
-        for attention in self._attention:
-            if attention.choice:
-                self._run.kernel("sdpa", *attention.choice)
+        for stage in self._stages:
+            if stage.host.fp8_cache:
+                stage.host.fp8_cache.clear()
         memory = self._peak_memory()
         self._run.step(
             context.train_state.iteration + 1,
@@ -79,18 +76,10 @@ class Observer(Callback):
         self._saving.clear()
 
     def _balance_loss(self) -> float | None:
-        """The mean over the step's rows or samples and the layers with experts, before its weight is applied."""
-        model = self._run.experiment.model
-        if not any(map(model.has_experts, range(model.num_layers))):
+        if not self._run.experiment.model.moe:
             return None
-        weight = sum(router.balance_weight for router in self._routers)
-        totals = torch.tensor([0.0, weight], device=torch.cuda.current_device())
-        for router in self._routers:
-            totals[0] += router.balance_sum
-            router.balance_sum.zero_()
-            router.balance_weight = 0.0
-        torch.distributed.all_reduce(totals)
-        return float(totals[0] / totals[1])
+        routers = [layer.router for stage in self._stages for layer in stage.decoder.layers if layer.router]
+        return finish_balancing(self._stages[0].host, routers)
 
     def _peak_memory(self) -> int:
         """Bytes, on the rank that needed most."""

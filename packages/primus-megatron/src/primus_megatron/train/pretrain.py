@@ -18,9 +18,8 @@ from torch.distributed.checkpoint.api import CheckpointException
 from primus_core.backend import ConfigError, PrimusError
 from primus_core.training import Run
 from primus_megatron.model.build import build_stage
-from primus_megatron.model.fp8 import ForgetRoundedWeights
-from primus_megatron.model.kernels import use_kernels
 from primus_megatron.model.loss import fused_loss, stock_loss
+from primus_megatron.patches.kernels import use_kernels
 from primus_megatron.train.arguments import configure
 from primus_megatron.train.observer import Observer
 from primus_megatron.train.profiling import Profiling
@@ -39,10 +38,10 @@ def train(run: Run) -> None:
     if experiment.train.kernels != "stock":
         use_kernels(experiment.train.kernels)
     loss = _choose_loss(run)
-    forward_step = ForwardStep(loss, experiment.model)
+    forward_step = ForwardStep(loss, experiment)
     callbacks = CallbackManager()
     observer = Observer(run)
-    callbacks.add([ForgetRoundedWeights(), observer, Profiling(run)])
+    callbacks.add([observer, Profiling(run)])
     context = callbacks.callback_context
     evaluated: set[int] = set()
 

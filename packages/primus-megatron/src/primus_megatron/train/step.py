@@ -7,14 +7,13 @@ from typing import Any
 import torch
 from megatron.core import parallel_state
 from megatron.core.rerun_state_machine import RerunDataIterator
-from megatron.core.utils import make_viewless_tensor
-from numpy.typing import NDArray
+from megatron.core.utils import make_viewless_tensor, unwrap_model
 from torch import Tensor
 
-from primus_core.backend import Model
+from primus_core.backend import Experiment
 from primus_core.training import Batch
-from primus_megatron.model.context import own_tokens
-from primus_megatron.model.samples import locate, on_device
+from primus_kernels.layers.micro_batch import MicroBatch
+from primus_megatron.model.layer import WithMicroBatch
 
 LOSS = "lm loss"
 
@@ -26,38 +25,31 @@ def iterators(batches: Callable[[int], Iterator[Batch]], stages: int) -> Any:
 
 
 class ForwardStep:
-    def __init__(self, loss: Callable[..., Tensor], model: Model) -> None:
-        self._loss, self._model = loss, model
+    def __init__(self, loss: Callable[..., Tensor], experiment: Experiment) -> None:
+        self._loss, self._experiment = loss, experiment
 
     def __call__(self, batches: Iterator[Batch], model: Any) -> tuple[Tensor, Callable[[Tensor], Any]]:
-        given = next(batches)
-        batch, samples = locate(given, self._model)
-        own_mask = _own(batch.loss_mask)
-        mask = on_device(own_mask)
-        trained = None if batch.padding is None else on_device(own_mask.T.flatten().nonzero().flatten())
-        if samples and trained is not None and len(trained):
-            samples.trained = trained
+        host = unwrap_model(model).host
+        batch = MicroBatch(next(batches), host)
         output = model(
-            on_device(_own(batch.tokens)),
-            on_device(_own(batch.positions)),
+            batch.tokens,
+            batch.positions,
             None,
-            labels=on_device(_own(batch.targets)),
-            loss_mask=mask,
-            packed_seq_params=samples,
-            output_processor=partial(self._loss, trained=trained),
-            output_processor_context=self._model.vocab_size,
+            labels=batch.targets,
+            loss_mask=batch.loss_mask,
+            packed_seq_params=None
+            if self._experiment.train.kernels == "stock"
+            else WithMicroBatch(batch=batch),
+            output_processor=partial(self._loss, trained=batch.trained, impl=host.impl),
+            output_processor_context=self._experiment.model.vocab_size,
         )
-        if output.ndim and batch.segments is not None:
+        if output.ndim and batch.packed:
             # Between stages Megatron expects the rows apart. The next stage joins them in the same way.
-            apart = output.view(-1, len(given.tokens), output.size(-1))
+            apart = output.view(-1, batch.rows, output.size(-1))
             output = make_viewless_tensor(apart, requires_grad=apart.requires_grad, keep_graph=True)
 
         def summed(total: Tensor) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
-            count = mask.sum(dtype=torch.int32)
+            count = batch.loss_mask.sum(dtype=torch.int32)
             return total, count, {LOSS: torch.stack([total.detach(), count])}
 
         return output, summed
-
-
-def _own(values: NDArray[Any]) -> Tensor:
-    return own_tokens(torch.from_numpy(values), parallel_state.get_context_parallel_group())

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from primus_core.backend import Model, Request, require_divisor
+from primus_core.backend import Model, Request, check_layer_layout, require_divisor
 
 _FIRST = "parallelism.pipeline_parallel_first_stage_less_layers"
 _LAST = "parallelism.pipeline_parallel_last_stage_less_layers"
@@ -35,7 +35,6 @@ def layout_settings(request: Request) -> dict[str, Any]:
         "parallelism.data_parallel_shard_degree": _shard_ranks(request),
         "parallelism.data_parallel_replicate_degree": layout.data_parallel // _shard_ranks(request),
         RESHARD: own.get(RESHARD, "default") if splits_weights(request) else "never",
-        "parallelism.expert_tensor_parallel_degree": parallel.tensor if parallel.expert > 1 else 1,
         "training.local_batch_size": layout.micro_batch_size,
     }
     if parallel.pipeline == 1:
@@ -60,10 +59,7 @@ def _check_splits(request: Request) -> None:
     experiment, parallel = request.experiment, request.experiment.parallel
     rows, length = padded_vocabulary(experiment.model), experiment.data.seq_length
     require_divisor(experiment, "parallel.tensor", parallel.tensor, rows, "the padded vocabulary")
-    if parallel.context > 1 and length % (2 * parallel.context):
-        pieces = 2 * parallel.context
-        problem = f"each row is cut into {pieces} pieces, so data.seq_length must be a multiple of that"
-        raise experiment.error(problem, "parallel.context")
+    check_layer_layout(experiment)
     tokens = length // parallel.context
     require_divisor(experiment, "parallel.tensor", parallel.tensor, tokens, "the tokens of a row")
     if parallel.shard == "none" and parallel.context > 1:
@@ -76,19 +72,8 @@ def _check_splits(request: Request) -> None:
 
 def _check_parts(request: Request) -> None:
     experiment, parallel, model = request.experiment, request.experiment.parallel, request.experiment.model
-    if model.latent_attention and parallel.tensor > 1:
-        problem = "latent attention cannot be split by heads on TorchTitan. Use parallel.expert or context."
-        raise experiment.error(problem, "parallel.tensor")
-    if parallel.context > 1 and (model.attention_sinks or {"sliding", "chunked"} & set(model.mixers)):
-        problem = "attention with a window or sinks cannot split the context on TorchTitan"
-        raise experiment.error(problem, "parallel.context")
     if not model.moe:
         return
-    if model.moe.linear_bias and parallel.tensor > 1:
-        problem = "experts with biases cannot be split by width on TorchTitan. Use parallel.expert."
-        raise experiment.error(problem, "parallel.tensor")
-    for width in (model.moe.ffn_hidden_size, model.moe.shared_ffn_hidden_size):
-        require_divisor(experiment, "parallel.tensor", parallel.tensor, width, "an expert's width")
     if (ranks := _shard_ranks(request) * parallel.context) % parallel.expert:
         raise experiment.error(
             f"TorchTitan shares the experts among the {ranks} rank(s) that split one copy of the model, "

@@ -1,7 +1,14 @@
 """What this adapter cannot do, and native settings that would have no effect, refused before a run starts."""
 
-from primus_core.backend import Request, check_fp8
+from primus_core.backend import RECURRENT, Request, check_features, check_fp8
 from primus_titan.config.layout import RESHARD, splits_weights
+
+# The features that TorchTitan's own layers have.
+_STOCK = (
+    "Attention Attention.scale Attention.qkv_bias Attention.output_bias Attention.qk_norm=rms MLP "
+    "MLA MLA.q_rank MoE MoE.shared_expert MoE.weigh_inputs Router.score=sigmoid Router.normalize=False "
+    "Router.scale Router.groups Router.top_groups Router.expert_bias"
+)
 
 
 def check_limits(request: Request) -> None:
@@ -18,6 +25,8 @@ def check_limits(request: Request) -> None:
     if (profile.start_step or 0) > train.steps:
         raise experiment.error(f"the run ends at step {train.steps}", "profile.start_step")
     if experiment.parallel.schedule != "1f1b":
+        problem = "has a backward pass that a zero-bubble schedule cannot split. Use 1f1b."
+        check_features(experiment, problem, "parallel.schedule", lacks=RECURRENT)
         if own.get("compile.enable"):
             problem = "PyTorch cannot split a compiled backward pass, as zero-bubble schedules must"
             raise experiment.error(problem, "titan.compile.enable")
@@ -34,48 +43,29 @@ def check_limits(request: Request) -> None:
         raise experiment.error("compiling a model with experts is not supported", "titan.compile.enable")
     if train.kernels == "stock":
         _check_stock(request)
-    if train.task == "sft":
-        _check_finetuning(request)
     _check_values(request)
     _check_effect(request)
 
 
 def _check_stock(request: Request) -> None:
-    experiment, model = request.experiment, request.experiment.model
+    experiment, moe = request.experiment, request.experiment.model.moe
+    check_features(
+        experiment, "needs the tuned path on TorchTitan. Use auto.", "train.kernels", has=_STOCK.split()
+    )
     beyond = {
-        f"model.{name}": getattr(model, name)
-        for name in ("window", "attention_sinks", "qk_l2_norm", "rope_adjacent")
+        "LoRA": experiment.lora,
+        "groups of experts with no expert_bias": moe and moe.top_groups < moe.groups and not moe.expert_bias,
+        "experts under parallel.tensor": moe and experiment.parallel.tensor > 1,
+        "MLA under parallel.tensor": experiment.model.latent_attention and experiment.parallel.tensor > 1,
     }
-    if moe := model.moe:
-        beyond |= {
-            f"model.moe.{name}": getattr(moe, name)
-            for name in ("force_balance", "linear_bias", "swiglu_limit")
-        }
-        beyond["groups of experts with no expert_bias"] = moe.top_groups < moe.groups and not moe.expert_bias
-        beyond["experts under parallel.tensor"] = experiment.parallel.tensor > 1
     for what, asked in beyond.items():
         if asked:
             raise experiment.error(
                 f"only the tuned path has {what} on TorchTitan. Use auto.", "train.kernels"
             )
-
-
-def _check_finetuning(request: Request) -> None:
-    experiment, model = request.experiment, request.experiment.model
-    not_packed = {
-        "train.kernels stock": experiment.train.kernels == "stock",
-        "parallel.context": experiment.parallel.context > 1,
-        "model.latent_attention": model.latent_attention,
-    }
-    for what, asked in not_packed.items():
-        if asked and experiment.data.packing:
-            problem = f"with {what}, TorchTitan cannot keep packed samples apart. Set data.packing to false."
-            raise experiment.error(problem, what.split()[0], "train.task")
-    if model.moe and (model.moe.balance_loss or (model.moe.expert_bias and model.moe.bias_update_rate)):
+    if experiment.packed:
         raise experiment.error(
-            "TorchTitan would balance the experts over padding too. Set model.moe.balance_loss and "
-            "model.moe.bias_update_rate to 0, or use the megatron backend.",
-            "train.task",
+            "this cannot keep packed samples apart. Set data.packing to false.", "train.kernels"
         )
 
 

@@ -10,7 +10,7 @@ from primus_titan.config.limits import check_limits
 from primus_titan.config.supported import check_supported
 
 SPEC = "primus"
-"""The name under which the worker registers its train spec, its model's shape and its converter."""
+"""The name under which the worker registers its train spec."""
 
 
 def translate(request: Request) -> Translation:
@@ -40,7 +40,6 @@ def _contract(request: Request) -> dict[str, Any]:
         "job.dump_folder": str(request.output),
         "model.name": SPEC,
         "model.flavor": SPEC,
-        "model.converters": [] if experiment.train.kernels == "stock" else [SPEC],
         "training.mixed_precision_param": "float32" if request.precision == "fp32" else "bfloat16",
         "validation.enable": experiment.eval.steps > 0,
         "checkpoint.enable": True,

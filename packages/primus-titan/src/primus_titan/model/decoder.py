@@ -1,153 +1,130 @@
-"""TorchTitan's Qwen3 model, widened to every shape that the adapter supports.
+"""The model, or one pipeline stage of it, on the shared layers."""
 
-Of TorchTitan's models it is the one with transformers' rotary layout and a free head width. Without its
-head norms it is Llama, and with biases Qwen2. Its layers also take TorchTitan's experts and latent attention.
-"""
-
+from collections.abc import Collection
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
-from torchtitan.models.deepseek_v3.model.args import DeepSeekV3ModelArgs
-from torchtitan.models.deepseek_v3.model.model import Attention as LatentAttention
-from torchtitan.models.qwen3.model.args import Qwen3ModelArgs
-from torchtitan.models.qwen3.model.model import Qwen3Model
 
-from primus_core.backend import Model
-from primus_core.training import rotary_frequencies
+from primus_core.backend import Experiment
+from primus_core.training import layer_specs
+from primus_kernels import accumulate_embedding_grad
+from primus_kernels.layers.host import Getter, Scope
+from primus_kernels.layers.layer import Layer
+from primus_kernels.layers.micro_batch import MicroBatch
+from primus_kernels.layers.norm import RMSNorm
+from primus_kernels.layers.token_rows import TokenRows
 from primus_titan.config.layout import padded_vocabulary
-from primus_titan.model.experts import Mixture
-
-# What TorchTitan's initialiser gives a layer's matrices, before it scales some down with depth.
-_TITAN_STD = 0.02
+from primus_titan.model.host import TitanHost
+from primus_titan.model.loss import fused_loss
 
 
-def model_args(model: Model) -> Qwen3ModelArgs:
-    return Qwen3ModelArgs(
-        dim=model.hidden_size,
-        n_layers=model.num_layers,
-        n_heads=model.num_heads,
-        n_kv_heads=model.num_kv_heads,
-        head_dim=model.head_dim,
-        hidden_dim=model.ffn_hidden_size,
-        vocab_size=padded_vocabulary(model),
-        norm_eps=model.norm_eps,
-        rope_theta=model.rope_theta,
-        qk_norm=model.qk_norm,
-        max_seq_len=model.max_positions,
-    )
+@dataclass
+class NoArgs:
+    """In the place of TorchTitan's description of a model. Core counts the FLOPs."""
+
+    def update_from_config(self, job_config: Any) -> None:
+        pass
+
+    def get_nparams_and_flops(self, model: nn.Module, seq_len: int) -> tuple[int, int]:
+        return sum(each.numel() for each in model.parameters()), 0
 
 
-class Decoder(Qwen3Model):
-    """The whole model or one stage of it. It ends at the final norm, and the loss applies `head`."""
+class Decoder(nn.Module):
+    """The last stage returns its micro-batch's loss, summed over the tokens."""
 
-    output: nn.Linear | None
-    rope_cache: Tensor
-    rotary_table = True
-    """Whether the layers take a table of cosines and sines, or the frequencies themselves."""
-
-    def __init__(self, args: Qwen3ModelArgs, description: Model, most_segments: int = 1) -> None:
-        self.description, self.most_segments = description, most_segments
-        super().__init__(args)
-        if description.tie_embeddings:
-            self.output = None
-        for number, layer in enumerate(self.layers.values()):
-            _adapt_attention(layer, description, number)
-            if description.has_experts(number):
-                del layer.feed_forward
-                layer.moe_enabled, layer.moe = True, Mixture(description)
-
-    @property
-    def head(self) -> Tensor:
-        return (self.tok_embeddings if self.output is None else self.output).weight
-
-    def forward(self, tokens: Tensor, positions: Tensor | None = None) -> Tensor:
-        # A later stage gets hidden states, and may hold the embedding only as its tied head.
-        hidden = tokens if tokens.is_floating_point() else self.tok_embeddings(tokens)
-        offsets = self._offsets(positions) if positions is not None and self.most_segments > 1 else {}
-        for layer in self.layers.values():
-            hidden = layer(
-                hidden,
-                self.rope_cache,
-                offsets[layer.attention.mixer == "chunked"] if offsets else None,
-                positions,
-            )
-        if self.norm is not None:
-            hidden = self.norm(hidden)
-        return hidden.to_local() if isinstance(hidden, DTensor) else hidden
-
-    def _offsets(self, positions: Tensor) -> dict[bool, Tensor]:
-        """Where the samples start in the rows end to end, and under True where their chunks do.
-
-        Empty samples at the end keep the shape fixed, so nothing waits for the GPU or compiles again.
-        """
-        rows, length = positions.shape
-        starts = {False: (positions == 0, self.most_segments)}
-        if (window := self.description.window) and "chunked" in self.description.mixers:
-            starts[True] = positions % window == 0, self.most_segments + length // window
-        return {
-            chunked: torch.searchsorted(
-                first.flatten().cumsum(0),
-                torch.arange(1, rows * most + 2, device=first.device),
-                out_int32=True,
-            )
-            for chunked, (first, most) in starts.items()
+    def __init__(self, host: TitanHost, experiment: Experiment, names: Collection[str] | None = None) -> None:
+        """`names` are those of a stage's modules, as TorchTitan partitions them."""
+        super().__init__()
+        model = experiment.model
+        self.host, self.experiment, self.tied = host, experiment, model.tie_embeddings
+        self.first, self.last = (names is None or name in names for name in ("tok_embeddings", "norm"))
+        self.micro_batches: list[MicroBatch] = []
+        if self.first or (self.last and self.tied):
+            self._embedding, self._embedding_rows = self._matrix("model.embed_tokens")
+        specs = {
+            n: spec for n, spec in enumerate(layer_specs(model)) if names is None or f"layers.{n}" in names
         }
+        self.layers = nn.ModuleDict(
+            {str(number): self._layer(number, spec) for number, spec in specs.items()}
+        )
+        self.routers = [layer.router for layer in self.layers.values() if layer.router]
+        for number, layer in zip(specs, self.layers.values(), strict=True):
+            layer.defers_add = not host.checkpointed and number != max(specs)
+            layer.feeds_loss = self.last and number == model.num_layers - 1 and not host.compiled
+        if self.last:
+            self._norm = RMSNorm(Scope(host, self, "model.norm."))
+            self.head, self.head_rows = (
+                (self._embedding, self._embedding_rows) if self.tied else self._matrix("lm_head")
+            )
+
+    def forward(self, hidden: Tensor, number: Tensor) -> Tensor:
+        """A pipeline splits only tensors into micro-batches, so it is given their numbers."""
+        batch = self.micro_batches[int(number)]
+        if self.first:
+            hidden = self.tok_embeddings(self._embed, batch.tokens.T)
+        for layer in self.layers.values():
+            hidden = layer(hidden, batch)
+        # A pipeline can pass on no view.
+        return self._loss(hidden, batch) if self.last else hidden.clone(memory_format=torch.contiguous_format)
 
     def init_weights(self, buffer_device: Any = None) -> None:
         """The trainer calls this before it knows whether weights are given, so it fills only the buffers."""
-        with self.rope_cache.device:
-            self.rope_cache = self._precompute_rope_cache()
-        for buffer in self.layers.buffers():
+        for buffer in self.buffers():
             buffer.zero_()
 
-    @torch.no_grad()
-    def draw_weights(self) -> None:
-        """TorchTitan's own initialiser, with the layers' matrices and a tied embedding scaled to `model.init_std`."""
-        super().init_weights()
-        if self.description.tie_embeddings and self.tok_embeddings is not None:
-            # Drawn at 1, it would make each token predict itself.
-            self.tok_embeddings.weight.mul_(self.description.init_std)
-        for name, weight in self.layers.named_parameters():
-            if name.endswith(("bias", "sinks")):
-                weight.zero_()
-            elif weight.ndim > 1:
-                weight.mul_(self.description.init_std / _TITAN_STD)
+    def _layer(self, number: int, spec: Any) -> Any:
+        return _Layer(self.host, number, **vars(spec))
 
-    def _precompute_rope_cache(self) -> Tensor:
-        frequencies = torch.tensor(rotary_frequencies(self.description))
-        angles = torch.outer(torch.arange(self.model_args.max_seq_len).float(), frequencies)
-        if self.description.latent_attention:
-            return torch.polar(torch.ones_like(angles), angles)
-        if self.rotary_table:
-            return torch.cat([angles.cos(), angles.cos(), angles.sin(), angles.sin()], -1)
-        return frequencies
+    def _loss(self, hidden: Tensor, batch: MicroBatch) -> Tensor:
+        vocab_size = self.experiment.model.vocab_size
+        return fused_loss(self.host, self._norm(hidden), batch, self.head(), self.head_rows, vocab_size)
+
+    def _matrix(self, name: str) -> tuple[Getter, TokenRows | None]:
+        host, lora, rows = self.host, self.experiment.lora, f"{name}.token_rows"
+        shape = padded_vocabulary(self.experiment.model), host.hidden_size
+        matrix = host.register(self, f"{name}.weight", shape, "column")
+        if not (lora and lora.tokens):
+            return matrix, None
+        trained = host.parameter(self, rows, host.lora[rows], "none")
+        return matrix, TokenRows(host, lora.tokens, trained, lambda: host.local(matrix()))
+
+    def _embed(self, tokens: Tensor) -> Tensor:
+        host, tokens = self.host, tokens.contiguous()
+        table, buffer = host.with_buffer(self._embedding())
+        if host.tensor.size > 1:
+            ids = tokens - host.tensor.rank * len(table)
+            own = (ids >= 0) & (ids < len(table))
+            embedded = host.scatter(nn.functional.embedding(ids * own, table) * own[..., None])
+        elif buffer is None:
+            embedded = nn.functional.embedding(tokens, table)
+        else:
+            embedded = _Lookup.apply(
+                tokens, table, partial(accumulate_embedding_grad, buffer, impl=host.impl)
+            )
+        if self._embedding_rows:
+            embedded = self._embedding_rows.after_lookup(tokens, embedded)
+        # FSDP learns from its input's gradient that a layer's backward has ended, so a frozen table has one too.
+        return embedded if embedded.requires_grad else embedded.requires_grad_(torch.is_grad_enabled())
 
 
-def _adapt_attention(layer: Any, model: Model, number: int) -> None:
-    if latent := model.latent_attention:
-        args = DeepSeekV3ModelArgs(
-            dim=model.hidden_size,
-            n_heads=model.num_heads,
-            norm_eps=1e-6,  # transformers fixes this for the latents, whatever the other norms have
-            q_lora_rank=latent.q_rank or 0,
-            kv_lora_rank=latent.kv_rank,
-            qk_nope_head_dim=model.head_dim,
-            qk_rope_head_dim=latent.rope_dim,
-            v_head_dim=latent.value_dim,
-        )
-        layer.attention = LatentAttention(args)
-        layer.attention.softmax_scale = model.attention_scale
-        return
-    attention = layer.attention
-    attention.description, attention.mixer, attention.scaling = (
-        model,
-        model.mixer(number),
-        model.attention_scale,
-    )
-    attention.sinks = nn.Parameter(torch.empty(model.num_heads)) if model.attention_sinks else None
-    for linear in [attention.wq, attention.wk, attention.wv] * model.qkv_bias + [
-        attention.wo
-    ] * model.output_bias:
-        linear.bias = nn.Parameter(torch.empty(linear.out_features))
+class _Layer(Layer):
+    def forward(self, *inputs: Any) -> Any:  # type: ignore[override]
+        # Experts that have a mesh of their own are an FSDP unit of their own.
+        return self.moe.experts(super().forward, *inputs) if self.router else super().forward(*inputs)
+
+
+class _Lookup(torch.autograd.Function):
+    """Its backward touches only the rows that were read."""
+
+    @staticmethod
+    def forward(ctx: Any, ids: Tensor, table: Tensor, accumulate: Any) -> Tensor:
+        ctx.ids, ctx.accumulate = ids, accumulate
+        return nn.functional.embedding(ids, table)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, None, None]:
+        ctx.accumulate(grad, ctx.ids)
+        return None, None, None

@@ -11,11 +11,11 @@ from torch.distributed.checkpoint.state_dict_loader import load
 
 from primus_core.backend import Checkpoint, Model
 from primus_core.training import Weights, tensor_shapes
-from primus_titan.model.names import places
+from primus_titan.model.names import place_of
 
 
 def checkpoint_weights(checkpoint: Checkpoint, model: Model) -> Weights:
-    stored, shapes = places(model), tensor_shapes(model)
+    shapes = tensor_shapes(model)
     entries: dict[str, Any] = FileSystemReader(checkpoint.path).read_metadata().state_dict_metadata
 
     @lru_cache(maxsize=3)  # a layer's experts come one by one, out of three stacks
@@ -26,7 +26,9 @@ def checkpoint_weights(checkpoint: Checkpoint, model: Model) -> Weights:
         return state[key].numpy()
 
     def read(name: str) -> NDArray[Any]:
-        key, expert = stored[name]
+        key, expert = place_of(name)
+        if name not in shapes:  # an adapter's
+            return whole(key)
         # The slice leaves out the vocabulary's padding.
         values: NDArray[Any] = whole(key)[: shapes[name][0]] if expert is None else whole(key)[expert]
         return values

@@ -1,12 +1,10 @@
 """TorchTitan's name for each of Hugging Face's tensors. Their layouts are the same, but for stacked experts."""
 
 import re
-from typing import NamedTuple
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
-from primus_core.backend import Model
-from primus_core.training import tensor_shapes
-
-_EXPERT = re.compile(r"(.*\.experts\.)(\d+)\.(\w+)\.(weight|bias)")
+_EXPERT = re.compile(r"(.*\.experts\.)(?:(\d+)\.)?(\w+)\.(weight|bias|lora_A|lora_B)")
 # Applied in order.
 _RENAMED = {
     "model.embed_tokens": "tok_embeddings",
@@ -30,6 +28,7 @@ _RENAMED = {
     "mlp.experts": "moe.experts",
     "mlp.shared_expert": "moe.shared_experts",
     "mlp": "feed_forward",
+    "gate_up_proj": "w13",
     "gate_proj": "w1",
     "down_proj": "w2",
     "up_proj": "w3",
@@ -42,19 +41,17 @@ class Place(NamedTuple):
     """The index into a stack of all experts."""
 
 
-def places(model: Model) -> dict[str, Place]:
-    return {name: _place(name) for name in tensor_shapes(model)}
-
-
-def plain_name(name: str) -> str:
-    """A parameter's name without the wrappers that recomputing and compiling add."""
-    return name.replace("_orig_mod.", "").replace("_checkpoint_wrapped_module.", "")
-
-
-def _place(name: str) -> Place:
+def place_of(name: str) -> Place:
+    """Of one of core's tensors, or of a stack of experts, whose name has no number."""
     for theirs, titans in _RENAMED.items():
         name = name.replace(theirs, titans)
     if expert := _EXPERT.fullmatch(name):
         stack, number, part, kind = expert.groups()
-        return Place(stack + part + ("_bias" if kind == "bias" else ""), int(number))
+        return Place(stack + part + ("" if kind == "weight" else f"_{kind}"), int(number) if number else None)
     return Place(name)
+
+
+def stored_tensors(parts: Iterable[Any]) -> dict[str, Any]:
+    """By their keys in a checkpoint, which lack the wrappers that recomputing and compiling add."""
+    states = (part.state_dict(keep_vars=True) for part in parts)
+    return {key.replace("_orig_mod.", ""): tensor for state in states for key, tensor in state.items()}

@@ -1,22 +1,19 @@
-"""Splitting a model or a stage over the ranks, with TorchTitan's own plans wherever they fit."""
+"""Activation checkpointing, compiling and FSDP for a model or a stage. Its layers split themselves by tensor."""
 
-import warnings
+from dataclasses import dataclass
 from typing import Any
 
-from torch import nn
+import torch
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import Shard, distribute_tensor
-from torch.distributed.tensor.parallel import SequenceParallel, parallelize_module
-from torchtitan.config import TORCH_DTYPE_MAP
+from torch.distributed.tensor import Shard
 from torchtitan.distributed import ParallelDims
 from torchtitan.distributed.activation_checkpoint import apply_ac
-from torchtitan.models.llama4.infra import parallelize as plans
+from torchtitan.models.llama4.infra.parallelize import _op_sac_save_list
 
-from primus_titan.model.context import GatheredAttention
 from primus_titan.model.decoder import Decoder
-from primus_titan.model.expert_layout import split_experts
 
 
+@dataclass
 class Dims(ParallelDims):
     """Puts every layout through FSDP, with groups of one rank where nothing is to be split.
 
@@ -24,29 +21,21 @@ class Dims(ParallelDims):
     its DDP divides the gradients by the number of ranks once too often.
     """
 
+    ep_enabled: bool = False
+    """Whether the experts have a mesh of their own, on which FSDP shards them over the tensor ranks too."""
     fsdp_enabled = True
 
     def _mesh_exist(self, name: str, degree: int) -> bool:
-        return name == "fsdp" or bool(super()._mesh_exist(name, degree))
+        return name == "fsdp" or (self.ep_enabled and name in ("ep", "efsdp")) or degree > 1
 
 
 def parallelize(model: Decoder, dims: Dims, job_config: Any) -> Decoder:
-    if dims.tp_enabled:
-        _split_layers(model, dims)
-    for layer in model.layers.values():
-        if dims.cp_enabled:
-            layer.attention.inner_attention = GatheredAttention(dims.get_mesh("cp"))
-        if layer.moe_enabled:
-            split_experts(layer.moe, dims)
-    compiled = job_config.compile.enable and "model" in job_config.compile.components
     if job_config.activation_checkpoint.mode != "none":
-        kept = plans._op_sac_save_list
-        apply_ac(
-            model, job_config.activation_checkpoint, model_compile_enabled=compiled, op_sac_save_list=kept
-        )
-    if compiled:
-        plans.apply_compile(model, job_config.compile, dims.ep_enabled)
-    _shard(model, dims, job_config)
+        settings, compiled = job_config.activation_checkpoint, model.host.compiled
+        apply_ac(model, settings, model_compile_enabled=compiled, op_sac_save_list=_op_sac_save_list)
+    for name, layer in model.layers.items() if model.host.compiled else ():
+        model.layers[name] = torch.compile(layer, backend=job_config.compile.backend)  # type: ignore[assignment]
+    _shard(model, dims, job_config.parallelism.fsdp_reshard_after_forward != "never")
     return model
 
 
@@ -54,41 +43,30 @@ def fsdp_units(parts: list[Decoder]) -> list[FSDPModule]:
     return [module for part in parts for module in part.modules() if isinstance(module, FSDPModule)]
 
 
-def _split_layers(model: Decoder, dims: Dims) -> None:
-    mesh = dims.get_mesh("tp")
-    with warnings.catch_warnings(action="ignore"):  # the plan names modules that a stage may not hold
-        plans.apply_non_moe_tp(model, mesh, loss_parallel=True, enable_float8_tensorwise_tp=False)
-    for attention in (layer.attention for layer in model.layers.values()):
-        if model.description.qk_norm:
-            by_head = SequenceParallel(sequence_dim=2, use_local_output=True)
-            parallelize_module(attention, mesh, {"q_norm": by_head, "k_norm": by_head})
-        if model.description.attention_sinks:
-            attention.sinks = nn.Parameter(distribute_tensor(attention.sinks, mesh, [Shard(0)]))
-
-
-def _shard(model: Decoder, dims: Dims, job_config: Any) -> None:
+def _shard(model: Any, dims: Dims, reshard: bool) -> None:
     """As TorchTitan does, except that the head stays with the root, where the loss can reach it."""
-    replicas = ["dp_replicate"] if dims.dp_replicate_enabled else []
-    reshard = job_config.parallelism.fsdp_reshard_after_forward != "never"
-    policy = MixedPrecisionPolicy(
-        param_dtype=TORCH_DTYPE_MAP[job_config.training.mixed_precision_param],
-        reduce_dtype=TORCH_DTYPE_MAP[job_config.training.mixed_precision_reduce],
-        cast_forward_inputs=False,  # the rotary frequencies must stay in fp32
-    )
-    options: dict[str, Any] = {"mp_policy": policy, "reshard_after_forward": reshard}
-    mesh = dims.get_mesh([*replicas, "fsdp"])
-    units = list(model.layers.values())
-    if model.tok_embeddings is not None and not model.description.tie_embeddings:
-        units.append(model.tok_embeddings)
-    for unit in units:
-        if dims.ep_enabled and getattr(unit, "moe_enabled", False):
-            experts, sparse = unit.moe.experts, dims.get_mesh([*replicas, "efsdp"])
-            # With fewer experts than ranks, each expert is cut.
-            cut = Shard(int(experts.num_experts < dims.ep * sparse["efsdp"].size()))
-            fully_shard(experts, mesh=sparse, shard_placement_fn=lambda _, cut=cut: cut, **options)  # type: ignore[misc]
-        fully_shard(unit, mesh=mesh, **options)
-    fully_shard(model, mesh=mesh, mp_policy=policy, reshard_after_forward=False)
-    for unit in fsdp_units([model]):
-        # The loss is already divided by the tokens of all ranks. Only NCCL has a sum with a factor.
-        unit.set_gradient_divide_factor(1.0)
-        unit.set_force_sum_reduction_for_comms(True)
+    policy = MixedPrecisionPolicy(model.host.dtype, torch.float32, cast_forward_inputs=False)
+
+    def shard(unit: Any, name: str, **options: Any) -> None:
+        mesh = dims.get_mesh([*["dp_replicate"] * dims.dp_replicate_enabled, name])
+        sharded = fully_shard(
+            unit, mesh=mesh, mp_policy=policy, **{"reshard_after_forward": reshard} | options
+        )
+        # Sums, which the trainer divides by the step's tokens. On one rank, a factor would cost a pass.
+        if mesh.size() > 1:
+            sharded.set_gradient_divide_factor(1.0)
+            sharded.set_force_sum_reduction_for_comms(True)
+
+    for layer in model.layers.values():
+        if dims.ep_enabled and layer.router:
+            # With fewer experts than ranks, each expert is cut, if all of its tensors allow that.
+            ranks = dims.get_mesh("efsdp").size()
+            few = layer.router.experts < dims.ep * ranks
+            cut = Shard(
+                int(few and all(each.size(1) % ranks == 0 for each in layer.moe.experts.parameters()))
+            )
+            shard(layer.moe.experts, "efsdp", shard_placement_fn=lambda _, cut=cut: cut)
+        shard(layer, "fsdp")
+    if model.first and not model.tied:
+        shard(model.tok_embeddings, "fsdp")
+    shard(model, "fsdp", reshard_after_forward=False)

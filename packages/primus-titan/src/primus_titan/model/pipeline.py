@@ -1,29 +1,43 @@
 """Cutting the model into stages, and keeping a tied embedding tied across them."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torchtitan.distributed.pipeline_parallel import generate_llm_fqn_per_model_part, pipeline_llm
+from torch.distributed.pipelining import PipelineStage
+from torch.distributed.tensor import DTensor
+from torchtitan.distributed.pipeline_parallel import build_pipeline_schedule, generate_llm_fqn_per_model_part
 
 from primus_titan.model.decoder import Decoder
-from primus_titan.model.parallelize import Dims
-from primus_titan.model.shards import local
+from primus_titan.model.parallelize import Dims, parallelize
 
 
-def pipeline(virtual_stages: int, model: Decoder, dims: Dims, job_config: Any, *rest: Any) -> Any:
-    settings = job_config.parallelism
-    stages = generate_llm_fqn_per_model_part(
-        dims.pp * virtual_stages,
-        model.n_layers,
+def pipeline(
+    build: Callable[[list[str]], Decoder],
+    whole: Decoder,
+    dims: Dims,
+    job_config: Any,
+    device: torch.device,
+    *rest: Any,
+) -> Any:
+    """TorchTitan's own would deep-copy the model for each stage, with its process groups."""
+    settings, parallel, mesh = job_config.parallelism, whole.experiment.parallel, dims.get_mesh("pp")
+    count, rank = dims.pp * parallel.virtual_stages, mesh.get_local_rank()
+    names = generate_llm_fqn_per_model_part(
+        count,
+        len(whole.layers),
         settings.pipeline_parallel_first_stage_less_layers,
         settings.pipeline_parallel_last_stage_less_layers,
     )
-    if model.description.tie_embeddings:
-        stages[-1].append("tok_embeddings")
-    settings.module_fqns_per_model_part = stages
-    return pipeline_llm(model, dims, job_config, *rest)
+    own = (rank, count - 1 - rank) if parallel.schedule == "zbv" else range(rank, count, dims.pp)
+    parts = [parallelize(build(names[index]), dims, job_config) for index in own]
+    stages = [
+        PipelineStage(part, index, count, device, group=mesh.get_group())
+        for part, index in zip(parts, own, strict=True)
+    ]
+    return build_pipeline_schedule(job_config, stages, rest[-1]), parts, parts[0].first, parts[-1].last
 
 
 class TiedEmbedding:
@@ -34,20 +48,26 @@ class TiedEmbedding:
     """
 
     def __init__(self, parts: list[Decoder], dims: Dims) -> None:
-        tied = parts[0].description.tie_embeddings and dims.pp_enabled
-        holders = [part for part in parts if tied and part.tok_embeddings is not None]
-        self.original = next((part.head for part in holders if part.norm is None), None)
-        self.copy = next((part.head for part in holders if part.norm is not None), None)
+        holders = [part for part in parts if part.tied and part.first != part.last]
+        # Under LoRA the table is frozen, and its trained rows are tied in its place.
+        trained = [
+            (part, each)
+            for part in holders
+            for each in part.tok_embeddings.parameters()
+            if each.requires_grad
+        ]
+        self.original = next((each for part, each in trained if part.first), None)
+        self.copy = next((each for part, each in trained if part.last), None)
         self._dims = dims
 
     @torch.no_grad()
     def collect_gradient(self) -> None:
         sent = None if self.copy is None else self.copy.grad
         kept = None if self.original is None else self.original.grad
-        arrived = None if kept is None else torch.empty_like(local(kept))
+        arrived = None if kept is None else torch.empty_like(_local(kept))
         self._move(sent, arrived, source=self._dims.pp - 1, target=0)
         if kept is not None and arrived is not None:
-            local(kept).add_(arrived)
+            _local(kept).add_(arrived)
         if self.copy is not None:
             self.copy.grad = None
 
@@ -57,7 +77,7 @@ class TiedEmbedding:
 
     def _move(self, sent: Tensor | None, into: Tensor | None, source: int, target: int) -> None:
         if sent is not None and into is not None:  # a V-shaped schedule has both ends on one rank
-            local(into).copy_(local(sent))
+            _local(into).copy_(_local(sent))
         elif sent is not None:
             self._wait_for(dist.isend, sent, target)
         elif into is not None:
@@ -66,6 +86,10 @@ class TiedEmbedding:
     def _wait_for(self, transfer: Any, tensor: Tensor, peer: int) -> None:
         group = self._dims.get_mesh("pp").get_group()
         for work in dist.batch_isend_irecv(
-            [dist.P2POp(transfer, local(tensor), group=group, group_peer=peer)]
+            [dist.P2POp(transfer, _local(tensor), group=group, group_peer=peer)]
         ):
             work.wait()
+
+
+def _local(tensor: Tensor) -> Tensor:
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor

@@ -1,70 +1,93 @@
-"""Giving the stages their first weights."""
+"""Giving the stages their initial weights."""
 
-from collections.abc import Callable
-from typing import cast
+import zlib
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
-from torch.distributed.tensor._random import manual_seed
 from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
 from primus_core.backend import Model
-from primus_core.training import Run, Weights
-from primus_titan.model.decoder import Decoder
-from primus_titan.model.names import Place, places, plain_name
-from primus_titan.model.shards import local
+from primus_core.training import Run, Weights, tensor_shapes
+from primus_titan.model.names import Place, place_of, stored_tensors
 
-# From TorchTitan's name for a tensor, and a range on each axis, to that part of it.
+# From a tensor's key and a range on each axis, to that part of it.
 type Parts = Callable[[str, tuple[slice, ...]], Tensor]
 
+# TorchTitan draws these narrower with depth.
+_SCALED_BY_DEPTH = (
+    "wo.weight",
+    "w2.weight",
+    "w3.weight",
+    "w2",
+    "w3",
+    "router.gate.weight",
+    "out_proj.weight",
+)
 
-def fill_first_weights(stages: list[Decoder], run: Run) -> None:
-    if run.plan.resume:
+
+@torch.no_grad()
+def fill_initial_weights(stages: list[nn.Module], run: Run) -> None:
+    model, lora, weights = run.experiment.model, run.experiment.lora, run.first_weights()
+    if not weights and run.plan.resume:
         return
-    if weights := run.first_weights():
-        _fill(stages, _from_hugging_face(weights, run.experiment.model))
-    elif run.plan.machine.device == "cpu":
-        # DTensor keeps the ranks' random numbers apart only on a GPU. Here every shard would be the same.
-        with torch.random.fork_rng(devices=[]):
-            torch.manual_seed(run.experiment.train.seed)
-            whole = Decoder(stages[0].model_args, run.experiment.model)
-            whole.draw_weights()
-        state = whole.state_dict()
-        _fill(stages, lambda key, spans: state[key][spans])
+    shapes = lora.shapes(model) if lora else {}
+    base, adapter = _by_name(weights or run.portable_weights(), tensor_shapes(model)), None
+    if lora:
+        adapter = _by_name(run.first_adapter(), shapes)
+    adapter_keys = {place_of(name).key for name in shapes}
+    for key, own, spans in _shards(stages):
+        if adapter and key in adapter_keys:
+            own.copy_(adapter(key, spans))
+        elif weights or own.ndim == 1 or key.endswith(("bias", "conv1d.weight")):
+            part = base(key, spans)
+            own[: len(part)] = part
+            own[len(part) :] = 0  # the vocabulary's padding
+        else:
+            # Seeded by where the shard lies, so that replicas agree and neighbours differ.
+            seed = zlib.crc32(repr((run.experiment.train.seed, key, spans)).encode())
+            _draw(own, key, model, torch.Generator(own.device).manual_seed(seed))
+
+
+def _draw(own: Tensor, key: str, model: Model, generator: torch.Generator) -> None:
+    """TorchTitan's scheme, with `model.init_std` in the place of its 0.02."""
+    if key == "output.weight":
+        std = model.hidden_size**-0.5
+        nn.init.trunc_normal_(own, 0, std, -3 * std, 3 * std, generator)
+    elif key == "tok_embeddings.weight":  # drawn at 1, a tied one would make each token predict itself
+        own.normal_(0, model.init_std if model.tie_embeddings else 1, generator=generator)
     else:
-        # TorchTitan seeds DTensor only where a stage has several ranks. Unseeded, it would copy rank 0's state.
-        manual_seed(torch.initial_seed(), cast(DTensor, next(stages[0].parameters())).device_mesh)
-        for stage in stages:
-            stage.draw_weights()
+        depth = 2 * (int(key.split(".")[1]) + 1) if key.endswith(_SCALED_BY_DEPTH) else 1
+        own.normal_(0, model.init_std / depth**0.5, generator=generator)
 
 
-def _from_hugging_face(weights: Weights, model: Model) -> Parts:
-    names = {place: name for name, place in places(model).items()}
+def _by_name(weights: Weights, names: Iterable[str]) -> Parts:
+    stored = {place_of(name): name for name in names}
 
     def part(key: str, spans: tuple[slice, ...]) -> Tensor:
-        if Place(key) in names:
-            values = weights(names[Place(key)])[spans]
+        if Place(key) in stored:
+            values = weights(stored[Place(key)])[spans]
         else:
             experts = range(spans[0].start, spans[0].stop)
-            values = np.stack([weights(names[Place(key, expert)])[spans[1:]] for expert in experts])
+            values = np.stack([weights(stored[Place(key, expert)])[spans[1:]] for expert in experts])
         return torch.from_numpy(values.astype(np.float32))
 
     return part
 
 
-@torch.no_grad()
-def _fill(stages: list[Decoder], parts: Parts) -> None:
-    for name, tensor in (each for stage in stages for each in stage.state_dict().items()):
-        own, offset = local(tensor), (0,) * tensor.ndim
-        if not own.numel():
-            continue
+def _shards(stages: list[nn.Module]) -> Iterator[tuple[str, Tensor, tuple[slice, ...]]]:
+    for key, tensor in (each for stage in stages for each in stored_tensors([stage]).items()):
+        own, offset = tensor, (0,) * tensor.ndim
         if isinstance(tensor, DTensor):
+            own = tensor.to_local()
             _, offset = compute_local_shape_and_global_offset(
                 tensor.shape, tensor.device_mesh, tensor.placements
             )
-        spans = tuple(slice(start, start + size) for start, size in zip(offset, own.shape, strict=True))
-        part = parts(plain_name(name), spans)
-        own[: len(part)] = part
-        own[len(part) :] = 0  # the vocabulary's padding
+        if own.numel():
+            yield (
+                key,
+                own,
+                tuple(slice(start, start + size) for start, size in zip(offset, own.shape, strict=True)),
+            )

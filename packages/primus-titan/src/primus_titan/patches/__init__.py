@@ -1,6 +1,6 @@
 """Every change that the adapter makes to TorchTitan or torch, as data. The replacements are beside this file.
 
-The rest goes through its hooks: a train spec, a model converter and a subclass of its `Trainer`.
+The rest goes through its hooks: a train spec and a subclass of its `Trainer`.
 """
 
 from collections.abc import Callable
@@ -46,7 +46,9 @@ PATCHES = (
         "cpu_dispatch",
         "TorchTitan orders the tokens that it sends to experts with a Triton kernel, and has a CPU form of it",
         {"torchtitan.models.moe.utils:generate_permute_indices": "cpu_form"},
-        lambda request: None if request.experiment.parallel.expert > 1 else "parallel.expert is 1",
+        lambda request: (
+            _no_stock_router(request) if request.experiment.parallel.expert > 1 else "parallel.expert is 1"
+        ),
     ),
     _for_cpus(
         "cpu_histogram",

@@ -2,19 +2,26 @@
 
 from collections import ChainMap
 from collections.abc import Callable
-from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torchtitan.components.checkpoint import MODEL, CheckpointManager, ModelWrapper
+from torch import Tensor, nn
+from torch.distributed.checkpoint.state_dict_loader import load
+from torchtitan.components.checkpoint import MODEL, CheckpointManager
 
 from primus_core.training import Run, checksums
+from primus_titan.model.names import stored_tensors
 
 
 class Checkpoints:
-    def __init__(self, manager: CheckpointManager, run: Run, stopping: Callable[[], bool]) -> None:
-        self._manager, self._run, self._stopping = manager, run, stopping
+    def __init__(
+        self, manager: CheckpointManager, parts: list[nn.Module], run: Run, stopping: Callable[[], bool]
+    ) -> None:
+        self._manager, self._parts, self._run, self._stopping = manager, parts, run, stopping
+        # The manager's own wrapper keeps the tensors that it saw first, and FSDP may have moved a padded shard since.
+        manager.states[MODEL] = SimpleNamespace(state_dict=self._model_state)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._manager, name)
@@ -23,17 +30,23 @@ class Checkpoints:
     def load(self, step: int) -> None:
         """The manager's own would take the newest folder, complete or not."""
         if resume := self._run.plan.resume:
-            states = self._manager._states_to_load(model_only=False)
-            self._manager.dcp_load(states, str(resume.path), from_hf=False, from_quantized=False)
+            others = {name: state for name, state in self._manager.states.items() if name != MODEL}
+            load(others | self._model_state(), checkpoint_id=resume.path)
 
     def save(self, step: int, last_step: bool) -> None:
-        last = last_step or self._stopping()
-        if self._manager._should_save(step, last):
-            # The manager keeps the tensors that it saw first, and FSDP may have moved a padded shard since.
-            self._manager.states[MODEL] = ModelWrapper(self._manager.states[MODEL].model)
-            self._manager.save(step, last)
-            path = Path(self._manager._create_checkpoint_id(step))
+        settings = self._run.experiment.checkpoint
+        due = last_step or self._stopping() or (settings.every and step % settings.every == 0)
+        if settings.enabled and due:
+            self._manager.save(step, last_step=True)
+            path = self._run.plan.output / "checkpoints" / f"step-{step}"
             shares: list[Any] = [{}] * dist.get_world_size()
             # Each rank's own files are still in its node's page cache.
             dist.all_gather_object(shares, checksums(path, f"__{self._run.rank}_*"))
             self._run.saved(step, path, ChainMap(*shares))
+
+    def _model_state(self) -> dict[str, Tensor]:
+        """A LoRA run's is its adapter."""
+        lora = self._run.experiment.lora
+        # Last stage first, so that a tied embedding's original takes the place of its copy.
+        tensors = stored_tensors(reversed(self._parts))
+        return {key: each.detach() for key, each in tensors.items() if each.requires_grad or not lora}

@@ -6,14 +6,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 from torchtitan.components.dataloader import BaseDataLoader
 from torchtitan.components.loss import IGNORE_INDEX
 
 from primus_core.training import Batch, Run
 
-type Inputs = tuple[dict[str, Tensor], Tensor]
+type Inputs = tuple[dict[str, Any], Tensor]
 
 
 class _Pinned(Tensor):
@@ -49,15 +48,9 @@ class Loader(BaseDataLoader):
         pass
 
     def _inputs(self, batches: Iterator[Batch]) -> Iterator[Inputs]:
+        """The trainer reads the labels only to count them."""
         for group in batched(batches, self._joined):
-            inputs = {"input": self._tensor(np.concatenate([batch.tokens for batch in group]))}
-            if group[0].segments is not None:
-                inputs["positions"] = self._tensor(np.concatenate([batch.positions for batch in group]))
-            labels = np.concatenate(
-                [np.where(batch.loss_mask, batch.targets, IGNORE_INDEX) for batch in group]
-            )
-            yield inputs, self._tensor(labels)
-
-    def _tensor(self, values: NDArray[Any]) -> Tensor:
-        tensor = torch.from_numpy(values)
-        return tensor.pin_memory().as_subclass(_Pinned) if self._run.plan.machine.device == "gpu" else tensor
+            masks = np.concatenate([batch.loss_mask for batch in group])
+            labels = torch.from_numpy(np.where(masks, 0, IGNORE_INDEX).astype(np.int8))
+            gpu = self._run.plan.machine.device == "gpu"
+            yield {"batches": group}, labels.pin_memory().as_subclass(_Pinned) if gpu else labels

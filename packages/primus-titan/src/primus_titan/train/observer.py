@@ -20,9 +20,9 @@ class Observer:
     """Stands in for TorchTitan's `MetricsProcessor`. It also settles when the ranks stop early."""
 
     color = NoColor()
-    finish_balancing: Callable[[], float | None]
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: Run, finish_balancing: Callable[[], float | None]) -> None:
+        self.finish_balancing = finish_balancing
         self._run, self._gpu = run, run.plan.machine.device == "gpu"
         self._signalled = False
         self.stopping = False

@@ -12,15 +12,17 @@ from torchtitan.components.optimizer import OptimizersContainer
 
 from primus_core.backend import Schedule
 from primus_titan.model.decoder import Decoder
-from primus_titan.model.names import plain_name
+from primus_titan.model.names import stored_tensors
 
 
 class Optimizers(OptimizersContainer):
     """TorchTitan's own would decay the norms and biases too."""
 
     def __init__(self, parts: list[Decoder], config: Any, frozen: Tensor | None) -> None:
-        named = [each for part in parts for each in part.named_parameters()]
-        self._weights = {plain_name(name): weight for name, weight in named if weight is not frozen}
+        named = (each for part in parts for each in stored_tensors([part]).items())
+        self._weights = {
+            key: weight for key, weight in named if weight.requires_grad and weight is not frozen
+        }
         weights = list(self._weights.values())
         settings = {
             "lr": 1.0,  # the schedule's factor is then the rate itself
@@ -62,7 +64,7 @@ class Optimizers(OptimizersContainer):
         """The checkpoint has been read straight into the tensors of `state_dict()`."""
 
 
-class Rates(LRSchedulersContainer):
+class LRSchedule(LRSchedulersContainer):
     def __init__(self, optimizers: Optimizers, schedule: Schedule, steps_done: int) -> None:
         super().__init__(optimizers, lambda since: schedule(steps_done + since + 1))
 

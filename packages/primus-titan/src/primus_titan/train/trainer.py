@@ -1,5 +1,6 @@
 """TorchTitan's `Trainer`, given our model, data, loss and reports through a train spec."""
 
+from collections.abc import Iterator
 from dataclasses import asdict
 from datetime import timedelta
 from functools import partial
@@ -8,27 +9,26 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._C._distributed_c10d import FileStore
-from torchtitan.protocols.model_converter import register_model_converter
+from torchtitan.components.loss import build_cross_entropy_loss
 from torchtitan.protocols.train_spec import TrainSpec, register_train_spec
 from torchtitan.train import Trainer
 
 from primus_core.backend import Schedule
 from primus_core.training import Run
+from primus_kernels.layers.micro_batch import MicroBatch
+from primus_kernels.layers.router import finish_balancing
 from primus_titan.config.translate import SPEC
-from primus_titan.model.decoder import Decoder, model_args
-from primus_titan.model.kernels import KernelConverter
-from primus_titan.model.loss import Loss
+from primus_titan.model.decoder import Decoder, NoArgs
+from primus_titan.model.host import TitanHost
 from primus_titan.model.parallelize import Dims, parallelize
 from primus_titan.model.pipeline import TiedEmbedding, pipeline
-from primus_titan.model.sums import Sums
-from primus_titan.model.weights import fill_first_weights
-from primus_titan.train.balancing import Balancing
+from primus_titan.model.stock import StockDecoder
+from primus_titan.model.weights import fill_initial_weights
 from primus_titan.train.checkpoints import Checkpoints
 from primus_titan.train.data import Loader
 from primus_titan.train.evaluation import Evaluation
 from primus_titan.train.observer import Observer
-from primus_titan.train.optimizer import Optimizers, Rates
+from primus_titan.train.optimizer import LRSchedule, Optimizers
 from primus_titan.train.profiling import Profiling
 
 
@@ -38,33 +38,22 @@ def _stays_whole(run: Run, job_config: Any) -> bool:
     return (parallel.shard == "optimizer" or sharers == 1) and parallel.pipeline == 1
 
 
-def _sums_gradients(run: Run, job_config: Any) -> bool:
-    """Tensor parallelism works through each linear's hooks, and a compiled layer can keep no state."""
-    experiment = run.experiment
-    plain = experiment.parallel.tensor == 1 and not job_config.compile.enable
-    tuned = experiment.train.kernels != "stock"
-    return tuned and plain and run.plan.layout.micro_batches > 1 and _stays_whole(run, job_config)
-
-
 class PrimusTrainer(Trainer):
     checkpointer: Any
 
     def __init__(self, job_config: Any, run: Run) -> None:
-        self._run, self._observer, self._profiling = run, Observer(run), Profiling(run)
+        self._run, self._observer, self._profiling = (
+            run,
+            Observer(run, self._finish_balancing),
+            Profiling(run),
+        )
         self._started, self._micro_batch = False, 0
-        self._sums = Sums() if _sums_gradients(run, job_config) else None
         register_train_spec(SPEC, self._spec())
-        if (kernels := run.experiment.train.kernels) != "stock":
-            register_model_converter(partial(KernelConverter, run, kernels, self._sums), SPEC)
         super().__init__(job_config)
-        self.loss_fn.stage = self.model_parts[-1]
-        self._observer.finish_balancing = Balancing(
-            self.model_parts, self.parallel_dims, run.experiment
-        ).finish_step
-        self.checkpointer = Checkpoints(self.checkpointer, run, lambda: self._observer.stopping)
-        fill_first_weights(self.model_parts, run)
-        if not run.plan.resume:
-            self._tied.share_weights()
+        self.checkpointer = Checkpoints(
+            self.checkpointer, self.model_parts, run, lambda: self._observer.stopping
+        )
+        fill_initial_weights(self.model_parts, run)
 
     def init_distributed(self) -> Dims:
         run, gpu = self._run, self._run.plan.machine.device == "gpu"
@@ -72,7 +61,7 @@ class PrimusTrainer(Trainer):
             self.device = torch.device("cpu")
         ranks = run.plan.layout.world_size
         # TorchTitan's own start-up knows only env://, whose store listens on every interface.
-        store = FileStore(str(run.rendezvous_file), ranks) if run.rendezvous_file else None
+        store = dist.FileStore(str(run.rendezvous_file), ranks) if run.rendezvous_file else None
         timeout = timedelta(seconds=self.job_config.comm.init_timeout_seconds)
         if store:
             store.set_timeout(timeout)
@@ -85,33 +74,55 @@ class PrimusTrainer(Trainer):
             world_size=ranks,
             timeout=timeout,
         )
-        return Dims(**asdict(super().init_distributed()))
+        experiment, compile_ = run.experiment, self.job_config.compile
+        split = experiment.parallel.expert > 1 or experiment.parallel.tensor > 1
+        dims = Dims(
+            **asdict(super().init_distributed()), ep_enabled=split and experiment.model.moe is not None
+        )
+        compiled = compile_.enable and "model" in compile_.components
+        # A compiled layer can keep no state.
+        accumulates = (
+            run.plan.layout.micro_batches > 1 and _stays_whole(run, self.job_config) and not compiled
+        )
+        accumulates = accumulates and experiment.train.kernels != "stock"
+        self._host = TitanHost(run, dims, self.device, compiled=compiled, accumulates=accumulates)
+        return dims
 
     def should_continue_training(self) -> bool:
         if not self._started:  # the checkpoint is loaded by now
             self._started = True
+            self._tied.share_weights()
             self._observer.start()
         return bool(super().should_continue_training()) and not self._observer.stopping
 
     def train_step(self, data_iterator: Any) -> None:
         self._micro_batch = 0
+        # Checkpoints hold no random state, so dropout's comes from the step.
+        torch.manual_seed(hash((self._run.experiment.train.seed, self.step, self._run.rank)))
         with self._profiling.step(self.step):
             super().train_step(data_iterator)
 
-    def post_dataloading_process(self, input_dict: dict[str, Tensor], labels: Tensor) -> tuple[Any, ...]:
-        """TorchTitan would give the positions of packed rows to the first stage alone."""
-        tokens, labels, placed, options = super().post_dataloading_process(input_dict, labels)
-        return tokens, labels, {}, options | placed
+    def post_dataloading_process(self, input_dict: dict[str, Any], labels: Tensor) -> tuple[Any, ...]:
+        """The stages get the micro-batches themselves, and the trainer their numbers for inputs and labels."""
+        batches = [MicroBatch(batch, self._host) for batch in input_dict["batches"]]
+        for part in self.model_parts:
+            part.micro_batches = batches
+        numbers = torch.arange(len(batches))
+        return numbers, numbers, {}, {"number": numbers}
 
     def forward_backward_step(self, *, global_valid_tokens: Tensor | float, **batch: Any) -> Any:
+        """Gradients are sums until the last micro-batch. In a pipeline TorchTitan would not divide them at all."""
         self._micro_batch += 1
-        self._hold_gradients(self._micro_batch < self.gradient_accumulation_steps)
-        # The loss divides itself. In a pipeline TorchTitan would divide what it logs, and not the gradients.
-        self.loss_fn.tokens = torch.as_tensor(global_valid_tokens).clamp(min=1)
+        last = self._micro_batch == self.gradient_accumulation_steps
+        self._hold_gradients(not last)
         with self._profiling.mark("forward_backward"):
             loss = super().forward_backward_step(**batch, global_valid_tokens=1)
         self._tied.collect_gradient()
-        return loss
+        tokens = torch.as_tensor(global_valid_tokens).clamp(min=1)
+        weights = (each for part in self.model_parts for each in part.parameters())
+        if last and (grads := [each.grad.to_local() for each in weights if each.grad is not None]):
+            torch._foreach_div_(grads, tokens.to(self.device))
+        return loss / tokens
 
     def close(self) -> None:
         self._profiling.finish()
@@ -119,27 +130,57 @@ class PrimusTrainer(Trainer):
 
     def _hold_gradients(self, hold: bool) -> None:
         """Where the weights stay whole anyway, gather and reduce once a step. A pipeline does that itself."""
-        if self._sums:
-            self._sums.last = not hold
+        if self._host.accumulator:
+            self._host.accumulator.last = not hold
         if _stays_whole(self._run, self.job_config):
             (model,) = self.model_parts
             model.set_requires_gradient_sync(not hold)
             model.set_reshard_after_backward(not hold)
 
+    def _finish_balancing(self) -> float | None:
+        routers = [router for part in self.model_parts for router in part.routers]
+        return finish_balancing(self._host, routers) if self._run.experiment.model.moe else None
+
+    def _held_out_losses(self) -> Iterator[tuple[Tensor, Tensor]]:
+        for inputs in self.dataloader.held_out():
+            numbers, *_ = self.post_dataloading_process(*inputs)
+            last, losses = self.model_parts[-1], list[Tensor]()
+            with self.train_context():
+                if self.parallel_dims.pp_enabled:
+                    ends = {"target": numbers, "losses": losses} if last.last else {}
+                    self.pp_schedule.eval(
+                        *[numbers] * self.pp_has_first_stage, number=numbers, **ends, return_outputs=False
+                    )
+                else:
+                    losses.append(last(numbers, numbers))
+            yield from (
+                (loss, batch.loss_mask.sum()) for loss, batch in zip(losses, last.micro_batches, strict=False)
+            )
+
+    def _build(self, names: list[str] | None = None) -> Decoder:
+        if self._run.experiment.train.kernels != "stock":
+            return Decoder(self._host, self._run.experiment, names)
+        with torch.device("meta"):
+            stock = StockDecoder(self._host, self._run.experiment, names)
+        stock.cross_entropy = build_cross_entropy_loss(self.job_config)
+        return stock
+
     def _spec(self) -> TrainSpec:
         run, experiment = self._run, self._run.experiment
         done = run.plan.resume.step if run.plan.resume else 0
         return TrainSpec(
-            model_cls=partial(Decoder, description=experiment.model, most_segments=run.batches.most_segments),
-            model_args={SPEC: model_args(experiment.model)},
+            model_cls=lambda args: self._build(),
+            model_args={SPEC: NoArgs()},
             parallelize_fn=parallelize,
-            pipelining_fn=partial(pipeline, experiment.parallel.virtual_stages),
+            pipelining_fn=partial(pipeline, self._build),
             build_optimizers_fn=self._optimizers,
-            build_lr_schedulers_fn=lambda optimizers, *_: Rates(optimizers, Schedule.of(experiment), done),
+            build_lr_schedulers_fn=lambda optimizers, *_: LRSchedule(
+                optimizers, Schedule.of(experiment), done
+            ),
             build_dataloader_fn=partial(Loader, run),
             build_tokenizer_fn=None,
-            build_loss_fn=lambda job_config, **_: Loss(experiment, self._sums, job_config),
-            build_validator_fn=lambda **_: Evaluation(self, run),
+            build_loss_fn=lambda *_, **__: lambda loss, numbers: loss,  # the last stage returns it
+            build_validator_fn=lambda **_: Evaluation(run, self._held_out_losses),
             build_metrics_processor_fn=lambda *_: self._observer,
         )
 

@@ -1,6 +1,6 @@
 """Which implementation of the kernels this process uses.
 
-Megatron builds the layers and calls the optimizer, and passes nothing of ours to either.
+Megatron calls the patches, and passes nothing of ours to them.
 """
 
 from typing import Literal

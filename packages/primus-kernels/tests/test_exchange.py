@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from primus_megatron.model.exchange import Exchange
+from primus_kernels.layers.exchange import Exchange
 
 
 @pytest.fixture

@@ -1,0 +1,25 @@
+"""The settings that the shared PyTorch layers read, whichever engine runs them."""
+
+from typing import Any
+
+from primus_core.errors import ConfigError
+from primus_core.worker.run import Run
+
+
+def layer_settings(run: Run) -> dict[str, Any]:
+    """Keywords for the `Host` of `primus_kernels.layers`."""
+    model, train, lora = run.experiment.model, run.experiment.train, run.experiment.lora
+    settings = {
+        "hidden_size": model.hidden_size,
+        "norm_eps": model.norm_eps,
+        "zero_centered_norms": model.zero_centered_norms,
+        "impl": "reference" if train.kernels == "stock" else train.kernels,
+        "report": run.kernel,
+        "error": ConfigError,
+        "packed": run.experiment.packed,
+        "deterministic": train.deterministic,
+        "fp8": run.plan.precision == "fp8",
+    }
+    if lora:
+        settings |= {"lora": lora.shapes(model), "lora_scale": lora.scale, "lora_dropout": lora.dropout}
+    return settings

@@ -1,0 +1,5 @@
+"""The layers of a decoder, which both PyTorch backends are built from.
+
+Activations are [sequence, batch, width]. A layer names its tensors as Hugging Face does, and its `Host` decides
+how they are stored, split and reduced.
+"""

@@ -1,0 +1,45 @@
+"""A process group, with collectives that have a backward. A group of one rank does nothing."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+
+class Group:
+    def __init__(self, handle: Any = None) -> None:
+        self.size: int = handle.size() if handle else 1
+        self.rank: int = handle.rank() if handle else 0
+        self.handle = handle if self.size > 1 else None
+
+    def all_gather(self, x: Tensor) -> Tensor:
+        """Along the first axis."""
+        return _Collective.apply(x, self, True) if self.handle else x
+
+    def reduce_scatter(self, x: Tensor) -> Tensor:
+        return _Collective.apply(x, self, False) if self.handle else x
+
+    def all_reduce_(self, x: Tensor) -> None:
+        if self.handle:
+            dist.all_reduce(x, group=self.handle)
+
+
+class _Collective(torch.autograd.Function):
+    """An all-gather and a reduce-scatter are each other's backward."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, group: Group, gathers: bool) -> Tensor:
+        ctx.group, ctx.gathers = group, gathers
+        return _run(x, group, gathers)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return _run(grad, ctx.group, not ctx.gathers), None, None
+
+
+def _run(x: Tensor, group: Group, gathers: bool) -> Tensor:
+    output = x.new_empty(len(x) * group.size if gathers else len(x) // group.size, *x.shape[1:])
+    collective = dist.all_gather_into_tensor if gathers else dist.reduce_scatter_tensor
+    collective(output, x.contiguous(), group=group.handle)
+    return output

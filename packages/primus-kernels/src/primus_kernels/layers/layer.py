@@ -1,0 +1,90 @@
+"""One decoder layer: a mixer and a feed-forward block, with each residual add fused into the next norm."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+from torch.nn.functional import dropout
+
+from primus_kernels.layers.attention import Attention
+from primus_kernels.layers.host import Host, Scope
+from primus_kernels.layers.micro_batch import MicroBatch, pick
+from primus_kernels.layers.mla import MLA
+from primus_kernels.layers.mlp import MLP
+from primus_kernels.layers.moe import MoE
+from primus_kernels.layers.norm import RMSNorm
+from primus_kernels.layers.recurrent import DeltaNet, Mamba
+
+# By the name of the spec's class, with the name that its tensors go under.
+_BLOCKS: dict[str, tuple[type, str]] = {
+    "Attention": (Attention, "self_attn"),
+    "MLA": (MLA, "self_attn"),
+    "DeltaNet": (DeltaNet, "linear_attn"),
+    "Mamba": (Mamba, "mixer"),
+    "MLP": (MLP, "mlp"),
+    "MoE": (MoE, "mlp"),
+}
+
+
+class PendingAdd(NamedTuple):
+    """A residual add that is left for the next norm to do."""
+
+    branch: Tensor
+    residual: Tensor
+
+
+type Stream = Tensor | PendingAdd
+
+
+class Layer(nn.Module):
+    defers_add = False
+    """Whether the next layer takes a `PendingAdd`. Between stages and recomputed layers only a tensor can pass."""
+    feeds_loss = False
+    """Whether only the loss reads the output, and can do without the tokens that are not trained."""
+
+    def __init__(
+        self, host: Host, number: int, *, mixer: Any, feed_forward: Any, residual_in_fp32: bool
+    ) -> None:
+        """The keywords are the fields of a layer's spec, and likewise for its blocks."""
+        super().__init__()
+        self.host, self._residual_in_fp32 = host, residual_in_fp32
+        scope = Scope(host, self, f"model.layers.{number}.")
+        self._mixer_norm, self._mixer = RMSNorm(scope / "input_layernorm"), _build(scope, mixer)
+        self._mlp: Any = None
+        if feed_forward:
+            self._mlp_norm, self._mlp = (
+                RMSNorm(scope / "post_attention_layernorm"),
+                _build(scope, feed_forward),
+            )
+        self.router = self._mlp.router if isinstance(self._mlp, MoE) else None
+
+    def forward(self, stream: Stream, batch: MicroBatch) -> Stream:
+        added = self._block(self._mixer_norm, partial(self._mixer, batch=batch), stream)
+        # A router balances over the prompts too, and tensor ranks each hold a part of the row.
+        skips = self.feeds_loss and not self.router and self.host.tensor.size == 1
+        if skips and batch.trained is not None and len(batch.trained):
+            added = PendingAdd(*(pick(x.flatten(0, 1), batch.trained)[:, None] for x in added))
+        if self._mlp:
+            mlp = partial(self.host.checkpoint, "mlp", partial(self._mlp, batch=batch))
+            added = self._block(self._mlp_norm, mlp, added)
+        return added if self.defers_add else added.branch + added.residual
+
+    def _block(self, norm: RMSNorm, block: Callable[[Tensor], Tensor], stream: Stream) -> PendingAdd:
+        host = self.host
+        apart = self._residual_in_fp32 or host.splits_backward or "layernorm" in host.recomputes
+        if isinstance(stream, Tensor) or apart:
+            residual = stream if isinstance(stream, Tensor) else stream.branch + stream.residual
+            residual = residual.float() if self._residual_in_fp32 else residual
+            branch = host.chain("layernorm", norm, block, residual)
+        else:
+            normed, residual = norm.after_add(*stream)
+            branch = block(normed)
+        if host.hidden_dropout:
+            branch = dropout(branch, host.hidden_dropout, self.training)
+        return PendingAdd(branch, residual)
+
+
+def _build(scope: Scope, spec: Any) -> Any:
+    block, name = _BLOCKS[type(spec).__name__]
+    return block(scope / name, **vars(spec))

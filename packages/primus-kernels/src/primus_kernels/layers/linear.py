@@ -1,0 +1,97 @@
+"""A tensor-parallel or grouped linear layer, with FP8 and LoRA."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear
+
+from primus_kernels import accumulate_weight_grad, fp8_linear
+from primus_kernels.layers.host import Projection, Scope, Split
+from primus_kernels.layers.lora import Adapters, ExpertAdapters, grouped_linear
+
+
+class Linear:
+    def __init__(
+        self, scope: Scope, parts: Mapping[str, int], inputs: int, split: Split, **options: Any
+    ) -> None:
+        """The arguments are `Projection`'s."""
+        host = self.host = scope.host
+        named = {scope.prefix + name: outputs for name, outputs in parts.items()}
+        self.projection = projection = Projection(named, inputs, split, **options)
+        self.weights = host.weights(scope.owner, projection)
+        self.adapter = (
+            Adapters(scope, projection) if any(f"{name}.lora_A" in host.lora for name in named) else None
+        )
+        self.fp8 = host.fp8 and split != "none"
+        shape = len(projection.own_rows(host.tensor)), inputs // (host.tensor.size if split == "row" else 1)
+        if self.fp8 and any(size % 16 for size in shape):
+            self.fp8 = False
+            host.report(
+                " + ".join(parts), "bf16", "FP8 needs multiples of 16, and it is {} x {}".format(*shape)
+            )
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if self.weights.module and not (self.fp8 or self.adapter):
+            return self.weights.module(x)[0]
+        host, split = self.host, self.projection.split
+        x = host.gather(x) if split == "column" else x
+        bias = self.weights.bias() if self.projection.bias else None
+        with self.weights.matrix() as (weight, buffer):
+            if self.fp8:
+                cache = host.fp8_cache if torch.is_grad_enabled() else None
+                y = fp8_linear(x, weight, weight_grad=buffer, weight_cache=cache, impl=host.impl)
+                y = self.adapter.add_to(y, x) if self.adapter else y
+            elif self.adapter:
+                y = self.adapter(x, weight)
+            else:
+                y = (
+                    linear(x, weight, bias)
+                    if buffer is None
+                    else _Accumulating.apply(x, weight, bias, buffer)
+                )
+                bias = None
+        y = y if bias is None else y + bias
+        return host.scatter(y) if split == "row" else y
+
+
+class _Accumulating(torch.autograd.Function):
+    """The weight's gradient is added to its fp32 buffer inside the GEMM."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, buffer: Tensor) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        ctx.buffer = buffer
+        return linear(x, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        for_x = grad @ weight
+        accumulate_weight_grad(ctx.buffer, grad, x)
+        return for_x, None, grad.flatten(0, -2).sum(0) if ctx.needs_input_grad[2] else None, None
+
+
+class GroupedLinear:
+    """One linear layer for each of this rank's experts. `name` is that of their adapter."""
+
+    def __init__(
+        self, scope: Scope, name: str, parts: Mapping[str, int], inputs: int, **options: Any
+    ) -> None:
+        named = {scope.prefix + part: outputs for part, outputs in parts.items()}
+        self.projection = Projection(named, inputs, "expert", **options)
+        self.weights = scope.host.weights(scope.owner, self.projection)
+        adapted = f"{scope.prefix}{name}.lora_A" in scope.host.lora
+        self.adapter = ExpertAdapters(scope, name) if adapted else None
+
+    def __call__(self, rows: Tensor, offsets: Tensor) -> Tensor:
+        with self.weights.matrix(accumulate=False) as (weight, _):
+            y = grouped_linear(rows, weight, offsets)
+        if self.adapter:
+            y = y + self.adapter(rows, offsets)
+        if not self.projection.bias:
+            return y
+        experts = torch.bucketize(torch.arange(len(rows), device=rows.device), offsets, right=True)
+        # An embedding's backward sorts its rows, so it adds them in the same order every time.
+        return y + torch.nn.functional.embedding(experts, self.weights.bias().view(len(offsets), -1))

@@ -1,0 +1,111 @@
+"""A micro-batch on the device. Where its samples lie is worked out on the host, so no layer waits for the GPU."""
+
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from primus_kernels.layers.groups import Group
+from primus_kernels.layers.host import Host
+
+
+class Spans(NamedTuple):
+    sizes: list[int]
+    offsets: Tensor
+
+
+class Owners(NamedTuple):
+    """For the router, which in fine-tuning takes its balance loss over each sample."""
+
+    of_token: Tensor
+    """[sequence, batch], for the tokens that this rank routes."""
+    weights: Tensor
+    """A sample's trained tokens over the square of its length. 0 for padding."""
+    trained: int
+
+
+class MicroBatch:
+    """This context rank's tokens, as [batch, sequence]. Packed rows are joined into one, as the kernels take them."""
+
+    def __init__(self, batch: Any, host: Host) -> None:
+        """From primus-core's `Batch`."""
+        self._batch, self._host = batch, host
+        self.rows, self.packed = len(batch.tokens), batch.segments is not None
+        self.tokens, self.targets, self.loss_mask, self.positions = (
+            self._on_device(self._own(each))
+            for each in (batch.tokens, batch.targets, batch.loss_mask, batch.positions)
+        )
+        self.trained: Tensor | None = None
+        """In fine-tuning, the places that have a loss, among this rank's [sequence, batch]."""
+        if batch.padding is not None:
+            self.trained = self._on_device(np.flatnonzero(self._own(batch.loss_mask).T))
+        self._spans: dict[int | None, Spans] = {}
+        self.offsets = self.spans().offsets if self.packed else None
+
+    def spans(self, chunk: int | None = None) -> Spans:
+        """The packed samples, or their chunks."""
+        if chunk not in self._spans:
+            starts, owner = self._samples
+            if chunk:
+                starts = np.flatnonzero((np.arange(len(owner)) - starts[owner]) % chunk == 0)
+            offsets = np.append(starts, len(owner)).astype(np.int32)
+            self._spans[chunk] = Spans(np.diff(offsets).tolist(), self._on_device(offsets))
+        return self._spans[chunk]
+
+    @cached_property
+    def owners(self) -> Owners | None:
+        if self._batch.padding is None:
+            return None
+        owner, tensor = self._samples[1], self._host.tensor
+        trained = np.bincount(owner, self._batch.loss_mask.ravel())
+        routed = np.split(self._own(owner.reshape(self.rows, -1)), tensor.size, -1)[tensor.rank]
+        weights = (trained / np.bincount(owner) ** 2).astype(np.float32)
+        return Owners(self._on_device(routed.T), self._on_device(weights), int(trained.sum()))
+
+    @cached_property
+    def _samples(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """Through the rows end to end: where each sample starts, and each token's sample."""
+        marks = self._batch.segments if self.packed else self._batch.padding
+        first = np.diff(marks.astype(np.int32), prepend=-1) != 0
+        return np.flatnonzero(first), first.cumsum() - 1
+
+    def _own(self, values: NDArray[Any]) -> NDArray[Any]:
+        context = self._host.context
+        if self.packed:
+            values = values.reshape(*values.shape[:-2], 1, -1)
+        if context.size == 1:
+            return values
+        pieces = np.split(values, 2 * context.size, -1)
+        return np.concatenate([pieces[index] for index in context_pieces(context)], -1)
+
+    def _on_device(self, values: NDArray[Any]) -> Tensor:
+        tensor, device = torch.from_numpy(np.ascontiguousarray(values)), self._host.device
+        # From pinned memory the copy is queued, where from pageable memory it would wait for the GPU.
+        return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
+
+
+def context_pieces(context: Group) -> tuple[int, int]:
+    """A row is cut into two pieces for each context rank. An early one with a late one evens out the causal work."""
+    return context.rank, 2 * context.size - 1 - context.rank
+
+
+def pick(rows: Tensor, places: Tensor) -> Tensor:
+    """The rows at these places, none of which comes twice."""
+    return _Pick.apply(rows, places)
+
+
+class _Pick(torch.autograd.Function):
+    """`index_select` would add its gradient up with atomics, which are slow in bf16."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, places: Tensor) -> Tensor:
+        ctx.save_for_backward(places)
+        ctx.shape = rows.shape
+        return rows.index_select(0, places)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad.new_zeros(ctx.shape).index_copy_(0, ctx.saved_tensors[0], grad), None

@@ -1,0 +1,55 @@
+"""The dense feed-forward block."""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from primus_kernels import fp8_swiglu_mlp, has_hopper_mlp, swiglu, swiglu_mlp
+from primus_kernels.layers.host import Scope
+from primus_kernels.layers.linear import Linear
+from primus_kernels.layers.micro_batch import MicroBatch
+
+
+class MLP:
+    def __init__(self, scope: Scope, *, width: int) -> None:
+        host = self._host = scope.host
+        self._gate_up = Linear(scope, {"gate_proj": width, "up_proj": width}, host.hidden_size, "column")
+        self._down = Linear(scope, {"down_proj": host.hidden_size}, width, "row")
+        self._activation = partial(swiglu, impl=host.impl)
+        # One op can take the place of both linears, unless each needs its adapter.
+        self._fp8 = self._down.fp8 and not host.lora
+        plain = not (
+            host.lora or host.fp8 or host.recomputes or host.tensor.size > 1 or host.impl == "reference"
+        )
+        rows = torch.empty(0, host.hidden_size, dtype=host.dtype, device=host.device)
+        self._may_fuse = plain and rows.is_cuda
+        self._shape = rows.new_empty(()).expand(host.hidden_size, width)
+
+    def __call__(self, x: Tensor, batch: MicroBatch | None = None) -> Tensor:
+        if self._fp8 or (self._may_fuse and has_hopper_mlp(x, self._shape)):
+            return self._fused(x)
+        inner = self._gate_up(x)
+        if self._down.adapter:
+            # The widest input that a layer would keep, and only for one small gradient.
+            with self._host.unsaved(partial(self._activation, inner)) as activated:
+                return self._down(activated)
+        return self._host.chain("activation", self._activation, self._down, inner)
+
+    def _fused(self, x: Tensor) -> Tensor:
+        host, x = self._host, self._host.gather(x)
+        with (
+            self._gate_up.weights.matrix() as (gate_up, first),
+            self._down.weights.matrix() as (down, second),
+        ):
+            buffers = None if first is None or second is None else (first, second)
+            if not self._fp8:
+                return swiglu_mlp(x, gate_up, down, weight_grads=buffers, impl=host.impl)
+            part = fp8_swiglu_mlp(
+                *(x, gate_up, down),
+                weight_grads=buffers,
+                weight_cache=host.fp8_cache if torch.is_grad_enabled() else None,
+                recompute="activation" in host.recomputes,
+                impl=host.impl,
+            )
+        return host.scatter(part)

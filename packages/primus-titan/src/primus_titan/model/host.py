@@ -1,0 +1,148 @@
+"""What the shared layers get from TorchTitan: its meshes, and parameters as DTensors under its names.
+
+The parts of a fused projection are stored apart, as in TorchTitan's own layers, so the two share checkpoints.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+
+from primus_core.training import Run, layer_settings
+from primus_kernels.layers.groups import Group
+from primus_kernels.layers.host import Getter, Host, Projection, Split, holder
+from primus_titan.model.accumulation import Accumulator
+from primus_titan.model.names import place_of
+
+_PLACEMENTS = {"none": Replicate(), "column": Shard(0), "row": Shard(1)}
+
+
+class Unit(nn.Module):
+    """Holds parameters. FSDP gathers a module's when it is called, so this one runs what it is given."""
+
+    def forward(self, function: Any, *inputs: Any) -> Any:
+        return function(*inputs)
+
+
+class TitanHost(Host):
+    def __init__(
+        self, run: Run, dims: Any, device: torch.device, *, compiled: bool, accumulates: bool
+    ) -> None:
+        def group(name: str) -> Group:
+            mesh = dims.get_optional_mesh(name)
+            return Group(mesh and mesh.get_group())
+
+        self.dims, self.accumulator = dims, Accumulator() if accumulates else None
+        self.compiled = compiled
+        super().__init__(
+            **layer_settings(run),
+            dtype=torch.float32 if run.plan.precision == "fp32" else torch.bfloat16,
+            device=device,
+            tensor=group("tp"),
+            context=group("cp"),
+            expert=group("ep"),
+            token_groups=[group("tp"), group("loss")],
+            checkpointed=compiled or run.experiment.train.recompute != "none",
+            splits_backward=run.experiment.parallel.schedule != "1f1b",
+        )
+
+    def parameter(self, owner: nn.Module, name: str, shape: tuple[int, ...], split: Split) -> Getter:
+        stored = self.register(owner, name, shape, split)
+        return lambda: self.local(stored())
+
+    def register(self, owner: nn.Module, name: str, shape: tuple[int, ...], split: Split) -> Getter:
+        """Returns the parameter as it is stored. One that is there already is shared."""
+        module, leaf = _holder(owner, name)
+        if not hasattr(module, leaf):
+            trained = not self.lora or name in self.lora
+            value = torch.empty(shape, dtype=torch.float32 if trained else self.dtype, device="meta")
+            if split == "expert":
+                mesh, placement = self.dims.get_mesh("ep") if self.dims.ep_enabled else None, Shard(0)
+            else:
+                mesh, placement = self.dims.get_optional_mesh("tp"), _PLACEMENTS[split]
+            value = distribute_tensor(value, mesh, [placement], src_data_rank=None) if mesh else value
+            module.register_parameter(leaf, nn.Parameter(value, trained))
+        return partial(getattr, module, leaf)
+
+    def buffer(self, owner: nn.Module, name: str, size: int) -> Getter:
+        module, leaf = _holder(owner, name)
+        module.register_buffer(leaf, torch.empty(size, dtype=torch.float32, device="meta"))
+        return partial(getattr, module, leaf)
+
+    def weights(self, owner: nn.Module, projection: Projection) -> "_Parts":
+        return _Parts(self, owner, projection)
+
+    def local(self, parameter: Tensor) -> Tensor:
+        if not isinstance(parameter, DTensor):
+            return parameter
+        # Each rank finds only its own term of a replicated tensor's gradient.
+        placements = [Partial() if each.is_replicate() else each for each in parameter.placements]
+        return parameter.to_local(grad_placements=placements)
+
+    def with_buffer(self, parameter: Tensor) -> tuple[Tensor, Tensor | None]:
+        if accumulator := self.accumulator_of(parameter):
+            return accumulator.take(id(parameter), [parameter], lambda: parameter, lambda total: [total])
+        return self.local(parameter), None
+
+    def accumulator_of(self, parameter: Tensor) -> Accumulator | None:
+        fits = torch.is_grad_enabled() and parameter.requires_grad and not isinstance(parameter, DTensor)
+        return self.accumulator if fits else None
+
+
+def _holder(owner: nn.Module, name: str) -> tuple[nn.Module, str]:
+    key = place_of(name).key
+    return holder(owner, key.split(".", 2)[2] if key.startswith("layers.") else key, Unit)
+
+
+class _Parts:
+    module = None
+
+    def __init__(self, host: TitanHost, owner: nn.Module, projection: Projection) -> None:
+        self._host, stack = host, (projection.experts,) if projection.experts else ()
+
+        def register(kind: str, *rest: int) -> list[Getter]:
+            return [
+                host.register(owner, f"{name}.{kind}", (*stack, outputs, *rest), projection.split)
+                for name, outputs in projection.parts.items()
+            ]
+
+        self._weights = register("weight", projection.inputs)
+        self._biases = register("bias") if projection.bias else []
+        self._axis, self._order = len(stack), None
+        stored = projection.own_rows(host.tensor, ordered=False)
+        self._sizes = [
+            outputs * len(stored) // sum(projection.parts.values()) for outputs in projection.parts.values()
+        ]
+        if projection.order is not None:
+            self._order = torch.as_tensor(
+                np.searchsorted(stored, projection.own_rows(host.tensor)), device=host.device
+            )
+
+    @contextmanager
+    def matrix(self, *, accumulate: bool = True) -> Iterator[tuple[Tensor, Tensor | None]]:
+        parts, fuse = [each() for each in self._weights], partial(self._fuse, self._weights)
+        if accumulate and (accumulator := self._host.accumulator_of(parts[0])):
+            yield accumulator.take(id(self), parts, fuse, self._unfuse)
+        elif len(parts) == 1 and self._order is None:
+            yield fuse(), None
+        else:
+            with self._host.unsaved(fuse) as weight:  # a saved copy would outlive FSDP's resharding
+                yield weight, None
+
+    def bias(self) -> Tensor:
+        return self._fuse(self._biases)
+
+    def _fuse(self, getters: list[Getter]) -> Tensor:
+        parts = [self._host.local(each()) for each in getters]
+        whole = torch.cat(parts, self._axis) if parts[1:] else parts[0]
+        return whole if self._order is None else whole.index_select(0, self._order)
+
+    def _unfuse(self, total: Tensor) -> Sequence[Tensor]:
+        if self._order is not None:
+            total = total.new_zeros(sum(self._sizes), total.size(1)).index_copy_(0, self._order, total)
+        return total.split(self._sizes, self._axis)
