@@ -5,7 +5,7 @@ The batches come from Primus. The model, loss, clipping, decay and schedule are 
 
 import math
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
@@ -13,6 +13,7 @@ import torch
 import transformers
 
 from harness.hybrid import hybrid_model
+from harness.replay_cache import cached
 from primus_core import Experiment
 from primus_core.backend import Plan
 from primus_core.data.batches import Batches
@@ -31,10 +32,10 @@ ONE_BF16_STEP = (
 @dataclass
 class Curve:
     model: torch.nn.Module
-    loss: list[float] = field(default_factory=list)
-    grad_norm: list[float] = field(default_factory=list)
-    lr: list[float] = field(default_factory=list)
-    eval_loss: float | None = None
+    loss: list[float]
+    grad_norm: list[float]
+    lr: list[float]
+    eval_loss: float | None
 
 
 def open_model(folder, dtype=torch.float64):
@@ -140,41 +141,52 @@ def experiment_and_batches(result):
     return experiment, Batches(experiment, plan.train_tokens, plan.eval_tokens, plan.eos_token, plan.cursor)
 
 
-@_one_thread()
-def replay(result, *, decays=lambda weight: weight.ndim >= 2, rate=cosine_rate):
-    """Train what `result` trained."""
-    experiment, batches = experiment_and_batches(result)
-    settings, rows = experiment.optimizer, experiment.train.global_batch_size
-    curve = Curve(first_model(experiment, result.folder / "oracle"))
-    if experiment.lora:
-        curve.model = with_first_adapter(curve.model, experiment, result.folder / "adapter")
-    weights = [each for each in curve.model.parameters() if each.requires_grad]
-    # Some families keep the biases of all experts in one tensor. They are still biases.
-    decayed = {
-        each
-        for name, each in curve.model.named_parameters()
-        if decays(each.flatten() if name.endswith("bias") else each)
-    }
+def _train(model, steps, held_out, decayed, settings):
+    """`steps` holds each step's rate and batch, and `decayed` the names of the weights that decay."""
+    weights = {name: each for name, each in model.named_parameters() if each.requires_grad}
     groups = [
-        {"params": [each for each in weights if each in decayed], "weight_decay": settings.weight_decay},
-        {"params": [each for each in weights if each not in decayed], "weight_decay": 0.0},
+        {
+            "params": [each for name, each in weights.items() if (name in decayed) == decays],
+            "weight_decay": rate,
+        }
+        for decays, rate in ((True, settings.weight_decay), (False, 0.0))
     ]
     optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.95), eps=settings.eps)
-    for step in range(1, experiment.train.steps + 1):
-        curve.lr.append(rate(step, settings, experiment.train.steps))
+    losses, norms = [], []
+    for rate, batch in steps:
         for group in optimizer.param_groups:
-            group["lr"] = curve.lr[-1]
-        loss = mean_loss(curve.model, batches.train(range((step - 1) * rows, step * rows)))
+            group["lr"] = rate
+        loss = mean_loss(model, batch)
         loss.backward()
-        curve.loss.append(loss.item())
-        curve.grad_norm.append(
-            torch.nn.utils.clip_grad_norm_(weights, settings.clip_grad or torch.inf).item()
-        )
+        losses.append(loss.item())
+        norms.append(torch.nn.utils.clip_grad_norm_(weights.values(), settings.clip_grad or torch.inf).item())
         optimizer.step()
         optimizer.zero_grad()
-    if experiment.eval.steps:
-        curve.eval_loss = mean_loss(curve.model, batches.eval(range(experiment.eval.steps * rows))).item()
-    return curve
+    return model.state_dict(), losses, norms, held_out and mean_loss(model, held_out).item()
+
+
+@_one_thread()
+def replay(result, *, decays=lambda weight: weight.ndim >= 2, rate=cosine_rate):
+    """Train what `result` trained. Runs that differ only in layout or backend share one replay."""
+    experiment, batches = experiment_and_batches(result)
+    settings, rows, count = experiment.optimizer, experiment.train.global_batch_size, experiment.train.steps
+    model = first_model(experiment, result.folder / "oracle")
+    if experiment.lora:
+        model = with_first_adapter(model, experiment, result.folder / "adapter")
+    # Some families keep the biases of all experts in one tensor. They are still biases.
+    decayed = [
+        name
+        for name, each in model.named_parameters()
+        if decays(each.flatten() if name.endswith("bias") else each)
+    ]
+    rates = [rate(step + 1, settings, count) for step in range(count)]
+    steps = [(rates[step], batches.train(range(step * rows, (step + 1) * rows))) for step in range(count)]
+    held_out = batches.eval(range(experiment.eval.steps * rows)) if experiment.eval.steps else None
+    weights, losses, norms, eval_loss = cached(
+        _train, model, steps, held_out, decayed, settings, also=(experiment.model, experiment.lora)
+    )
+    model.load_state_dict(weights)
+    return Curve(model, losses, norms, rates, eval_loss)
 
 
 @_one_thread()
