@@ -117,6 +117,19 @@ jobs:
       commit: ${{ needs.plan.outputs.commit }}
       suite: ${{ toJSON(matrix) }}
 
+  # Selected only by the schedule and in a manual run.
+  nightly:
+    name: ${{ matrix.suite }}
+    needs: plan
+    if: fromJSON(needs.plan.outputs.groups).nightly
+    strategy:
+      fail-fast: false
+      matrix: ${{ fromJSON(needs.plan.outputs.groups).nightly }}
+    uses: ./.github/workflows/suite.yml
+    with:
+      commit: ${{ needs.plan.outputs.commit }}
+      suite: ${{ toJSON(matrix) }}
+
   # Off until the repository variable GPU_RUNNER names a runner's label.
   gpu:
     name: ${{ matrix.suite }}
@@ -135,7 +148,7 @@ jobs:
 
   # The one check to require: it always runs, and a suite that wasn't selected doesn't hold it up.
   result:
-    needs: [plan, lint, wheels, unit, e2e, slow, gpu]
+    needs: [plan, lint, wheels, unit, e2e, slow, nightly, gpu]
     if: always()
     runs-on: ubuntu-latest
     timeout-minutes: 10

@@ -1,5 +1,6 @@
 """Against a real Slurm of two nodes, which `.ci/slurm start` provides."""
 
+import fcntl
 import json
 import os
 import re
@@ -26,8 +27,10 @@ def cli(cli):
     cli.prefix = ["nsenter", f"--net=/proc/{(home / 'holder.pid').read_text().strip()}/ns/net"]
     # Both nodes are this machine.
     cli.env |= {"SLURM_CONF": str(home / "slurm.conf"), "GLOO_SOCKET_IFNAME": "lo"}
-    yield cli
-    cli.start(["scancel", "--name=run"]).ends()
+    with (home / "tests.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # or one worker would cancel another's job
+        yield cli
+        cli.start(["scancel", "--name=run"]).ends()
 
 
 @pytest.mark.nightly
