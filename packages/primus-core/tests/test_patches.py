@@ -26,25 +26,22 @@ def engine(monkeypatch):
     return module
 
 
-def test_patches_apply_report_their_use_and_come_off(engine):
+def test_patches_apply_and_report_their_use(engine):
     applied = AppliedPatches([DOUBLE, METHOD])
     assert applied.never_called() == ["double", "method"]
     assert engine.value() == 2
     assert applied.never_called() == ["method"]
     assert not hasattr(engine.value, "__wrapped__"), "the watcher should step aside after one call"
     assert engine.Child().value() == 6
-    applied.undo()
-    assert (engine.value(), engine.Child().value()) == (1, 3)
-    assert "value" not in vars(engine.Child)
+    assert engine.Child.__base__().value() == 3
 
 
 @pytest.mark.parametrize(
     "target", [Replace("engine:gone", "engine:double"), Replace("engine:Child", "engine:broken")]
 )
-def test_a_missing_target_or_a_failing_patch_stops_the_run_and_changes_nothing(engine, target):
+def test_a_missing_target_or_a_failing_patch_stops_the_run(engine, target):
     with pytest.raises(PrimusError, match=f"the patch bad failed on {target.target}"):
         AppliedPatches([DOUBLE, Patch("bad", "why", [target], ">=1")])
-    assert engine.value() == 1
 
 
 def test_two_claims_on_one_target_are_refused():

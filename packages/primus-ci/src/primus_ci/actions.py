@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from primus_ci import markdown
+from primus_ci.config import dig
 from primus_ci.result import InputError
 
 SUMMARY_LIMIT = 1024 * 1024  # GitHub drops a step's whole summary beyond this
@@ -27,9 +28,7 @@ def event_value(*keys: str) -> Any:
         value = json.loads(Path(path).read_bytes())
     except (OSError, ValueError) as error:
         raise InputError(f"cannot read the event that $GITHUB_EVENT_PATH names: {error}") from error
-    for key in keys:
-        value = value.get(key) if isinstance(value, dict) else None
-    return value
+    return dig(value, *keys)
 
 
 def append_summary(path: Path, text: str) -> None:

@@ -144,7 +144,5 @@ def _changed(changed: Row) -> list[str]:
 def _check(what: str, row: Row, threshold: float | None) -> list[str]:
     if threshold is None or row["percent"] is None or row["percent"] >= threshold:
         return []
-    shown = (
-        10_000 * row["covered"] // row["lines"] / 100
-    )  # rounded down, so that it never equals the threshold
+    shown = 10_000 * row["covered"] // row["lines"] / 100  # rounded down, to stay under the threshold
     return [f"{what} is {shown:g}% ({row['covered']:,} of {row['lines']:,} lines), under {threshold:g}%"]

@@ -1,15 +1,20 @@
 """Finding the installed backends, and caching what is slow to ask them."""
 
+import json
 import subprocess
 import sys
+from dataclasses import asdict
 from functools import cache
 from importlib import metadata
 from pathlib import Path
 
+from pydantic import TypeAdapter
+
 from primus_core.backends.install import install_command
 from primus_core.backends.protocol import Backend
 from primus_core.backends.traits import EngineTraits
-from primus_core.config.native import NativeKey, dump_schema, parse_schema, schema_name
+from primus_core.config.native import NativeKey
+from primus_core.digests import digest_of
 from primus_core.errors import ConfigError, PrimusError
 from primus_core.files import cache_root, write_whole
 
@@ -55,7 +60,7 @@ def native_schema(backend: Backend) -> list[NativeKey]:
     # An editable install changes without a new version, so the adapter's newest file counts too.
     home = Path(sys.modules[_installed()[backend.name].module].__file__ or "").parent
     edited = max((path.stat().st_mtime_ns for path in home.glob("config/*.py")), default=0)
-    path = cache_root() / "schemas" / schema_name(backend.name, *versions(backend).values(), str(edited))
+    path = cache_root() / "schemas" / f"{backend.name}-{digest_of([versions(backend), edited])[:16]}.json"
     if not path.exists():
         print(f"Reading {backend.packages[1]}'s own settings, once for this version...", file=sys.stderr)
         # In its own process, so that the engine's start-up noise and state stay out of this one.
@@ -72,8 +77,8 @@ def native_schema(backend: Backend) -> list[NativeKey]:
 
 @cache
 def _read_schema(path: Path) -> list[NativeKey]:
-    return parse_schema(path.read_text())
+    return TypeAdapter(list[NativeKey]).validate_json(path.read_text())
 
 
 def _save_schema(name: str, path: str) -> None:
-    write_whole(Path(path), dump_schema(require_backend(name).schema()))
+    write_whole(Path(path), json.dumps([asdict(key) for key in require_backend(name).schema()]))

@@ -11,6 +11,17 @@ from primus_core.terminal import print_table
 
 FORMAT_VERSION = 1
 FILE = "results.json"
+# For each column of the table: its field, its format, and a factor for its unit.
+_FIGURES = {
+    "step ms": ("step_seconds", "{:,.1f}", 1000),
+    "spread": ("spread", "±{:.1%}", 1),
+    "tokens/s": ("tokens_per_second", "{:,.0f}", 1),
+    "TFLOP/s": ("tflops", "{:.3g}", 1),
+    "MFU": ("mfu", "{:.1%}", 1),
+    "GiB": ("peak_memory", "{:.1f}", 2**-30),
+    "loss": ("loss", "{:.4f}", 1),
+    "change": ("change", "{:+.1%}", 1),
+}
 
 
 @dataclass(frozen=True)
@@ -96,34 +107,13 @@ def print_results(results: list[Result]) -> None:
 
 
 def _table(results: list[Result]) -> tuple[list[str], list[list[str]]]:
-    def shown_as(form: str, value: float | None, scale: float = 1) -> str:
+    def cell(value: float | None, form: str, scale: float) -> str:
         return "-" if value is None else form.format(value * scale)
 
-    header = [
-        "run",
-        "status",
-        "device",
-        "step ms",
-        "spread",
-        "tokens/s",
-        "TFLOP/s",
-        "MFU",
-        "GiB",
-        "loss",
-        "change",
-    ]
+    header = ["run", "status", "device", *_FIGURES]
     rows = [
-        [
-            *(each.name, each.status, each.device or "-"),
-            shown_as("{:,.1f}", each.step_seconds, 1000),
-            shown_as("±{:.1%}", each.spread),
-            shown_as("{:,.0f}", each.tokens_per_second),
-            shown_as("{:.3g}", each.tflops),
-            shown_as("{:.1%}", each.mfu),
-            shown_as("{:.1f}", each.peak_memory, 2**-30),
-            shown_as("{:.4f}", each.loss),
-            shown_as("{:+.1%}", each.change),
-        ]
+        [each.name, each.status, each.device or "-"]
+        + [cell(getattr(each, field), form, scale) for field, form, scale in _FIGURES.values()]
         for each in results
     ]
     columns = len(header) - all(each.change is None for each in results)

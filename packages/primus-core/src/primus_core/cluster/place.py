@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from primus_core.config.experiment import Experiment
 from primus_core.errors import ConfigError
+from primus_core.settings.dotted import with_settings
 
 # Set for the command that Slurm or a container runs, whose file already holds the job's size.
 INSIDE = "_PRIMUS_INSIDE"
@@ -137,17 +138,13 @@ def first_host(hosts: str) -> str:
     return re.sub(r"\[(\d+)[^\]]*\]", r"\1", hosts).partition(",")[0]
 
 
-def with_launch(experiment: Experiment, **values: object) -> Experiment:
-    return experiment.model_copy(update={"launch": experiment.launch.model_copy(update=values)})
-
-
 def _prefer(experiment: Experiment, key: str, *names: str) -> Experiment:
     """A variable is stronger than the file, and weaker than the command line."""
     name, origin = _first_set(*names), experiment.origin(f"launch.{key}")
     if not name or origin == "command line":
         return experiment
     value, before = _number(name, least=1), getattr(experiment.launch, key)
-    experiment = with_launch(experiment, **{key: value})
+    experiment = with_settings(experiment, {f"launch.{key}": value})
     if origin and before not in (value, None):
         experiment._notes = [*experiment._notes, f"{name}={value} replaces launch.{key} {before} ({origin})"]
     return experiment
@@ -158,7 +155,7 @@ def _require(experiment: Experiment, starter: str, **facts: int) -> Experiment:
         if experiment.origin(f"launch.{key}") and getattr(experiment.launch, key) not in (value, None):
             problem = f"{starter} started this job with {value}. Make the two agree, or leave this out."
             raise experiment.error(problem, f"launch.{key}")
-    return with_launch(experiment, **facts)
+    return with_settings(experiment, {f"launch.{key}": value for key, value in facts.items()})
 
 
 def _master() -> str | None:

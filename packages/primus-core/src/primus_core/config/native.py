@@ -1,9 +1,7 @@
 """An engine's own settings: their schema, its cache, and their neutral names."""
 
-import hashlib
-import json
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import cache
 from typing import Any, Literal
 
@@ -44,18 +42,6 @@ class Alias:
     to_native: Callable[[Any], Any] = _same
     to_neutral: Callable[[Any], Any] = _same
     """Gets the value as typed. May raise ValueError."""
-
-
-def dump_schema(keys: list[NativeKey]) -> str:
-    return json.dumps([asdict(key) for key in keys])
-
-
-def parse_schema(text: str) -> list[NativeKey]:
-    return TypeAdapter(list[NativeKey]).validate_json(text)
-
-
-def schema_name(backend: str, *versions: str) -> str:
-    return f"{backend}-{hashlib.sha256(' '.join(versions).encode()).hexdigest()[:16]}.json"
 
 
 def convert(key: NativeKey, setting: Setting) -> Any:

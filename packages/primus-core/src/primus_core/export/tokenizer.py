@@ -16,6 +16,7 @@ from primus_core.errors import ConfigError
 from primus_core.model.families import language_part
 from primus_core.model.hub import fetch, fetch_json
 from primus_core.model.rotary_config import Config
+from primus_core.settings.dotted import with_settings
 from primus_core.settings.setting import Setting
 
 _GENERATION = "generation_config.json"
@@ -30,14 +31,17 @@ class SpecialIds:
     stops: list[int] = field(default_factory=list)
     """The tokens that the run trained to end a turn or a document."""
 
+    @property
+    def _folder(self) -> str | None:
+        return None if self.tokenizer == "bytes" else self.tokenizer
+
     def for_config(self, source: str | None) -> Config:
         ids = self._ids(source, "config.json")
         # transformers fills in a key that is missing with some other model's id.
         return dict.fromkeys(self.KEYS) | ids if self.tokenizer or not source else ids
 
     def for_generation(self, source: str | None) -> Config:
-        own = None if self.tokenizer == "bytes" else self.tokenizer
-        settings = _read(source, _GENERATION) or _read(own, _GENERATION)
+        settings = _read(source, _GENERATION) or _read(self._folder, _GENERATION)
         # With this mark, transformers would make the settings anew from config.json.
         settings = {
             key: value for key, value in settings.items() if key not in (*self.KEYS, "_from_model_config")
@@ -46,9 +50,12 @@ class SpecialIds:
 
     def _ids(self, source: str | None, *files: str) -> Config:
         """The tokenizer's folder speaks first, then the model's, then the tokenizer itself."""
-        own = None if self.tokenizer == "bytes" else self.tokenizer
-        said = [_read(own, file) for file in files]
-        said += [self._still_valid(source, _read(source, file)) for file in files] if source != own else []
+        said = [_read(self._folder, file) for file in files]
+        said += (
+            [self._still_valid(source, _read(source, file)) for file in files]
+            if source != self._folder
+            else []
+        )
         said.append(self._of_the_tokenizer())
         ids = {
             key: each[key] for each in reversed(said) for key in self.KEYS if each.get(key) not in (None, [])
@@ -62,11 +69,7 @@ class SpecialIds:
             return {}
         tokenizer = load_tokenizer(self.tokenizer)
         ids = {"eos_token_id": tokenizer.eos, "bos_token_id": tokenizer.bos[0] if tokenizer.bos else None}
-        pad = (
-            _read(self.tokenizer, "tokenizer_config.json").get("pad_token")
-            if self.tokenizer != "bytes"
-            else None
-        )
+        pad = _read(self._folder, "tokenizer_config.json").get("pad_token")
         pad = pad.get("content") if isinstance(pad, dict) else pad
         return ids | {"pad_token_id": pad and tokenizer.backend().token_to_id(pad)}
 
@@ -97,9 +100,7 @@ def ship_tokenizer(checkpoint: Checkpoint, choice: bool | str, folder: Path, not
             raise ConfigError(
                 "--tokenizer: this run tokenized its own text, so the export has that tokenizer"
             )
-        experiment = experiment.model_copy(
-            update={"data": experiment.data.model_copy(update={"tokenizer": choice})}
-        )
+        experiment = with_settings(experiment, {"data.tokenizer": choice})
     elif not tokenized and experiment.data.tokenizer in ("bytes", _of_the_preset(experiment)):
         notes.append(
             "the run read token files, so no tokenizer is included. --tokenizer NAME adds the one that made them."

@@ -54,9 +54,7 @@ def export(
     if lora and merge:
         base = base_weights(model, experiment.train.seed)
         assert base
-        weights = merged(
-            base, weights, model, lora, "float32" if dtype else None
-        )  # so that it is rounded once
+        weights = merged(base, weights, model, lora, "float32" if dtype else None)  # to round only once
     notes: list[str] = []
     write = _Draft.write_adapter if lora and not merge else _Draft.write_model
     try:

@@ -16,7 +16,7 @@ from functools import partial
 from pathlib import Path
 
 from primus_core.backends.registry import find_backend, require_backend
-from primus_core.cluster.place import INSIDE, slurm_tasks, under_torchrun, with_launch
+from primus_core.cluster.place import INSIDE, slurm_tasks, under_torchrun
 from primus_core.config.experiment import Experiment
 from primus_core.config.secrets import is_credential, stored_value, take_private
 from primus_core.errors import PrimusError
@@ -26,6 +26,7 @@ from primus_core.launch.container import in_container
 from primus_core.launch.planning import make_request
 from primus_core.loading.writer import store, to_yaml
 from primus_core.plan import Machine
+from primus_core.settings.dotted import with_settings
 from primus_core.settings.variables import SUBMITTED, referenced
 
 
@@ -131,4 +132,4 @@ def _with_allocation(experiment: Experiment) -> Experiment:
     told = experiment.origin("launch.nodes") or "NNODES" in os.environ
     if told or not (_needs_slurm(experiment) and slurm.in_allocation()):
         return experiment
-    return with_launch(experiment, nodes=int(os.environ.get("SLURM_JOB_NUM_NODES", "1")))
+    return with_settings(experiment, {"launch.nodes": int(os.environ.get("SLURM_JOB_NUM_NODES", "1"))})

@@ -7,7 +7,8 @@ import signal
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, Protocol
+from subprocess import Popen
+from typing import Any
 
 from primus_core.config.launch import START_SECONDS
 from primus_core.config.secrets import redact
@@ -21,16 +22,6 @@ _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1)
 # How long the other launchers may take to answer a failure, and the ranks to exit once they have finished.
 _ANSWER_SECONDS = 30
 _TEARDOWN_SECONDS = 120
-
-
-class Process(Protocol):
-    """The process that the ranks run in, or under."""
-
-    def poll(self) -> int | None: ...
-
-    def kill(self) -> None: ...
-
-    def wait(self) -> int: ...
 
 
 class Supervisor:
@@ -54,7 +45,7 @@ class Supervisor:
         self._quiet = 0.0
         self._poll_seconds = 0.05 if progress.launchers == 1 else 0.25
 
-    def watch(self, start: Callable[[], Process]) -> None:
+    def watch(self, start: Callable[[], Popen[bytes]]) -> None:
         """Returns only when no rank is left, however the run ends."""
         with self._catching_signals():
             process = start()
@@ -72,7 +63,7 @@ class Supervisor:
                 process.wait()
                 self._ranks.wait()
 
-    def _look(self, process: Process) -> dict[str, Any] | None:
+    def _look(self, process: Popen[bytes]) -> dict[str, Any] | None:
         """The fields of `launcher_ended`, or None while the ranks should go on."""
         progress = self._progress
         # In this order: a rank is dead before its peers can report losing it, and has written all that it
@@ -145,7 +136,7 @@ class Supervisor:
             self._say("Stopping after this step. Interrupt again to stop at once, without saving.")
             self._ranks.send(signal.SIGTERM)
 
-    def _report_death(self, rank: int, process: Process) -> None:
+    def _report_death(self, rank: int, process: Popen[bytes]) -> None:
         code = process.wait() if self._processes == 1 else 0
         reason, cause = "died", "died without reporting why."
         if code < 0:

@@ -1,1 +1,1 @@
-"""Named, reversible changes to an engine."""
+"""Named changes to an engine."""

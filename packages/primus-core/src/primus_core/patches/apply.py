@@ -1,4 +1,4 @@
-"""Applying patches, undoing them, and seeing whether they were ever called."""
+"""Applying patches, and seeing whether they were ever called."""
 
 import functools
 import inspect
@@ -9,34 +9,22 @@ from typing import Any
 from primus_core.errors import PrimusError
 from primus_core.patches.patch import Patch, Replace
 
-_ABSENT = object()
-
 
 class AppliedPatches:
-    """Applies all of the patches or none of them."""
+    """Raises when a patch fails, which ends the worker before it trains."""
 
     def __init__(self, patches: Sequence[Patch]) -> None:
-        self._originals: list[tuple[Any, str, Any]] = []
         self._called: dict[str, bool] = {}
         for patch in sorted(patches, key=lambda patch: patch.phase != "before_import"):
             for replace in patch.targets:
                 try:
                     self._apply(patch, replace)
                 except Exception as error:
-                    self.undo()
                     raise PrimusError(f"the patch {patch.id} failed on {replace.target}: {error}") from error
 
     def never_called(self) -> list[str]:
         """Patches that replace functions, none of which has run."""
         return [name for name, called in self._called.items() if not called]
-
-    def undo(self) -> None:
-        while self._originals:
-            owner, name, original = self._originals.pop()
-            if original is _ABSENT:
-                delattr(owner, name)
-            else:
-                setattr(owner, name, original)
 
     def _apply(self, patch: Patch, replace: Replace) -> None:
         module, _, path = replace.target.partition(":")
@@ -44,14 +32,12 @@ class AppliedPatches:
         owner = pkgutil.resolve_name(f"{module}:{inside}")
         original = getattr(owner, name, None) if replace.optional_import else getattr(owner, name)
         replacement = pkgutil.resolve_name(replace.make)(original)
-        # As stored, not as looked up: an inherited method must be deleted again, not copied down.
-        stored = vars(owner).get(name, _ABSENT)
+        stored = vars(owner).get(name)
         wrap: Callable[[Any], Any] = staticmethod if isinstance(stored, staticmethod) else lambda value: value
         if inspect.isfunction(replacement):
             self._called.setdefault(patch.id, False)
             replacement = self._watched(patch.id, owner, name, replacement, wrap)
         setattr(owner, name, wrap(replacement))
-        self._originals.append((owner, name, stored))
 
     def _watched(
         self, patch: str, owner: Any, name: str, function: Callable[..., Any], wrap: Callable[[Any], Any]

@@ -121,18 +121,14 @@ def _cut(job: Job, layers: int) -> Job:
 
 def _file(cut: Job, backend: Backend) -> Path:
     subject = [_FORMAT_VERSION, cut.experiment.to_dict(), cut.hardware.card, versions(backend)]
-    return (
-        cache_root()
-        / "measured"
-        / f"{hashlib.sha256(json.dumps(subject, sort_keys=True).encode()).hexdigest()[:32]}.json"
-    )
+    digest = hashlib.sha256(json.dumps(subject, sort_keys=True).encode()).hexdigest()
+    return cache_root() / "measured" / f"{digest[:32]}.json"
 
 
 def _seconds(cut: Job, backend: Backend) -> float:
     file = _file(cut, backend)
     if not file.exists():
         found = {"version": _FORMAT_VERSION, "card": cut.hardware.card, "step_seconds": _run(cut, backend)}
-        file.parent.mkdir(parents=True, exist_ok=True)
         write_whole(file, json.dumps(found))
     return float(statistics.median(json.loads(file.read_text())["step_seconds"]))
 

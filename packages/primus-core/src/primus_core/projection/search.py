@@ -84,11 +84,12 @@ class Space:
         }
         if experiment.train.micro_batch_size is None:
             axes[_ROWS] = axes[_ROWS][1:] or [{_ROWS: 1}]  # the default is one of the others
+        unusual = experiment.parallel.shard in ("none", "weights")
         shapes = [
             pipeline | shard
             for pipeline, shard in product(axes.pop(_PIPELINE), axes.pop(_SHARD))
             # In a pipeline, `auto` and `optimizer` are the same.
-            if not shard or pipeline.get(_PIPELINE, experiment.parallel.pipeline) == 1 or self._unusual_shard
+            if not shard or pipeline.get(_PIPELINE, experiment.parallel.pipeline) == 1 or unusual
         ]
         floors = [(self._floor(work), work) for work in map(_merged, product(*axes.values()))]
         best: list[tuple[float, Found]] = []
@@ -132,10 +133,6 @@ class Space:
     def may_fit(self) -> bool:
         return count_parameters(self.experiment.model) * _STATE_BYTES < self.gpus * self.hardware.usable_bytes
 
-    @property
-    def _unusual_shard(self) -> bool:
-        return self.experiment.parallel.shard in ("none", "weights")
-
     def _floor(self, work: Changes) -> float:
         """The step time with no bubble and no data parallelism to wait for, which no pipeline can beat."""
         experiment = changed(self.experiment, work)
@@ -143,14 +140,8 @@ class Space:
         job = Job(experiment, Layout(self.gpus, 1, rows, 1), self.hardware, engine_traits(experiment.backend))
         (whole,) = cut_stages(model, (model.num_layers,))
         seconds = sum(stage_times(self.hardware, job.share, whole, job.engine.tensor_overlap, Pace()))
-        return (
-            seconds
-            * experiment.train.global_batch_size
-            / rows
-            * job.share.tensor
-            * job.share.context
-            / self.gpus
-        )
+        ranks = job.share.tensor * job.share.context
+        return seconds * experiment.train.global_batch_size / rows * ranks / self.gpus
 
     def _usable(self, choices: Iterable[Changes], limit: float = math.inf) -> Iterator[tuple[float, Found]]:
         """By estimated step time, up to `limit`. The backend is asked last, because it is slow to answer."""
@@ -198,11 +189,7 @@ class Space:
                 continue
             if ranks == 1 and (pieces, schedule) != shapes[0]:
                 continue
-            shape = {
-                _PIPELINE: ranks,
-                "parallel.virtual_stages": pieces,
-                "parallel.schedule": schedule,
-            }
+            shape = {_PIPELINE: ranks, "parallel.virtual_stages": pieces, "parallel.schedule": schedule}
             for way in (
                 engine.partitions_to_try(experiment.model.num_layers, ranks, pieces) if ranks > 1 else [{}]
             ):

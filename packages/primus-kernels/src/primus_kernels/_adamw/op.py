@@ -1,6 +1,5 @@
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,13 +10,8 @@ from primus_kernels._runtime.chips import cdiv, chip_of
 from primus_kernels._runtime.dispatch import Impl, use_triton
 from primus_kernels._runtime.library import define_op
 
-
-class _Settings(NamedTuple):
-    tile: int
-    per_thread: int
-
-
-_SETTINGS = {"default": _Settings(1024, 4)}
+# Elements in a program, and in each thread.
+_SETTINGS = {"default": (1024, 4)}
 
 
 def adamw_step(

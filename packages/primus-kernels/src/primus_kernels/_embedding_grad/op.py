@@ -1,5 +1,3 @@
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 
@@ -17,14 +15,8 @@ from primus_kernels._runtime.dispatch import Impl, use_triton
 from primus_kernels._runtime.layout import as_rows
 from primus_kernels._runtime.library import define_op
 
-
-class _Settings(NamedTuple):
-    rows: int
-    block: int
-    per_thread: int
-
-
-_SETTINGS = {"default": _Settings(4, 1024, 32)}
+# Rows and columns that a program holds at once, and the elements of each thread.
+_SETTINGS = {"default": (4, 1024, 32)}
 
 
 def accumulate_embedding_grad(
@@ -52,12 +44,12 @@ def accumulate_embedding_grad(
 
 def _launch(weight_grad: Tensor, grad_output: Tensor, ids: Tensor) -> None:
     (vocabulary, width), dy, chip = weight_grad.shape, as_rows(grad_output), chip_of(ids)
-    settings = chip.select(_SETTINGS)
-    block = min(next_power_of_2(width), settings.block)
+    rows, widest, per_thread = chip.select(_SETTINGS)
+    block = min(next_power_of_2(width), widest)
     ordered, order = ids.flatten().sort(stable=True)
     kernel.embedding_grad[(len(order), cdiv(width, block))](
-        weight_grad, dy, ordered, order, dy.stride(0), len(order), vocabulary, width, settings.rows, block,
-        num_warps=chip.warps(settings.rows * block, settings.per_thread),
+        weight_grad, dy, ordered, order, dy.stride(0), len(order), vocabulary, width, rows, block,
+        num_warps=chip.warps(rows * block, per_thread),
     )  # fmt: skip
 
 

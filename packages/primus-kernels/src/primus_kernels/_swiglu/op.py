@@ -1,5 +1,3 @@
-from typing import NamedTuple
-
 from torch import Tensor
 
 from primus_kernels._runtime.checks import check_dtype, check_rows
@@ -9,13 +7,8 @@ from primus_kernels._runtime.layout import as_rows
 from primus_kernels._runtime.library import define_op
 from primus_kernels._swiglu import kernel, reference
 
-
-class _Settings(NamedTuple):
-    tile: int
-    per_thread: int
-
-
-_SETTINGS = {"default": _Settings(2048, 8)}
+# Elements in a program, and in each thread.
+_SETTINGS = {"default": (2048, 8)}
 
 
 def swiglu(gate_up: Tensor, *, impl: Impl = "auto") -> Tensor:
@@ -29,12 +22,12 @@ def swiglu(gate_up: Tensor, *, impl: Impl = "auto") -> Tensor:
 
 def _tiling(x: Tensor) -> tuple[tuple[int], dict[str, int]]:
     chip = chip_of(x)
-    settings = chip.select(_SETTINGS)
+    tile, per_thread = chip.select(_SETTINGS)
     num_rows, width = x.shape[0], x.shape[1] // 2
     # The largest power of two that divides the width wastes no lanes, unless it is too short to coalesce.
-    block = min(max(width & -width, 128), next_power_of_2(width), settings.tile)
-    rows = settings.tile // block
-    warps = chip.warps(settings.tile, settings.per_thread)
+    block = min(max(width & -width, 128), next_power_of_2(width), tile)
+    rows = tile // block
+    warps = chip.warps(tile, per_thread)
     grid = (cdiv(num_rows, rows) * cdiv(width, block),)
     return grid, {"num_rows": num_rows, "WIDTH": width, "ROWS": rows, "BLOCK": block, "num_warps": warps}
 

@@ -2,16 +2,8 @@
 
 from argparse import Namespace
 
+from primus_core.cli.project import output
 from primus_core.cli.project.inputs import read_job
-from primus_core.cli.project.output import (
-    gib,
-    heading,
-    job_fields,
-    judge_fit,
-    print_ending,
-    print_json,
-    print_numbers,
-)
 from primus_core.projection.layers import rank_parameters
 from primus_core.projection.memory import Memory, project_memory
 from primus_core.terminal import count
@@ -29,20 +21,20 @@ def memory(arguments: Namespace) -> None:
         }
         for rank, (stages, each) in enumerate(zip(job.ranks, project_memory(job), strict=True))
     ]
-    verdict, sentence = judge_fit(job, backend)
+    verdict, sentence = output.judge_fit(job, backend)
     if arguments.json:
-        print_json(job_fields(job) | verdict | {"ranks": ranks})
+        output.print_json(output.job_fields(job) | verdict | {"ranks": ranks})
         return
-    print(f"{heading(job)}\n\nGiB on one GPU of each pipeline rank:")
+    print(f"{output.heading(job)}\n\nGiB on one GPU of each pipeline rank:")
     parts = (*Memory._fields, "peak")
     rows = [
         (
             f"{each['rank']}",
             f"{each['layers']}",
             count(each["parameters"]),
-            *(gib(each[f"{part}_bytes"]) for part in parts),
+            *(output.gib(each[f"{part}_bytes"]) for part in parts),
         )
         for each in ranks
     ]
-    print_numbers(("rank", "layers", "parameters", *parts), rows)
-    print_ending(job.notes(), sentence)
+    output.print_numbers(("rank", "layers", "parameters", *parts), rows)
+    output.print_ending(job.notes(), sentence)

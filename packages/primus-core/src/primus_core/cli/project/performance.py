@@ -2,18 +2,8 @@
 
 from argparse import Namespace
 
+from primus_core.cli.project import output
 from primus_core.cli.project.inputs import read_job
-from primus_core.cli.project.output import (
-    bubble_fields,
-    gib,
-    heading,
-    job_fields,
-    judge_fit,
-    print_ending,
-    print_json,
-    print_numbers,
-    speed_fields,
-)
 from primus_core.projection.memory import project_memory
 from primus_core.projection.performance import host_notes, pipeline_times, project_step
 from primus_core.projection.simulator import busy_times
@@ -27,17 +17,17 @@ def performance(arguments: Namespace) -> None:
         from primus_core.data.epochs import with_steps
 
         steps = with_steps(job.experiment).train.steps
-    speed, (verdict, sentence) = speed_fields(job, step.total), judge_fit(job, backend)
+    speed, (verdict, sentence) = output.speed_fields(job, step.total), output.judge_fit(job, backend)
     busy = busy_times(job.schedule, pipeline_times(job))
     ranks = [
-        bubble_fields(rank, busy[rank], step.pipeline)
+        output.bubble_fields(rank, busy[rank], step.pipeline)
         | {"activations_bytes": each.activations, "peak_bytes": each.total}
         for rank, each in enumerate(project_memory(job))
     ]
     if arguments.json:
         parts = {f"{part}_time": seconds for part, seconds in step._asdict().items()}
-        print_json(
-            job_fields(job, *host_notes(job))
+        output.print_json(
+            output.job_fields(job, *host_notes(job))
             | speed
             | parts
             | {"time_to_finish": steps * step.total}
@@ -46,7 +36,7 @@ def performance(arguments: Namespace) -> None:
         )
         return
     print(
-        f"{heading(job)}\n\n"
+        f"{output.heading(job)}\n\n"
         f"step        {step.total:.4g} s: {step.pipeline:.4g} s forward and backward, "
         f"{duration(step.synchronization)} waiting for data parallelism, {duration(step.optimizer)} optimizer\n"
         f"throughput  {speed['tokens_per_second_per_gpu']:,.0f} tokens/s/GPU, {speed['tflops']:.0f} TFLOP/s/GPU, "
@@ -58,13 +48,13 @@ def performance(arguments: Namespace) -> None:
             f"{each['rank']}",
             duration(each["bubble_time"]),
             f"{each['bubble_ratio']:.1%}",
-            gib(each["activations_bytes"]),
-            gib(each["peak_bytes"]),
+            output.gib(each["activations_bytes"]),
+            output.gib(each["peak_bytes"]),
         )
         for each in ranks
     ]
-    print_numbers(("rank", "bubble", "of the passes", "activations GiB", "peak GiB"), rows)
-    print_ending([*job.notes(), *host_notes(job)], sentence)
+    output.print_numbers(("rank", "bubble", "of the passes", "activations GiB", "peak GiB"), rows)
+    output.print_ending([*job.notes(), *host_notes(job)], sentence)
 
 
 def _days(seconds: float) -> str:

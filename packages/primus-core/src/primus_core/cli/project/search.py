@@ -3,18 +3,8 @@
 from argparse import Namespace
 from typing import Any
 
+from primus_core.cli.project import output
 from primus_core.cli.project.inputs import read_inputs
-from primus_core.cli.project.output import (
-    gib,
-    heading,
-    is_used,
-    layout_fields,
-    print_ending,
-    print_json,
-    print_numbers,
-    speed_fields,
-    subject_fields,
-)
 from primus_core.errors import ConfigError
 from primus_core.projection.advice import CAVEAT
 from primus_core.projection.memory import peak
@@ -36,26 +26,26 @@ def search(arguments: Namespace) -> None:
     if not (best := space.fastest(arguments.top)):
         raise space.why_none()
     layouts: list[dict[str, Any]] = [
-        layout_fields(found.job)
-        | speed_fields(found.job, seconds)
+        output.layout_fields(found.job)
+        | output.speed_fields(found.job, seconds)
         | {"peak_bytes": peak(found.job), "overrides": Found(found.job, given | found.changes).overrides}
         for found, seconds in best
     ]
     job = best[0][0].job
     notes += [*job.notes(), *host_notes(job)]
     if arguments.json:
-        print_json(subject_fields(job) | {"layouts": layouts, "notes": [*notes, CAVEAT]})
+        output.print_json(output.subject_fields(job) | {"layouts": layouts, "notes": [*notes, CAVEAT]})
         return
-    print(f"{heading(job).splitlines()[0]}\n")
+    print(f"{output.heading(job).splitlines()[0]}\n")
     shown = [
         key
-        for key in layout_fields(job)
-        if key in ("data_parallel", "micro_batch_size") or is_used(key, layouts)
+        for key in output.layout_fields(job)
+        if key in ("data_parallel", "micro_batch_size") or output.is_used(key, layouts)
     ]
     rows = [
         (
             *(f"{each[key]}" for key in shown),
-            gib(each["peak_bytes"]),
+            output.gib(each["peak_bytes"]),
             f"{each['step_time']:.4g} s",
             f"{each['tokens_per_second_per_gpu']:,.0f}",
             f"{each['mfu']:.1%}",
@@ -66,8 +56,8 @@ def search(arguments: Namespace) -> None:
         {"data_parallel": "data", "virtual_stages": "virtual", "micro_batch_size": "rows"}.get(k, k)
         for k in shown
     ]
-    print_numbers((*titles, "peak GiB", "step", "tokens/s/GPU", "MFU"), rows)
-    print_ending(
+    output.print_numbers((*titles, "peak GiB", "step", "tokens/s/GPU", "MFU"), rows)
+    output.print_ending(
         notes,
         f"The overrides for the first:\n  {' '.join(layouts[0]['overrides']) or 'none'}",
     )
