@@ -16,6 +16,7 @@ from primus_core import Experiment
 from primus_core.backends.registry import backend_names, require_backend
 from primus_core.cli.parser import build
 from primus_core.config import keys
+from primus_core.config.objective import objectives
 from primus_core.config.presets import SHIPPED
 
 ROOT = Path(__file__).parents[2]
@@ -35,6 +36,7 @@ def offered():
     lines = {*_commands(build(None), "primus"), *_commands(ci_parser(), "primus-ci")}
     for key, field in keys.fields().items():
         lines |= {f"key {key}", *(f"key {key} = {choice}" for choice in _choices(field.annotation))}
+    lines |= {f"key train.task = {name}" for name in objectives()}
     lines |= {f"preset {path.stem}" for path in SHIPPED.glob("*.yaml")}
     for name in backend_names():
         lines |= {f"alias {name}.{each.native} for {each.neutral}" for each in require_backend(name).aliases}
