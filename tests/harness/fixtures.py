@@ -111,3 +111,20 @@ def train(primus, workdir, warm_engine, monkeypatch):
         return result
 
     return run
+
+
+@pytest.fixture(scope="module")
+def _baselines():
+    return {}
+
+
+@pytest.fixture
+def baseline(train, _baselines):
+    """As `train`, for a run that reads no file and is only compared with. A module trains each one once."""
+
+    def run(overrides):
+        if overrides not in _baselines:
+            _baselines[overrides] = train(overrides)
+        return _baselines[overrides]
+
+    return run

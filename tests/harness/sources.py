@@ -2,12 +2,16 @@
 
 import copy
 import json
+import shlex
 from pathlib import Path
 
 import torch
 import transformers
 
 from harness.families import TINY_CONFIGS
+from harness.oracle import open_model
+from primus_core import load_experiment
+from primus_core.model.huggingface import to_config
 
 _TOWERS = {
     "qwen3_5_text": (
@@ -37,6 +41,17 @@ def save_model(folder, family="qwen2", *, tower=False, **changes):
         )
     model.save_pretrained(folder)
     return model.eval()
+
+
+def random_model(overrides, folder):
+    """transformers' own model of `small.yaml`, with no tensor left at a value that would hide its misuse."""
+    config = to_config(load_experiment("small.yaml", shlex.split(overrides)).model)
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**config))
+    for tensor in model.state_dict().values():
+        tensor.add_(0.1 * torch.randn_like(tensor))
+    model.save_pretrained(folder)
+    return open_model(folder)
 
 
 def read_json(path):

@@ -48,8 +48,8 @@ def test_a_resumed_run_repeats_the_unbroken_one_after_the_data_has_wrapped(train
         nightly("parallel.tensor=2", "train.kernels=stock"),
     ],
 )
-def test_resume_on_another_layout(train, before, after):
-    whole = train("model.tie_embeddings=true")
+def test_resume_on_another_layout(train, baseline, before, after):
+    whole = baseline("model.tie_embeddings=true")
     train(f"model.tie_embeddings=true {before} {FIRST_HALF}", output="halves")
     resumed = train(f"model.tie_embeddings=true {after}", output="halves")
     assert resumed.column("loss") == pytest.approx(whole.column("loss")[5:], abs=1e-4)

@@ -1,30 +1,14 @@
 """Each family of models on the real Megatron, against transformers."""
 
-import shlex
-
 import pytest
 import torch
-import transformers
 from harness.families import FAMILIES, plain, smooth
 from harness.hybrid import ZEBRA
 from harness.oracle import assert_follows, experiment_and_batches, mean_loss, open_model, replay
+from harness.sources import random_model
 from harness.tiers import nightly, slow
 
-from primus_core import load_experiment
-from primus_core.model.huggingface import to_config
-
 pytestmark = pytest.mark.e2e
-
-
-def random_model(family, folder):
-    """transformers' own model, with no tensor left at a value that would hide its misuse."""
-    config = to_config(load_experiment("small.yaml", shlex.split(FAMILIES[family])).model)
-    torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**config))
-    for tensor in model.state_dict().values():
-        tensor.add_(0.1 * torch.randn_like(tensor))
-    model.save_pretrained(folder)
-    return open_model(folder)
 
 
 def test_ten_steps(train, family):
@@ -56,7 +40,7 @@ def test_grok_follows_mixtral_and_with_a_shared_expert_learns(train):
 
 @pytest.mark.slow
 def test_an_imported_model_gives_transformers_loss_and_every_gradient(train, primus, family):
-    theirs = random_model(family, "in")
+    theirs = random_model(FAMILIES[family], "in")
     # With no momentum and a huge epsilon, one AdamW step subtracts the gradient times lr / eps.
     step = "train.steps=1 optimizer='{lr: 1e12, min_lr: 0, eps: 1e10, warmup_steps: 0, weight_decay: 0, clip_grad: 0}'"
     shape = (
@@ -78,7 +62,7 @@ def test_an_imported_model_gives_transformers_loss_and_every_gradient(train, pri
 
 @pytest.mark.nightly
 def test_import_then_export_returns_the_same_tensors(train, primus, family):
-    theirs = random_model(family, "in")
+    theirs = random_model(FAMILIES[family], "in")
     shape = "model.ffn_hidden_size=0" if family == "mamba2" else "model.moe.bias_update_rate=0"
     run = train(
         f"model.from=in data.tokenizer=bytes {shape} train.steps=1 optimizer.lr=0 optimizer.min_lr=0 eval.steps=0"
@@ -118,9 +102,9 @@ OVERLAP = "parallel.expert=2 moe_shared_expert_overlap=true"
         nightly("mamba2", "launch.processes=2 overlap_grad_reduce=true overlap_param_gather=true"),
     ],
 )
-def test_layouts_and_recompute_follow_the_plain_run_with_balancing_on(train, name, settings):
+def test_layouts_and_recompute_follow_the_plain_run_with_balancing_on(train, baseline, name, settings):
     model = smooth(name) + ("" if name == "mamba2" else " model.moe.balance_loss=0.1 data.mask_eos=true")
-    one, other = train(model), train(f"{model} {settings}")
+    one, other = baseline(model), train(f"{model} {settings}")
     for field in ("loss", "grad_norm", *(() if name == "mamba2" else ("balance_loss",))):
         assert other.column(field) == pytest.approx(one.column(field), rel=2e-5), field
     assert other.column("loss", "eval") == pytest.approx(one.column("loss", "eval"), abs=1e-4)

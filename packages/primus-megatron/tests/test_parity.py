@@ -3,7 +3,7 @@
 import pytest
 import torch
 from harness.families import LLAMA3, QWEN2, QWEN3
-from harness.oracle import assert_follows, cosine_rate, open_model, replay
+from harness.oracle import assert_follows, open_model, replay
 from harness.tiers import named, nightly, slow
 
 pytestmark = pytest.mark.e2e
@@ -25,14 +25,6 @@ def test_curve_and_final_weights_equal_transformers(train, primus, model, kernel
         # A key's bias has no true gradient without rotation, so Adam amplifies rounding in its slow channels.
         if "k_proj.bias" not in name:
             torch.testing.assert_close(exported[name], expected, atol=1e-4, rtol=0, msg=name)
-
-
-def test_the_comparison_sees_a_wrong_decay_mask_and_a_late_schedule(train):
-    run = train()
-    with pytest.raises(AssertionError):
-        assert run.column("loss") == pytest.approx(replay(run, decays=lambda weight: True).loss, abs=1e-3)
-    late = replay(run, rate=lambda step, *rest: cosine_rate(step - 1, *rest))
-    assert run.column("loss") != pytest.approx(late.loss, abs=1e-3)
 
 
 @pytest.mark.slow

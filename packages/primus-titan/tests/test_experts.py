@@ -1,37 +1,16 @@
 """The families with experts, on the real TorchTitan, against transformers."""
 
-import shlex
 from functools import partial
 
 import pytest
 import torch
-import transformers
+from harness.families import FAMILIES, smooth
 from harness.oracle import assert_follows, experiment_and_batches, mean_loss, open_model, replay
+from harness.sources import random_model
 from harness.tiers import nightly, slow
-
-from primus_core import load_experiment
-from primus_core.model.huggingface import to_config
 
 pytestmark = pytest.mark.e2e
 
-SMALL = "model.init=portable model.num_heads=4 model.head_dim=8 model.moe.ffn_hidden_size=16 train.steps=5"
-FOUR = f"{SMALL} model.moe.experts=4 model.moe.top_k=2 model.num_kv_heads=2"
-LATENT = (
-    f"{SMALL} model.moe.experts=8 model.moe.top_k=2 model.moe.groups=2 model.moe.top_groups=1 "
-    "model.moe.shared_ffn_hidden_size=32 model.moe.dense_layers=1 "
-    "model.latent_attention='{q_rank: 24, kv_rank: 16, rope_dim: 4, value_dim: 8}'"
-)
-MODELS = {
-    "mixtral": f"model=mixtral_8x7B {FOUR}",
-    "qwen3_moe": f"model=qwen3_30B_A3B {FOUR}",
-    "deepseek_v2": f"model=deepseek_v2 {LATENT.replace('q_rank: 24', 'q_rank: null')}",
-    "deepseek_v3": f"model=deepseek_v3 {LATENT}",
-    "gpt_oss": f"model=gpt_oss_20B {FOUR} model.window=5 model.moe.swiglu_limit=0.7",
-    "llama4": (
-        f"model=llama4_17B16E {FOUR} model.moe.shared_ffn_hidden_size=16 model.window=6 "
-        "model.mixers=[chunked,unrotated]"
-    ),
-}
 # transformers has neither a balance loss for each row nor a bias that moves.
 UNBALANCED = "model.moe.balance_loss=0 model.moe.bias_update_rate=0"
 
@@ -45,29 +24,20 @@ def train(train):
     ("name", "settings"),
     [
         ("mixtral", ""),
+        ("deepseek_v2_lite", ""),
         ("deepseek_v2", ""),
         slow("deepseek_v3", "train.kernels=stock parallel.expert=2"),
         slow("gpt_oss", "parallel.expert=2"),
-        ("llama4", ""),
+        ("llama4_scout", ""),
+        ("llama4_maverick", ""),
         slow("qwen3_moe", "train.kernels=stock"),
-        nightly("llama4", "parallel.tensor=2"),
+        nightly("llama4_maverick", "parallel.tensor=2"),
     ],
 )
 def test_an_imported_model_follows_transformers_to_the_same_weights(train, primus, name, settings):
-    config = to_config(load_experiment("small.yaml", shlex.split(MODELS[name])).model)
-    torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**config))
-    for tensor in model.state_dict().values():
-        tensor += 0.1 * torch.randn_like(tensor)  # ones and zeros would hide a tensor's misuse
-    model.save_pretrained("theirs")
-    biases = [weight for key, weight in model.named_parameters() if key.endswith("bias")]
-
-    def decays(weight):
-        """transformers stacks the experts' biases, which gives them two dimensions."""
-        return weight.ndim > 1 and not any(torch.equal(weight.float(), bias) for bias in biases)
-
+    random_model(FAMILIES[name], "theirs")
     run = train(f"model.from=theirs data.tokenizer=bytes {UNBALANCED} train.steps=5 {settings}")
-    curve = replay(run, decays=decays)
+    curve = replay(run)
     assert_follows(run, curve)
     assert "never_called" not in run.column("status", "patch")
     assert primus(f"export {run.folder} --to exported").code == 0
@@ -77,7 +47,7 @@ def test_an_imported_model_follows_transformers_to_the_same_weights(train, primu
 
 
 def test_the_balance_loss_is_a_mean_over_rows_and_reaches_the_gradient(train):
-    run = train(f"{MODELS['qwen3_moe'].replace('steps=5', 'steps=1')} model.moe.balance_loss=0.5")
+    run = train(f"{FAMILIES['qwen3_moe']} train.steps=1 model.moe.balance_loss=0.5")
     replay(run)  # writes the first weights
     model = open_model(run.folder / "oracle")
     batch = experiment_and_batches(run)[1].train(range(8))
@@ -102,11 +72,10 @@ def test_the_balance_loss_is_a_mean_over_rows_and_reaches_the_gradient(train):
         nightly("gpt_oss", "parallel.expert=2 launch.processes=4 parallel.shard=optimizer"),
     ],
 )
-def test_a_layout_follows_one_rank_with_balancing_on(train, name, layout):
-    model = f"{MODELS[name]} model.moe.balance_loss=0.1 model.moe.bias_update_rate=0.02 data.mask_eos=true"
-    if name == "gpt_oss":
-        model += " model.moe.swiglu_limit=7"  # see `smooth` in harness/families.py
-    one, split = train(model), train(f"{model} {layout}")
+def test_a_layout_follows_one_rank_with_balancing_on(train, baseline, name, layout):
+    balanced = "model.moe.balance_loss=0.1 model.moe.bias_update_rate=0.02 data.mask_eos=true"
+    model = f"{smooth(name)} {balanced} train.steps=5"
+    one, split = baseline(model), train(f"{model} {layout}")
     for field in ("loss", "grad_norm", "balance_loss"):
         assert split.column(field) == pytest.approx(one.column(field), rel=1e-4), field
     assert split.column("loss", "eval") == pytest.approx(one.column("loss", "eval"), abs=1e-4)
@@ -114,9 +83,9 @@ def test_a_layout_follows_one_rank_with_balancing_on(train, name, layout):
 
 @pytest.mark.slow
 def test_the_expert_bias_evens_the_load_and_resumes_on_another_layout(train):
-    model = f"{MODELS['deepseek_v3']} model.moe.bias_update_rate=0.02 optimizer.decay_steps=5"
+    model = f"{FAMILIES['deepseek_v3']} train.steps=5 model.moe.bias_update_rate=0.02 optimizer.decay_steps=5"
     whole = train(model)
-    train(f"{model.replace('train.steps=5', 'train.steps=3')} parallel.expert=2", output="moved")
+    train(f"{model} train.steps=3 parallel.expert=2", output="moved")
     assert train(model, output="moved").column("loss") == pytest.approx(whole.column("loss")[3:], abs=1e-4)
     still = train(model.replace("rate=0.02", "rate=0"))
     assert whole.column("balance_loss")[-1] < still.column("balance_loss")[-1]
@@ -124,6 +93,6 @@ def test_the_expert_bias_evens_the_load_and_resumes_on_another_layout(train):
 
 @pytest.mark.parametrize("name", ["gpt_oss", nightly("deepseek_v3")])
 def test_bf16_learns_from_titans_initialiser_and_random_routing(train, name):
-    model = MODELS[name].replace("init=portable", "init=native").replace("steps=5", "steps=10")
+    model = f"{FAMILIES[name]} model.init=native"
     losses = train(f"{model} train.precision=bf16 model.moe.force_balance=true").column("loss")
     assert losses[-1] < losses[0] - 1
