@@ -6,8 +6,20 @@ import shlex
 from pathlib import Path
 
 import pytest
+import torch
 from harness import ranking
 from harness.chats import chat, write_records
+from harness.families import FAMILIES, QWEN2
+from harness.oracle import (
+    Curve,
+    assert_follows,
+    cosine_rate,
+    experiment_and_batches,
+    first_model,
+    samples_of,
+    with_first_adapter,
+)
+from harness.tiers import named, nightly, slow
 
 from primus_core import Objective, load_experiment
 from primus_core.config.objective import objectives
@@ -125,10 +137,115 @@ def test_documents_cannot_have_further_arrays():
 def test_a_misspelt_task_is_told_of_those_installed(primus):
     result = primus("config check train.task=rnak")
     assert result.code == 2
-    assert "expected one of rank, pretrain, sft; got 'rnak'. Did you mean" in result.err
+    assert "expected one of rank, judge, halved, pretrain, sft; got 'rnak'. Did you mean" in result.err
 
 
 def test_maxtext_refuses_a_loss_that_it_does_not_have(primus):
     result = primus(f"train {RANK} --dry-run --launch.device cpu", "maxtext")
     assert result.code == 2
     assert "train.task: rank is not supported on MaxText: its loss needs PyTorch" in result.err
+
+
+def exact_terms(model, batch, experiment):
+    """Each sample alone through transformers. Only their order comes from the batch, and the rest from the file."""
+    answers = {
+        tuple(record[side]["input_ids"][1:]): (record[side], side, record["margin"])
+        for record in ranking.pairs()
+        for side in ("better", "worse")
+    }
+    scores, gaps, balance = [], {}, []
+    for _, targets, _, _ in samples_of(batch):
+        answer, side, margin = answers[tuple(targets.tolist())]
+        routed = {"output_router_logits": True} if experiment.model.moe else {}
+        output = model(torch.tensor([answer["input_ids"][:-1]]), use_cache=False, **routed)
+        losses = torch.nn.functional.cross_entropy(
+            output.logits[0], torch.tensor(answer["labels"][1:]), reduction="none"
+        )
+        scores.append(-losses @ losses.new_tensor(answer["token_weights"][1:]))
+        gaps.setdefault(margin, []).append(scores[-1] * (1 if side == "better" else -1))
+        for logits in output.router_logits if routed else ():
+            shares = logits.softmax(-1)
+            picks = torch.zeros_like(shares).scatter(-1, shares.topk(2).indices, 1 / 2)
+            balance.append(
+                shares.size(1) * picks.mean(0) @ shares.mean(0) * experiment.model.moe.balance_loss
+            )
+    # A step that starts a new pass can hold a record twice.
+    size = experiment.objective.group_size
+    pairs = [(margin, sum(each) * size / len(each)) for margin, each in gaps.items() for _ in each[::size]]
+    loss = sum(torch.nn.functional.softplus(margin - gap) for margin, gap in pairs) / len(pairs)
+    means = {"gap": sum(gap for _, gap in pairs) / len(pairs), "score": sum(scores) / len(scores)}
+    return loss, sum(balance) / len(scores), {name: value.item() for name, value in means.items()}
+
+
+def replay(run):
+    experiment, batches = experiment_and_batches(run)
+    settings, rows, steps = experiment.optimizer, experiment.train.global_batch_size, experiment.train.steps
+    model = first_model(experiment, run.folder / "oracle")
+    if experiment.lora:
+        model = with_first_adapter(model, experiment, run.folder / "adapter")
+    weights, curve, metrics = (
+        [each for each in model.parameters() if each.requires_grad],
+        Curve(model, [], [], [], None),
+        [],
+    )
+    optimizer = torch.optim.AdamW(weights, betas=(0.9, 0.95), eps=settings.eps, weight_decay=0)
+    for step in range(steps):
+        curve.lr.append(cosine_rate(step + 1, settings, steps))
+        optimizer.param_groups[0]["lr"] = curve.lr[-1]
+        loss, balance, means = exact_terms(
+            model, batches.train(range(step * rows, (step + 1) * rows)), experiment
+        )
+        (loss + balance).backward()
+        curve.loss.append(loss.item())
+        curve.grad_norm.append(torch.nn.utils.clip_grad_norm_(weights, settings.clip_grad).item())
+        metrics.append(means)
+        optimizer.step()
+        optimizer.zero_grad()
+    loss, _, held_out = exact_terms(model, batches.eval(range(experiment.eval.steps * rows)), experiment)
+    curve.eval_loss = loss.item()
+    return curve, metrics, held_out
+
+
+TRAIN = f"{RANK} train.steps=4 train.global_batch_size=4 optimizer.weight_decay=0 optimizer.lr=3e-3"
+STOCK = "train.task=judge data.packing=false train.kernels=stock"
+CASES = {
+    "plain": "",
+    "tied-unpacked": slow(f"{QWEN2} data.packing=false"),
+    "experts": slow(f"{FAMILIES['qwen3_moe']} model.moe.balance_loss=0.5"),
+    "lora": nightly("lora.rank=4 lora.tokens=[3,4,5]"),
+    "stock": slow(STOCK),
+    "stock-tensor": nightly(f"{STOCK} parallel.tensor=2"),
+    "tensor": slow("parallel.tensor=2"),
+    "context": nightly("parallel.context=2"),
+    "context-unpacked": nightly("train.task=judge data.packing=false parallel.context=2"),
+    "fsdp": nightly("launch.processes=2 parallel.shard=weights"),
+    "pipeline": nightly(f"{QWEN2} parallel.pipeline=2"),
+}
+
+
+def check_against_transformers(run):
+    curve, metrics, held_out = replay(run)
+    assert_follows(run, curve)
+    for name in ("gap", "score"):
+        assert run.column(name) == pytest.approx([each[name] for each in metrics], abs=1e-4)
+        assert run.column(name, "eval") == pytest.approx([held_out[name]], abs=1e-4)
+        assert f"  {name} {run.column(name, 'eval')[0]:.4g}" in run.out
+
+
+@pytest.mark.e2e
+@pytest.mark.parametrize("backend", ["megatron", "titan"])
+@pytest.mark.parametrize("case", named(CASES))
+def test_it_trains_as_transformers_does(train, backend, case):
+    check_against_transformers(train(f"{TRAIN} {case}", backend=backend))
+
+
+@pytest.mark.e2e
+@pytest.mark.nightly
+def test_it_trains_under_a_zero_bubble_schedule_whose_last_rank_has_no_head(train):
+    layout = "model.num_layers=4 parallel.pipeline=2 parallel.virtual_stages=2 parallel.schedule=zbv"
+    check_against_transformers(train(f"{TRAIN} {layout} train.micro_batch_size=1", backend="titan"))
+
+
+@pytest.mark.e2e
+def test_scaling_the_single_pass_loss_stops_the_run(train):
+    assert "must add cross_entropy unscaled" in train("train.task=halved", code=1).err

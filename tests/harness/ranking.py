@@ -1,10 +1,15 @@
 """An objective from outside Primus, with all that the seam offers: pairs, further arrays, a late weight, metrics."""
 
 import random
+from dataclasses import replace
 
 from primus_core import Objective
 
-ENTRY_POINTS = "[primus.objectives]\nrank = harness.ranking:RANK\n"
+ENTRY_POINTS = """[primus.objectives]
+rank = harness.ranking:RANK
+judge = harness.ranking:JUDGE
+halved = harness.ranking:HALVED
+"""
 
 
 def split(fields):
@@ -13,14 +18,27 @@ def split(fields):
     return [fields[name] | {"margin": fields["margin"]} for name in ("better", "worse")]
 
 
-def loss(head, hidden, batch):
+def better_alone(fields):
+    return split(fields)[:1]
+
+
+def loss(head, hidden, batch, signs=(1, -1)):
     """softplus(margin - (s[better] - s[worse])), where s is a weighted sum of a sample's log-probabilities."""
     from torch.nn.functional import softplus
 
     scores = batch.sum_by_sample(head.log_probs(hidden, batch) * batch.per_token["token_weights"])
-    gaps, pairs = scores[0::2] - scores[1::2], len(scores) // 2
-    losses = softplus(batch.per_sample["margin"][0::2] - gaps)
-    return losses.sum(), {"gap": (gaps.sum(), pairs), "score": (scores.sum(), len(scores))}
+    gaps = scores.view(-1, len(signs)) @ scores.new_tensor(signs)
+    losses = softplus(batch.per_sample["margin"][:: len(signs)] - gaps)
+    return losses.sum(), {"gap": (gaps.sum(), len(gaps)), "score": (scores.sum(), len(scores))}
+
+
+def loss_alone(*inputs):
+    return loss(*inputs, signs=(1,))
+
+
+def halved(head, hidden, batch):
+    """Wrong: the fused cross-entropy has added its gradient by now."""
+    return head.cross_entropy(hidden, batch) / 2, {}
 
 
 RANK = Objective(
@@ -31,6 +49,8 @@ RANK = Objective(
     per_sample=("margin",),
     loss="harness.ranking:loss",
 )
+JUDGE = replace(RANK, split=better_alone, group_size=1, loss="harness.ranking:loss_alone")
+HALVED = Objective(conversations=False, loss="harness.ranking:halved")
 
 
 def pairs(count=40):

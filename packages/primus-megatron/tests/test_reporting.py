@@ -50,4 +50,4 @@ def test_a_trace_holds_the_chosen_steps(train):
     events = json.loads(gzip.decompress((run.folder / "profile/trace-rank-0.json.gz").read_bytes()))[
         "traceEvents"
     ]
-    assert sum(event["name"] == "_LossIntoMainGrad" for event in events) == 2 * 4
+    assert sum(event["name"] == "_KnownGradients" for event in events) == 2 * 4

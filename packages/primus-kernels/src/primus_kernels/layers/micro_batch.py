@@ -23,8 +23,8 @@ class Owners(NamedTuple):
     of_token: Tensor
     """[sequence, batch], for the tokens that this rank routes."""
     weights: Tensor
-    """A sample's trained tokens over the square of its length. 0 for padding."""
-    trained: int
+    """A sample's share of the batch's count, over the square of its length. 0 for padding."""
+    trained: float
 
 
 class MicroBatch:
@@ -42,6 +42,16 @@ class MicroBatch:
         """In fine-tuning, the places that have a loss, among this rank's [sequence, batch]."""
         if batch.padding is not None:
             self.trained = self._on_device(np.flatnonzero(self._own(batch.loss_mask).T))
+        # Sums and counts are added up over the context ranks, so whole samples belong to the first.
+        self._leads = host.context.rank == 0
+        self.count: int = batch.count * self._leads
+        self.per_token = {name: self._on_device(self._own(each)) for name, each in batch.per_token.items()}
+        self.per_sample = {
+            name: self._on_device(each if self._leads else each[:0])
+            for name, each in batch.per_sample.items()
+        }
+        self.metrics: dict[str, Tensor] = {}
+        """The sum and count of each of the objective's, once its loss has run."""
         self._spans: dict[int | None, Spans] = {}
         self.offsets = self.spans().offsets if self.packed else None
 
@@ -55,20 +65,31 @@ class MicroBatch:
             self._spans[chunk] = Spans(np.diff(offsets).tolist(), self._on_device(offsets))
         return self._spans[chunk]
 
+    def sum_by_sample(self, values: Tensor) -> Tensor:
+        """From [batch, sequence] to [samples], in the order of `per_sample`."""
+        starts, owner = self._samples
+        of_token = self._on_device(self._own(owner.reshape(self.rows, -1)).ravel())
+        sums = values.new_zeros(len(starts)).index_add(0, of_token, values.flatten())
+        real = np.flatnonzero(np.bincount(owner, self._batch.loss_mask.ravel()) * self._leads)
+        return pick(self._host.context.all_gather(sums[None]).sum(0), self._on_device(real))
+
     @cached_property
     def owners(self) -> Owners | None:
         if self._batch.padding is None:
             return None
         owner, tensor = self._samples[1], self._host.tensor
         trained = np.bincount(owner, self._batch.loss_mask.ravel())
+        if self._batch.group_size:
+            trained = (trained > 0) / self._batch.group_size
         routed = np.split(self._own(owner.reshape(self.rows, -1)), tensor.size, -1)[tensor.rank]
         weights = (trained / np.bincount(owner) ** 2).astype(np.float32)
-        return Owners(self._on_device(routed.T), self._on_device(weights), int(trained.sum()))
+        return Owners(self._on_device(routed.T), self._on_device(weights), float(trained.sum()))
 
     @cached_property
     def _samples(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         """Through the rows end to end: where each sample starts, and each token's sample."""
         marks = self._batch.segments if self.packed else self._batch.padding
+        marks = np.zeros_like(self._batch.loss_mask) if marks is None else marks
         first = np.diff(marks.astype(np.int32), prepend=-1) != 0
         return np.flatnonzero(first), first.cumsum() - 1
 

@@ -74,7 +74,7 @@ class Router:
         return _Load(own, loss, len(picks) / ranks), length
 
     def _by_sample(self, chosen: Tensor, shares: Tensor, owners: Owners) -> tuple[_Load, float]:
-        """The same for each sample, which weighs as much as its trained tokens. Padding counts for nothing."""
+        """The same for each sample, which weighs as much as it does in the loss. Padding counts for nothing."""
         picks, weights = (
             (owners.of_token[..., None] * self.experts + chosen).flatten(),
             owners.weights[:, None],

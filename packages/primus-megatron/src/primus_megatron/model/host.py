@@ -106,7 +106,7 @@ class MegatronHost(Host):
     def with_buffer(self, parameter: Any) -> tuple[Tensor, Tensor | None]:
         weight = self.local(parameter)
         if self.config.gradient_accumulation_fusion and torch.is_grad_enabled() and weight.requires_grad:
-            return _AlreadyAdded.apply(weight), parameter.main_grad
+            return AlreadyAdded.apply(weight), parameter.main_grad
         return weight, None
 
     def gather(self, x: Tensor) -> Tensor:
@@ -196,7 +196,7 @@ class _Holder(nn.Module):
         return self
 
 
-class _AlreadyAdded(torch.autograd.Function):
+class AlreadyAdded(torch.autograd.Function):
     """Megatron's hook must still fire, to start the reduction. It gets a placeholder, and is told not to add it."""
 
     @staticmethod

@@ -45,19 +45,19 @@ class Observer(Callback):
         for stage in self._stages:
             if stage.host.fp8_cache:
                 stage.host.fp8_cache.clear()
-        memory = self._peak_memory()
+        memory, (loss, metrics) = self._peak_memory(), _split(context.loss_dict)
         self._run.step(
             context.train_state.iteration + 1,
-            loss=_loss(context.loss_dict),
+            loss=loss,
             grad_norm=float(context.grad_norm),
             lr=self._lr,
             peak_memory=memory,
-            metrics={"balance_loss": self._balance_loss()},
+            metrics={**metrics, "balance_loss": self._balance_loss()},
         )
         self.finish_saves(wait=False)
 
     def on_eval_end(self, context: CallbackContext) -> None:
-        self._run.evaluated(context.train_state.iteration, _loss(context.total_loss_dict))
+        self._run.evaluated(context.train_state.iteration, *_split(context.total_loss_dict))
 
     def on_checkpoint_saved(self, context: CallbackContext) -> None:
         # A save waits for the one before it, so only the newest can still be unwritten.
@@ -94,6 +94,7 @@ class Observer(Callback):
         return int(most)
 
 
-def _loss(losses: dict[str, Any]) -> float:
-    """Only the last pipeline stage has one, and that is the stage that reports."""
-    return float(losses.get(LOSS, 0.0))
+def _split(reported: dict[str, Any]) -> tuple[float, dict[str, float]]:
+    """The loss and the metrics. Only the last pipeline stage has them, and that is the stage that reports."""
+    metrics = {name: float(value) for name, value in reported.items()}
+    return metrics.pop(LOSS, 0.0), metrics

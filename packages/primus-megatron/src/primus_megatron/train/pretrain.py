@@ -18,7 +18,7 @@ from torch.distributed.checkpoint.api import CheckpointException
 from primus_core.backend import ConfigError, PrimusError
 from primus_core.training import Run
 from primus_megatron.model.build import build_stage
-from primus_megatron.model.loss import fused_loss, stock_loss
+from primus_megatron.model.loss import StockHead, fused_head
 from primus_megatron.patches.kernels import use_kernels
 from primus_megatron.train.arguments import configure
 from primus_megatron.train.observer import Observer
@@ -37,8 +37,8 @@ def train(run: Run) -> None:
     set_run_config(config)
     if experiment.train.kernels != "stock":
         use_kernels(experiment.train.kernels)
-    loss = _choose_loss(run)
-    forward_step = ForwardStep(loss, experiment)
+    head = _choose_head(run)
+    forward_step = ForwardStep(head, experiment)
     callbacks = CallbackManager()
     observer = Observer(run)
     callbacks.add([observer, Profiling(run)])
@@ -66,7 +66,7 @@ def train(run: Run) -> None:
                 None,
                 ModelType.encoder_or_decoder,
                 forward_step,
-                model_provider=partial(build_stage, run, loss is fused_loss),
+                model_provider=partial(build_stage, run, head is fused_head),
                 store=_rendezvous_store(run),
                 callbacks=callbacks,
                 build_tokenizer=False,
@@ -113,9 +113,9 @@ def _explaining_checkpoint_failures() -> Iterator[None]:
         ) from error
 
 
-def _choose_loss(run: Run) -> Any:
+def _choose_head(run: Run) -> Any:
     if run.experiment.train.kernels == "stock":
-        return stock_loss
+        return StockHead
     args = get_args()
     for setting in (
         "grad_reduce_in_bf16",
@@ -126,5 +126,5 @@ def _choose_loss(run: Run) -> Any:
             run.kernel(
                 "linear_cross_entropy_into", "megatron", f"{setting} needs Megatron's own output layer"
             )
-            return stock_loss
-    return fused_loss
+            return StockHead
+    return fused_head

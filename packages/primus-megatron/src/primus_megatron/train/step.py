@@ -1,7 +1,6 @@
 """Core's batches into Megatron's forward step."""
 
 from collections.abc import Callable, Iterator
-from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +11,9 @@ from torch import Tensor
 
 from primus_core.backend import Experiment
 from primus_core.training import Batch
+from primus_kernels.layers.loss import Head
 from primus_kernels.layers.micro_batch import MicroBatch
+from primus_kernels.layers.objectives import loss_sum
 from primus_megatron.model.layer import WithMicroBatch
 
 LOSS = "lm loss"
@@ -25,31 +26,26 @@ def iterators(batches: Callable[[int], Iterator[Batch]], stages: int) -> Any:
 
 
 class ForwardStep:
-    def __init__(self, loss: Callable[..., Tensor], experiment: Experiment) -> None:
-        self._loss, self._experiment = loss, experiment
+    def __init__(self, head: Callable[[Any, int, Tensor | None], Head], experiment: Experiment) -> None:
+        self._head, self._experiment = head, experiment
 
     def __call__(self, batches: Iterator[Batch], model: Any) -> tuple[Tensor, Callable[[Tensor], Any]]:
-        host = unwrap_model(model).host
-        batch = MicroBatch(next(batches), host)
-        output = model(
-            batch.tokens,
-            batch.positions,
-            None,
-            labels=batch.targets,
-            loss_mask=batch.loss_mask,
-            packed_seq_params=None
-            if self._experiment.train.kernels == "stock"
-            else WithMicroBatch(batch=batch),
-            output_processor=partial(self._loss, trained=batch.trained, impl=host.impl),
-            output_processor_context=self._experiment.model.vocab_size,
-        )
+        stage, experiment = unwrap_model(model), self._experiment
+        batch = MicroBatch(next(batches), stage.host)
+
+        def loss(*, hidden_states: Tensor, output_weight: Tensor | None, **unused: Any) -> Tensor:
+            head = self._head(stage, experiment.model.vocab_size, output_weight)
+            return loss_sum(experiment.objective.loss, head, hidden_states, batch)
+
+        given = None if experiment.train.kernels == "stock" else WithMicroBatch(batch=batch)
+        output = model(batch.tokens, batch.positions, None, packed_seq_params=given, output_processor=loss)
         if output.ndim and batch.packed:
             # Between stages Megatron expects the rows apart. The next stage joins them in the same way.
             apart = output.view(-1, batch.rows, output.size(-1))
             output = make_viewless_tensor(apart, requires_grad=apart.requires_grad, keep_graph=True)
 
         def summed(total: Tensor) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
-            count = batch.loss_mask.sum(dtype=torch.int32)
-            return total, count, {LOSS: torch.stack([total.detach(), count])}
+            count = total.new_full((), batch.count, dtype=torch.int32)
+            return total, count, {LOSS: torch.stack([total.detach(), count])} | batch.metrics
 
         return output, summed

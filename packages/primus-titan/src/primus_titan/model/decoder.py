@@ -13,12 +13,13 @@ from primus_core.training import layer_specs
 from primus_kernels import accumulate_embedding_grad
 from primus_kernels.layers.host import Getter, Scope
 from primus_kernels.layers.layer import Layer
+from primus_kernels.layers.loss import FusedHead
 from primus_kernels.layers.micro_batch import MicroBatch
 from primus_kernels.layers.norm import RMSNorm
+from primus_kernels.layers.objectives import loss_sum
 from primus_kernels.layers.token_rows import TokenRows
 from primus_titan.config.layout import padded_vocabulary
 from primus_titan.model.host import TitanHost
-from primus_titan.model.loss import fused_loss
 
 
 @dataclass
@@ -33,7 +34,7 @@ class NoArgs:
 
 
 class Decoder(nn.Module):
-    """The last stage returns its micro-batch's loss, summed over the tokens."""
+    """The last stage returns its micro-batch's loss sum."""
 
     def __init__(self, host: TitanHost, experiment: Experiment, names: Collection[str] | None = None) -> None:
         """`names` are those of a stage's modules, as TorchTitan partitions them."""
@@ -79,8 +80,9 @@ class Decoder(nn.Module):
         return _Layer(self.host, number, **vars(spec))
 
     def _loss(self, hidden: Tensor, batch: MicroBatch) -> Tensor:
-        vocab_size = self.experiment.model.vocab_size
-        return fused_loss(self.host, self._norm(hidden), batch, self.head(), self.head_rows, vocab_size)
+        weight = partial(self.host.with_buffer, self.head())
+        head = FusedHead(self.host, self.experiment.model.vocab_size, weight, self.head_rows)
+        return loss_sum(self.experiment.objective.loss, head, self._norm(hidden), batch)
 
     def _matrix(self, name: str) -> tuple[Getter, TokenRows | None]:
         host, lora, rows = self.host, self.experiment.lora, f"{name}.token_rows"

@@ -24,7 +24,9 @@ from torchtitan.models.qwen3.model.model import TransformerBlock
 from primus_core.backend import Model
 from primus_core.training import rotary_frequencies
 from primus_kernels.layers.host import Scope
+from primus_kernels.layers.loss import Head
 from primus_kernels.layers.micro_batch import MicroBatch
+from primus_kernels.layers.objectives import loss_sum
 from primus_kernels.layers.router import Router
 from primus_kernels.layers.softmax import CoreAttention
 from primus_titan.model.decoder import Decoder
@@ -49,25 +51,38 @@ class StockDecoder(Decoder):
         return _Block(self.host, self.experiment.model, number, spec, self._rotary_table)
 
     def _loss(self, hidden: Tensor, batch: MicroBatch) -> Tensor:
-        head, vocab_size, padding = self.head(), self.experiment.model.vocab_size, None
-        hidden = nn.functional.rms_norm(
-            hidden.transpose(0, 1), hidden.shape[2:], self._norm.weight(), self.host.norm_eps
-        )
+        hidden = nn.functional.rms_norm(hidden, hidden.shape[2:], self._norm.weight(), self.host.norm_eps)
+        return loss_sum(self.experiment.objective.loss, _Head(self), hidden, batch)
+
+
+class _Head(Head):
+    def __init__(self, stage: StockDecoder) -> None:
+        self._stage = stage
+
+    def log_probs(self, hidden: Tensor, batch: MicroBatch) -> Tensor:
+        def losses(logits: Tensor, labels: Tensor) -> Tensor:
+            return nn.functional.cross_entropy(
+                logits.flatten(0, 1).float(), labels.flatten(), reduction="none"
+            )
+
+        return -self._run(losses, hidden, batch).view(batch.targets.shape)
+
+    def cross_entropy(self, hidden: Tensor, batch: MicroBatch) -> Tensor:
+        return self._run(self._stage.cross_entropy, hidden, batch)
+
+    def _run(self, loss: Any, hidden: Tensor, batch: MicroBatch) -> Tensor:
+        head, vocab_size, padding = self._stage.head(), self._stage.experiment.model.vocab_size, None
+        hidden = hidden.transpose(0, 1).contiguous()
         if len(head) > vocab_size:
             padding = torch.zeros(len(head), dtype=head.dtype, device=head.device)
             padding[vocab_size:] = torch.finfo(head.dtype).min
         if isinstance(head, DTensor):
             mesh = head.device_mesh
-            hidden = DTensor.from_local(hidden.contiguous(), mesh, [Shard(1)]).redistribute(
-                placements=[Replicate()]
-            )
-            padding = (
-                padding
-                if padding is None
-                else distribute_tensor(padding, mesh, [Shard(0)], src_data_rank=None)
-            )
+            hidden = DTensor.from_local(hidden, mesh, [Shard(1)]).redistribute(placements=[Replicate()])
+            if padding is not None:
+                padding = distribute_tensor(padding, mesh, [Shard(0)], src_data_rank=None)
         labels = batch.targets.masked_fill(~batch.loss_mask, IGNORE_INDEX)
-        total = self.cross_entropy(nn.functional.linear(hidden, head, padding), labels)
+        total = loss(nn.functional.linear(hidden, head, padding), labels)
         return total.full_tensor() if isinstance(total, DTensor) else total
 
 

@@ -4,11 +4,9 @@ from collections.abc import Iterator
 from itertools import batched, chain, count
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torchtitan.components.dataloader import BaseDataLoader
-from torchtitan.components.loss import IGNORE_INDEX
 
 from primus_core.training import Batch, Run
 
@@ -50,7 +48,6 @@ class Loader(BaseDataLoader):
     def _inputs(self, batches: Iterator[Batch]) -> Iterator[Inputs]:
         """The trainer reads the labels only to count them."""
         for group in batched(batches, self._joined):
-            masks = np.concatenate([batch.loss_mask for batch in group])
-            labels = torch.from_numpy(np.where(masks, 0, IGNORE_INDEX).astype(np.int8))
+            labels = torch.zeros(sum(batch.count for batch in group), dtype=torch.int8)
             gpu = self._run.plan.machine.device == "gpu"
             yield {"batches": group}, labels.pin_memory().as_subclass(_Pinned) if gpu else labels

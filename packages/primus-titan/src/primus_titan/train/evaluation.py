@@ -1,19 +1,18 @@
-"""The loss on held-out data. TorchTitan's own validator takes a mean of the batches' means."""
+"""The loss and metrics on held-out data. TorchTitan's own validator takes a mean of the batches' means."""
 
 from collections.abc import Callable, Iterator
 
 import torch
-import torch.distributed as dist
-from torch import Tensor
 
 from primus_core.training import Run
 from primus_titan.model.decoder import Decoder
 from primus_titan.model.parallelize import fsdp_units
+from primus_titan.train.observer import Sums, means
 
 
 class Evaluation:
-    def __init__(self, run: Run, held_out: Callable[[], Iterator[tuple[Tensor, Tensor]]]) -> None:
-        """`held_out` gives each micro-batch's summed loss and count, on the ranks that hold the head."""
+    def __init__(self, run: Run, held_out: Callable[[], Iterator[Sums]]) -> None:
+        """`held_out` gives each micro-batch's loss and metrics, on the ranks that hold the head."""
         self._run, self._held_out = run, held_out
 
     def should_validate(self, step: int) -> bool:
@@ -22,15 +21,11 @@ class Evaluation:
 
     @torch.no_grad()
     def validate(self, parts: list[Decoder], step: int) -> None:
-        totals = torch.zeros(2, dtype=torch.float64, device=parts[0].host.device)
         for part in parts:
             part.eval()
-        for loss, count in self._held_out():
-            totals += torch.stack([loss.double(), count])
+        metrics = means(list(self._held_out()))
         for part in parts:
             part.train()
         for unit in fsdp_units(parts):
             unit.reshard()  # which the backward pass would have done
-        # Tensor-parallel ranks repeat one another, in the sum and in the count alike.
-        dist.all_reduce(totals)
-        self._run.evaluated(step, (totals[0] / totals[1]).item())
+        self._run.evaluated(step, metrics.pop("loss"), metrics)

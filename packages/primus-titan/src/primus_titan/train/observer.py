@@ -3,17 +3,21 @@
 import math
 import resource
 import signal
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable
+from itertools import chain
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 from torchtitan.tools.utils import NoColor
 
 import primus_kernels
 from primus_core.training import Run
+
+type Sums = dict[str, Tensor]  # a micro-batch's sum and count, by name
 
 
 class Observer:
@@ -25,6 +29,7 @@ class Observer:
         self.finish_balancing = finish_balancing
         self._run, self._gpu = run, run.plan.machine.device == "gpu"
         self._signalled = False
+        self.sums: list[Sums] = []
         self.stopping = False
         """Whether any rank had been asked to stop by the end of the last step. The same on all of them."""
         # The trainer reads and writes these for its own log.
@@ -47,7 +52,10 @@ class Observer:
         for choice in primus_kernels.choices():
             self._run.kernel(choice.op, choice.impl, choice.reason)
         # A stage without the loss has a negative number in its place.
-        loss, memory, signalled = self._largest(loss, self._peak_memory(), self._signalled)
+        loss, memory, signalled, named = self._largest(
+            loss, self._peak_memory(), self._signalled, any(self.sums)
+        )
+        metrics, self.sums = means(self.sums) if named else {}, []
         self.stopping = bool(signalled)
         self._run.step(
             step,
@@ -55,7 +63,7 @@ class Observer:
             grad_norm=grad_norm,
             lr=extra_metrics["lr"],
             peak_memory=int(memory),
-            metrics={"balance_loss": self.finish_balancing()},
+            metrics={**metrics, "balance_loss": self.finish_balancing()},
         )
 
     def close(self) -> None:
@@ -78,3 +86,13 @@ class Observer:
     def _stats(self) -> SimpleNamespace:
         peak, capacity = self._peak_memory(), self._run.plan.machine.memory or math.nan
         return SimpleNamespace(max_reserved_gib=peak / 2**30, max_reserved_pct=100 * peak / capacity)
+
+
+def means(sums: list[Sums]) -> dict[str, float]:
+    """Over all ranks, of which only the last stage's know the names. Tensor ranks repeat both sum and count."""
+    ranks: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(ranks, [(name, pair.tolist()) for each in sums for name, pair in each.items()])
+    totals: Sums = defaultdict(lambda: torch.zeros(2, dtype=torch.float64))
+    for name, pair in chain(*ranks):
+        totals[name] += torch.tensor(pair)
+    return {name: float(total / count) for name, (total, count) in totals.items()}

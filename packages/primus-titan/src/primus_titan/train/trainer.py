@@ -27,7 +27,7 @@ from primus_titan.model.weights import fill_initial_weights
 from primus_titan.train.checkpoints import Checkpoints
 from primus_titan.train.data import Loader
 from primus_titan.train.evaluation import Evaluation
-from primus_titan.train.observer import Observer
+from primus_titan.train.observer import Observer, Sums
 from primus_titan.train.optimizer import LRSchedule, Optimizers
 from primus_titan.train.profiling import Profiling
 
@@ -118,6 +118,7 @@ class PrimusTrainer(Trainer):
         with self._profiling.mark("forward_backward"):
             loss = super().forward_backward_step(**batch, global_valid_tokens=1)
         self._tied.collect_gradient()
+        self._observer.sums += [each.metrics for each in self.model_parts[-1].micro_batches]
         tokens = torch.as_tensor(global_valid_tokens).clamp(min=1)
         weights = (each for part in self.model_parts for each in part.parameters())
         if last and (grads := [each.grad.to_local() for each in weights if each.grad is not None]):
@@ -141,7 +142,7 @@ class PrimusTrainer(Trainer):
         routers = [router for part in self.model_parts for router in part.routers]
         return finish_balancing(self._host, routers) if self._run.experiment.model.moe else None
 
-    def _held_out_losses(self) -> Iterator[tuple[Tensor, Tensor]]:
+    def _held_out_losses(self) -> Iterator[Sums]:
         for inputs in self.dataloader.held_out():
             numbers, *_ = self.post_dataloading_process(*inputs)
             last, losses = self.model_parts[-1], list[Tensor]()
@@ -153,9 +154,8 @@ class PrimusTrainer(Trainer):
                     )
                 else:
                     losses.append(last(numbers, numbers))
-            yield from (
-                (loss, batch.loss_mask.sum()) for loss, batch in zip(losses, last.micro_batches, strict=False)
-            )
+            for loss, batch in zip(losses, last.micro_batches, strict=False):
+                yield {"loss": torch.stack([loss, loss.new_full((), batch.count)])} | batch.metrics
 
     def _build(self, names: list[str] | None = None) -> Decoder:
         if self._run.experiment.train.kernels != "stock":

@@ -1,0 +1,101 @@
+"""The output head, through which an objective turns hidden states into a loss."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from primus_kernels._cross_entropy.op import linear_cross_entropy_into, linear_log_probs
+from primus_kernels.layers.host import Host
+from primus_kernels.layers.micro_batch import MicroBatch, pick
+from primus_kernels.layers.token_rows import TokenRows
+
+
+class Head(ABC):
+    """`hidden` is [sequence, batch, width], as the final norm leaves it on this tensor rank."""
+
+    @abstractmethod
+    def log_probs(self, hidden: Tensor, batch: MicroBatch) -> Tensor:
+        """Of the targets, as fp32 [batch, sequence], with 0 outside `loss_mask`. A loss may weigh them in any way."""
+
+    def cross_entropy(self, hidden: Tensor, batch: MicroBatch) -> Tensor:
+        """The sum over `loss_mask`. Its gradients may be found along with it, so a loss must add it unscaled."""
+        return -self.log_probs(hidden, batch).sum()
+
+
+class FusedHead(Head):
+    """Holds no more than a chunk of the logits, and in fine-tuning makes none for tokens without a loss."""
+
+    def __init__(
+        self,
+        host: Host,
+        vocab_size: int,
+        weight: Callable[[], tuple[Tensor, Tensor | None]],
+        rows: TokenRows | None,
+    ) -> None:
+        """`weight` gives this rank's part of the vocabulary and its buffer, as `Host.with_buffer` does."""
+        self._host, self._weight, self._rows = host, weight, rows
+        self._options: dict[str, Any] = {
+            "vocab_size": vocab_size,
+            "group": host.tensor.handle,
+            "impl": host.impl,
+        }
+
+    def log_probs(self, hidden: Tensor, batch: MicroBatch) -> Tensor:
+        hidden, weight, *rest = self._operands(hidden, batch)
+        apart, run = (
+            self._host.splits_backward and weight.requires_grad,
+            partial(linear_log_probs, **self._options),
+        )
+        values = run(hidden, weight.detach() if apart else weight, *rest)
+        if apart:  # as below
+            again = run(hidden.detach(), weight, *rest)
+            values = values + (again - again.detach())
+        if batch.trained is not None:
+            values = values.new_zeros(batch.targets.numel()).index_copy(0, batch.trained, values)
+        return values.view(-1, len(batch.targets)).T
+
+    def cross_entropy(self, hidden: Tensor, batch: MicroBatch) -> Tensor:
+        hidden, weight, targets, buffer = self._operands(hidden, batch)
+        if not torch.is_grad_enabled():
+            return linear_cross_entropy_into(hidden, weight, targets, None, **self._options)[0]
+        returned = weight.requires_grad and buffer is None
+        into = torch.zeros_like(weight, dtype=torch.float32) if returned else buffer
+        total, for_hidden = linear_cross_entropy_into(
+            hidden, weight, targets, into, hidden_grad=True, **self._options
+        )
+        for_weight = into.to(weight.dtype) if returned and into is not None else None
+        if self._host.splits_backward:  # which can start the weight's pass only from one of PyTorch's own ops
+            zero = _KnownGradients.apply(torch.zeros_like(total), None, weight, None, for_weight)
+            return _KnownGradients.apply(total, hidden, None, for_hidden, None) + zero
+        return _KnownGradients.apply(total, hidden, weight, for_hidden, for_weight)
+
+    def _operands(self, hidden: Tensor, batch: MicroBatch) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+        hidden = self._host.gather(hidden).flatten(0, 1)
+        targets = batch.targets.masked_fill(~batch.loss_mask, -100).T.flatten()
+        if batch.trained is not None:
+            targets = targets.index_select(0, batch.trained)
+            if len(hidden) != len(targets):  # the last layer may have picked them already
+                hidden = pick(hidden, batch.trained)
+        if self._rows:
+            return *self._rows.widened(hidden), targets, None
+        weight, buffer = self._weight()
+        return hidden, weight, targets, buffer
+
+
+class _KnownGradients(torch.autograd.Function):
+    """The backward starts from the unscaled sum, and the gradients are divided by the step's count afterwards."""
+
+    @staticmethod
+    def forward(ctx: Any, total: Tensor, *inputs_and_gradients: Tensor | None) -> Tensor:
+        ctx.save_for_backward(*inputs_and_gradients[2:])
+        return total.detach()
+
+    @staticmethod
+    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
+        if scale.is_cpu and scale != 1:  # on a GPU, checking would stall the host
+            raise ValueError("a loss must add cross_entropy unscaled. To weigh tokens, use log_probs.")
+        return None, *ctx.saved_tensors, None, None
