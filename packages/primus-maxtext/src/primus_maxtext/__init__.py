@@ -4,5 +4,3 @@ import os
 
 # MaxText reads this while it is imported, and then stands in stubs for its Google Cloud clients.
 os.environ["DECOUPLE_GCLOUD"] = "TRUE"
-
-__all__: list[str] = []

@@ -1,3 +1,1 @@
 """Primus on TorchTitan. It offers a command and an entry point, and no Python names."""
-
-__all__: list[str] = []

@@ -36,7 +36,8 @@ def translate(request: Request) -> Translation:
     experiment = request.experiment
     check_limits(request)
     _check_resume(request)
-    _check_loss(request)
+    if experiment.native.get("vocab_tiling_ag_once") and experiment.native.get("num_vocab_tiling", 1) == 1:
+        raise experiment.error("this needs num_vocab_tiling above 1", "maxtext.vocab_tiling_ag_once")
     attention, _ = kernels.attention(experiment, request.machine, request.precision)
     native = (
         _DEFAULTS
@@ -100,10 +101,3 @@ def _check_resume(request: Request) -> None:
             "another way. Keep that value, or export it and name the export in model.from.",
             "maxtext.scan_layers",
         )
-
-
-def _check_loss(request: Request) -> None:
-    experiment = request.experiment
-    own = experiment.native
-    if own.get("vocab_tiling_ag_once") and own.get("num_vocab_tiling", 1) == 1:
-        raise experiment.error("this needs num_vocab_tiling above 1", "maxtext.vocab_tiling_ag_once")

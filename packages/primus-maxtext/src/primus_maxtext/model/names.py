@@ -40,14 +40,14 @@ class Slot:
     """A parameter, or one layer's slice of it, and the tensors that fill it."""
 
     names: tuple[str, ...]
-    shape: tuple[int, ...]
-    """Of each tensor in MaxText's layout. More than one tensor means experts, stacked along a first axis."""
+    """More than one tensor means experts, stacked along a first axis."""
     transposed: bool = False
     """MaxText's kernels are [inputs, outputs], and Hugging Face's the other way round."""
 
-    def put(self, tensors: list[NDArray[Any]]) -> NDArray[Any]:
-        laid = [(tensor.T if self.transposed else tensor).reshape(self.shape) for tensor in tensors]
-        return np.stack(laid) if len(laid) > 1 else laid[0]
+    def put(self, tensors: list[NDArray[Any]], shape: tuple[int, ...]) -> NDArray[Any]:
+        """`shape` is MaxText's, in which attention's heads have an axis of their own."""
+        laid = [tensor.T if self.transposed else tensor for tensor in tensors]
+        return (np.stack(laid) if len(laid) > 1 else laid[0]).reshape(shape)
 
     def take(self, name: str, shape: tuple[int, ...], stored: NDArray[Any]) -> NDArray[Any]:
         tensor: NDArray[Any] = stored[self.names.index(name)] if len(self.names) > 1 else stored
@@ -72,13 +72,12 @@ def is_scanned(experiment: Experiment) -> bool:
 
 def parameters(model: Model, scanned: bool) -> dict[str, Parameter]:
     """By dotted path in MaxText's model."""
-    hidden, vocabulary = model.hidden_size, model.vocab_size
     ends = {
-        "token_embedder.embedding": Slot(("model.embed_tokens.weight",), (vocabulary, hidden)),
-        "decoder.decoder_norm.scale": Slot(("model.norm.weight",), (hidden,)),
+        "token_embedder.embedding": Slot(("model.embed_tokens.weight",)),
+        "decoder.decoder_norm.scale": Slot(("model.norm.weight",)),
     }
     if not model.tie_embeddings:
-        ends["decoder.logits_dense.kernel"] = Slot(("lm_head.weight",), (hidden, vocabulary), True)
+        ends["decoder.logits_dense.kernel"] = Slot(("lm_head.weight",), transposed=True)
     found = {path: Parameter((slot,)) for path, slot in ends.items()}
     specs = layer_specs(model)
     for module, indices in _modules(model, scanned).items():
@@ -115,19 +114,10 @@ def _slots(model: Model, layer: Layer, prefix: str) -> dict[str, Slot]:
             linear, kind = name.split(".")
             names = tuple(f"{prefix}mlp.experts.{expert}.{name}" for expert in range(moe.router.experts))
             path = f"{_ROUTED[block]}.{_PROJECTIONS[linear]}{'_bias' * (kind == 'bias')}"
-            slots[path] = Slot(names, shape[::-1], transposed=len(shape) == 2)
+            slots[path] = Slot(names, transposed=len(shape) == 2)
     for name, shape in layer.tensors(model.hidden_size).items():
         weight = {"weight": "kernel" if len(shape) == 2 else "scale"}
         path = ".".join((paths | weight).get(part, part) for part in name.split("."))
-        slot = Slot((prefix + name,), _by_head(model, name, shape[::-1]), transposed=len(shape) == 2)
+        slot = Slot((prefix + name,), transposed=len(shape) == 2)
         slots[path.replace(".MoeBlock_0.shared_experts", ".shared_experts")] = slot
     return slots
-
-
-def _by_head(model: Model, name: str, shape: tuple[int, ...]) -> tuple[int, ...]:
-    """MaxText gives the heads an axis of their own."""
-    linear = name.split(".")[-2]
-    heads = model.num_kv_heads if linear in ("k_proj", "v_proj") else model.num_heads
-    if linear in ("q_proj", "k_proj", "v_proj", "q_b_proj", "kv_b_proj"):
-        return (*shape[:-1], heads, shape[-1] // heads)
-    return (heads, shape[0] // heads, shape[1]) if name.endswith("o_proj.weight") else shape

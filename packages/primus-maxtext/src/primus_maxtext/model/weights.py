@@ -44,8 +44,9 @@ def _filled(old: jax.Array, parameter: Parameter, weights: Weights) -> jax.Array
     """A host holds its own shards and one layer's tensor at a time."""
     places = {str(shard.index): shard.index for shard in old.addressable_shards}
     shards = {key: np.empty(old.sharding.shard_shape(old.shape), old.dtype) for key in places}
+    shape = tuple(size for axis, size in enumerate(old.shape) if axis != parameter.layer_axis)
     for layer, slot in enumerate(parameter.slots):
-        whole = slot.put([weights(name) for name in slot.names])
+        whole = slot.put([weights(name) for name in slot.names], shape)
         for key, index in places.items():
             within = tuple(part for axis, part in enumerate(index) if axis != parameter.layer_axis)
             parameter.layer(shards[key], layer)[...] = whole[within]
