@@ -1,14 +1,16 @@
 """An objective that a package adds: its records reach the batches, and its loss trains on the PyTorch backends."""
 
 import dataclasses
+import json
 import os
+import re
 import shlex
 from pathlib import Path
 
 import pytest
 import torch
 from harness import ranking
-from harness.chats import chat, write_records
+from harness.chats import chat, write_chats, write_records
 from harness.families import FAMILIES, QWEN2
 from harness.oracle import (
     Curve,
@@ -206,7 +208,7 @@ def replay(run):
     return curve, metrics, held_out
 
 
-TRAIN = f"{RANK} train.steps=4 train.global_batch_size=4 optimizer.weight_decay=0 optimizer.lr=3e-3"
+TRAIN = f"{RANK} data.tokenizer=bytes train.steps=4 train.global_batch_size=4 optimizer.weight_decay=0 optimizer.lr=3e-3"
 STOCK = "train.task=judge data.packing=false train.kernels=stock"
 CASES = {
     "plain": "",
@@ -249,3 +251,19 @@ def test_it_trains_under_a_zero_bubble_schedule_whose_last_rank_has_no_head(trai
 @pytest.mark.e2e
 def test_scaling_the_single_pass_loss_stops_the_run(train):
     assert "must add cross_entropy unscaled" in train("train.task=halved", code=1).err
+
+
+@pytest.mark.e2e
+def test_the_manuals_objective_weighs_sft_by_each_records_score(train):
+    page = (Path(__file__).parents[1] / "docs/extending.md").read_text()
+    Path("site/weighted.py").write_text(re.search(r"# weighted\.py\n(.*?)```", page, re.DOTALL)[1])
+    Path("site/ranking-1.dist-info/entry_points.txt").write_text(
+        "[primus.objectives]\nweighted = weighted:WEIGHTED"
+    )
+    settings = f"{write_chats()} train.steps=1"
+    records = map(json.loads, Path("chats.jsonl").read_text().splitlines())
+    write_records("chats.jsonl", [record | {"score": 0.25} for record in records])
+    sft, weighted = train(settings), train(f"{settings} train.task=weighted")
+    assert weighted.column("unweighted_loss") == pytest.approx(sft.column("loss"))
+    for field in ("loss", "grad_norm"):
+        assert weighted.column(field) == pytest.approx([sft.column(field)[0] / 4], rel=1e-5)
