@@ -208,7 +208,8 @@ def replay(run):
     return curve, metrics, held_out
 
 
-TRAIN = f"{RANK} data.tokenizer=bytes train.steps=4 train.global_batch_size=4 optimizer.weight_decay=0 optimizer.lr=3e-3"
+TRAIN = f"{RANK} data.tokenizer=bytes train.steps=4 train.global_batch_size=4"
+TRAIN += " optimizer.weight_decay=0 optimizer.lr=3e-3"
 STOCK = "train.task=judge data.packing=false train.kernels=stock"
 CASES = {
     "plain": "",

@@ -13,6 +13,8 @@ from primus_kernels.layers.host import Host
 from primus_kernels.layers.micro_batch import MicroBatch, pick
 from primus_kernels.layers.token_rows import TokenRows
 
+WithBuffer = Callable[[], tuple[Tensor, Tensor | None]]
+
 
 class Head(ABC):
     """`hidden` is [sequence, batch, width], as the final norm leaves it on this tensor rank."""
@@ -29,30 +31,19 @@ class Head(ABC):
 class FusedHead(Head):
     """Holds no more than a chunk of the logits, and in fine-tuning makes none for tokens without a loss."""
 
-    def __init__(
-        self,
-        host: Host,
-        vocab_size: int,
-        weight: Callable[[], tuple[Tensor, Tensor | None]],
-        rows: TokenRows | None,
-    ) -> None:
+    def __init__(self, host: Host, vocab_size: int, weight: WithBuffer, rows: TokenRows | None) -> None:
         """`weight` gives this rank's part of the vocabulary and its buffer, as `Host.with_buffer` does."""
         self._host, self._weight, self._rows = host, weight, rows
-        self._options: dict[str, Any] = {
-            "vocab_size": vocab_size,
-            "group": host.tensor.handle,
-            "impl": host.impl,
-        }
+        options: Any = {"vocab_size": vocab_size, "group": host.tensor.handle, "impl": host.impl}
+        self._log_probs = partial(linear_log_probs, **options)
+        self._loss_into = partial(linear_cross_entropy_into, **options)
 
     def log_probs(self, hidden: Tensor, batch: MicroBatch) -> Tensor:
-        hidden, weight, *rest = self._operands(hidden, batch)
-        apart, run = (
-            self._host.splits_backward and weight.requires_grad,
-            partial(linear_log_probs, **self._options),
-        )
-        values = run(hidden, weight.detach() if apart else weight, *rest)
-        if apart:  # as below
-            again = run(hidden.detach(), weight, *rest)
+        hidden, weight, targets, buffer = self._operands(hidden, batch)
+        apart = self._host.splits_backward and weight.requires_grad
+        values = self._log_probs(hidden, weight.detach() if apart else weight, targets, buffer)
+        if apart:  # a zero-bubble schedule can start the weight's pass only from one of PyTorch's own ops
+            again = self._log_probs(hidden.detach(), weight, targets, buffer)
             values = values + (again - again.detach())
         if batch.trained is not None:
             values = values.new_zeros(batch.targets.numel()).index_copy(0, batch.trained, values)
@@ -61,17 +52,15 @@ class FusedHead(Head):
     def cross_entropy(self, hidden: Tensor, batch: MicroBatch) -> Tensor:
         hidden, weight, targets, buffer = self._operands(hidden, batch)
         if not torch.is_grad_enabled():
-            return linear_cross_entropy_into(hidden, weight, targets, None, **self._options)[0]
+            return self._loss_into(hidden, weight, targets, None)[0]
         returned = weight.requires_grad and buffer is None
         into = torch.zeros_like(weight, dtype=torch.float32) if returned else buffer
-        total, for_hidden = linear_cross_entropy_into(
-            hidden, weight, targets, into, hidden_grad=True, **self._options
-        )
+        total, for_hidden = self._loss_into(hidden, weight, targets, into, hidden_grad=True)
         for_weight = into.to(weight.dtype) if returned and into is not None else None
-        if self._host.splits_backward:  # which can start the weight's pass only from one of PyTorch's own ops
-            zero = _KnownGradients.apply(torch.zeros_like(total), None, weight, None, for_weight)
-            return _KnownGradients.apply(total, hidden, None, for_hidden, None) + zero
-        return _KnownGradients.apply(total, hidden, weight, for_hidden, for_weight)
+        if self._host.splits_backward:  # as above
+            zero = _known(torch.zeros_like(total), None, weight, None, for_weight)
+            return _known(total, hidden, None, for_hidden, None) + zero
+        return _known(total, hidden, weight, for_hidden, for_weight)
 
     def _operands(self, hidden: Tensor, batch: MicroBatch) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
         hidden = self._host.gather(hidden).flatten(0, 1)
@@ -99,3 +88,6 @@ class _KnownGradients(torch.autograd.Function):
         if scale.is_cpu and scale != 1:  # on a GPU, checking would stall the host
             raise ValueError("a loss must add cross_entropy unscaled. To weigh tokens, use log_probs.")
         return None, *ctx.saved_tensors, None, None
+
+
+_known: Callable[..., Tensor] = _KnownGradients.apply

@@ -9,7 +9,7 @@ from torch import Tensor
 from primus_kernels.layers.loss import Head
 from primus_kernels.layers.micro_batch import MicroBatch
 
-type Loss = tuple[Tensor, Mapping[str, tuple[Tensor, Tensor | int]]]
+Loss = tuple[Tensor, Mapping[str, tuple[Tensor, Tensor | int]]]
 """This rank's part of the loss sum, and of each metric's sum and count. The loss's own count is the batch's."""
 
 
@@ -19,8 +19,8 @@ def cross_entropy(head: Head, hidden: Tensor, batch: MicroBatch) -> Loss:
 
 def loss_sum(name: str, head: Head, hidden: Tensor, batch: MicroBatch) -> Tensor:
     """Run the function that `Objective.loss` names. A stage returns one tensor, so `batch` gets the metrics."""
-    total: Tensor
-    total, metrics = pkgutil.resolve_name(name if ":" in name else f"{__name__}:{name}")(head, hidden, batch)
+    loss: Loss = pkgutil.resolve_name(name if ":" in name else f"{__name__}:{name}")(head, hidden, batch)
+    total, metrics = loss
     for metric, (value, count) in metrics.items():
         batch.metrics[metric] = torch.stack([value.detach().float(), total.new_zeros(()) + count])
     return total
