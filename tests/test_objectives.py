@@ -142,6 +142,12 @@ def test_a_misspelt_task_is_told_of_those_installed(primus):
     assert "expected one of rank, judge, halved, pretrain, sft; got 'rnak'. Did you mean" in result.err
 
 
+@pytest.mark.parametrize(("task", "way"), [("rank", "Leave it out"), ("judge", "Set data.packing to false")])
+def test_what_cannot_pack_is_refused_with_a_way_out_that_works(primus, task, way):
+    result = primus(f"config check {RANK} train.task={task} train.kernels=stock", "titan")
+    assert f"train.kernels: this cannot keep packed samples apart. {way}" in result.err
+
+
 def test_maxtext_refuses_a_loss_that_it_does_not_have(primus):
     result = primus(f"train {RANK} --dry-run --launch.device cpu", "maxtext")
     assert result.code == 2
@@ -219,7 +225,6 @@ CASES = {
     "stock": slow(STOCK),
     "stock-tensor": nightly(f"{STOCK} parallel.tensor=2"),
     "tensor": slow("parallel.tensor=2"),
-    "context": nightly("parallel.context=2"),
     "context-unpacked": nightly("train.task=judge data.packing=false parallel.context=2"),
     "fsdp": nightly("launch.processes=2 parallel.shard=weights"),
     "pipeline": nightly(f"{QWEN2} parallel.pipeline=2"),

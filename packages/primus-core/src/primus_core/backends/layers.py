@@ -20,7 +20,4 @@ def check_layer_layout(experiment: Experiment) -> None:
     if data.seq_length % (pieces := 2 * parallel.context):
         problem = f"each row is cut into {pieces} pieces, so data.seq_length must be a multiple of that"
         raise experiment.error(problem, "parallel.context")
-    if experiment.packed:
-        raise experiment.error(
-            "this cannot keep packed samples apart. Set data.packing to false.", "parallel.context"
-        )
+    experiment.require_unpacked("parallel.context")

@@ -238,6 +238,15 @@ class Experiment(Section):
                 return self._history[key][-1].error(problem)
         return ConfigError(f"{keys[0]}: {problem}")
 
+    def require_unpacked(self, key: str) -> None:
+        if self.packed:
+            way = (
+                "Set data.packing to false"
+                if self.objective.group_size == 1
+                else "Leave it out for this task"
+            )
+            raise self.error(f"this cannot keep packed samples apart. {way}.", key)
+
     def to_dict(self) -> dict[str, Any]:
         """The resolved experiment under the file's own keys."""
         return self.model_dump(mode="json", by_alias=True) | {k: v for k, v in self._engines.items() if v}

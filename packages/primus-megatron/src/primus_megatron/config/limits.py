@@ -111,8 +111,8 @@ def check_finetuning(request: Request, native: dict[str, Any]) -> None:
         "megatron.attention_dropout": native["attention_dropout"],
     }
     for key, asked in not_packed.items():
-        if asked and experiment.packed:
-            raise experiment.error("this cannot keep packed samples apart. Set data.packing to false.", key)
+        if asked:
+            experiment.require_unpacked(key)
     not_adapted = {
         "train.kernels": stock,
         "optimizer.name": experiment.optimizer.name == "muon",

@@ -63,10 +63,7 @@ def _check_stock(request: Request) -> None:
             raise experiment.error(
                 f"only the tuned path has {what} on TorchTitan. Use auto.", "train.kernels"
             )
-    if experiment.packed:
-        raise experiment.error(
-            "this cannot keep packed samples apart. Set data.packing to false.", "train.kernels"
-        )
+    experiment.require_unpacked("train.kernels")
 
 
 def _check_values(request: Request) -> None:
