@@ -4,6 +4,10 @@
 LLAMA3 = "model.rope_scaling.factor=8 model.rope_scaling.original_positions=16"
 QWEN2 = "model.qkv_bias=true model.tie_embeddings=true"
 QWEN3 = "model.qk_norm=true model.head_dim=16"
+GEMMA3 = (
+    "model=gemma3_27B model.init=portable model.num_heads=4 model.num_kv_heads=2 model.head_dim=8 "
+    "model.query_pre_attn_scalar=12 model.mixers=[sliding,attention] model.window=5 model.sliding_rope_theta=50"
+)
 
 _SMALL = (
     "model.init=portable model.num_heads=4 model.moe.ffn_hidden_size=16 model.moe.experts=4 model.moe.top_k=2"
@@ -91,6 +95,8 @@ _CONFIGS = {
     "mistral": _DECODER | {"sliding_window": 5},
     "qwen2": _DECODER,
     "qwen3": _DECODER | {"head_dim": 8},
+    "gemma3_text": _DECODER
+    | {"head_dim": 8, "query_pre_attn_scalar": 12, "sliding_window": 5, "sliding_window_pattern": 2},
     "mixtral": _ROUTED | {"num_local_experts": 4},
     "qwen3_moe": _ROUTED | {"num_experts": 4, "moe_intermediate_size": 16, "num_hidden_layers": 4},
     "deepseek_v2": _DEEPSEEK | {"topk_method": "group_limited_greedy"},

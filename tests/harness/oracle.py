@@ -54,7 +54,7 @@ def open_model(folder, dtype=torch.float64):
 @torch.no_grad()
 def grown(model, rows):
     """With each new row at the mean of the old ones."""
-    if (old := model.config.vocab_size) < rows:
+    if (old := model.config.get_text_config().vocab_size) < rows:
         # Resizing would tie a head that transformers kept apart when it loaded.
         model.config.tie_word_embeddings = (
             model.get_input_embeddings().weight is model.get_output_embeddings().weight

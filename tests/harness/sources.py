@@ -18,6 +18,10 @@ _TOWERS = {
         "qwen3_5",
         {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 32},
     ),
+    "gemma3_text": (
+        "gemma3",
+        {"num_hidden_layers": 1, "hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2},
+    ),
     "llama4_text": (
         "llama4",
         {"num_hidden_layers": 1, "hidden_size": 16, "intermediate_size": 64, "num_attention_heads": 2}

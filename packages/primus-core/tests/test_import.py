@@ -32,6 +32,7 @@ LLAMA3 = YARN | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_facto
 # Where the usual change, which is to double a number or flip a switch, makes no sense or is not enough.
 VALUES = {
     "hidden_act": ["gelu"],
+    "hidden_activation": ["gelu", "silu"],
     "attention_dropout": [0.3],
     "router_jitter_noise": [0.3],
     "rms_norm_eps": [0.1],
@@ -54,6 +55,8 @@ VALUES = {
     "rope_theta": [50.0],
     "partial_rotary_factor": [0.5],
     "full_attention_interval": [2],
+    "sliding_window_pattern": [1, 3],
+    "rope_local_base_freq": [50.0],
     "num_experts": [8],
     "num_local_experts": [8],
     "is_causal": [False],
@@ -153,7 +156,12 @@ def test_each_key_is_read_as_transformers_reads_it_or_refused_by_name(family):
 
 @pytest.mark.parametrize(
     ("family", "rope"),
-    [("qwen2", YARN), ("llama", LLAMA3), ("deepseek_v3", YARN | {"mscale": 0.8, "mscale_all_dim": 0.8})],
+    [
+        ("qwen2", YARN),
+        ("llama", LLAMA3),
+        ("deepseek_v3", YARN | {"mscale": 0.8, "mscale_all_dim": 0.8}),
+        ("gemma3_text", YARN),
+    ],
 )
 def test_each_rotary_setting_is_read_as_transformers_reads_it_or_refused_by_name(family, rope):
     config = TINY_CONFIGS[family]
@@ -172,6 +180,22 @@ def test_each_rotary_setting_is_read_as_transformers_reads_it_or_refused_by_name
     wrong, compared = misread(cases)
     assert not wrong, "\n".join(wrong)
     assert compared >= 25
+
+
+@pytest.mark.parametrize("layer_type", ["sliding_attention", "full_attention"])
+def test_gemmas_rotary_settings_for_each_type_of_layer_are_read_or_refused(layer_type):
+    cases = [
+        (
+            "rope_parameters",
+            TINY_CONFIGS["gemma3_text"] | {"rope_parameters": {layer_type: rope | {key: value}}},
+        )
+        for rope in ({}, YARN)
+        for key, values in ROTARY_VALUES.items()
+        for value in values
+    ]
+    wrong, compared = misread(cases)
+    assert not wrong, "\n".join(wrong)
+    assert compared >= 12
 
 
 def test_the_balance_loss_weighs_as_much_as_transformers():

@@ -40,6 +40,12 @@ PUBLISHED = {
     "qwen3_8B": 8_190_735_360,
     "qwen3_14B": 14_768_307_200,
     "qwen3_32B": 32_762_123_264,
+    "gemma3_270M": 268_098_176,
+    "gemma3_1B": 999_885_952,
+    # Google's counts of the language models, and the 64 rows that Hugging Face's embeddings have beyond them.
+    "gemma3_4B": 3_880_099_328 + 64 * 2560,
+    "gemma3_12B": 11_765_788_416 + 64 * 3840,
+    "gemma3_27B": 27_009_002_240 + 64 * 5376,
     "mistral_7B": 7_241_732_096,
     "mistral_7B_v0.3": 7_248_023_552,
     "mixtral_8x7B": 46_702_792_704,

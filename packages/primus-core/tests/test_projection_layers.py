@@ -4,7 +4,7 @@ import json
 import shlex
 
 import pytest
-from harness.families import FAMILIES
+from harness.families import FAMILIES, GEMMA3
 from harness.tiers import nightly, slow
 from harness.warm import WarmEngine
 
@@ -32,6 +32,10 @@ CASES = [
     nightly("lora.rank=8", 1, id="dense-lora"),
     nightly("parallel.tensor=2", 2, id="dense-tensor"),
     nightly("parallel.context=2", 2, id="dense-context"),
+    nightly(GEMMA3, 1, id="gemma3"),
+    nightly(f"{GEMMA3} {FP8}", 1, id="gemma3-fp8"),
+    # At a width of 32, the statistics of its six norms in a layer add up to as much as the residual stream.
+    nightly(f"{GEMMA3} lora.rank=8 model.hidden_size=64", 1, id="gemma3-lora"),
     nightly(FAMILIES["mixtral"], 1, id="mixtral"),
     nightly(FAMILIES["qwen3_moe"], 1, id="qwen3_moe"),
     nightly(f"{FAMILIES['qwen3_moe']} model.moe.top_k=4 parallel.expert=2", 2, id="qwen3_moe-expert"),

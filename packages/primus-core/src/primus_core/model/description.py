@@ -29,7 +29,9 @@ class Model(Section):
     hidden_size: Size
     """Width of the residual stream."""
     ffn_hidden_size: Count
-    """Inner width of the SwiGLU feed-forward block; 0 leaves the block out."""
+    """Inner width of the feed-forward block; 0 leaves the block out."""
+    activation: Literal["swiglu", "geglu"] = "swiglu"
+    """Of the feed-forward block. `geglu` gates with GELU's tanh approximation."""
     num_heads: Size
     """Number of query heads."""
     num_kv_heads: Size = 0
@@ -43,6 +45,8 @@ class Model(Section):
     """The longest context that an exported model declares."""
     tie_embeddings: bool = False
     """Use the embedding as the output layer."""
+    scale_embeddings: bool = False
+    """Multiply the embedded tokens by `sqrt(hidden_size)`, rounded to the compute precision."""
     mixers: Annotated[tuple[Mixer, ...], Listed, Field(min_length=1)] = ("attention",)
     """What mixes the tokens, repeated over the layers. `sliding` and `chunked` are attention within `window`.
     `unrotated` is Llama 4's NoPE attention, which sharpens with each `window` of position."""
@@ -56,6 +60,8 @@ class Model(Section):
     """Apply RMSNorm to each query and key head."""
     qk_l2_norm: bool = False
     """Normalise each rotated query and key head, with no weights."""
+    query_pre_attn_scalar: Size | None = None
+    """Attention's logits are divided by its square root. Default: the width of a query head."""
     attention_gate: bool = False
     """Weigh attention's output by a sigmoid of the input."""
     attention_sinks: bool = False
@@ -64,8 +70,12 @@ class Model(Section):
     """Epsilon of every RMSNorm."""
     zero_centered_norms: bool = False
     """Zero-centered gamma: a norm multiplies by `1 + weight`."""
+    post_norms: bool = False
+    """Also apply an RMSNorm to the output of each mixer and feed-forward block, before the residual add."""
     rope_theta: Positive = 10000.0
     """Base of the rotary frequencies."""
+    sliding_rope_theta: Positive | None = None
+    """Another base for the `sliding` layers, to which `rope_scaling` then does not apply."""
     rope_fraction: Annotated[float, Field(gt=0, le=1)] = 1.0
     """The share of each head that is rotated."""
     rope_adjacent: bool = False
@@ -93,6 +103,8 @@ class Model(Section):
             "mamba": Mamba() if "mamba" in self.mixers else None,
         }
         self.__dict__.update({name: value for name, value in derived.items() if not getattr(self, name)})
+        if self.query_pre_attn_scalar == self.head_dim and not self.latent_attention:
+            self.__dict__["query_pre_attn_scalar"] = None  # so that one network has one description
         self._check_attention()
         self._check_mixers()
         return self
@@ -113,9 +125,8 @@ class Model(Section):
             raise Conflict("qk_norm and qk_l2_norm exclude each other", "qk_l2_norm", "qk_norm")
         if self.latent_attention:
             plain = ("qkv_bias", "output_bias", "qk_norm", "qk_l2_norm", "attention_gate", "attention_sinks")
-            clashes = [
-                name for name in (*plain, "window", "rope_adjacent", "rope_sections") if getattr(self, name)
-            ]
+            others = ("query_pre_attn_scalar", "window", "rope_adjacent", "rope_sections")
+            clashes = [name for name in (*plain, *others) if getattr(self, name)]
             clashes += ["rope_fraction"] * (self.rope_fraction < 1)
             if clashes:
                 raise Conflict(f"{clashes[0]} does not apply to latent attention", *clashes)
@@ -125,6 +136,12 @@ class Model(Section):
     def _check_mixers(self) -> None:
         if bool({"sliding", "chunked", "unrotated"} & set(self.mixers)) != bool(self.window):
             raise Conflict("window goes with the mixers sliding, chunked and unrotated", "window", "mixers")
+        if self.sliding_rope_theta and "sliding" not in self.mixers:
+            raise Conflict(
+                "no layer is sliding. Set sliding_rope_theta to null.", "sliding_rope_theta", "mixers"
+            )
+        if self.moe and self.activation != "swiglu":
+            raise Conflict("a model with experts has only swiglu", "activation", "moe.experts")
         for name in ("delta_net", "mamba"):
             if getattr(self, name) and name not in self.mixers:
                 raise Conflict(f"no layer uses {name}. Add it to mixers, or set it to null.", "mixers")
@@ -150,7 +167,8 @@ class Model(Section):
     @property
     def attention_scale(self) -> float:
         """What attention's logits are multiplied by."""
-        scale = 1 / math.sqrt(self.head_dim + (self.rotary_dim if self.latent_attention else 0))
+        width = self.head_dim + (self.rotary_dim if self.latent_attention else 0)
+        scale = 1 / math.sqrt(self.query_pre_attn_scalar or width)
         if (scaling := self.rope_scaling) and scaling.type == "yarn" and scaling.factor > 1:
             return scale * (1 + 0.1 * scaling.mscale * math.log(scaling.factor)) ** 2
         return scale

@@ -39,7 +39,7 @@ class Spec:
 @dataclass(frozen=True)
 class Rotary(Spec):
     SECTION = "rope_"
-    KEYS = {"frequencies": "rope_theta"}
+    KEYS = {"frequencies": "sliding_rope_theta"}
 
     frequencies: tuple[float, ...]
     """One for each pair of rotated channels, which may be fewer than a head has."""
@@ -54,7 +54,7 @@ class Attention(Spec):
         "": "mixers",
         "heads": "num_heads",
         "kv_heads": "num_kv_heads",
-        "scale": "rope_scaling.mscale rope_scaling.type",
+        "scale": "query_pre_attn_scalar rope_scaling.mscale rope_scaling.type",
         "qk_norm": "qk_l2_norm qk_norm",
         "gate": "attention_gate",
         "sinks": "attention_sinks",
@@ -199,6 +199,7 @@ class MLP(Spec):
     KEYS = {"": "moe.dense_layers moe.every ffn_hidden_size"}
 
     width: int
+    activation: Literal["swiglu", "geglu"] = "swiglu"
 
     def tensors(self, hidden: int, bias: bool = False) -> Shapes:
         gate, up = (_linear(name, self.width, hidden, bias) for name in ("gate_proj", "up_proj"))
@@ -255,10 +256,14 @@ class MoE(Spec):
 @dataclass(frozen=True)
 class Layer(Spec):
     KEYS = {"feed_forward": "ffn_hidden_size", "residual_in_fp32": "mamba.residual_in_fp32"}
+    KEYS |= {"input_scale": "scale_embeddings"}
 
     mixer: Attention | MLA | DeltaNet | Mamba
     feed_forward: MLP | MoE | None
     residual_in_fp32: bool = False
+    post_norms: bool = False
+    input_scale: float = 1.0
+    """The first layer scales the embedded tokens, so that the engine's embedding can stay as it is."""
 
     @property
     def moe(self) -> MoE | None:
@@ -271,15 +276,25 @@ class Layer(Spec):
         if self.feed_forward:
             shapes["post_attention_layernorm.weight"] = (hidden,)
             shapes |= under("mlp.", self.feed_forward.tensors(hidden))
+        if self.post_norms:
+            blocks = ("mixer", "feedforward") if self.feed_forward else ("mixer",)
+            shapes |= {f"post_{block}_layernorm.weight": (hidden,) for block in blocks}
         return shapes
 
 
 def layer_specs(model: Model) -> tuple[Layer, ...]:
     mixers = {kind: _mixer(model, kind) for kind in model.mixers}
-    dense, moe = MLP(model.ffn_hidden_size) if model.ffn_hidden_size else None, _moe(model)
+    dense, moe = MLP(model.ffn_hidden_size, model.activation) if model.ffn_hidden_size else None, _moe(model)
     fp32 = bool(model.mamba and model.mamba.residual_in_fp32)
+    scale = model.hidden_size**0.5 if model.scale_embeddings else 1.0
     return tuple(
-        Layer(mixers[model.mixer(layer)], moe if model.has_experts(layer) else dense, fp32)
+        Layer(
+            mixers[model.mixer(layer)],
+            moe if model.has_experts(layer) else dense,
+            fp32,
+            model.post_norms,
+            1.0 if layer else scale,
+        )
         for layer in range(model.num_layers)
     )
 
@@ -293,6 +308,8 @@ def _mixer(model: Model, kind: str) -> Attention | MLA | DeltaNet | Mamba:
         return DeltaNet.of(model)
     if kind == "mamba" and (mamba := model.mamba):
         return Mamba.of(model, heads=mamba.expand * model.hidden_size // mamba.head_dim)
+    if kind == "sliding" and model.sliding_rope_theta:
+        model = model.model_copy(update={"rope_theta": model.sliding_rope_theta, "rope_scaling": None})
     rotary, nope = Rotary.of(model, frequencies=frequencies(model)), kind == "unrotated"
     if model.latent_attention:
         return MLA.of(model, scale=model.attention_scale, rotary=rotary)

@@ -37,7 +37,7 @@ def layer_activations(share: Share, layer: Layer) -> int:
 
 
 def block_activations(share: Share, layer: Layer) -> tuple[int, int]:
-    """Of the mixer, and of the feed-forward block. Each also keeps its norm's input and output."""
+    """Of the mixer, and of the feed-forward block. Each also keeps its norms' inputs, and the first's output."""
     mixer = _KEPT[type(layer.mixer)](share, layer.mixer)
     block = _KEPT[type(layer.feed_forward)](share, layer.feed_forward) if layer.feed_forward else 0
     if share.lora:
@@ -46,7 +46,8 @@ def block_activations(share: Share, layer: Layer) -> tuple[int, int]:
     elif share.fp8:  # under LoRA the adapters still keep their inputs, and the frozen linears none
         mixer += _fp8_mixer(share, layer.mixer)
         block += _fp8_block(share, layer)
-    return mixer + 2 * share.stream, block and block + 2 * share.stream
+    norms = (2 + layer.post_norms) * share.stream
+    return mixer + norms, block and block + norms
 
 
 def _adapters(share: Share, layer: Layer, in_block: bool) -> int:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 from torch.nn.functional import dropout
 
@@ -44,7 +45,15 @@ class Layer(nn.Module):
     """Whether only the loss reads the output, and can do without the tokens that are not trained."""
 
     def __init__(
-        self, host: Host, number: int, *, mixer: Any, feed_forward: Any, residual_in_fp32: bool
+        self,
+        host: Host,
+        number: int,
+        *,
+        mixer: Any,
+        feed_forward: Any,
+        residual_in_fp32: bool,
+        post_norms: bool,
+        input_scale: float,
     ) -> None:
         """The keywords are the fields of a layer's spec, and likewise for its blocks."""
         super().__init__()
@@ -57,20 +66,31 @@ class Layer(nn.Module):
                 RMSNorm(scope / "post_attention_layernorm"),
                 _build(scope, feed_forward),
             )
+        self._after_mixer = RMSNorm(scope / "post_mixer_layernorm") if post_norms else None
+        self._after_mlp = (
+            RMSNorm(scope / "post_feedforward_layernorm") if post_norms and feed_forward else None
+        )
+        # Gemma's weights were trained with the factor rounded, and transformers rounds it too.
+        self._input_scale = torch.tensor(input_scale, dtype=host.dtype, device="cpu").item()
         self.router = self._mlp.router if isinstance(self._mlp, MoE) else None
 
     def forward(self, stream: Stream, batch: MicroBatch) -> Stream:
-        added = self._block(self._mixer_norm, partial(self._mixer, batch=batch), stream)
+        if self._input_scale != 1:
+            assert isinstance(stream, Tensor)
+            stream = stream * self._input_scale
+        added = self._block(self._mixer_norm, partial(self._mixer, batch=batch), self._after_mixer, stream)
         # A router balances over the prompts too, and tensor ranks each hold a part of the row.
         skips = self.feeds_loss and not self.router and self.host.tensor.size == 1
         if skips and batch.trained is not None and len(batch.trained):
             added = PendingAdd(*(pick(x.flatten(0, 1), batch.trained)[:, None] for x in added))
         if self._mlp:
             mlp = partial(self.host.checkpoint, "mlp", partial(self._mlp, batch=batch))
-            added = self._block(self._mlp_norm, mlp, added)
+            added = self._block(self._mlp_norm, mlp, self._after_mlp, added)
         return added if self.defers_add else added.branch + added.residual
 
-    def _block(self, norm: RMSNorm, block: Callable[[Tensor], Tensor], stream: Stream) -> PendingAdd:
+    def _block(
+        self, norm: RMSNorm, block: Callable[[Tensor], Tensor], post_norm: RMSNorm | None, stream: Stream
+    ) -> PendingAdd:
         host = self.host
         apart = self._residual_in_fp32 or host.splits_backward or "layernorm" in host.recomputes
         if isinstance(stream, Tensor) or apart:
@@ -80,6 +100,8 @@ class Layer(nn.Module):
         else:
             normed, residual = norm.after_add(*stream)
             branch = block(normed)
+        if post_norm:
+            branch = post_norm(branch)
         if host.hidden_dropout:
             branch = dropout(branch, host.hidden_dropout, self.training)
         return PendingAdd(branch, residual)

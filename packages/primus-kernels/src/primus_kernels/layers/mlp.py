@@ -1,9 +1,11 @@
 """The dense feed-forward block."""
 
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import gelu
 
 from primus_kernels import fp8_swiglu_mlp, has_hopper_mlp, swiglu, swiglu_mlp
 from primus_kernels.layers.host import Scope
@@ -12,15 +14,16 @@ from primus_kernels.layers.micro_batch import MicroBatch
 
 
 class MLP:
-    def __init__(self, scope: Scope, *, width: int) -> None:
+    def __init__(self, scope: Scope, *, width: int, activation: str) -> None:
         host = self._host = scope.host
         self._gate_up = Linear(scope, {"gate_proj": width, "up_proj": width}, host.hidden_size, "column")
         self._down = Linear(scope, {"down_proj": host.hidden_size}, width, "row")
-        self._activation = partial(swiglu, impl=host.impl)
-        # One op can take the place of both linears, unless each needs its adapter.
-        self._fp8 = self._down.fp8 and not host.lora
-        plain = not (
-            host.lora or host.fp8 or host.recomputes or host.tensor.size > 1 or host.impl == "reference"
+        self._activation = {"swiglu": partial(swiglu, impl=host.impl), "geglu": _GeGLU.apply}[activation]
+        # With SwiGLU, one op can take the place of both linears, unless each needs its adapter.
+        fusable = activation == "swiglu" and not host.lora
+        self._fp8 = fusable and self._down.fp8
+        plain = fusable and not (
+            host.fp8 or host.recomputes or host.tensor.size > 1 or host.impl == "reference"
         )
         rows = torch.empty(0, host.hidden_size, dtype=host.dtype, device=host.device)
         self._may_fuse = plain and rows.is_cuda
@@ -53,3 +56,19 @@ class MLP:
                 impl=host.impl,
             )
         return host.scatter(part)
+
+
+class _GeGLU(torch.autograd.Function):
+    """`gelu(gate) * up` with the tanh approximation. Like `swiglu`, it saves only its input."""
+
+    @staticmethod
+    def forward(ctx: Any, gate_up: Tensor) -> Tensor:
+        ctx.save_for_backward(gate_up)
+        gate, up = gate_up.chunk(2, -1)
+        return gelu(gate, approximate="tanh") * up
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        gate, up = ctx.saved_tensors[0].chunk(2, -1)
+        for_gate = torch.ops.aten.gelu_backward(grad * up, gate, approximate="tanh")
+        return torch.cat([for_gate, grad * gelu(gate, approximate="tanh")], -1)
