@@ -12,7 +12,7 @@ from primus_core import ConfigError, load_experiment
 from primus_core.loading.assemble import load_preset
 from primus_core.model import weights as weights_module
 from primus_core.model.huggingface import to_config
-from primus_core.model.rotary import frequencies as rotary_frequencies
+from primus_core.model.rotary import rotary_frequencies
 from primus_core.model.tensors import count_parameters, flops_per_token, tensor_shapes
 from primus_core.model.weights import portable_weights, stored_weights, write_weights
 from primus_core.worker.throughput import throughput

@@ -3,9 +3,10 @@
 from primus_core.checkpoint.checksums import checksums
 from primus_core.data.batch import Batch
 from primus_core.model.lora import adapter_shapes
+from primus_core.model.rotary import rotary_frequencies
 from primus_core.model.specs import layer_specs
 from primus_core.model.tensors import tensor_shapes
-from primus_core.model.weights import Weights, rotary_frequencies
+from primus_core.model.weights import Weights
 from primus_core.worker.layers import layer_settings
 from primus_core.worker.run import Run
 

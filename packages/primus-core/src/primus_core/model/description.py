@@ -158,11 +158,8 @@ class Model(Section):
 
     @property
     def rotary_dim(self) -> int:
-        return (
-            self.latent_attention.rope_dim
-            if self.latent_attention
-            else int(self.head_dim * self.rope_fraction)
-        )
+        latent = self.latent_attention
+        return latent.rope_dim if latent else int(self.head_dim * self.rope_fraction)
 
     @property
     def attention_scale(self) -> float:
@@ -186,16 +183,8 @@ class Model(Section):
 
     def architecture(self) -> dict[str, Any]:
         """The fields that a checkpoint's tensors depend on."""
-        free = {
-            "preset",
-            "from_",
-            "init",
-            "init_std",
-            "max_positions",
-            "norm_eps",
-            "rope_theta",
-            "rope_scaling",
-        }
+        free = ("preset", "from_", "init", "init_std", "max_positions")
+        constants = ("norm_eps", "rope_theta", "rope_scaling")
         tuning = {"balance_loss": True, "bias_update_rate": True, "force_balance": True}
         parts = {"moe": tuning, "mamba": {"residual_in_fp32": True}}
-        return self.model_dump(mode="json", exclude={**dict.fromkeys(free, True), **parts})
+        return self.model_dump(mode="json", exclude={**dict.fromkeys(free + constants, True), **parts})

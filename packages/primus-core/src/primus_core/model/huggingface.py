@@ -11,7 +11,7 @@ from primus_core.model.description import Model
 from primus_core.model.families import FAMILIES, family_in, language_part, with_defaults
 from primus_core.model.family import Family, unsupported
 from primus_core.model.hub import fetch_json
-from primus_core.model.rotary import frequencies
+from primus_core.model.rotary import rotary_frequencies
 from primus_core.model.rotary_config import ROTARY_KEYS, Config
 from primus_core.model.specs import MLA, Attention, layer_specs
 from primus_core.settings.dotted import flatten, nest
@@ -148,7 +148,7 @@ def _network(model: Model) -> dict[str, Any]:
     if all(layer.moe for layer in layers):
         del network["ffn_hidden_size"]
     if any(isinstance(layer.mixer, Attention | MLA) for layer in layers):
-        scaling = frequencies(model), model.attention_scale
+        scaling = rotary_frequencies(model), model.attention_scale
         return network | {"rope_theta": model.rope_theta, "rope_scaling": scaling}
     return {
         key: value for key, value in network.items() if key not in ("num_heads", "num_kv_heads", "head_dim")

@@ -6,7 +6,7 @@ from array import array
 from primus_core.model.description import Model
 
 
-def frequencies(model: Model) -> tuple[float, ...]:
+def rotary_frequencies(model: Model) -> tuple[float, ...]:
     """Rounded to fp32."""
     pairs = model.rotary_dim // 2
     plain = [model.rope_theta ** -(pair / pairs) for pair in range(pairs)]

@@ -10,7 +10,7 @@ from operator import attrgetter
 from typing import Any, ClassVar, Literal, Self
 
 from primus_core.model.description import Model
-from primus_core.model.rotary import frequencies
+from primus_core.model.rotary import rotary_frequencies
 
 type Shapes = dict[str, tuple[int, ...]]
 
@@ -310,7 +310,7 @@ def _mixer(model: Model, kind: str) -> Attention | MLA | DeltaNet | Mamba:
         return Mamba.of(model, heads=mamba.expand * model.hidden_size // mamba.head_dim)
     if kind == "sliding" and model.sliding_rope_theta:
         model = model.model_copy(update={"rope_theta": model.sliding_rope_theta, "rope_scaling": None})
-    rotary, nope = Rotary.of(model, frequencies=frequencies(model)), kind == "unrotated"
+    rotary, nope = Rotary.of(model, frequencies=rotary_frequencies(model)), kind == "unrotated"
     if model.latent_attention:
         return MLA.of(model, scale=model.attention_scale, rotary=rotary)
     return Attention.of(

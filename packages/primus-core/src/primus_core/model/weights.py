@@ -16,7 +16,6 @@ from primus_core.model.description import Model
 from primus_core.model.families import family_in
 from primus_core.model.hub import INDEX, fetch_weights
 from primus_core.model.huggingface import to_config
-from primus_core.model.rotary import frequencies
 from primus_core.model.specs import EXPERT_BIAS
 from primus_core.model.storage import Place, place_of
 from primus_core.model.stored import StoredModel
@@ -41,10 +40,6 @@ def portable_weights(model: Model, seed: int) -> Weights:
         return values
 
     return draw
-
-
-def rotary_frequencies(model: Model) -> NDArray[np.float32]:
-    return np.array(frequencies(model), np.float32)
 
 
 def generator_for(seed: int, name: str) -> np.random.Generator:

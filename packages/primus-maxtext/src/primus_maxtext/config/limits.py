@@ -79,8 +79,7 @@ def _check_model(experiment: Experiment) -> None:
             limits["moe.dense_layers"] = moe.dense_layers > 0
         if kind is LLAMA_4:
             limits["mixers"] = set(model.mixers[:-1]) == {"chunked"} and model.mixers[-1] == "unrotated"
-    if kind is not LLAMA_4 and "mixers" not in limits:
-        limits["mixers"] = len(model.mixers) == 1
+    limits.setdefault("mixers", len(model.mixers) == 1)
     for key in (key for key, met in limits.items() if not met):
         _refuse(experiment, f"model.{key}", attrgetter(key)(model), f" in {kind.name}")
 

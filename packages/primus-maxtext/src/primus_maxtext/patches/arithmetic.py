@@ -28,11 +28,15 @@ def schedule(original: Function) -> Function:
 
 
 def timescale(original: property) -> property:
-    return property(lambda self: jnp.asarray(1 / rotary_frequencies(OBSERVER.get().run.experiment.model)))
+    return property(lambda self: jnp.asarray(1 / _frequencies()))
 
 
 def frequencies(original: property) -> property:
-    return property(lambda self: jnp.asarray(rotary_frequencies(OBSERVER.get().run.experiment.model)))
+    return property(lambda self: jnp.asarray(_frequencies()))
+
+
+def _frequencies() -> Any:
+    return np.array(rotary_frequencies(OBSERVER.get().run.experiment.model), np.float32)
 
 
 def always(original: Function) -> Function:
