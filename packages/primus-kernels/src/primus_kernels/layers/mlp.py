@@ -18,7 +18,8 @@ class MLP:
         host = self._host = scope.host
         self._gate_up = Linear(scope, {"gate_proj": width, "up_proj": width}, host.hidden_size, "column")
         self._down = Linear(scope, {"down_proj": host.hidden_size}, width, "row")
-        self._activation = {"swiglu": partial(swiglu, impl=host.impl), "geglu": _GeGLU.apply}[activation]
+        activations: dict[str, Any] = {"swiglu": partial(swiglu, impl=host.impl), "geglu": _GeGLU.apply}
+        self._activation = activations[activation]
         # With SwiGLU, one op can take the place of both linears, unless each needs its adapter.
         fusable = activation == "swiglu" and not host.lora
         self._fp8 = fusable and self._down.fp8
