@@ -75,6 +75,7 @@ class _Ranks:
 def _load(backend):
     """Whatever every rank would otherwise do for itself, with the same result."""
     importlib.import_module(f"primus_{backend}.train.pretrain")
+    importlib.import_module("ml_dtypes")  # for reading stored weights
     require_backend(backend).patches()
     for model in (Plan, Experiment):
         model.model_rebuild()

@@ -7,6 +7,8 @@ changed config as for the one that Primus writes for what it understood.
 import copy
 import dataclasses
 import json
+import subprocess
+import sys
 import zlib
 from pathlib import Path
 
@@ -281,3 +283,18 @@ def test_the_tensors_outside_the_model_are_not_those_of_layers_that_were_cut_off
 def test_weights_that_overflow_fp16_are_refused():
     with pytest.raises(ConfigError, match="big has values that are too large for fp16"):
         converted(lambda name: torch.tensor([1e5]).numpy(), "float16")("big")
+
+
+def test_a_launcher_loads_bfloat16_only_once_it_reads_weights(workdir):
+    save_file({"weight": torch.tensor([1.5, -2.0]).bfloat16()}, "model.safetensors")
+    script = """
+import sys
+import primus_core.launch.train, primus_core.launch.worker
+from primus_core.model.stored import list_tensors
+print("ml_dtypes" in sys.modules, *list_tensors(["model.safetensors"])["weight"].read())
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == [
+        "False",
+        "1.5",
+        "-2",
+    ]

@@ -6,6 +6,7 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
+import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16)
 from safetensors import SafetensorError
 
 from primus_core.backends.registry import require_backend

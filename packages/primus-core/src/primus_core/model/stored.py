@@ -3,7 +3,6 @@
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16)
 import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
@@ -24,8 +23,14 @@ class Entry(NamedTuple):
     shape: tuple[int, ...]
 
     def read(self) -> NDArray[Any]:
-        with safe_open(self.file, "np") as shard:
+        with _open_to_read(self.file) as shard:
             return np.asarray(shard.get_tensor(self.key))
+
+
+def _open_to_read(file: Path) -> safe_open:
+    import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16, which takes over a second)
+
+    return safe_open(file, "np")
 
 
 def list_tensors(files: list[Path]) -> dict[str, Entry]:
@@ -72,7 +77,7 @@ class StoredModel:
         entry = self.entries[place.stored]
         if place.expert is None:
             return entry.read()
-        with safe_open(entry.file, "np") as shard:
+        with _open_to_read(entry.file) as shard:
             return place.view(shard.get_slice(entry.key)[place.expert : place.expert + 1][0])
 
     def has_own_head(self) -> bool:
