@@ -186,7 +186,7 @@ def inference(oracle, messages, tools, options):
 
 
 def trained_turns(samples):
-    for tokens, trained, _ in samples:
+    for tokens, trained, *_ in samples:
         edges = np.flatnonzero(np.diff([0, *trained, 0]))
         for start, end in edges.reshape(-1, 2):
             yield tokens[:start].tolist(), tokens[start:end].tolist()
