@@ -85,7 +85,7 @@ def test_with_no_file_it_trains_and_records_the_run(train, backend):
         nightly("portable", 1),
     ],
 )
-@each_backend(maxtext=slow)
+@each_backend(maxtext=nightly)
 def test_twenty_steps_and_the_final_weights_equal_transformers(train, primus, shared_file, start, ranks):
     layout = f"parallel.expert={ranks}" if start == "experts" else f"launch.processes={ranks}"
     run = train(f"{STARTS[start]} {layout}", file=shared_file)

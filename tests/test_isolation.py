@@ -12,7 +12,7 @@ ROOT = Path(__file__).parents[1]
 ENGINES = {"megatron": "megatron-core", "titan": "torchtitan", "maxtext": "maxtext"}
 FRAMEWORKS = {"megatron": "torch", "titan": "torch", "maxtext": "jax"}
 
-pytestmark = [pytest.mark.slow, pytest.mark.skipif(not shutil.which("uv"), reason="needs uv")]
+pytestmark = [pytest.mark.nightly, pytest.mark.skipif(not shutil.which("uv"), reason="needs uv")]
 
 
 def uv(*words):

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 from harness.commands import curve, events, wait_for
 from harness.fixtures import SMALL
+from harness.tiers import slow
 from harness.toy_backend import losses
 
 pytestmark = pytest.mark.e2e
@@ -116,7 +117,7 @@ def test_exit_fast_skips_teardown_and_keeps_output_and_coverage(cli):
     }
 
 
-@pytest.mark.slow
+@pytest.mark.nightly
 def test_a_hang_dumps_every_stack_and_restarts(cli):
     run = cli(f"{TWO} --launch.hang_timeout 5 --launch.restarts 1", TOY_FAULT="hang 1 4").ends()
     assert "the ranks hung after step 3" in run.err
@@ -125,7 +126,7 @@ def test_a_hang_dumps_every_stack_and_restarts(cli):
     assert curve() == losses(6, ranks=2)
 
 
-@pytest.mark.parametrize(("fault", "attempts", "reason"), [("die", 3, "died"), ("exhaust", 1, "memory")])
+@pytest.mark.parametrize(("fault", "attempts", "reason"), [slow("die", 3, "died"), ("exhaust", 1, "memory")])
 def test_restarts_are_counted_and_not_spent_on_what_would_fail_again(cli, fault, attempts, reason):
     cli(f"{ONE} --launch.restarts 2", TOY_FAULT=f"{fault} 0 3", TOY_ALWAYS=1).ends(1)
     assert [event["reason"] for event in events("run_ended")] == [reason] * attempts
@@ -168,9 +169,9 @@ class TestTwoNodes:
             assert "train.seed is 1, not 0" in node.ends(2).err
 
     @pytest.mark.nightly
-    @pytest.mark.parametrize(("slow", "working"), [(0, True), (1, True), (1, False)])
-    def test_a_node_that_prepares_slowly_is_awaited_while_it_works(self, cli, slow, working):
-        delay = f"{slow} {'working' if working else 'stalled'} 12"
+    @pytest.mark.parametrize(("late", "working"), [(0, True), (1, True), (1, False)])
+    def test_a_node_that_prepares_slowly_is_awaited_while_it_works(self, cli, late, working):
+        delay = f"{late} {'working' if working else 'stalled'} 12"
         first, second = cli.nodes(f"{ONE} --launch.join_timeout 5", TOY_SLOW_START=delay)
         if working:
             first.ends(), second.ends()

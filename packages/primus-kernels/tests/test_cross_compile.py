@@ -4,12 +4,8 @@ import sys
 from pathlib import Path
 
 import pytest
-from harness.tiers import nightly
 
-pytestmark = [
-    pytest.mark.slow,
-    pytest.mark.parametrize("arch", ["sm_90", *map(nightly, ["sm_100", "gfx942", "gfx950"])]),
-]
+pytestmark = [pytest.mark.nightly, pytest.mark.parametrize("arch", ["sm_90", "sm_100", "gfx942", "gfx950"])]
 # The loss takes the vendor's matrix product on the other chips, and attention the portable kernels.
 HOPPER_ONLY = ["_store_part", "attention_statistics", "exponentiate_logits", "finish_rows", "pick_logits"]
 
@@ -40,6 +36,5 @@ def test_every_kernel_compiles_once_and_fits_the_chip(arch):
         assert "Performance Loss" not in kernel["report"], kernel
 
 
-@pytest.mark.nightly
 def test_the_largest_documented_sizes_fit_the_chip(arch):
     compile_and_check_fit(arch, Path(__file__).with_name("largest.py"))

@@ -7,7 +7,7 @@ from harness.oracle import open_model, replay
 pytestmark = pytest.mark.e2e
 
 
-@pytest.mark.slow
+@pytest.mark.nightly
 def test_a_step_moves_a_matrix_along_an_orthogonal_update(train, primus):
     def spread(settings):
         """The ratio of the update's largest singular value to its smallest."""
