@@ -34,9 +34,9 @@ class FusedHead(Head):
     def __init__(self, host: Host, vocab_size: int, weight: WithBuffer, rows: TokenRows | None) -> None:
         """`weight` gives this rank's part of the vocabulary and its buffer, as `Host.with_buffer` does."""
         self._host, self._weight, self._rows = host, weight, rows
-        options: Any = {"vocab_size": vocab_size, "group": host.tensor.handle, "impl": host.impl}
-        self._log_probs = partial(linear_log_probs, **options)
-        self._loss_into = partial(linear_cross_entropy_into, **options)
+        group, impl = host.tensor.handle, host.impl
+        self._log_probs = partial(linear_log_probs, vocab_size=vocab_size, group=group, impl=impl)
+        self._loss_into = partial(linear_cross_entropy_into, vocab_size=vocab_size, group=group, impl=impl)
 
     def log_probs(self, hidden: Tensor, batch: MicroBatch) -> Tensor:
         hidden, weight, targets, buffer = self._operands(hidden, batch)
