@@ -21,7 +21,7 @@ from transformers_peer import MasterAdamW
 from primus_core import load_experiment
 from primus_core.data.prepare import prepared_batches
 from primus_core.data.sources import find_sources
-from primus_core.model.adapter_weights import first_adapter
+from primus_core.model.adapter_weights import initial_adapter
 from primus_core.model.huggingface import to_config
 from primus_core.model.weights import portable_weights
 
@@ -58,7 +58,7 @@ def build(experiment, device):
             target_modules=list({name.split(".")[-2] for name in shapes}),
         )
         model = peft.get_peft_model(model, settings, autocast_adapter_dtype=False).get_base_model()
-        adapter = first_adapter(experiment.model, lora, experiment.train.seed)
+        adapter = initial_adapter(experiment.model, lora, experiment.train.seed)
         for name in shapes:
             model.get_parameter(f"{name}.default.weight").copy_(torch.from_numpy(adapter(name)))
     return model.train()

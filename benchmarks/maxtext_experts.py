@@ -1,6 +1,6 @@
-"""The grouped products that JAX offers for experts, on one GPU: `uv run --package primus-maxtext --extra cuda`.
+"""The grouped GEMMs that JAX offers for experts, on one GPU: `uv run --package primus-maxtext --extra cuda`.
 
-The product is Qwen3-30B-A3B's first, for 8,192 tokens, with its two gradients. Tokamax's Triton kernel needs
+The matmul is Qwen3-30B-A3B's first, for 8,192 tokens, with its two gradients. Tokamax's Triton kernel needs
 `--with jax-triton`, and a Triton newer than 3.6. `ragged_dot` needs about 64 GiB at this size.
 """
 
@@ -22,9 +22,9 @@ from primus_maxtext.patches import grouped
 ROWS, EXPERTS, WIDTH, FFN = 8192 * 8, 128, 2048, 768
 
 
-def with_tokamax(product, implementation, rows, weights, sizes):
+def with_tokamax(matmul, implementation, rows, weights, sizes):
     sizes = tokamax.RaggedDotGroupSizes(sizes, ROWS)
-    return product(rows, weights, sizes, implementation=implementation)
+    return matmul(rows, weights, sizes, implementation=implementation)
 
 
 CANDIDATES = {
@@ -36,8 +36,8 @@ CANDIDATES = {
 }
 
 
-def both_ways(product, rows, weights, sizes, upstream):
-    output, backward = jax.vjp(lambda *operands: product(*operands, sizes), rows, weights)
+def both_ways(matmul, rows, weights, sizes, upstream):
+    output, backward = jax.vjp(lambda *operands: matmul(*operands, sizes), rows, weights)
     return output, *backward(upstream)
 
 
@@ -62,10 +62,10 @@ def main():
     sizes = np.random.default_rng(0).multinomial(ROWS, [1 / EXPERTS] * EXPERTS).astype(np.int32)
     inputs, exact = (rows, weights, jnp.asarray(sizes), upstream), one_by_one(rows, weights, sizes, upstream)
     print(jax.devices()[0].device_kind, f"JAX {jax.__version__}", sep=", ")
-    print("\n| Product | ms | Scratch GiB | Error of the product and of each gradient |\n|---|--:|--:|--:|")
-    for name, product in CANDIDATES.items():
+    print("\n| Kernel | ms | Scratch GiB | Error of the matmul and of each gradient |\n|---|--:|--:|--:|")
+    for name, matmul in CANDIDATES.items():
         try:
-            compiled, times = jax.jit(partial(both_ways, product)).lower(*inputs).compile(), []
+            compiled, times = jax.jit(partial(both_ways, matmul)).lower(*inputs).compile(), []
             for _ in range(8):
                 began = time.perf_counter()
                 results = jax.block_until_ready(compiled(*inputs))

@@ -17,7 +17,7 @@ from runs import WORKLOADS, train
 from primus_core import load_experiment
 from primus_core.backends.registry import require_backend
 from primus_core.hardware import hardware_for_card
-from primus_core.projection.job import Job
+from primus_core.projection.job import ProjectedJob
 from primus_core.projection.measure import pace_of, time_cuts
 from primus_core.projection.memory import rank_memory
 from primus_core.projection.performance import project_step
@@ -68,7 +68,9 @@ def settings(name):
 
 def job_of(name, card):
     experiment = load_experiment(*settings(name), backend="megatron")
-    return Job.of(experiment, experiment.launch.nodes * experiment.launch.processes, hardware_for_card(card))
+    return ProjectedJob.of(
+        experiment, experiment.launch.nodes * experiment.launch.processes, hardware_for_card(card)
+    )
 
 
 def figures(events):

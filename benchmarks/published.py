@@ -14,7 +14,7 @@ from primus_core import load_experiment
 from primus_core.hardware import load_hardware
 from primus_core.model.specs import layer_specs
 from primus_core.model.tensors import flops_per_token
-from primus_core.projection.job import Job
+from primus_core.projection.job import ProjectedJob
 from primus_core.projection.memory import fits
 from primus_core.projection.performance import estimate_step, project_step, rates
 from primus_core.projection.roofline import Pace
@@ -56,7 +56,7 @@ def projected(name: str, overlap: float = 0.0, slowdown: float = 1.0, loss_ms: f
     for rows in (1, 2, 4):
         for pieces in [n for n in range(1, layers) if layers // pipeline % n == 0] if pipeline > 1 else [1]:
             choice = {"train.micro_batch_size": rows, "parallel.virtual_stages": pieces}
-            job = Job.of(changed(experiment, choice), gpus, card)
+            job = ProjectedJob.of(changed(experiment, choice), gpus, card)
             if (pieces == 1 or job.layout.micro_batches % pipeline == 0) and fits(job):
                 jobs.append(replace(job, pace=pace, engine=replace(job.engine, tensor_overlap=overlap)))
     job = min(jobs, key=estimate_step)

@@ -34,7 +34,7 @@ def on_peer(name, variant, *, workload, overrides):
 
 
 def on_titan(*settings, workload, overrides):
-    """Compiled, where the adapter allows it."""
+    """Compiled, where the backend allows it."""
     dense = load_experiment(workload, overrides).model.moe is None
     return on_primus(
         "backend=titan", f"titan.compile.enable={dense}", *settings, workload=workload, overrides=overrides

@@ -1,6 +1,6 @@
 """One workload on transformers, as fast as we know how to make it. `training.py` runs this.
 
-The arithmetic is that of Primus: bf16 compute, gradients added up in fp32, clipping, and AdamW on fp32
+The arithmetic is that of Primus: bf16 compute, gradients accumulated in fp32, clipping, and AdamW on fp32
 master weights. Attention goes to cuDNN first, which is the fastest of PyTorch's kernels on Hopper.
 """
 
@@ -44,7 +44,7 @@ def build(config, variant):
 
 
 class MasterAdamW:
-    """Adds the weights' gradients up in fp32, clips them, and updates fp32 copies."""
+    """Accumulates the weights' gradients in fp32, clips them, and updates fp32 copies."""
 
     def __init__(self, weights, settings):
         self.weights, self.settings = weights, settings

@@ -17,7 +17,7 @@ from harness.replay_cache import cached
 from primus_core import Experiment
 from primus_core.backend import Plan
 from primus_core.data.batches import Batches
-from primus_core.model.adapter_weights import first_adapter, write_peft
+from primus_core.model.adapter_weights import initial_adapter, write_peft
 from primus_core.model.huggingface import to_config
 from primus_core.model.weights import portable_weights, write_weights
 
@@ -82,7 +82,9 @@ def with_first_adapter(model, experiment, scratch: Path):
     lora = experiment.lora
     shapes = lora.shapes(experiment.model)
     scratch.mkdir()
-    write_peft(scratch, experiment.model, lora, first_adapter(experiment.model, lora, experiment.train.seed))
+    write_peft(
+        scratch, experiment.model, lora, initial_adapter(experiment.model, lora, experiment.train.seed)
+    )
     embedding, head = (
         each.weight.clone() for each in (model.get_input_embeddings(), model.get_output_embeddings())
     )

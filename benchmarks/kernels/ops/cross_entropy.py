@@ -36,11 +36,11 @@ def cases():
             "eager": eager,
         }
         contenders = {name: partial(build, function, *shape) for name, function in functions.items()}
-        product = 2 * shape[0] * shape[1] * shape[2]
+        flops = 2 * shape[0] * shape[1] * shape[2]
         yield Case(
             "linear cross-entropy",
             size,
             " x ".join(map(str, shape)),
             contenders,
-            flops=(product, 2 * product),
+            flops=(flops, 2 * flops),
         )

@@ -26,13 +26,13 @@ def rounding(activate, tokens, ffn):
 
 def cases():
     for size, (tokens, width, ffn) in SHAPES.items():
-        shape, products = f"{tokens} x {width}, FFN {ffn}", 6 * tokens * width * ffn
+        shape, flops = f"{tokens} x {width}, FFN {ffn}", 6 * tokens * width * ffn
         contenders = {
             OURS: partial(mlp, fp8_swiglu_mlp, tokens, width, ffn),
             "ours in bf16": partial(mlp, bf16, tokens, width, ffn),
         }
         # The floor is worked out from the bf16 rate, which FP8 doubles.
-        yield Case("FP8 MLP", size, shape, contenders, flops=(products / 2, products))
+        yield Case("FP8 MLP", size, shape, contenders, flops=(flops / 2, flops))
         for op, activate in (("FP8 cast", False), ("FP8 cast of SwiGLU", True)):
             moved = tokens * ffn * (4 + 2 * activate)
             yield Case(

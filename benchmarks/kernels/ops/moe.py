@@ -122,7 +122,7 @@ def reorder(name, tokens, width, experts, top_k, _):
 def cases():
     for size, shape in SHAPES.items():
         tokens, width, experts, top_k, ffn = shape
-        x, logits, products = tokens * width * 2, tokens * experts * 4, 6 * tokens * top_k * width * ffn
+        x, logits, flops = tokens * width * 2, tokens * experts * 4, 6 * tokens * top_k * width * ffn
         # The weighted backward also reads the experts' outputs, for the gradient of the weights.
         moved = (2 * (top_k + 1) * x, (3 * top_k + 2) * x)
         permuters = ["primus, from a mask", "Transformer Engine", "eager"]
@@ -130,7 +130,7 @@ def cases():
             ("MoE map + permute + unpermute", round_trip, permuters, {"bytes": moved}),
             ("MoE chunk reordering", reorder, ["Transformer Engine"], {"bytes": (2 * top_k * x, 0)}),
             ("MoE router", route, ["compiled", "eager"], {"bytes": (2 * logits, 3 * logits)}),
-            ("MoE expert MLP", mlp, ["compiled", "eager"], {"flops": (products, 2 * products)}),
+            ("MoE expert MLP", mlp, ["compiled", "eager"], {"flops": (flops, 2 * flops)}),
         ]:
             contenders = {name: partial(build, name, *shape) for name in [OURS, *peers]}
             described = f"{tokens} tokens x {width}, top {top_k} of {experts}"

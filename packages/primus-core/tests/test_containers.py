@@ -11,7 +11,7 @@ from harness.toy_backend import losses
 
 from primus_core import ConfigError, load_experiment
 from primus_core.cluster import machine
-from primus_core.cluster.place import find_place, sized
+from primus_core.cluster.launcher import find_launcher, sized
 from primus_core.hardware import hardware_for_card
 from primus_core.launch import devices
 from primus_core.launch.environment import worker_environment
@@ -97,7 +97,7 @@ def test_srun_may_bind_one_gpu_to_each_task(node):
     node([MI300X] * 8, **step, **task, ROCR_VISIBLE_DEVICES=3, CUDA_VISIBLE_DEVICES=0)
     experiment = sized(load_experiment())
     assert world_size(experiment, machine.find_machine(experiment)) == 8
-    assert (find_place(experiment).index, find_place(experiment).local_rank) == (3, 0)
+    assert (find_launcher(experiment).index, find_launcher(experiment).local_rank) == (3, 0)
 
 
 def test_a_container_gets_the_devices_of_the_node_that_it_starts_on(node):

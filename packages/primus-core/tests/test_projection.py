@@ -19,7 +19,7 @@ from primus_core.launch.planning import make_plan
 from primus_core.plan import Machine
 from primus_core.projection.advice import CAVEAT, fit_warning, out_of_memory_advice
 from primus_core.projection.collectives import Group
-from primus_core.projection.job import Job
+from primus_core.projection.job import ProjectedJob
 from primus_core.projection.memory import fits
 from primus_core.projection.performance import project_step
 from primus_core.projection.search import changed
@@ -113,7 +113,9 @@ def test_pipeline_ranks_hold_the_model_once_and_fewer_micro_batches_each(project
 )
 def test_uneven_stages(workdir, backend, own, counts):
     experiment = load_experiment(None, ["model.num_layers=10", "parallel.pipeline=4"], backend=backend)
-    job = Job.of(changed(experiment, {f"{backend}.{key}": own[key] for key in own}), 4, load_hardware("h100"))
+    job = ProjectedJob.of(
+        changed(experiment, {f"{backend}.{key}": own[key] for key in own}), 4, load_hardware("h100")
+    )
     assert tuple(sum(count for _, count in stage.layers) for stage in job.stages) == counts
 
 
@@ -216,7 +218,7 @@ def test_no_layout_beats_the_first_that_is_found(project):
     for values in itertools.product(*[(1, 2, 4, 8)] * 4, *others.values()):
         changes = dict(zip((*keys, *others), values, strict=True))
         try:
-            job = Job.of(changed(experiment, changes), 8, load_hardware("h100"))
+            job = ProjectedJob.of(changed(experiment, changes), 8, load_hardware("h100"))
             job.check(require_backend("megatron"))
         except ConfigError:
             continue

@@ -10,7 +10,7 @@ from harness.warm import WarmEngine
 
 from primus_core import load_experiment
 from primus_core.hardware import load_hardware
-from primus_core.projection.job import Job
+from primus_core.projection.job import ProjectedJob
 from primus_core.projection.memory import project_memory
 
 pytestmark = pytest.mark.e2e
@@ -64,7 +64,7 @@ def test_the_layers_hold_what_is_projected(train, workdir, overrides, ranks):
     assert measured.exists(), run.err
     real = json.loads(measured.read_text())
     experiment = load_experiment("small.yaml", shlex.split(overrides), backend="megatron")
-    job = Job.of(experiment, ranks, load_hardware("h100"))
+    job = ProjectedJob.of(experiment, ranks, load_hardware("h100"))
     (projected,) = project_memory(job)
     print(f"activations: {projected.activations} projected, {real['activations']} held")
     assert (projected.weights, projected.gradients) == (real["weights"], real["gradients"])

@@ -10,7 +10,7 @@ from primus_core.backends.registry import require_backend
 from primus_core.errors import PrimusError
 from primus_core.hardware import load_hardware
 from primus_core.projection import measure
-from primus_core.projection.job import Job
+from primus_core.projection.job import ProjectedJob
 from primus_core.projection.performance import project_step
 from primus_core.projection.roofline import Pace
 
@@ -21,7 +21,7 @@ LAYOUT = ["model=deepseek_v2_lite", "parallel.pipeline=3", "parallel.expert=8", 
 @pytest.fixture
 def job(workdir, monkeypatch):
     monkeypatch.setenv("PRIMUS_CACHE", str(workdir / "cache"))
-    return Job.of(load_experiment(None, LAYOUT), 24, load_hardware("h100"))
+    return ProjectedJob.of(load_experiment(None, LAYOUT), 24, load_hardware("h100"))
 
 
 def test_the_two_paces_are_told_apart_and_saved(job, monkeypatch):
@@ -45,7 +45,7 @@ def test_the_two_paces_are_told_apart_and_saved(job, monkeypatch):
 )
 def test_the_second_cut_is_as_deep_as_it_can_be(job, monkeypatch, settings, gpus, depths):
     monkeypatch.setattr(measure, "_run", lambda cut, backend: [1.0])
-    job = Job.of(load_experiment(None, settings.split()), gpus, job.hardware)
+    job = ProjectedJob.of(load_experiment(None, settings.split()), gpus, job.hardware)
     assert list(measure.time_cuts(job, require_backend("megatron"))) == depths
 
 
@@ -78,7 +78,7 @@ def test_one_rank_of_the_real_engine_is_timed(workdir):
         "parallel.pipeline=2",
         "launch.device=cpu",
     ]
-    job = Job.of(load_experiment(None, settings), 16, load_hardware("cpu.yaml"))
+    job = ProjectedJob.of(load_experiment(None, settings), 16, load_hardware("cpu.yaml"))
     seconds = measure._run(measure._cut(job, 1), require_backend("megatron"))
     assert len(seconds) == 7
     assert min(seconds) > 0

@@ -9,7 +9,7 @@ from xml.etree import ElementTree
 import pytest
 
 from primus_core.projection import simulator
-from primus_core.projection.schedules import Schedule
+from primus_core.projection.schedules import PipelineSchedule
 from primus_core.projection.simulator import Times, simulate
 
 SHAPES = [("1f1b", 1), ("interleaved", 3), ("zb-h1", 1), ("zb-h1", 2), ("zb-h2", 1), ("zbv", 2)]
@@ -24,15 +24,15 @@ def draws(allowed=lambda p, m, f, b, w: True, count=150):
     return found
 
 
-def even(name, p, m, f, b, w, pieces=1):
-    return simulate(Schedule(name, p, pieces, m), [Times(f, b, w)] * p * pieces)
+def even(name, p, m, f, b, w, chunks=1):
+    return simulate(PipelineSchedule(name, p, chunks, m), [Times(f, b, w)] * p * chunks)
 
 
-def uneven(name, pieces, rng, rounds):
+def uneven(name, chunks, rng, rounds):
     ranks = rng.randint(1, 5)
-    extra = 0 if pieces > 1 and name != "zbv" else rng.randrange(ranks)
-    times = [Times(*(rng.randint(1, 9) for _ in range(3))) for _ in range(ranks * pieces)]
-    return Schedule(name, ranks, pieces, ranks * rounds - extra), times, rng.randint(0, 3)
+    extra = 0 if chunks > 1 and name != "zbv" else rng.randrange(ranks)
+    times = [Times(*(rng.randint(1, 9) for _ in range(3))) for _ in range(ranks * chunks)]
+    return PipelineSchedule(name, ranks, chunks, ranks * rounds - extra), times, rng.randint(0, 3)
 
 
 def test_1f1b():
@@ -42,8 +42,8 @@ def test_1f1b():
 
 def test_interleaving_leaves_the_bubble_of_one_piece():
     for p, m, f, b, w in draws(lambda p, m, *_: m % p == 0):
-        pieces = 2 + m % 3
-        assert even("interleaved", p, m, f, b, w, pieces).step_time == (m * pieces + p - 1) * (f + b + w)
+        chunks = 2 + m % 3
+        assert even("interleaved", p, m, f, b, w, chunks).step_time == (m * chunks + p - 1) * (f + b + w)
 
 
 def test_zb_h1():
@@ -60,14 +60,14 @@ def test_zb_h2():
 
 def test_zbv_has_no_bubble_when_the_three_times_are_equal():
     for p, m, f, _, _ in draws(lambda p, m, *_: m >= 2 * p - 1, count=50):
-        assert even("zbv", p, m, f, f, f, pieces=2).period == m * 6 * f
+        assert even("zbv", p, m, f, f, f, chunks=2).period == m * 6 * f
 
 
-@pytest.mark.parametrize(("name", "pieces"), SHAPES)
-def test_every_task_runs_once_and_as_soon_as_it_may(name, pieces):
+@pytest.mark.parametrize(("name", "chunks"), SHAPES)
+def test_every_task_runs_once_and_as_soon_as_it_may(name, chunks):
     rng = random.Random(1)
     for _ in range(40):
-        schedule, times, transfer = uneven(name, pieces, rng, rounds=rng.randint(1, 6))
+        schedule, times, transfer = uneven(name, chunks, rng, rounds=rng.randint(1, 6))
         ranks, last = simulate(schedule, times, transfer).ranks, len(times) - 1
         ends = {
             (s.kind[0], s.stage, s.micro_batch): (rank, s.end)
@@ -85,25 +85,25 @@ def test_every_task_runs_once_and_as_soon_as_it_may(name, pieces):
                 assert end - start == sum(times[stage]["FBW".index(letter)] for letter in kind)
 
 
-@pytest.mark.parametrize(("name", "pieces"), SHAPES)
-def test_the_peak_of_a_short_run_is_that_of_the_whole(name, pieces):
+@pytest.mark.parametrize(("name", "chunks"), SHAPES)
+def test_the_peak_of_a_short_run_is_that_of_the_whole(name, chunks):
     rng = random.Random(2)
     for _ in range(20):
-        schedule = uneven(name, pieces, rng, rounds=rng.randint(1, 9))[0]
-        sizes = [rng.randint(1, 9) for _ in range(pieces)]
+        schedule = uneven(name, chunks, rng, rounds=rng.randint(1, 9))[0]
+        sizes = [rng.randint(1, 9) for _ in range(chunks)]
         for rank in range(schedule.ranks):
             level = most = 0
-            for kind, piece, _ in schedule.order(rank):
-                level += sizes[piece] * {"F": 1, "B": 0}.get(kind, -1)
+            for kind, chunk, _ in schedule.order(rank):
+                level += sizes[chunk] * {"F": 1, "B": 0}.get(kind, -1)
                 most = max(most, level)
             assert most == max(sum(map(int.__mul__, sizes, counts)) for counts in schedule.held(rank))
 
 
-@pytest.mark.parametrize(("name", "pieces"), SHAPES)
-def test_extending_the_steady_state_gives_the_simulated_time(name, pieces, monkeypatch):
+@pytest.mark.parametrize(("name", "chunks"), SHAPES)
+def test_extending_the_steady_state_gives_the_simulated_time(name, chunks, monkeypatch):
     monkeypatch.setattr(simulator, "_MOST_FORWARDS", 300)
-    schedule = Schedule(name, 4, pieces, 400)
-    times = [Times(3 + stage % 3, 4, 2) for stage in range(4 * pieces)]
+    schedule = PipelineSchedule(name, 4, chunks, 400)
+    times = [Times(3 + stage % 3, 4, 2) for stage in range(4 * chunks)]
     exact = simulate(schedule, times, 0.5).step_time
     assert simulator.step_time(schedule, times, 0.5) == pytest.approx(exact, rel=1e-3)
 

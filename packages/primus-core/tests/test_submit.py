@@ -8,7 +8,7 @@ import pytest
 
 from primus_core import ConfigError, load_experiment
 from primus_core.backend import Machine
-from primus_core.cluster.place import Place, find_place, first_host, sized
+from primus_core.cluster.launcher import Launcher, find_launcher, first_host, sized
 from primus_core.launch import environment
 
 SRUN = "SLURM_JOB_ID=12 SLURM_STEP_ID=0 SLURM_STEP_NUM_NODES=4 SLURM_STEP_NODELIST=gpu[008-010],login2"
@@ -37,18 +37,22 @@ def test_the_master_is_the_first_of_the_node_list(hosts, first):
 @pytest.mark.parametrize(
     ("variables", "size", "place"),
     [
-        ("", (1, None), Place()),
-        ("NNODES=2 NODE_RANK=1 GPUS_PER_NODE=8 MASTER_ADDR=a MASTER_PORT=7", (2, 8), Place(1, 2, "a", 7)),
-        ("PET_NNODES=3 PET_NODE_RANK=2 RANK=2 WORLD_SIZE=24 MASTER_ADDR=a", (3, None), Place(2, 3, "a")),
-        ("PET_NNODES=2 PET_NODE_RANK=1 PET_MASTER_ADDR=a PET_MASTER_PORT=7", (2, None), Place(1, 2, "a", 7)),
-        (f"{SRUN} SLURM_STEP_NUM_TASKS=4 SLURM_PROCID=3", (4, None), Place(3, 4, "gpu008", 20012)),
+        ("", (1, None), Launcher()),
+        ("NNODES=2 NODE_RANK=1 GPUS_PER_NODE=8 MASTER_ADDR=a MASTER_PORT=7", (2, 8), Launcher(1, 2, "a", 7)),
+        ("PET_NNODES=3 PET_NODE_RANK=2 RANK=2 WORLD_SIZE=24 MASTER_ADDR=a", (3, None), Launcher(2, 3, "a")),
+        (
+            "PET_NNODES=2 PET_NODE_RANK=1 PET_MASTER_ADDR=a PET_MASTER_PORT=7",
+            (2, None),
+            Launcher(1, 2, "a", 7),
+        ),
+        (f"{SRUN} SLURM_STEP_NUM_TASKS=4 SLURM_PROCID=3", (4, None), Launcher(3, 4, "gpu008", 20012)),
         (
             f"{SRUN} SLURM_STEP_NUM_TASKS=8 SLURM_PROCID=3 SLURM_LOCALID=1",
             (4, 2),
-            Place(3, 8, "gpu008", 20012, 1),
+            Launcher(3, 8, "gpu008", 20012, 1),
         ),
-        (f"{SRUN} SLURM_STEP_NUM_TASKS=4 SLURM_PROCID=3 {TORCHRUN}", (2, 4), Place(5, 8, "a", 7, 1)),
-        (f"{SRUN} SLURM_STEP_NUM_TASKS=4 SLURM_STEP_ID=4294967290", (1, None), Place()),
+        (f"{SRUN} SLURM_STEP_NUM_TASKS=4 SLURM_PROCID=3 {TORCHRUN}", (2, 4), Launcher(5, 8, "a", 7, 1)),
+        (f"{SRUN} SLURM_STEP_NUM_TASKS=4 SLURM_STEP_ID=4294967290", (1, None), Launcher()),
     ],
     ids=[
         "alone",
@@ -61,11 +65,11 @@ def test_the_master_is_the_first_of_the_node_list(hosts, first):
         "salloc's shell",
     ],
 )
-def test_place(given, variables, size, place):
+def test_place(given, variables, size, launcher):
     given(variables)
     experiment = sized(load_experiment())
     assert (experiment.launch.nodes, experiment.launch.processes) == size
-    assert find_place(experiment) == place
+    assert find_launcher(experiment) == launcher
 
 
 @pytest.mark.parametrize(
@@ -84,7 +88,7 @@ def test_place(given, variables, size, place):
 def test_a_wrong_job_is_refused(given, variables, overrides, message):
     given(variables)
     with pytest.raises(ConfigError, match=message):
-        find_place(sized(load_experiment(None, overrides)))
+        find_launcher(sized(load_experiment(None, overrides)))
 
 
 def test_a_variable_is_stronger_than_the_file_and_weaker_than_a_flag(given):

@@ -9,7 +9,7 @@ from primus_core.backend import ConfigError, Machine
 from primus_core.backends.registry import native_schema
 from primus_core.launch.planning import make_request
 from primus_maxtext.backend import BACKEND
-from primus_maxtext.config.experts import grouped_product
+from primus_maxtext.config.experts import grouped_gemm
 from primus_maxtext.config.refused import _ACCEPTED
 
 CPU = Machine("cpu")
@@ -193,7 +193,7 @@ def test_what_would_be_ignored_or_wrong_is_refused_by_name(plan, settings, messa
 def test_the_grouped_product_is_the_fastest_that_loads(plan, overrides, machine, product, reason):
     settings = f"{MOE} train.precision=bf16 {overrides}"
     experiment = load_experiment(None, settings.split(), backend="maxtext")
-    chosen, why = grouped_product(experiment, machine, experiment.train.precision)
+    chosen, why = grouped_gemm(experiment, machine, experiment.train.precision)
     assert chosen == product
     assert reason in why
     assert plan(settings, machine).native["use_tokamax_gmm"] == (product == "tokamax")

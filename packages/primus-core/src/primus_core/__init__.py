@@ -1,6 +1,6 @@
 """Engine-neutral core of Primus.
 
-Adapters import `primus_core.backend` and `primus_core.training`. Every other module is private.
+Backends import `primus_core.backend` and `primus_core.training`. Every other module is private.
 """
 
 from importlib import import_module

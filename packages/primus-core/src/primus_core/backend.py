@@ -1,4 +1,4 @@
-"""What an adapter needs to describe an engine and plan a run. Quick to import.
+"""What a backend needs to describe an engine and plan a run. Quick to import.
 
 What it needs inside a worker is in `primus_core.training`.
 """
@@ -13,7 +13,7 @@ from primus_core.checkpoint.store import Checkpoint
 from primus_core.cli import main
 from primus_core.config.experiment import Experiment
 from primus_core.config.keys import unlisted_keys
-from primus_core.config.layout import Layout, require_divisor
+from primus_core.config.layout import require_divisor
 from primus_core.config.native import Alias, NativeKey, as_bool
 from primus_core.config.schedule import Schedule
 from primus_core.errors import ConfigError, PrimusError
@@ -31,7 +31,6 @@ __all__ = [
     "EngineTraits",
     "Experiment",
     "Layer",
-    "Layout",
     "LazyBackend",
     "Machine",
     "Model",

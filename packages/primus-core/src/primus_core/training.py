@@ -1,8 +1,7 @@
-"""What an adapter needs inside a worker. What it needs for planning is in `primus_core.backend`."""
+"""What a backend needs inside a worker. What it needs for planning is in `primus_core.backend`."""
 
 from primus_core.checkpoint.checksums import checksums
 from primus_core.data.batch import Batch
-from primus_core.model.lora import adapter_shapes
 from primus_core.model.rotary import rotary_frequencies
 from primus_core.model.specs import layer_specs
 from primus_core.model.tensors import tensor_shapes
@@ -14,7 +13,6 @@ __all__ = [
     "Batch",
     "Run",
     "Weights",
-    "adapter_shapes",
     "checksums",
     "layer_settings",
     "layer_specs",

@@ -27,7 +27,7 @@ INLINE void pin(float&) {}
 INLINE void pin(u32&) {}
 INLINE void fence_shared() {}
 INLINE void fence_global() {}
-INLINE void fence_products() {}
+INLINE void fence_mma() {}
 
 union Pair { u32 bits; _Float16 values[2]; };
 INLINE float exp2_approx(float x) { return exp2f(x); }
@@ -115,7 +115,7 @@ INLINE float described(u64 descriptor, bool by_rows, int index, int term) {
 }
 // `left(half, term)` is an element of the lane's upper or lower row.
 template <int N, class Left> void multiply_later(float (&d)[N], bool add, Left left, u64 b, bool by_rows) {
-    self->products.open.push_back([=, &d] {
+    self->matmuls.open.push_back([=, &d] {
         for (int i = 0; i < N; ++i) {
             if (!add) d[i] = 0;
             for (int term = 0; term < 16; ++term)
@@ -136,5 +136,5 @@ template <bool ADD, bool, bool B_BY_ROWS, int N> void wgmma(float (&d)[N], const
     });
     multiply_later(d, ADD, [=](int half, int term) { return rows[16 * half + term]; }, b, B_BY_ROWS);
 }
-INLINE void commit_products() { self->products.commit(); }
-template <int PENDING> void wait_products() { self->products.wait(PENDING), __syncwarp(); }
+INLINE void commit_mma() { self->matmuls.commit(); }
+template <int PENDING> void wait_mma() { self->matmuls.wait(PENDING), __syncwarp(); }

@@ -33,7 +33,7 @@ struct Groups {
     }
 };
 struct Index { u32 x; };
-struct Thread { ucontext_t context; Index thread, block; Block* shared; Groups products, stores; bool done; };
+struct Thread { ucontext_t context; Index thread, block; Block* shared; Groups matmuls, stores; bool done; };
 
 static Thread* self;
 static ucontext_t scheduler;

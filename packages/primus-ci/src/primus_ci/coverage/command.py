@@ -10,7 +10,7 @@ from primus_ci import markdown as md
 from primus_ci.checkout import Checkout
 from primus_ci.coverage import paths
 from primus_ci.coverage.changed import changed_lines, spans
-from primus_ci.coverage.readers import Files, Report, read
+from primus_ci.coverage.readers import CoverageReport, Files, read
 from primus_ci.coverage.rows import Row, Table, figures
 from primus_ci.result import InputError, Result
 
@@ -55,13 +55,13 @@ def run(args: Namespace) -> Result:
     return Result("\n\n".join(parts), data, failed_checks=checks)
 
 
-def _read_labelled(arguments: list[str]) -> dict[str, list[Report]]:
+def _read_labelled(arguments: list[str]) -> dict[str, list[CoverageReport]]:
     """A file without a label is a column of its own, named by its stem where that is unique."""
     given: dict[str, list[str]] = defaultdict(list)
     for argument in arguments:
         match = None if Path(argument).exists() else re.fullmatch(r"([^=/\\]+)=(.+)", argument)
         given[match[1] if match else ""].append(match[2] if match else argument)
-    columns: dict[str, list[Report]] = defaultdict(list)
+    columns: dict[str, list[CoverageReport]] = defaultdict(list)
     for label, patterns in given.items():
         files = inputs.expand(patterns)
         stems = Counter([*(Path(file).stem for file in files), *given])

@@ -6,18 +6,18 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from primus_ci.checkout import Checkout, is_absolute
-from primus_ci.coverage.readers import Files, Lines, Report
+from primus_ci.coverage.readers import CoverageReport, Files, Lines
 
 
 class Names:
-    def __init__(self, checkout: Checkout, reports: Iterable[Report]) -> None:
+    def __init__(self, checkout: Checkout, reports: Iterable[CoverageReport]) -> None:
         self._checkout = checkout
         # One report's relative paths place another's absolute ones, even with no checkout to look in.
         self._relative = {
             path for report in reports if not report.sources for path in report.files if not is_absolute(path)
         }
 
-    def union(self, reports: Iterable[Report]) -> Files:
+    def union(self, reports: Iterable[CoverageReport]) -> Files:
         files: Files = defaultdict(Lines)
         for report in reports:
             for path, lines in report.files.items():

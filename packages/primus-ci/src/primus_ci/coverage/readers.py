@@ -53,13 +53,13 @@ Files = dict[str, Lines]
 
 
 @dataclass
-class Report:
+class CoverageReport:
     files: Files = field(default_factory=lambda: defaultdict(Lines))
     sources: list[str] = field(default_factory=list)  # folders that the paths may be relative to
     notes: list[str] = field(default_factory=list)
 
 
-def read(file: str) -> Report:
+def read(file: str) -> CoverageReport:
     try:
         rest = inputs.read_pieces(file)
         text = next(rest)
@@ -86,14 +86,14 @@ def read(file: str) -> Report:
     return report
 
 
-def _coverage_py(text: str) -> Report:
+def _coverage_py(text: str) -> CoverageReport:
     try:
         files = json.loads(text).get("files")
     except (ValueError, RecursionError) as error:
         raise InputError(f"the JSON is broken or cut short: {error}") from error
     if not isinstance(files, dict):
         raise InputError("this is not coverage.py JSON: it has no 'files' object")
-    report = Report()
+    report = CoverageReport()
     for path, entry in files.items():
         try:
             report.files[normalise(path)].merge(_coverage_py_lines(entry))
@@ -115,7 +115,7 @@ def _coverage_py_lines(entry: Any) -> Lines:
 
 class _Cobertura:
     def __init__(self) -> None:
-        self.report = Report()
+        self.report = CoverageReport()
         self._tags: list[str] = []
         self.declared = self.listed = 0
         self._file = ""
@@ -161,8 +161,8 @@ def _split_lines(pieces: Iterable[str]) -> Iterator[str]:
     yield last
 
 
-def _lcov(text: Iterable[str]) -> Report:
-    report = Report()
+def _lcov(text: Iterable[str]) -> CoverageReport:
+    report = CoverageReport()
     file, lines = "", None
     for number, line in enumerate(text, 1):
         key, _, value = line.strip().partition(":")

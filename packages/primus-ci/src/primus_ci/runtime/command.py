@@ -11,7 +11,7 @@ from primus_ci import inputs
 from primus_ci import markdown as md
 from primus_ci.result import InputError, Result
 from primus_ci.runtime import jobs as model
-from primus_ci.runtime.jobs import Job
+from primus_ci.runtime.jobs import WorkflowJob
 
 _MARKS = {"success": "✅", "failure": "❌", "timed_out": "❌", "cancelled": "🚫", "in_progress": "⏳"}
 
@@ -51,7 +51,7 @@ def _declared(pages: list[Any]) -> int:
     return max((count for count in counts if isinstance(count, int)), default=0)
 
 
-def _fetched(args: Namespace) -> tuple[list[Job], int]:
+def _fetched(args: Namespace) -> tuple[list[WorkflowJob], int]:
     from primus_ci.runtime.api import Api
 
     repo = args.repo or os.environ.get("GITHUB_REPOSITORY")
@@ -69,7 +69,7 @@ def _fetched(args: Namespace) -> tuple[list[Job], int]:
     return model.parse(pages, datetime.now(UTC).replace(microsecond=0)), _declared(pages)
 
 
-def _saved(args: Namespace) -> tuple[list[Job], int]:
+def _saved(args: Namespace) -> tuple[list[WorkflowJob], int]:
     if args.repo or args.run is not None:
         raise InputError("give saved replies or --repo and --run, not both")
     jobs, pages = [], []
@@ -88,7 +88,7 @@ def _saved(args: Namespace) -> tuple[list[Job], int]:
     return jobs, _declared(pages)
 
 
-def _describe(job: Job) -> dict[str, Any]:
+def _describe(job: WorkflowJob) -> dict[str, Any]:
     queued = (job.start - job.created).total_seconds() if job.start and job.created else -1
     in_steps = sum(step.seconds or 0.0 for step in job.steps)
     return {

@@ -24,7 +24,7 @@ class Span:
 
 
 @dataclass
-class Job(Span):
+class WorkflowJob(Span):
     id: int | None
     attempt: int
     runner: str | None
@@ -32,7 +32,7 @@ class Job(Span):
     steps: list[Span]
 
 
-def parse(reply: Any, now: datetime | None) -> list[Job]:
+def parse(reply: Any, now: datetime | None) -> list[WorkflowJob]:
     """A page of jobs, a list of pages or jobs, or one job. What still runs is timed up to `now`."""
     if isinstance(reply, dict) and isinstance(reply.get("jobs"), list):
         reply = reply["jobs"]
@@ -43,7 +43,7 @@ def parse(reply: Any, now: datetime | None) -> list[Job]:
         raise InputError(f"this is not a reply from .../actions/runs/ID/jobs{said}")
     try:
         return [
-            Job(
+            WorkflowJob(
                 *_span(reply, now),
                 id=int(reply.get("id") or reply.get("databaseId") or 0) or None,
                 attempt=int(reply.get("run_attempt") or 1),
@@ -70,12 +70,12 @@ def _time(item: dict[str, Any], event: str) -> datetime | None:
     return time if time.tzinfo else time.replace(tzinfo=UTC)
 
 
-def distinct(jobs: list[Job]) -> list[Job]:
+def distinct(jobs: list[WorkflowJob]) -> list[WorkflowJob]:
     """Pages overlap when a job starts between two requests."""
     return list({(job.id or -i, job.attempt, job.name): job for i, job in enumerate(jobs)}.values())
 
 
-def as_of(jobs: list[Job], attempt: int) -> list[Job]:
+def as_of(jobs: list[WorkflowJob], attempt: int) -> list[WorkflowJob]:
     """Each job's latest execution up to `attempt`: a re-run of failed jobs leaves the others be."""
     by_name = defaultdict(list)
     for job in jobs:
@@ -94,7 +94,7 @@ def as_of(jobs: list[Job], attempt: int) -> list[Job]:
     return sorted(standing, key=lambda job: (job.seconds is None, job.start.timestamp() if job.start else 0))
 
 
-def named(jobs: list[Job], name: str) -> list[Job]:
+def named(jobs: list[WorkflowJob], name: str) -> list[WorkflowJob]:
     """By id or full name; else every leg of a matrix, or job of a called workflow, that has this name."""
     found = [job for job in jobs if name in (job.name, str(job.id))] or [
         job for job in jobs if any(name in (part, part.partition(" (")[0]) for part in job.name.split(" / "))
@@ -104,7 +104,7 @@ def named(jobs: list[Job], name: str) -> list[Job]:
     return found
 
 
-def current(jobs: list[Job]) -> Job:
+def current(jobs: list[WorkflowJob]) -> WorkflowJob:
     """By its runner. $GITHUB_JOB is the key in the workflow file, which the API doesn't give."""
     runner = os.environ.get("RUNNER_NAME")
     if not runner:

@@ -1,4 +1,4 @@
-"""What core asks of an engine's adapter."""
+"""What core asks of a backend."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Protocol
@@ -23,7 +23,7 @@ class Backend(Protocol):
 
     name: str
     packages: Sequence[str]
-    """Distributions whose versions a run records: the adapter first, then the engine, then any others."""
+    """Distributions whose versions a run records: the backend first, then the engine, then any others."""
     aliases: Sequence[Alias]
     nested: bool
     """Whether the engine's own keys have sections, as in `training.steps`."""

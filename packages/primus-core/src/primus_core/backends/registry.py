@@ -57,7 +57,7 @@ def versions(backend: Backend) -> dict[str, str]:
 
 
 def native_schema(backend: Backend) -> list[NativeKey]:
-    # An editable install changes without a new version, so the adapter's newest file counts too.
+    # An editable install changes without a new version, so the backend's newest file counts too.
     home = Path(sys.modules[_installed()[backend.name].module].__file__ or "").parent
     edited = max((path.stat().st_mtime_ns for path in home.glob("config/*.py")), default=0)
     path = cache_root() / "schemas" / f"{backend.name}-{digest_of([versions(backend), edited])[:16]}.json"

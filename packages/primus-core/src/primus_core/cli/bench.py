@@ -15,8 +15,8 @@ from primus_core.bench.grid import make_cases, shown_arguments
 from primus_core.bench.menu import choose
 from primus_core.bench.sweep import run_sweep
 from primus_core.cli.parser import parse
+from primus_core.cluster.launcher import Launcher, find_launcher, sized
 from primus_core.cluster.machine import find_machine
-from primus_core.cluster.place import Place, find_place, sized
 from primus_core.config.layout import lay_out, smallest_world
 from primus_core.errors import ConfigError
 from primus_core.files import shown
@@ -88,11 +88,11 @@ def operations(arguments: Namespace) -> int:
         return make_job(experiment, choose_folder(experiment), words, attached=True).run()
     machine, launch = find_machine(experiment), experiment.launch
     fp32 = experiment.train.precision == "fp32" or (experiment.train.precision == "auto" and not machine.gpus)
-    dtype, place, each = "float32" if fp32 else "bfloat16", Place(), 1
+    dtype, launcher, each = "float32" if fp32 else "bfloat16", Launcher(), 1
     if together:
         layout = lay_out(experiment, world_size(experiment, machine))
         named = shapes.collectives(experiment, layout, dtype)
-        place, each = find_place(experiment), layout.world_size // launch.nodes
+        launcher, each = find_launcher(experiment), layout.world_size // launch.nodes
     else:
         # One device can time a rank's share of a layout of any size.
         layout = lay_out(
@@ -103,9 +103,9 @@ def operations(arguments: Namespace) -> int:
             if arguments.kind == "gemm"
             else shapes.attention(experiment, layout, dtype, bool(machine.gpus))
         )
-    ranks = measure(experiment, machine, place, each, [probe for _, _, probe in named])
+    ranks = measure(experiment, machine, launcher, each, [probe for _, _, probe in named])
     found = [_timed(*entry, [rank["timings"][index] for rank in ranks]) for index, entry in enumerate(named)]
-    if place.index == 0:
+    if launcher.index == 0:
         _print_operations(
             arguments, found, {"model": experiment.model.name, "device": machine.name, "dtype": dtype}
         )

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from primus_core.backends.registry import find_backend
-from primus_core.cluster.place import sized
+from primus_core.cluster.launcher import sized
 from primus_core.config.experiment import Experiment
 from primus_core.config.layout import lay_out, smallest_world
 from primus_core.data.entries import list_entries

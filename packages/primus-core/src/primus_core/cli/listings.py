@@ -45,8 +45,8 @@ def models(arguments: Namespace) -> None:
 
 
 def patches(arguments: Namespace) -> None:
+    from primus_core.cluster.launcher import sized
     from primus_core.cluster.machine import find_machine
-    from primus_core.cluster.place import sized
     from primus_core.launch.planning import make_request, patch_decisions
     from primus_core.loading.published import fit_preset
 

@@ -176,7 +176,7 @@ def _add_project(root: _Parser) -> None:
 
 def _add_bench(root: _Parser) -> None:
     kinds = {
-        "gemm": "time a model's matrix products",
+        "gemm": "time a model's matmuls",
         "attention": "time a model's attention",
         "collectives": "time what a layout's ranks send each other",
     }

@@ -5,7 +5,7 @@ from argparse import Namespace
 from collections import Counter
 from dataclasses import asdict
 
-from primus_core.cluster.place import find_place, sized
+from primus_core.cluster.launcher import find_launcher, sized
 from primus_core.launch.folder import choose_folder
 from primus_core.launch.submit import make_job, runs_elsewhere
 from primus_core.loading.load import load_experiment
@@ -20,15 +20,17 @@ def preflight(arguments: Namespace) -> int:
     if runs_elsewhere(experiment):
         flags = [f"--{name}" for name in ("json", "markdown", "quick", "strict") if getattr(arguments, name)]
         return make_job(experiment, choose_folder(experiment), ["preflight", *flags], attached=True).run()
-    place = find_place(experiment)
+    launcher = find_launcher(experiment)
     described = any(
         experiment.origin(key) == "command line" for key in ("model.preset", "model.from", "data.files")
     )
-    checks = survey(experiment, place, with_file=bool(arguments.file or described), timed=not arguments.quick)
+    checks = survey(
+        experiment, launcher, with_file=bool(arguments.file or described), timed=not arguments.quick
+    )
     counts = Counter(check.status for check in checks)
     status = "fail" if counts["fail"] else "warn" if counts["warn"] else "pass"
     # A node that was cut off has only its own findings, which the first node cannot print for it.
-    if place.index == 0 or any(check.name == "rates" for check in checks):
+    if launcher.index == 0 or any(check.name == "rates" for check in checks):
         _print(arguments, checks, status)
     return int(status == "fail" or (status == "warn" and arguments.strict))
 

@@ -3,8 +3,8 @@
 from argparse import Namespace
 
 from primus_core.backends.registry import require_backend
+from primus_core.cluster.launcher import sized
 from primus_core.cluster.machine import find_machine
-from primus_core.cluster.place import sized
 from primus_core.files import shown
 from primus_core.launch import train as launch
 from primus_core.launch.folder import choose_folder

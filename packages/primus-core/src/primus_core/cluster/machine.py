@@ -5,7 +5,7 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
-from primus_core.cluster.place import tasks_with_one_gpu
+from primus_core.cluster.launcher import tasks_with_one_gpu
 from primus_core.config.experiment import Experiment
 from primus_core.errors import ConfigError
 from primus_core.plan import Machine

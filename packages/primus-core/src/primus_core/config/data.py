@@ -83,7 +83,7 @@ class Data(Section):
     packing: bool = True
     """Under `train.task: sft`, fill each row with several samples that do not see each other."""
     mask_eos: bool = False
-    """Leave out of the loss the guess that follows each end-of-text token."""
+    """Leave out of the loss the prediction after each end-of-text token."""
     cache: str | None = None
     """Folder for tokenized files. Default: `$PRIMUS_CACHE/tokens`, or `~/.cache/primus/tokens`."""
 

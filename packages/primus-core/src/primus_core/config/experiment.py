@@ -40,7 +40,7 @@ class Train(Section):
     recompute: Literal["none", "selective", "full"] = "none"
     """Trade time for memory: `full` keeps only each layer's input, and `selective` drops cheap parts."""
     seed: Annotated[Count, Field(lt=2**31)] = 1234
-    """Decides the first weights and the order of the data."""
+    """Decides the initial weights and the order of the data."""
     deterministic: bool = False
     """Use only algorithms that give the same bits on every run. `PRIMUS_DETERMINISTIC=1` sets it."""
 
@@ -97,7 +97,7 @@ class Parallel(Section):
     pipeline: Size = 1
     """Ranks that share the layers."""
     virtual_stages: Size = 1
-    """Pieces of the model on each pipeline rank. More of them shrink the pipeline's bubble."""
+    """Model chunks on each pipeline rank. More of them shrink the pipeline's bubble."""
     schedule: Literal["1f1b", "zb-h1", "zbv"] = "1f1b"
     """The pipeline's order of work. `1f1b` is interleaved when there are virtual stages, and the other two
     are zero-bubble schedules."""

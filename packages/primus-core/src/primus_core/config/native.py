@@ -20,7 +20,7 @@ class NativeKey:
 
     name: str
     kind: Literal["bool", "int", "float", "text", "path", "any"]
-    """`any` takes text or a list of it as typed, and leaves the reading to the adapter."""
+    """`any` takes text or a list of it as typed, and leaves the reading to the backend."""
     many: bool = False
     choices: tuple[str, ...] = ()
     other_names: tuple[str, ...] = ()

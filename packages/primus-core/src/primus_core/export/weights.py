@@ -49,7 +49,7 @@ def export(
     if merge and not lora:
         raise ConfigError("--merge: this run trained whole weights, so it has no adapter to merge")
     if lora and not merge and not model.from_:
-        raise ConfigError("this adapter was trained on drawn weights, which PEFT cannot load. Add --merge.")
+        raise ConfigError("this adapter was trained on random weights, which PEFT cannot load. Add --merge.")
     to_config(model)  # refuses a network that transformers lacks, before anything is read
     weights = require_backend(experiment.backend).export(checkpoint, model)
     if lora and merge:

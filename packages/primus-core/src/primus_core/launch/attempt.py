@@ -8,7 +8,7 @@ from pathlib import Path
 
 from primus_core.backends.protocol import Backend
 from primus_core.backends.registry import versions
-from primus_core.cluster.place import Place
+from primus_core.cluster.launcher import Launcher
 from primus_core.config.experiment import Experiment
 from primus_core.config.secrets import withheld
 from primus_core.data.batches import Batches
@@ -25,7 +25,7 @@ from primus_core.plan import Plan
 @dataclass(frozen=True)
 class Attempt:
     experiment: Experiment
-    place: Place
+    launcher: Launcher
     env: dict[str, str]
 
     def lead(
@@ -34,7 +34,7 @@ class Attempt:
         """Returns how it ended, and whether another attempt follows."""
         folder, console = plan.output, RunConsole(self.experiment, plan, advice)
         write_whole(rendezvous.plan_file(folder), plan.model_dump_json(indent=2))
-        rendezvous.gather(folder, self.place, self.experiment.launch.join_timeout)
+        rendezvous.gather(folder, self.launcher, self.experiment.launch.join_timeout)
         events, progress = EventFollower(folder), self._progress(plan)
         sinks: list[Sink] = [console]
 
@@ -68,7 +68,7 @@ class Attempt:
     def follow(self, own: Plan) -> tuple[Ending, bool]:
         """As `lead`, for the other launchers. They run the leader's plan, and end as it says."""
         timeout = self.experiment.launch.join_timeout
-        plan, events = rendezvous.join(own, self.place, timeout)
+        plan, events = rendezvous.join(own, self.launcher, timeout)
         unread = rendezvous.await_event(plan.output, events, "run_started", timeout)
         verdict: list[Event] = []
 
@@ -86,15 +86,15 @@ class Attempt:
 
     def _progress(self, plan: Plan) -> Progress:
         done = plan.resume.step if plan.resume else 0
-        return Progress(plan.output, self.place.launchers, self.experiment.train.steps, done)
+        return Progress(plan.output, self.launcher.count, self.experiment.train.steps, done)
 
     def _run(
         self, plan: Plan, progress: Progress, read: Callable[[], list[Event]], say: Callable[[str], None]
     ) -> None:
-        place, env = self.place, self.env | local.place_variables(plan, self.place)
-        processes = local.total_processes(plan) // place.launchers
+        launcher, env = self.launcher, self.env | local.launcher_variables(plan, self.launcher)
+        processes = local.total_processes(plan) // launcher.count
         timeout, private = self.experiment.launch.hang_timeout, withheld(plan.env, env)
-        supervisor = Supervisor(progress, place.index, processes, timeout, read, say, private)
+        supervisor = Supervisor(progress, launcher.index, processes, timeout, read, say, private)
         with tempfile.TemporaryDirectory(prefix="primus-") as scratch:
             supervisor.watch(
                 lambda: local.start_workers(plan, rendezvous.plan_file(plan.output), Path(scratch), env)

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from primus_core.cluster.place import JOB_VARIABLES, SLURM_VARIABLES
+from primus_core.cluster.launcher import JOB_VARIABLES, SLURM_VARIABLES
 from primus_core.config.experiment import Experiment
 from primus_core.config.launch import Container
 from primus_core.config.secrets import take_private

@@ -5,8 +5,8 @@ import platform
 from dataclasses import dataclass
 from pathlib import Path
 
+from primus_core.cluster.launcher import master_is_local, tasks_with_one_gpu
 from primus_core.cluster.machine import amd_cards
-from primus_core.cluster.place import master_is_local, tasks_with_one_gpu
 from primus_core.config.experiment import Experiment
 from primus_core.files import cache_root
 from primus_core.plan import Machine

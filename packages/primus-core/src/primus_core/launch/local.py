@@ -9,7 +9,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from primus_core.cluster.place import Place
+from primus_core.cluster.launcher import Launcher
 from primus_core.config.launch import Launch
 from primus_core.config.secrets import make_private, withheld
 from primus_core.plan import Plan
@@ -41,14 +41,14 @@ def total_processes(plan: Plan) -> int:
     return process_count(plan) * _nodes(plan)
 
 
-def place_variables(plan: Plan, place: Place) -> dict[str, str]:
+def launcher_variables(plan: Plan, launcher: Launcher) -> dict[str, str]:
     """Tells `start_workers`, through its `env`, where in a job of several launchers it stands."""
-    if place.launchers == 1:
+    if launcher.count == 1:
         return {}
-    names = {LAUNCHER: place.index, "MASTER_ADDR": place.master, "MASTER_PORT": place.port}
-    if place.launchers == total_processes(plan):
-        names |= {"RANK": place.index, "WORLD_SIZE": place.launchers}
-        names |= {"LOCAL_RANK": place.local_rank or 0, "LOCAL_WORLD_SIZE": process_count(plan)}
+    names = {LAUNCHER: launcher.index, "MASTER_ADDR": launcher.master, "MASTER_PORT": launcher.port}
+    if launcher.count == total_processes(plan):
+        names |= {"RANK": launcher.index, "WORLD_SIZE": launcher.count}
+        names |= {"LOCAL_RANK": launcher.local_rank or 0, "LOCAL_WORLD_SIZE": process_count(plan)}
     return {name: str(value) for name, value in names.items()}
 
 

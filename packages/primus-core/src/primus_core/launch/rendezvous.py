@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from primus_core.cluster.place import Place, find_place
+from primus_core.cluster.launcher import Launcher, find_launcher
 from primus_core.config.experiment import Experiment
 from primus_core.errors import ConfigError, PrimusError
 from primus_core.events import Event, EventFollower, append_event
@@ -34,12 +34,13 @@ def plan_file(folder: Path) -> Path:
 @contextmanager
 def heartbeat(experiment: Experiment) -> Iterator[None]:
     """Show the other launchers that this one is making progress, until it reaches the rendezvous."""
-    place = find_place(experiment)
-    if place.launchers == 1 or not experiment.output:
+    launcher = find_launcher(experiment)
+    if launcher.count == 1 or not experiment.output:
         yield
         return
     _PREPARED.clear()
-    file, seconds = _heartbeat_file(Path(experiment.output), place.index), experiment.launch.join_timeout / 4
+    file = _heartbeat_file(Path(experiment.output), launcher.index)
+    seconds = experiment.launch.join_timeout / 4
     thread = threading.Thread(target=_beat, args=(file, min(seconds, 10)), daemon=True)
     thread.start()
     try:
@@ -60,9 +61,9 @@ def _beat(file: Path, seconds: float) -> None:
     file.unlink(missing_ok=True)
 
 
-def gather(folder: Path, place: Place, timeout: int) -> None:
+def gather(folder: Path, launcher: Launcher, timeout: int) -> None:
     """As the leader, wait for the other launchers."""
-    events, call, missing = EventFollower(folder), uuid.uuid4().hex, set(range(1, place.launchers))
+    events, call, missing = EventFollower(folder), uuid.uuid4().hex, set(range(1, launcher.count))
     if not missing:
         return
     _PREPARED.set()
@@ -77,13 +78,13 @@ def gather(folder: Path, place: Place, timeout: int) -> None:
             if not missing:
                 return
             if beat == 20:
-                print(f"Waiting for {_named(missing, place)}...", flush=True)
+                print(f"Waiting for {_named(missing, launcher)}...", flush=True)
     finally:
         _call_file(folder).unlink(missing_ok=True)
-    raise PrimusError(f"{_named(missing, place)} did not join within {timeout} s. {_SHARED}")
+    raise PrimusError(f"{_named(missing, launcher)} did not join within {timeout} s. {_SHARED}")
 
 
-def join(own: Plan, place: Place, timeout: int) -> tuple[Plan, EventFollower]:
+def join(own: Plan, launcher: Launcher, timeout: int) -> tuple[Plan, EventFollower]:
     """Answer the leader's call. Returns its plan, and the events from before any rank starts."""
     folder = own.output
     _PREPARED.set()
@@ -92,9 +93,9 @@ def join(own: Plan, place: Place, timeout: int) -> tuple[Plan, EventFollower]:
     if not (call := next((now for now in calls if now not in ("", first)), "")):
         raise PrimusError(f"node 0 did not call within {timeout} s in {shown(folder)}. {_SHARED}")
     plan, events = Plan.model_validate_json(plan_file(folder).read_text()), EventFollower(folder)
-    problem = _difference(own, plan, place)
-    fields = {"launcher": place.index, "host": platform.node(), "call": call.split()[0], "problem": problem}
-    append_event(folder, "launcher_joined", **fields)
+    problem = _difference(own, plan, launcher)
+    fields = {"launcher": launcher.index, "host": platform.node(), "call": call.split()[0]}
+    append_event(folder, "launcher_joined", **fields, problem=problem)
     if problem:
         raise ConfigError(problem)
     return plan, events
@@ -108,7 +109,7 @@ def await_event(folder: Path, events: EventFollower, kind: str, timeout: int) ->
     raise PrimusError(f"node 0 has not answered for {timeout} s. Its own output says why.")
 
 
-def _difference(own: Plan, leader: Plan, place: Place) -> str | None:
+def _difference(own: Plan, leader: Plan, launcher: Launcher) -> str | None:
     # `env` may rightly differ, as in the name of a network interface.
     ours, theirs = (
         flatten(each.experiment | {"env": {}, "ranks": each.layout.world_size, "device": each.machine.device})
@@ -117,14 +118,14 @@ def _difference(own: Plan, leader: Plan, place: Place) -> str | None:
     keys = [key for key in ours | theirs if ours.get(key) != theirs.get(key)]
     changes = ", ".join(f"{key} is {ours.get(key)}, not {theirs.get(key)}" for key in keys)
     return (
-        f"{_named({place.index}, place)} ({platform.node()}) differs from the first: {changes}"
+        f"{_named({launcher.index}, launcher)} ({platform.node()}) differs from the first: {changes}"
         if keys
         else None
     )
 
 
-def _named(indices: set[int], place: Place) -> str:
-    what = "node" if place.local_rank is None else "rank"
+def _named(indices: set[int], launcher: Launcher) -> str:
+    what = "node" if launcher.local_rank is None else "rank"
     return f"{what}{'s' * (len(indices) > 1)} {', '.join(map(str, sorted(indices)))}"
 
 

@@ -26,7 +26,7 @@ from primus_core.errors import ConfigError
 from primus_core.files import shown
 from primus_core.loading.initial import resolve_sources, resolve_tokenizer
 from primus_core.loading.published import with_saved_fit
-from primus_core.loading.stages import Stage, is_run
+from primus_core.loading.stages import InitialWeights, is_run
 from primus_core.loading.task_defaults import with_saved_defaults
 
 _RESULT = ("model", "data", "train", "lora", "optimizer")
@@ -40,7 +40,7 @@ class Start:
     sources: Sources
     identity: Identity
     """A new run's lacks its id, and the weights, which are downloaded only once the plan stands."""
-    stage: Stage
+    initial: InitialWeights
     resume: Checkpoint | None = None
     cursor: Cursor = START
     tokens: int = 0
@@ -53,7 +53,7 @@ def find_start(experiment: Experiment, output: Path) -> Start:
     if resume:
         verify(resume, content=False)  # the ranks share the reading of the content
     known = recorded_identity(resume).resolved if resume else {}
-    experiment, resolved, stage = resolve_sources(experiment, output, resume, known)
+    experiment, resolved, initial = resolve_sources(experiment, output, resume, known)
     experiment = _with_saved(experiment, resume)
     sources, identity = identified_sources(experiment)
     if sources.tokenizer:
@@ -61,11 +61,15 @@ def find_start(experiment: Experiment, output: Path) -> Start:
     identity = replace(identity, resolved=resolved, run=run_id(resume) if resume and not branch else "")
     if resume:
         start = _continuing(
-            Start(experiment, sources, identity, stage, resume), resume, output, branch=branch
+            Start(experiment, sources, identity, initial, resume), resume, output, branch=branch
         )
     else:
         start = Start(
-            with_steps(experiment, sources), sources, identity, stage, notes=_fresh_notes(experiment, output)
+            with_steps(experiment, sources),
+            sources,
+            identity,
+            initial,
+            notes=_fresh_notes(experiment, output),
         )
     if experiment.checkpoint.enabled:
         check_nothing_is_overwritten(output, resume.step if resume else 0, start.experiment.train.steps)
@@ -141,7 +145,7 @@ def _continuing(start: Start, resume: Checkpoint, output: Path, *, branch: bool)
     notes = [f"changed since the checkpoint: {', '.join(changed)}"] if changed else []
     notes += [] if course else _token_notes(before.identity, start.sources, experiment)
     return Start(
-        experiment, start.sources, identity, start.stage, resume, cursor, before.tokens, tuple(notes)
+        experiment, start.sources, identity, start.initial, resume, cursor, before.tokens, tuple(notes)
     )
 
 

@@ -16,7 +16,7 @@ from functools import partial
 from pathlib import Path
 
 from primus_core.backends.registry import find_backend, require_backend
-from primus_core.cluster.place import INSIDE, slurm_tasks, under_torchrun
+from primus_core.cluster.launcher import INSIDE, slurm_tasks, under_torchrun
 from primus_core.config.experiment import Experiment
 from primus_core.config.secrets import is_credential, stored_value, take_private
 from primus_core.errors import PrimusError

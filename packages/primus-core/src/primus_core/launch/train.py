@@ -9,8 +9,8 @@ from pathlib import Path
 
 from primus_core.backends.protocol import Backend
 from primus_core.checkpoint.comparison import initial_digests
+from primus_core.cluster.launcher import Launcher, find_launcher, under_torchrun
 from primus_core.cluster.machine import find_machine
-from primus_core.cluster.place import Place, find_place, under_torchrun
 from primus_core.config.experiment import Experiment
 from primus_core.data.prepare import prepared_batches
 from primus_core.errors import ConfigError, PrimusError
@@ -31,41 +31,41 @@ from primus_core.settings.dotted import with_settings
 
 def train(asked: Experiment, backend: Backend, folder: Path, advice: list[str]) -> int:
     """Returns the exit code of a run that completed or was interrupted, and raises for one that failed."""
-    place, restarts = find_place(asked), asked.launch.restarts
+    launcher, restarts = find_launcher(asked), asked.launch.restarts
     check_sinks(asked)
     machine = find_machine(asked)
     with heartbeat(asked), ExitStack() as stack:
         # An existing folder is held before its checkpoints are read, and a new one is made only when
         # there is something to run.
-        if held := place.index == 0 and folder.exists():
+        if held := launcher.index == 0 and folder.exists():
             stack.enter_context(holding(folder))
         for number in itertools.count(1):
             plan, env, start = make_plan(asked, backend, machine, folder)
             experiment = start.experiment
-            _check_place(experiment, plan, place)
+            _check_launchers(experiment, plan, launcher)
             if plan.resume and plan.resume.step >= experiment.train.steps:
                 print(
                     f"Training completed earlier: {shown(plan.resume.path)} is at step {plan.resume.step}. "
                     f"Raise train.{'epochs' if experiment.train.epochs else 'steps'} to go on, or choose a new output."
                 )
                 return 0
-            if place.index == 0 and number == 1 and (warning := fit_warning(experiment, plan, backend)):
+            if launcher.index == 0 and number == 1 and (warning := fit_warning(experiment, plan, backend)):
                 print(f"warning: {warning}", file=sys.stderr, flush=True)
             batches = prepared_batches(start.sources, experiment, start.cursor)
             if experiment.model.from_ and (experiment.lora or not plan.resume):
-                copy_weights(start.stage)
+                copy_weights(start.initial)
                 stored_weights(fetch_weights(experiment.model.from_), experiment.model)
             if not plan.resume and (found := settings_from_weights(experiment, start.sources, batches)):
                 asked = with_settings(asked, found)
                 plan, env, start = make_plan(asked, backend, machine, folder)
                 experiment = start.experiment
-            if not plan.identity.run and place.index == 0:
+            if not plan.identity.run and launcher.index == 0:
                 weights = plan.identity.weights if plan.resume else initial_digests(experiment)
                 identity = replace(plan.identity, run=uuid.uuid4().hex[:12], weights=weights)
                 plan = plan.model_copy(update={"identity": identity})
             plan = plan.model_copy(update={"cursor": batches.cursor(plan.cursor.samples)})
-            attempt = Attempt(experiment, place, env)
-            if place.index:
+            attempt = Attempt(experiment, launcher, env)
+            if launcher.index:
                 ending, again = attempt.follow(plan)
             else:
                 if not held:
@@ -75,11 +75,11 @@ def train(asked: Experiment, backend: Backend, folder: Path, advice: list[str]) 
                 ending, again = attempt.lead(plan, backend, batches, advice, number <= restarts)
             if not again:
                 break
-            if place.index == 0:
+            if launcher.index == 0:
                 print(
                     f"warning: {ending.cause}\nRestart {number} of {restarts}.", file=sys.stderr, flush=True
                 )
-    if ending.reason == "memory" and place.index == 0:
+    if ending.reason == "memory" and launcher.index == 0:
         raise PrimusError(
             f"training failed: {ending.cause}\n{out_of_memory_advice(experiment, plan, backend)}"
         )
@@ -92,12 +92,12 @@ def train(asked: Experiment, backend: Backend, folder: Path, advice: list[str]) 
     return ending.exit_code
 
 
-def _check_place(experiment: Experiment, plan: Plan, place: Place) -> None:
-    if place.launchers == 1:
+def _check_launchers(experiment: Experiment, plan: Plan, launcher: Launcher) -> None:
+    if launcher.count == 1:
         return
     if not experiment.output:
         raise ConfigError("output: a job of several nodes or tasks needs one folder that they all see")
-    if plan.start == "host" and place.launchers > experiment.launch.nodes:
+    if plan.start == "host" and launcher.count > experiment.launch.nodes:
         raise ConfigError(
             f"{plan.backend} drives a node's GPUs from one process. Start one task on each node."
         )

@@ -14,7 +14,7 @@ from primus_core.config.experiment import FORMAT_VERSION, Experiment
 from primus_core.config.native import convert
 from primus_core.config.presets import preset_layers
 from primus_core.errors import ConfigError, suggest
-from primus_core.loading.names import Names
+from primus_core.loading.names import KeyResolver
 from primus_core.loading.task_defaults import task_layer
 from primus_core.model.description import Model
 from primus_core.settings.dotted import nest
@@ -36,7 +36,7 @@ def assemble(files: list[Layer], flags: list[Layer], backend: str | None) -> Exp
         _check_version(layer)
     notes: list[str] = []
     name = _choose_backend(files, flags, backend, notes)
-    names = Names(name, find_backend(name))
+    names = KeyResolver(name, find_backend(name))
     own = [
         *(names.resolve(layer) for layer in files),
         _environment_layer(),
@@ -69,7 +69,7 @@ def assemble(files: list[Layer], flags: list[Layer], backend: str | None) -> Exp
 
 def load_preset(name: str) -> Model:
     """Only the model, which is quicker than a whole experiment."""
-    names = Names("", None)
+    names = KeyResolver("", None)
     _, layers = preset_layers(Setting(name, "command line", Path.cwd(), "model"))
     history = _merge([names.resolve(layer) for layer in layers])
     values = {key: settings[-1].value for key, settings in history.items() if key.startswith("model.")}
@@ -178,7 +178,7 @@ def _anchored(key: str, setting: Setting) -> Raw:
 
 
 def _engine_settings(
-    values: dict[str, Raw], history: History, names: Names, notes: list[str]
+    values: dict[str, Raw], history: History, names: KeyResolver, notes: list[str]
 ) -> dict[str, dict[str, Any]]:
     """Take the engines' own sections out of `values`, and type the one that will run."""
     engines: dict[str, dict[str, Any]] = {}

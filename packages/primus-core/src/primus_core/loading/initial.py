@@ -9,7 +9,7 @@ from typing import Any
 from primus_core.checkpoint.store import Checkpoint, is_origin, origin, pick
 from primus_core.config.experiment import Experiment
 from primus_core.errors import ConfigError
-from primus_core.loading.stages import Stage, is_run, new_stage, stage_layer, stand_in, tokenizer_of
+from primus_core.loading.stages import InitialWeights, is_run, new_stage, stage_layer, stand_in, tokenizer_of
 from primus_core.model.adapter_source import adapter_folder, adapter_layer, base_of
 from primus_core.model.hub import at_commit
 from primus_core.model.huggingface import imported_layer
@@ -40,19 +40,19 @@ def source_layer(named: Setting, source: Any, output: Any) -> tuple[Any, Layer]:
 
 def resolve_sources(
     experiment: Experiment, output: Path, resume: Checkpoint | None, known: Mapping[str, str]
-) -> tuple[Experiment, Resolved, Stage]:
+) -> tuple[Experiment, Resolved, InitialWeights]:
     """`known` is what the names meant to the run that is resumed."""
     resolved, source, lora = dict(known), experiment.model.from_, experiment.lora
-    stage, tokenizer = Stage(source, lora.from_ if lora else None), experiment.data.tokenizer
+    initial, tokenizer = InitialWeights(source, lora.from_ if lora else None), experiment.data.tokenizer
     if source and resume and _took_from(source, known):
         saved = resume.experiment()
-        stage = Stage(saved.model.from_, saved.lora.from_ if saved.lora else None)
+        initial = InitialWeights(saved.model.from_, saved.lora.from_ if saved.lora else None)
         tokenizer = tokenizer_of(resume) if tokenizer == source else tokenizer
     elif source and is_run(source):
         checkpoint = pick(Path(source), None)
-        stage, resolved[source] = new_stage(checkpoint, experiment, output), origin(checkpoint)
+        initial, resolved[source] = new_stage(checkpoint, experiment, output), origin(checkpoint)
         tokenizer = tokenizer_of(checkpoint) if tokenizer == source else tokenizer
-        if stage.adapter and not resume:
+        if initial.adapter and not resume:
             _check_same_adapter(checkpoint.experiment().lora, experiment)
     elif source and (base := base_of(source)):
         if not lora:
@@ -60,19 +60,19 @@ def resolve_sources(
                 "this is an adapter, and the run has no LoRA. To train all weights, merge it with PEFT first.",
                 "model.from",
             )
-        stage = Stage(base, source)
+        initial = InitialWeights(base, source)
 
     def fixed(name: str | None) -> str | None:
         return resolved.setdefault(name, at_commit(name)) if name and not Path(name).is_absolute() else name
 
-    experiment = with_settings(experiment, {"model.from_": fixed(stage.model)})
-    if stage.adapter and not stage.copies and not resume:
+    experiment = with_settings(experiment, {"model.from_": fixed(initial.model)})
+    if initial.adapter and not initial.copies and not resume:
         from primus_core.model.adapter_weights import read_peft
 
-        _check_same_adapter(read_peft(adapter_folder(stage.adapter), experiment.model)[0], experiment)
+        _check_same_adapter(read_peft(adapter_folder(initial.adapter), experiment.model)[0], experiment)
     tokenizer = tokenizer if Path(tokenizer).is_absolute() else resolved.get(tokenizer, tokenizer)
-    values = {"lora.from_": fixed(stage.adapter), "data.tokenizer": tokenizer}
-    return with_settings(experiment, values), resolved, stage
+    values = {"lora.from_": fixed(initial.adapter), "data.tokenizer": tokenizer}
+    return with_settings(experiment, values), resolved, initial
 
 
 def resolve_tokenizer(experiment: Experiment, resolved: Resolved) -> tuple[Experiment, Resolved]:

@@ -23,7 +23,7 @@ _KNOWN_AS = {
 }
 
 
-class Names:
+class KeyResolver:
     """Resolves the keys of each layer, and collects the mistakes in them."""
 
     def __init__(self, name: str, backend: Backend | None) -> None:

@@ -20,7 +20,7 @@ from primus_core.settings.setting import Layer, Setting
 
 
 @dataclass(frozen=True)
-class Stage:
+class InitialWeights:
     """Where the initial weights are to be found."""
 
     model: str | None
@@ -46,7 +46,7 @@ def stand_in(source: Path, output: Path) -> Checkpoint | None:
 def stage_layer(named: Setting, checkpoint: Checkpoint) -> Layer:
     """The settings that a run brings: its model, its tokenizer and its adapter's shape."""
     saved = checkpoint.experiment()
-    lora = saved.lora if saved.model.from_ else None  # one on drawn weights can only be merged
+    lora = saved.lora if saved.model.from_ else None  # one on randomly initialized weights can only be merged
     values = {
         "model": saved.model.model_dump(mode="json", exclude={"preset", "from_", "init"}),
         "data": {"tokenizer": tokenizer_of(checkpoint)},
@@ -64,23 +64,23 @@ def tokenizer_of(checkpoint: Checkpoint) -> str:
     return str(checkpoint.run) if unknown else name
 
 
-def new_stage(checkpoint: Checkpoint, experiment: Experiment, output: Path) -> Stage:
+def new_stage(checkpoint: Checkpoint, experiment: Experiment, output: Path) -> InitialWeights:
     saved = checkpoint.experiment()
     folder = str(output / INITIAL / f"{checkpoint.run.name}-{origin(checkpoint).replace('@', '-step')}")
     if not (experiment.lora and saved.lora and saved.model.from_):  # an adapter is merged into its base
-        return Stage(folder, None, {folder: checkpoint})
+        return InitialWeights(folder, None, {folder: checkpoint})
     if (base := Path(saved.model.from_)).parent.name != INITIAL:
-        return Stage(saved.model.from_, folder, {folder: checkpoint})
+        return InitialWeights(saved.model.from_, folder, {folder: checkpoint})
     own = str(output / INITIAL / base.name)
-    return Stage(own, folder, {own: base, folder: checkpoint})
+    return InitialWeights(own, folder, {own: base, folder: checkpoint})
 
 
-def copy_weights(stage: Stage) -> None:
+def copy_weights(initial: InitialWeights) -> None:
     from filelock import FileLock
 
     from primus_core.export.weights import export
 
-    for name, source in stage.copies.items():
+    for name, source in initial.copies.items():
         folder = Path(name)
         folder.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(folder.with_name(".lock")):  # each node's launcher comes here
@@ -92,7 +92,7 @@ def copy_weights(stage: Stage) -> None:
                 with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
                     shutil.copytree(source, Path(scratch, folder.name)).replace(folder)
                 continue
-            whole = name == stage.model
+            whole = name == initial.model
             notes = export(source, folder, tokenizer=False, merge=whole and bool(source.experiment().lora))
             for note in notes if whole else []:  # an adapter's are for PEFT
                 print(f"note: {note}", flush=True)

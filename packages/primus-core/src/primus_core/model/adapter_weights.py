@@ -43,7 +43,7 @@ _NEEDED: dict[str, tuple[Any, ...]] = {
 }
 
 
-def first_adapter(model: Model, lora: Lora, seed: int) -> Weights:
+def initial_adapter(model: Model, lora: Lora, seed: int) -> Weights:
     """As in PEFT, A is uniform within `1 / sqrt(inputs)`, B is zero, and a token's rows are the base's.
 
     Each A comes from the seed and its name.

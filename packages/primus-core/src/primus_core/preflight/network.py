@@ -4,7 +4,7 @@ import socket
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from primus_core.cluster.place import Place, is_loopback
+from primus_core.cluster.launcher import Launcher, is_loopback
 from primus_core.preflight.check import Check, judged
 
 
@@ -38,20 +38,22 @@ def check_rdma(devices: Path, verbs: Path, env: Mapping[str, str], needed: bool)
     yield judged("rdma", found, remedy, warn=needed and not active)
 
 
-def check_route(place: Place) -> Check:
+def check_route(launcher: Launcher) -> Check:
     try:
-        family, kind, _, _, address = socket.getaddrinfo(place.master, place.port, type=socket.SOCK_DGRAM)[0]
+        family, kind, _, _, address = socket.getaddrinfo(
+            launcher.master, launcher.port, type=socket.SOCK_DGRAM
+        )[0]
         with socket.socket(family, kind) as probe:
             probe.connect(address)  # looks the route up, and sends nothing
             own = probe.getsockname()[0]
     except OSError as error:
         remedy = "Set MASTER_ADDR to an address of node 0 that every node can reach."
-        return Check("route", "fail", f"{place.master}: {error.strerror}", remedy)
+        return Check("route", "fail", f"{launcher.master}: {error.strerror}", remedy)
     return judged(
         "route",
-        f"from {own} to {place.master} ({address[0]})",
+        f"from {own} to {launcher.master} ({address[0]})",
         "The master's name is a loopback address here. Mend /etc/hosts, or set GLOO_SOCKET_IFNAME.",
-        warn=is_loopback(str(address[0])) and not is_loopback(place.master),
+        warn=is_loopback(str(address[0])) and not is_loopback(launcher.master),
     )
 
 

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from primus_core.backends.registry import find_backend, versions
+from primus_core.cluster.launcher import Launcher
 from primus_core.cluster.machine import find_machine
-from primus_core.cluster.place import Place
 from primus_core.config.experiment import Experiment
 from primus_core.errors import PrimusError
 from primus_core.launch.environment import RDMA_DEVICES, worker_environment
@@ -23,7 +23,7 @@ from primus_core.preflight.host import check_host
 from primus_core.probes.start import measure
 
 
-def survey(experiment: Experiment, place: Place, *, with_file: bool, timed: bool) -> list[Check]:
+def survey(experiment: Experiment, launcher: Launcher, *, with_file: bool, timed: bool) -> list[Check]:
     """Every node of the job calls this, and all get the same answer."""
     facts = _versions(experiment)
     try:
@@ -31,19 +31,19 @@ def survey(experiment: Experiment, place: Place, *, with_file: bool, timed: bool
         own = [gpus.check_count(machine, experiment.launch.processes, experiment.launch.device)]
     except PrimusError as error:
         machine, own = Machine("cpu"), [Check("gpus", "fail", str(error), "Check the driver and the cards.")]
-    own += _own_checks(experiment, machine, place, facts)
+    own += _own_checks(experiment, machine, launcher, facts)
     own += check_experiment(experiment, machine) if with_file else []
     name = os.environ.get("SLURMD_NODENAME") or platform.node()
     notes = [{"name": name, "facts": facts, "checks": [asdict(check) for check in own]}]
     # A node that is short of GPUs still takes its place, so that the others can tell of it.
     each = experiment.launch.processes or machine.gpus or 1
-    probes = peers.choose_probes(bool(machine.gpus), each, place.launchers) if timed else {}
-    if not (probes or place.launchers > 1):
+    probes = peers.choose_probes(bool(machine.gpus), each, launcher.count) if timed else {}
+    if not (probes or launcher.count > 1):
         return _checks(notes)
     try:
-        ranks = measure(experiment, machine, place, each, list(probes.values()), notes[0])
+        ranks = measure(experiment, machine, launcher, each, list(probes.values()), notes[0])
     except PrimusError as error:
-        if place.launchers == 1 and find_spec("torch") is None:
+        if launcher.count == 1 and find_spec("torch") is None:
             return [*_checks(notes), Check("rates", "warn", str(error), "Install it, or pass --quick.")]
         remedy = "Start every node with as many GPUs, and open MASTER_PORT on node 0."
         return [*_checks(notes), Check("rates", "fail", str(error), remedy)]
@@ -56,7 +56,7 @@ def survey(experiment: Experiment, place: Place, *, with_file: bool, timed: bool
 
 
 def _own_checks(
-    experiment: Experiment, machine: Machine, place: Place, facts: dict[str, str]
+    experiment: Experiment, machine: Machine, launcher: Launcher, facts: dict[str, str]
 ) -> Iterator[Check]:
     """Adds what it learns of the GPUs to `facts`."""
     try:
@@ -65,14 +65,14 @@ def _own_checks(
             yield from gpus.check_gpus(cards, gpus.count_numa_nodes())
     except PrimusError as error:
         yield Check("gpu details", "warn", str(error), "Install the vendor's management library.")
-    yield from check_host(machine.gpus, place.launchers)
+    yield from check_host(machine.gpus, launcher.count)
     env = os.environ | worker_environment(experiment, machine, 1, {})
     yield from network.check_interfaces(env)
     yield from network.check_rdma(
-        RDMA_DEVICES, Path("/dev/infiniband"), env, needed=place.launchers > 1 and machine.gpus > 0
+        RDMA_DEVICES, Path("/dev/infiniband"), env, needed=launcher.count > 1 and machine.gpus > 0
     )
-    if place.launchers > 1:
-        yield network.check_route(place)
+    if launcher.count > 1:
+        yield network.check_route(launcher)
 
 
 def _versions(experiment: Experiment) -> dict[str, str]:

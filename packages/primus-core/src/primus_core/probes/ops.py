@@ -14,7 +14,7 @@ _SAMPLES = 9
 
 
 def gemm(device: torch.device, m: int, n: int, k: int, dtype: str, layout: str = "nt") -> list[float]:
-    """`layout` says which operands are stored transposed, as they are in a linear layer's three products."""
+    """`layout` says which operands are stored transposed, as they are in a linear layer's three matmuls."""
     a = _random(device, dtype, m, k) if layout[0] == "n" else _random(device, dtype, k, m).T
     b = _random(device, dtype, k, n) if layout[1] == "n" else _random(device, dtype, n, k).T
     out = a.new_empty(m, n)

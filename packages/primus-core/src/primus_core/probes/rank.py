@@ -19,7 +19,7 @@ _COLLECTIVE_TIMEOUT = timedelta(seconds=120)
 
 def main(scratch: Path, rank: int) -> None:
     job = json.loads((scratch / "job.json").read_text())
-    store, local_rank = _meet(job, scratch, rank), rank % job["each"]
+    store, local_rank = _rendezvous(job, scratch, rank), rank % job["each"]
     device = torch.device("cuda", local_rank) if job["device"] == "cuda" else torch.device("cpu")
     timings = []
     for probe in job["probes"]:
@@ -43,7 +43,7 @@ def main(scratch: Path, rank: int) -> None:
         store.wait([f"done {other}" for other in range(job["world"])])
 
 
-def _meet(job: dict[str, Any], scratch: Path, rank: int) -> Any:
+def _rendezvous(job: dict[str, Any], scratch: Path, rank: int) -> Any:
     if job["master"] is None:
         return dist.FileStore(str(scratch / "store"))  # type: ignore[attr-defined]
     # Left to itself, the store listens on every interface.

@@ -11,7 +11,7 @@ def rate(probe: Probe, seconds: float) -> tuple[float, str]:
         case "gemm":
             return 2 * probe["m"] * probe["n"] * probe["k"] / seconds / 1e12, "TFLOP/s"
         case "attention":
-            # Two products, of which a causal mask needs half. The backward pass has four more.
+            # Two matmuls, of which a causal mask needs half. The backward pass has four more.
             forward = 2 * math.prod(probe["shape"]) * probe["shape"][2]
             return forward * (3 if probe["backward"] else 1) / seconds / 1e12, "TFLOP/s"
         case "copy":

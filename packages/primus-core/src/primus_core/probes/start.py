@@ -10,7 +10,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from primus_core.cluster.place import Place, is_loopback
+from primus_core.cluster.launcher import Launcher, is_loopback
 from primus_core.config.experiment import Experiment
 from primus_core.config.secrets import redact, withheld
 from primus_core.errors import ConfigError, PrimusError
@@ -24,7 +24,12 @@ type Probe = dict[str, Any]
 
 
 def measure(
-    experiment: Experiment, machine: Machine, place: Place, each: int, probes: list[Probe], note: Any = None
+    experiment: Experiment,
+    machine: Machine,
+    launcher: Launcher,
+    each: int,
+    probes: list[Probe],
+    note: Any = None,
 ) -> list[dict[str, Any]]:
     """For every rank, its node's `note` and its `timings` of the probes. `each` ranks share a node.
 
@@ -32,7 +37,7 @@ def measure(
     """
     if find_spec("torch") is None:
         raise PrimusError("measuring needs PyTorch, which is not installed")
-    if place.local_rank is not None and each > 1:
+    if launcher.local_rank is not None and each > 1:
         raise ConfigError("this command starts its own ranks. Run one copy of it on each node.")
     env = os.environ | worker_environment(experiment, machine, each, {})
     with tempfile.TemporaryDirectory(prefix="primus-") as name:
@@ -40,16 +45,16 @@ def measure(
         job = {
             "device": "cuda" if machine.gpus else "cpu",
             "each": each,
-            "world": each * place.launchers,
-            "master": place.master if place.launchers > 1 else None,
-            "port": place.port,
-            "loopback": is_loopback(place.master),
+            "world": each * launcher.count,
+            "master": launcher.master if launcher.count > 1 else None,
+            "port": launcher.port,
+            "loopback": is_loopback(launcher.master),
             "timeout": experiment.launch.join_timeout,
             "probes": probes,
             "note": note,
         }
         (scratch / "job.json").write_text(json.dumps(job))
-        ranks = range(place.index * each, (place.index + 1) * each)
+        ranks = range(launcher.index * each, (launcher.index + 1) * each)
         processes = {rank: _start(scratch, rank, env) for rank in ranks}
         try:
             _wait(processes, scratch, withheld(masked_env(experiment, experiment.env), env))

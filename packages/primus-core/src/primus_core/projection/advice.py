@@ -6,7 +6,7 @@ from primus_core.config.experiment import Experiment
 from primus_core.config.layout import Layout
 from primus_core.hardware import GIB, hardware_for_card, load_hardware
 from primus_core.plan import Machine, Plan
-from primus_core.projection.job import Job
+from primus_core.projection.job import ProjectedJob
 from primus_core.projection.memory import fits, peak
 from primus_core.projection.search import Found, Space, changed, launch_size
 
@@ -14,7 +14,7 @@ CAVEAT = "These are projections. They have been compared with real runs on one H
 _MOST_GPUS = 2**14
 
 
-def smallest_change(job: Job, backend: Backend) -> Found | None:
+def smallest_change(job: ProjectedJob, backend: Backend) -> Found | None:
     """On the same GPUs if possible, and otherwise on the fewest doublings of them that do."""
     experiment, hardware, gpus = job.experiment, job.hardware, job.layout.world_size
     if found := Space(experiment, gpus, hardware, backend).nearest(4):
@@ -32,7 +32,7 @@ def _more(gpus: int, node: int) -> int:
     return 2 * gpus if gpus >= node else min(2 * gpus, node)
 
 
-def remedy(job: Job, found: Found | None) -> str:
+def remedy(job: ProjectedJob, found: Found | None) -> str:
     if found is None:
         return "No nearby layout fits, on these GPUs or on more. Try a shorter data.seq_length."
     gpus = found.job.layout.world_size
@@ -40,7 +40,7 @@ def remedy(job: Job, found: Found | None) -> str:
     return f"It is projected to fit{place}, at {peak(found.job) / GIB:.1f} GiB, with: {' '.join(found.overrides)}"
 
 
-def job_on(experiment: Experiment, layout: Layout, machine: Machine) -> Job:
+def job_on(experiment: Experiment, layout: Layout, machine: Machine) -> ProjectedJob:
     """A card that the table lacks has its own memory, and an H100's speeds to rank changes by."""
     hardware, nodes = hardware_for_card(machine.name) or load_hardware("h100"), experiment.launch.nodes
     if machine.memory:
@@ -52,7 +52,7 @@ def job_on(experiment: Experiment, layout: Layout, machine: Machine) -> Job:
             "gpus_per_node": layout.world_size // nodes if nodes > 1 else machine.gpus,
         }
         hardware = hardware.model_copy(update=found)
-    return Job(experiment, layout, hardware, engine_traits(experiment.backend))
+    return ProjectedJob(experiment, layout, hardware, engine_traits(experiment.backend))
 
 
 def fit_warning(experiment: Experiment, plan: Plan, backend: Backend) -> str | None:

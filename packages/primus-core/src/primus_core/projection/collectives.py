@@ -20,7 +20,7 @@ class Group(NamedTuple):
     def gather(self, whole: float) -> float:
         """An all-gather to `whole` bytes or a reduce-scatter from them. An all-reduce is one of each."""
         card = self.hardware
-        # A node's members each run a ring through their own adapter.
+        # A node's members each run a ring through their own network card.
         rate = (
             card.link_gb_s
             if self._local == self.size

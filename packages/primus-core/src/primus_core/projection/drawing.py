@@ -7,7 +7,7 @@ from html import escape
 from primus_core.projection.simulator import Timeline
 
 _NAMES = {"F": "forward", "B": "input gradient", "W": "weight gradient", "BW": "backward"}
-# For a rank's even and odd pieces. Told apart with any kind of colour vision.
+# For a rank's even and odd chunks. Told apart with any kind of colour vision.
 _FILLS = {
     "F": ("#0072b2", "#56a9dc"),
     "B": ("#c45500", "#eb9448"),
@@ -80,7 +80,7 @@ def _legend(timeline: Timeline) -> list[str]:
         f'<text x="{_LEFT + 130 * n + 18}" y="46">{name}</text>'
         for n, (name, fill) in enumerate(entries)
     ]
-    if timeline.schedule.pieces > 1:
+    if timeline.schedule.chunks > 1:
         x = _LEFT + 130 * len(entries)
         parts.append(f'<text x="{x}" y="46">Lighter: every second virtual stage.</text>')
     return parts

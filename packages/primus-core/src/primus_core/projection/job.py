@@ -14,11 +14,11 @@ from primus_core.hardware import GIB, Hardware
 from primus_core.plan import Machine, Request
 from primus_core.projection.layers import Share, Stage, cut_stages, share_of
 from primus_core.projection.roofline import Pace
-from primus_core.projection.schedules import Schedule
+from primus_core.projection.schedules import PipelineSchedule
 
 
 @dataclass(frozen=True)
-class Job:
+class ProjectedJob:
     experiment: Experiment
     layout: Layout
     hardware: Hardware
@@ -27,7 +27,7 @@ class Job:
     """From `--measure`."""
 
     @classmethod
-    def of(cls, experiment: Experiment, gpus: int, hardware: Hardware) -> "Job":
+    def of(cls, experiment: Experiment, gpus: int, hardware: Hardware) -> "ProjectedJob":
         """Raises ConfigError for a layout that no engine can run."""
         return cls(experiment, lay_out(experiment, gpus), hardware, engine_traits(experiment.backend))
 
@@ -68,11 +68,11 @@ class Job:
         )
 
     @cached_property
-    def schedule(self) -> Schedule:
+    def schedule(self) -> PipelineSchedule:
         parallel = self.experiment.parallel
         interleaved = parallel.schedule == "1f1b" and parallel.virtual_stages > 1
         name = "interleaved" if interleaved else parallel.schedule
-        return Schedule(name, parallel.pipeline, parallel.virtual_stages, self.layout.micro_batches)
+        return PipelineSchedule(name, parallel.pipeline, parallel.virtual_stages, self.layout.micro_batches)
 
     @cached_property
     def stages(self) -> tuple[Stage, ...]:
@@ -105,7 +105,7 @@ class Job:
         return dense, dense * share.tensor // (share.expert * share.expert_split)
 
     @cached_property
-    def sharers(self) -> tuple[int, int]:
+    def shard_sizes(self) -> tuple[int, int]:
         """Of those, the ranks that split one copy of the optimizer's state."""
         parallel, ranks = self.experiment.parallel, self.layout.data_parallel
         if parallel.shard == "none":  # FSDP still shards whole experts over the tensor ranks
@@ -120,7 +120,7 @@ class Job:
         """A pipeline keeps its stages' weights whole through a step."""
         parallel = self.experiment.parallel
         asked = parallel.shard == "weights" or (parallel.shard == "auto" and self.engine.fsdp)
-        return asked and parallel.pipeline == 1 and self.sharers[0] > 1
+        return asked and parallel.pipeline == 1 and self.shard_sizes[0] > 1
 
     def notes(self) -> list[str]:
         """What the projection of this job assumes or leaves out."""

@@ -20,7 +20,7 @@ from primus_core.events import read_events
 from primus_core.files import cache_root, write_whole
 from primus_core.hardware import hardware_for_card
 from primus_core.loading.writer import to_yaml
-from primus_core.projection.job import Job
+from primus_core.projection.job import ProjectedJob
 from primus_core.projection.memory import fits
 from primus_core.projection.performance import project_step
 from primus_core.projection.roofline import Pace
@@ -31,7 +31,7 @@ _MICRO_BATCHES, _MOST_LAYERS = 4, 16
 _FREE_LINKS = {"link_gb_s": math.inf, "network_gb_s": math.inf, "link_latency_us": 0, "network_latency_us": 0}
 
 
-def measured(job: Job, backend: Backend) -> Job:
+def measured(job: ProjectedJob, backend: Backend) -> ProjectedJob:
     """The job at its layers' real pace."""
     seconds = time_cuts(job, backend)
     if min(pace := pace_of(job, seconds)) <= 0:
@@ -45,7 +45,7 @@ def measured(job: Job, backend: Backend) -> Job:
     return replace(job, pace=pace)
 
 
-def time_cuts(job: Job, backend: Backend) -> dict[int, float]:
+def time_cuts(job: ProjectedJob, backend: Backend) -> dict[int, float]:
     """A step's seconds at two numbers of layers, which tell the layers from the two ends."""
     model = job.experiment.model
     period = math.lcm(len(model.mixers), model.moe.every if model.moe else 1)
@@ -58,7 +58,7 @@ def time_cuts(job: Job, backend: Backend) -> dict[int, float]:
     return {layers: _seconds(_cut(job, layers), backend) for layers in (dense + few, deep)}
 
 
-def pace_of(job: Job, seconds: dict[int, float]) -> Pace:
+def pace_of(job: ProjectedJob, seconds: dict[int, float]) -> Pace:
     """A projected time is linear in the two paces, so each cut gives one equation."""
     short, long = seconds.values()
     (rest, a, b), (rest_long, c, d) = (_terms(_cut(job, layers)) for layers in seconds)
@@ -66,7 +66,7 @@ def pace_of(job: Job, seconds: dict[int, float]) -> Pace:
     return Pace(layers, (short - rest - a * layers) / b)
 
 
-def _terms(cut: Job) -> tuple[float, float, float]:
+def _terms(cut: ProjectedJob) -> tuple[float, float, float]:
     """Seconds that no pace changes, and seconds for each unit of the layers' pace and of the ends'."""
     rest, layers, ends = (
         project_step(replace(cut, pace=Pace(*pace))).total for pace in ((0, 0), (1, 0), (0, 1))
@@ -74,7 +74,7 @@ def _terms(cut: Job) -> tuple[float, float, float]:
     return rest, layers - rest, ends - rest
 
 
-def _cut(job: Job, layers: int) -> Job:
+def _cut(job: ProjectedJob, layers: int) -> ProjectedJob:
     """One pipeline stage's ranks with this many layers, of which one rank runs."""
     values, layout = job.experiment.to_dict(), job.layout
     ranks = layout.world_size // job.experiment.parallel.pipeline
@@ -116,16 +116,16 @@ def _cut(job: Job, layers: int) -> Job:
             job.experiment.backend: native,
         }
     )
-    return Job.of(cut, ranks, job.hardware.model_copy(update=_FREE_LINKS))
+    return ProjectedJob.of(cut, ranks, job.hardware.model_copy(update=_FREE_LINKS))
 
 
-def _file(cut: Job, backend: Backend) -> Path:
+def _file(cut: ProjectedJob, backend: Backend) -> Path:
     subject = [_FORMAT_VERSION, cut.experiment.to_dict(), cut.hardware.card, versions(backend)]
     digest = hashlib.sha256(json.dumps(subject, sort_keys=True).encode()).hexdigest()
     return cache_root() / "measured" / f"{digest[:32]}.json"
 
 
-def _seconds(cut: Job, backend: Backend) -> float:
+def _seconds(cut: ProjectedJob, backend: Backend) -> float:
     file = _file(cut, backend)
     if not file.exists():
         found = {"version": _FORMAT_VERSION, "card": cut.hardware.card, "step_seconds": _run(cut, backend)}
@@ -133,7 +133,7 @@ def _seconds(cut: Job, backend: Backend) -> float:
     return float(statistics.median(json.loads(file.read_text())["step_seconds"]))
 
 
-def _run(cut: Job, backend: Backend) -> list[float]:
+def _run(cut: ProjectedJob, backend: Backend) -> list[float]:
     name, card = find_machine(cut.experiment).name, cut.hardware.card
     known = hardware_for_card(name)
     if card != (known.card if known else name):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from primus_core.model.specs import Layer
 from primus_core.projection.activations import block_activations, layer_activations, stage_activations
-from primus_core.projection.job import Job
+from primus_core.projection.job import ProjectedJob
 from primus_core.projection.layers import (
     Share,
     Stage,
@@ -39,20 +39,20 @@ class Memory(NamedTuple):
         return sum(self)
 
 
-def project_memory(job: Job) -> list[Memory]:
+def project_memory(job: ProjectedJob) -> list[Memory]:
     return [rank_memory(job, rank) for rank in range(len(job.ranks))]
 
 
-def peak(job: Job) -> int:
+def peak(job: ProjectedJob) -> int:
     return max(memory.total for memory in project_memory(job))
 
 
-def fits(job: Job) -> bool:
+def fits(job: ProjectedJob) -> bool:
     room = job.hardware.usable_bytes
     return all(rank_memory(job, rank).total <= room for rank in range(len(job.ranks)))
 
 
-def rank_memory(job: Job, rank: int) -> Memory:
+def rank_memory(job: ProjectedJob, rank: int) -> Memory:
     share, stages = job.share, job.ranks[rank]
     kept = [stage_activations(share, stage) for stage in stages]
     return Memory(
@@ -62,7 +62,7 @@ def rank_memory(job: Job, rank: int) -> Memory:
     )
 
 
-def _fp8_weight_cache(job: Job, stages: tuple[Stage, ...]) -> int:
+def _fp8_weight_cache(job: ProjectedJob, stages: tuple[Stage, ...]) -> int:
     """The FP8 weights, in two layouts, that an engine keeps for a step's later micro-batches."""
     share, experiment = job.share, job.experiment
     short = share.recompute != "none" or experiment.parallel.shard == "weights" or share.lora
@@ -77,10 +77,10 @@ def _fp8_weight_cache(job: Job, stages: tuple[Stage, ...]) -> int:
     )
 
 
-def _state(job: Job, stages: tuple[Stage, ...]) -> tuple[int, int, int]:
+def _state(job: ProjectedJob, stages: tuple[Stage, ...]) -> tuple[int, int, int]:
     share = job.share
     dense, experts = trained_parameters(share, stages)
-    whole, part = dense + experts, dense // job.sharers[0] + experts // job.sharers[1]
+    whole, part = dense + experts, dense // job.shard_sizes[0] + experts // job.shard_sizes[1]
     if job.splits_weights:
         # The head stays gathered, beside the layer at work and the next one.
         layer = max(sum(layer_parameters(share, n)) for n, _ in stages[0].layers)

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from primus_core.model.tensors import flops_per_token
 from primus_core.projection.collectives import Group
-from primus_core.projection.job import Job
+from primus_core.projection.job import ProjectedJob
 from primus_core.projection.layers import Stage, trained_parameters
 from primus_core.projection.roofline import Pace, memory_seconds, stage_times
 from primus_core.projection.simulator import Times, busy_times, step_time
@@ -31,22 +31,22 @@ class Step(NamedTuple):
         return sum(self)
 
 
-def project_step(job: Job) -> Step:
+def project_step(job: ProjectedJob) -> Step:
     times = pipeline_times(job)
     return Step(step_time(job.schedule, times, transfer_time(job)), *_after_pipeline(job, times))
 
 
-def estimate_step(job: Job) -> float:
+def estimate_step(job: ProjectedJob) -> float:
     """Close to `project_step(job).total`, from the schedules' formulas, to choose what is worth simulating."""
     times, schedule = pipeline_times(job), job.schedule
     busy = busy_times(schedule, times)
-    others = (sum(busy) - max(busy)) / schedule.micro_batches / schedule.pieces
+    others = (sum(busy) - max(busy)) / schedule.micro_batches / schedule.chunks
     filled = 0.0 if schedule.name in ("1f1b", "interleaved") else 0.6
     bubble = others * (1 - filled) + 2 * (schedule.ranks - 1) * transfer_time(job)
     return max(busy) + bubble + sum(_after_pipeline(job, times))
 
 
-def host_notes(job: Job) -> list[str]:
+def host_notes(job: ProjectedJob) -> list[str]:
     """A warning where a host half as quick would decide the step."""
     if not any(2 * _host_seconds(job, each) > sum(_stage_times(job, each)) for each in set(job.stages)):
         return []
@@ -56,7 +56,7 @@ def host_notes(job: Job) -> list[str]:
     ]
 
 
-def rates(job: Job, seconds: float) -> Throughput:
+def rates(job: ProjectedJob, seconds: float) -> Throughput:
     experiment, length = job.experiment, job.experiment.data.seq_length
     tokens = experiment.train.global_batch_size * length / seconds
     tflops = tokens * flops_per_token(experiment.model, length) / job.layout.world_size / 1e12
@@ -64,7 +64,7 @@ def rates(job: Job, seconds: float) -> Throughput:
     return Throughput(tokens, tflops, tflops / job.hardware.bf16_tflops)
 
 
-def pipeline_times(job: Job) -> list[Times]:
+def pipeline_times(job: ProjectedJob) -> list[Times]:
     known = {each: _stage_times(job, each) for each in set(job.stages)}
     times = [known[stage] for stage in job.stages]
     if not job.splits_weights:
@@ -76,57 +76,57 @@ def pipeline_times(job: Job) -> list[Times]:
     return [Times(forward, backward + _exposed(gather + reduce, backward + weight, layers), weight)]
 
 
-def _stage_times(job: Job, stage: Stage) -> Times:
+def _stage_times(job: ProjectedJob, stage: Stage) -> Times:
     """The GPU's or the host's, whichever is longer."""
     times = stage_times(job.hardware, job.share, stage, job.engine.tensor_overlap, job.pace or Pace())
     host = _host_seconds(job, stage)
     return times if host <= sum(times) else Times(*(each * host / sum(times) for each in times))
 
 
-def _host_seconds(job: Job, stage: Stage) -> float:
+def _host_seconds(job: ProjectedJob, stage: Stage) -> float:
     if job.pace or not job.engine.eager:  # a measured pace has the host's in it
         return 0.0
     layers = sum(count for _, count in stage.layers)
     return layers * _HOST_WORK[job.share.recompute] * job.hardware.host_layer_ms / 1e3
 
 
-def transfer_time(job: Job) -> float:
+def transfer_time(job: ProjectedJob) -> float:
     ranks = job.schedule.ranks
     if ranks == 1:
         return 0.0
     return Group(job.hardware, ranks, job.layout.world_size // ranks).send(job.share.stream)
 
 
-def _after_pipeline(job: Job, times: list[Times]) -> tuple[float, float]:
+def _after_pipeline(job: ProjectedJob, times: list[Times]) -> tuple[float, float]:
     """The first rank finishes last, so it has the least time to hide its collectives in."""
     schedule, stages = job.schedule, job.ranks[0]
     counts = [trained_parameters(job.share, each) for each in set(job.ranks)]
-    parts = [dense / job.sharers[0] + experts / job.sharers[1] for dense, experts in counts]
+    parts = [dense / job.shard_sizes[0] + experts / job.shard_sizes[1] for dense, experts in counts]
     cleared = max(parts) if job.splits_weights else max(map(sum, counts))
     optimizer = memory_seconds(job.hardware, max(parts) * _UPDATE_BYTES + cleared * _FP32)
     if job.splits_weights:
         return 0.0, optimizer
     # The gather hides behind the first forward, and the reduction behind the last backward. Between those
     # of two virtual stages lies a whole round of micro-batches.
-    passes = min(schedule.ranks, schedule.micro_batches) * (schedule.pieces - 1) + 1
+    passes = min(schedule.ranks, schedule.micro_batches) * (schedule.chunks - 1) + 1
     forward, backward, weight = (each * passes for each in times[0])
     layers = max(sum(count for stage in stages for _, count in stage.layers), 1)
     gather, reduce = _exchanges(job, stages)
     return _exposed(gather, forward, layers) + _exposed(reduce, backward + weight, layers), optimizer
 
 
-def _exchanges(job: Job, stages: tuple[Stage, ...]) -> tuple[float, float]:
+def _exchanges(job: ProjectedJob, stages: tuple[Stage, ...]) -> tuple[float, float]:
     """Seconds to gather a rank's weights, and to reduce its gradients."""
     share, gather, reduce = job.share, 0.0, 0.0
     strides = share.tensor, share.expert * share.expert_split
-    for count, replicas, sharers, stride in zip(
-        trained_parameters(share, stages), job.replicas, job.sharers, strides, strict=True
+    for count, replicas, shards, stride in zip(
+        trained_parameters(share, stages), job.replicas, job.shard_sizes, strides, strict=True
     ):
         if count:
-            within = Group(job.hardware, sharers, stride)
-            across = Group(job.hardware, replicas // sharers, stride * sharers)
+            within = Group(job.hardware, shards, stride)
+            across = Group(job.hardware, replicas // shards, stride * shards)
             gather += within.gather(count * share.element)
-            reduce += within.gather(count * _FP32) + 2 * across.gather(count * _FP32 / sharers)
+            reduce += within.gather(count * _FP32) + 2 * across.gather(count * _FP32 / shards)
     return gather, reduce
 
 

@@ -43,12 +43,12 @@ def stage_times(hardware: Hardware, share: Share, stage: Stage, tensor_overlap: 
         parts.append((Times(lookup, 0.0, 0.0 if share.lora else 2 * lookup), pace.ends))
     if stage.last:
         # The fused loss works out both gradients in the forward pass.
-        products = _matmul(hardware, share, Matmul(share.tokens, share.model.hidden_size, share.vocabulary))
+        matmuls = _matmul(hardware, share, Matmul(share.tokens, share.model.hidden_size, share.vocabulary))
         softmax = memory_seconds(hardware, 2 * share.tokens * share.vocabulary * share.element)
         parts.append(
             (
                 Times(
-                    products.forward + products.backward + products.weight * (not share.lora) + softmax,
+                    matmuls.forward + matmuls.backward + matmuls.weight * (not share.lora) + softmax,
                     0.0,
                     0.0,
                 ),
@@ -64,7 +64,7 @@ def _layer(hardware: Hardware, share: Share, layer: Layer) -> Times:
         (_matmul(hardware, share, each), 1) for each in layer_matmuls(share, layer)
     )
     if share.lora:
-        # No weight has a gradient. An adapter's products are thin, so they cost their passes over the activations.
+        # No weight has a gradient. An adapter's matmuls are thin, so they cost their passes over the activations.
         touched = sum(
             each.groups * each.rows * (each.inputs + each.outputs) for each in layer_matmuls(share, layer)
         )
@@ -95,9 +95,9 @@ def _matmul(hardware: Hardware, share: Share, matmul: Matmul) -> Times:
         moved = groups * (rows * (inputs + outputs) * share.element + inputs * outputs * per_weight)
         return max(arithmetic, memory_seconds(hardware, moved)) + _KERNEL_SECONDS
 
-    products = Times(seconds(share.element), seconds(share.element), seconds(2 * _FP32))
+    matmuls = Times(seconds(share.element), seconds(share.element), seconds(2 * _FP32))
     if not fp8:
-        return products
+        return matmuls
     # A cast reads two bytes and writes one for each layout. The weight's gradient is added in a pass of its own.
     size = inputs * outputs
     moved = (
@@ -105,7 +105,7 @@ def _matmul(hardware: Hardware, share: Share, matmul: Matmul) -> Times:
         4 * rows * outputs * (fused_cast != "outputs") + 3 * size,
         3 * _FP32 * size,
     )
-    return _sum([(products, 1), (Times(*(memory_seconds(hardware, each) for each in moved)), 1)])
+    return _sum([(matmuls, 1), (Times(*(memory_seconds(hardware, each) for each in moved)), 1)])
 
 
 def _tensor_collective(hardware: Hardware, share: Share) -> float:

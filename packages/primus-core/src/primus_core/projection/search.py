@@ -14,7 +14,7 @@ from primus_core.config.layout import Layout
 from primus_core.errors import ConfigError, PrimusError
 from primus_core.hardware import GIB, Hardware
 from primus_core.model.tensors import count_parameters
-from primus_core.projection.job import Job
+from primus_core.projection.job import ProjectedJob
 from primus_core.projection.layers import cut_stages
 from primus_core.projection.memory import fits
 from primus_core.projection.performance import estimate_step, project_step
@@ -31,7 +31,7 @@ _STATE_BYTES = 16  # for each parameter, at least, on any layout
 
 
 class Found(NamedTuple):
-    job: Job
+    job: ProjectedJob
     changes: Changes
     """What differs from the experiment as it was given."""
 
@@ -117,7 +117,7 @@ class Space:
         endless = replace(self, hardware=self.hardware.model_copy(update={"memory_gib": 1e9}))
         if not endless.fastest(1):
             try:
-                Job.of(self.experiment, self.gpus, self.hardware).check(self.backend)
+                ProjectedJob.of(self.experiment, self.gpus, self.hardware).check(self.backend)
             except ConfigError as error:
                 return ConfigError(
                     f"no layout of this experiment runs on {self.gpus} GPU(s). As it is given:\n{error}"
@@ -137,7 +137,9 @@ class Space:
         """The step time with no bubble and no data parallelism to wait for, which no pipeline can beat."""
         experiment = changed(self.experiment, work)
         model, rows = experiment.model, experiment.train.micro_batch_size or 1
-        job = Job(experiment, Layout(self.gpus, 1, rows, 1), self.hardware, engine_traits(experiment.backend))
+        job = ProjectedJob(
+            experiment, Layout(self.gpus, 1, rows, 1), self.hardware, engine_traits(experiment.backend)
+        )
         (whole,) = cut_stages(model, (model.num_layers,))
         seconds = sum(stage_times(self.hardware, job.share, whole, job.engine.tensor_overlap, Pace()))
         ranks = job.share.tensor * job.share.context
@@ -148,8 +150,8 @@ class Space:
         fitting: dict[object, tuple[float, Found]] = {}
         for changes in choices:
             try:
-                job = Job.of(changed(self.experiment, changes), self.gpus, self.hardware)
-                same = job.share, job.schedule, job.stages, job.splits_weights, job.sharers
+                job = ProjectedJob.of(changed(self.experiment, changes), self.gpus, self.hardware)
+                same = job.share, job.schedule, job.stages, job.splits_weights, job.shard_sizes
             except ConfigError:
                 continue  # not a layout at all
             if same not in fitting and fits(job) and (seconds := estimate_step(job)) < limit:
@@ -181,17 +183,17 @@ class Space:
 
     def _pipelines(self, divisors: list[int]) -> Iterator[Changes]:
         experiment, engine = self.experiment, engine_traits(self.experiment.backend)
-        shapes = [(pieces, "1f1b") for pieces in (1, 2, 3, 4, 5, 6, 8)]
+        shapes = [(chunks, "1f1b") for chunks in (1, 2, 3, 4, 5, 6, 8)]
         if engine.zero_bubble:
             shapes = [(1, "1f1b"), (2, "1f1b"), (4, "1f1b"), (1, "zb-h1"), (2, "zb-h1"), (2, "zbv")]
-        for ranks, (pieces, schedule) in product(divisors, shapes):
-            if ranks * pieces > min(experiment.model.num_layers, _MOST_STAGES):
+        for ranks, (chunks, schedule) in product(divisors, shapes):
+            if ranks * chunks > min(experiment.model.num_layers, _MOST_STAGES):
                 continue
-            if ranks == 1 and (pieces, schedule) != shapes[0]:
+            if ranks == 1 and (chunks, schedule) != shapes[0]:
                 continue
-            shape = {_PIPELINE: ranks, "parallel.virtual_stages": pieces, "parallel.schedule": schedule}
+            shape = {_PIPELINE: ranks, "parallel.virtual_stages": chunks, "parallel.schedule": schedule}
             for way in (
-                engine.partitions_to_try(experiment.model.num_layers, ranks, pieces) if ranks > 1 else [{}]
+                engine.partitions_to_try(experiment.model.num_layers, ranks, chunks) if ranks > 1 else [{}]
             ):
                 yield shape | {f"{experiment.backend}.{key}": way.get(key) for key in engine.partition_keys}
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from primus_core.projection.schedules import Kind, Schedule
+from primus_core.projection.schedules import Kind, PipelineSchedule
 
 # Beyond this many forwards, the steady state is extended and not simulated.
 _MOST_FORWARDS = 12_000
@@ -30,7 +30,7 @@ class Span(NamedTuple):
 
 @dataclass(frozen=True)
 class Timeline:
-    schedule: Schedule
+    schedule: PipelineSchedule
     ranks: list[list[Span]]
 
     @property
@@ -44,7 +44,7 @@ class Timeline:
         return max(spans[-1].end - spans[0].start for spans in self.ranks)
 
 
-def simulate(schedule: Schedule, times: Sequence[Times], transfer: float = 0.0) -> Timeline:
+def simulate(schedule: PipelineSchedule, times: Sequence[Times], transfer: float = 0.0) -> Timeline:
     """Each task starts when its rank is free and its input has come. `transfer` delays but occupies no rank."""
     last, ranks = len(times) - 1, range(schedule.ranks)
     stages = [schedule.stages(rank) for rank in ranks]
@@ -61,8 +61,8 @@ def simulate(schedule: Schedule, times: Sequence[Times], transfer: float = 0.0) 
         spans, order = done[rank], orders[rank]
         now = spans[-1].end if spans else 0.0
         for index in range(len(spans), len(order)):
-            kind, piece, micro = order[index]
-            stage, forward = stages[rank][piece], kind == "F"
+            kind, chunk, micro = order[index]
+            stage, forward = stages[rank][chunk], kind == "F"
             arrival = now if kind == "W" else arrivals.pop((forward, stage, micro), None)
             if arrival is None:
                 awaited[forward, stage, micro] = rank
@@ -81,7 +81,7 @@ def simulate(schedule: Schedule, times: Sequence[Times], transfer: float = 0.0) 
     return Timeline(schedule, done)
 
 
-def step_time(schedule: Schedule, times: Sequence[Times], transfer: float) -> float:
+def step_time(schedule: PipelineSchedule, times: Sequence[Times], transfer: float) -> float:
     """`simulate(...).step_time`, at a cost that does not grow with the micro-batches."""
     rounds = max(_MOST_FORWARDS // (len(times) * schedule.ranks), 3)
     longer, shorter = schedule.shortened(rounds + 1), schedule.shortened(rounds)
@@ -91,7 +91,7 @@ def step_time(schedule: Schedule, times: Sequence[Times], transfer: float) -> fl
     return long + (long - short) * (schedule.micro_batches - longer.micro_batches) / schedule.ranks
 
 
-def busy_times(schedule: Schedule, times: Sequence[Times]) -> list[float]:
+def busy_times(schedule: PipelineSchedule, times: Sequence[Times]) -> list[float]:
     return [
         schedule.micro_batches * sum(sum(times[stage]) for stage in schedule.stages(rank))
         for rank in range(schedule.ranks)

@@ -14,7 +14,7 @@ from primus_core.data.batches import Batches
 from primus_core.errors import PrimusError
 from primus_core.events import RESERVED, append_event
 from primus_core.model.adapter_source import adapter_folder
-from primus_core.model.adapter_weights import first_adapter, read_peft
+from primus_core.model.adapter_weights import initial_adapter, read_peft
 from primus_core.model.tensors import flops_per_token
 from primus_core.model.weights import Weights, base_weights, portable_weights
 from primus_core.plan import Plan
@@ -24,7 +24,7 @@ type Metrics = Mapping[str, float | None]  # None leaves one out
 
 
 class Run:
-    """What `Backend.train` gets: the plan, the data and first weights, and the way to report.
+    """What `Backend.train` gets: the plan, the data and initial weights, and the way to report.
 
     Every rank calls the reporting methods, and the last rank's values are recorded. It is the one that
     holds the loss in a pipeline.
@@ -33,7 +33,7 @@ class Run:
     def __init__(self, plan: Plan, rank: int, processes: int, rendezvous_file: Path | None) -> None:
         self.plan, self.rank = plan, rank
         self.rendezvous_file = rendezvous_file
-        """On one machine, the ranks meet through this file and open no port to the network."""
+        """On one machine, the ranks rendezvous through this file and open no port to the network."""
         self.experiment = Experiment.from_dict(plan.experiment)
         self.batches = Batches(
             self.experiment, plan.train_tokens, plan.eval_tokens, plan.eos_token, plan.cursor
@@ -49,19 +49,19 @@ class Run:
         self._kernels: set[tuple[str, str]] = set()
         self._clock = time.perf_counter()
 
-    def first_weights(self) -> Weights | None:
+    def initial_weights(self) -> Weights | None:
         """None when a checkpoint or the engine's own initialiser gives them. That of a LoRA run holds none."""
         if self.plan.resume and not self.experiment.lora:
             return None
         return base_weights(self.experiment.model, self.experiment.train.seed)
 
-    def first_adapter(self) -> Weights:
+    def initial_adapter(self) -> Weights:
         """Under the names of `adapter_shapes`."""
         experiment, lora = self.experiment, self.experiment.lora
         assert lora
         if lora.from_ and not self.plan.resume:
             return read_peft(adapter_folder(lora.from_), experiment.model)[1]
-        return first_adapter(experiment.model, lora, experiment.train.seed)
+        return initial_adapter(experiment.model, lora, experiment.train.seed)
 
     def portable_weights(self) -> Weights:
         """Also serves for the tensors that an engine has no initialiser of its own for."""

@@ -12,7 +12,7 @@ from primus_kernels._sequences.kernel import LOG2_E
 from primus_kernels._sequences.packing import count_sequences, count_slots
 
 _KEYS = 128
-# Narrow heads spend as long on exponentials as on products, which a third warpgroup helps to overlap.
+# Narrow heads spend as long on exponentials as on matmuls, which a third warpgroup helps to overlap.
 _FORWARD = {
     64: {"CONSUMERS": 3, "STAGES": 4, "Q_REGISTERS": 0},
     128: {"CONSUMERS": 2, "STAGES": 2, "Q_REGISTERS": 1},

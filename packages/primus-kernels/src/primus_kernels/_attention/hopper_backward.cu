@@ -1,4 +1,4 @@
-// Attention's backward pass on Hopper, in five products. The host defines DIM and GROUP.
+// Attention's backward pass on Hopper, in five matmuls. The host defines DIM and GROUP.
 //
 // A block of work is 128 keys, whose dK and dV two warpgroups keep in registers, 64 keys each. They visit the tiles
 // of queries from the sequence's end back to the diagonal, and hold the scores transposed:
@@ -12,7 +12,7 @@
 #include "hopper_schedule.cuh"
 
 constexpr int KEYS = 128, TOKENS = 8192 / DIM, STAGES = 3;
-// A tile goes in parts of 64 tokens. Where it has two, one's exponentials overlap the other's products.
+// A tile goes in parts of 64 tokens. Where it has two, one's exponentials overlap the other's matmuls.
 constexpr int PART = 64, PARTS = TOKENS / PART, PART_BYTES = PART * ROW_BYTES;
 constexpr int BLOCK_BYTES = KEYS * DIM * 2, TILE_BYTES = TOKENS * DIM * 2, SCORES_BYTES = KEYS * TOKENS * 2;
 constexpr int STATISTICS_BYTES = 2 * TOKENS * 4, HALF_BYTES = 64 * 64 * 4;
@@ -179,7 +179,7 @@ INLINE void differentiate(const Arguments& a, Shared shared, int half, int warp)
         const u32 dscores = shared.dscores + shared.exchange.phase * SCORES_BYTES, panel = half * KEYS * ROW_BYTES;
         shared.exchange.wait_full();
         shared.exchange.advance();
-        start_product<KEYS, false>(dq, Operand<KEYS, true>{dscores + (DIM == 64) * panel},
+        start_mma<KEYS, false>(dq, Operand<KEYS, true>{dscores + (DIM == 64) * panel},
                                    Operand<KEYS, true>{shared.k + (DIM == 128) * panel});
     };
 
@@ -216,10 +216,10 @@ INLINE void differentiate(const Arguments& a, Shared shared, int half, int warp)
             Fragment<PART> weights[PARTS], dweights[PARTS];
 
             const auto start_scores = [&](int part) {
-                start_product<DIM, false>(scores[part], keys, Operand<TOKENS, false>{q + part * PART_BYTES});
+                start_mma<DIM, false>(scores[part], keys, Operand<TOKENS, false>{q + part * PART_BYTES});
             };
             const auto start_dscores = [&](int part) {
-                start_product<DIM, false>(dscores[part], values, Operand<TOKENS, false>{dout + part * PART_BYTES});
+                start_mma<DIM, false>(dscores[part], values, Operand<TOKENS, false>{dout + part * PART_BYTES});
             };
             const auto exponentiate = [&](int part) {
                 for_each_score(statistics + 256 * part, [&](int i, float lse) {
@@ -238,8 +238,8 @@ INLINE void differentiate(const Arguments& a, Shared shared, int half, int warp)
                 dweights[part].round(dscores[part]);
             };
             const auto start_gradients = [&](int part, auto adds) {
-                start_product<PART, adds.value>(dv, weights[part], Operand<TOKENS, true>{dout + part * PART_BYTES});
-                start_product<PART, adds.value>(dk, dweights[part], Operand<TOKENS, true>{q + part * PART_BYTES});
+                start_mma<PART, adds.value>(dv, weights[part], Operand<TOKENS, true>{dout + part * PART_BYTES});
+                start_mma<PART, adds.value>(dk, dweights[part], Operand<TOKENS, true>{q + part * PART_BYTES});
             };
 
             shared.tiles.wait_full();
@@ -247,16 +247,16 @@ INLINE void differentiate(const Arguments& a, Shared shared, int half, int warp)
             start_dscores(0);
             if constexpr (PARTS == 2) {
                 start_scores(1);
-                finish_products<2>(scores[0]);
+                finish_mma<2>(scores[0]);
                 exponentiate(0);
-                finish_products<1>(dscores[0]);
+                finish_mma<1>(dscores[0]);
                 round(0);
                 start_dscores(1);
                 start_gradients(0, has_previous);
             }
-            finish_products<2 * PARTS - 1>(scores[PARTS - 1]);
+            finish_mma<2 * PARTS - 1>(scores[PARTS - 1]);
             exponentiate(PARTS - 1);
-            finish_products<2 * PARTS - 2>(dscores[PARTS - 1]);
+            finish_mma<2 * PARTS - 2>(dscores[PARTS - 1]);
             round(PARTS - 1);
             shared.rows.release();
 
@@ -266,10 +266,10 @@ INLINE void differentiate(const Arguments& a, Shared shared, int half, int warp)
             UNROLL for (int part = 0; part < PARTS; ++part)
                 store_fragment<KEYS>(stored + part * KEYS * ROW_BYTES, dweights[part].pairs);
             fence_shared();
-            if constexpr (LATER) finish_products<2>(dq);
+            if constexpr (LATER) finish_mma<2>(dq);
             arrive_as_warp(shared.exchange.full());
             if constexpr (has_previous.value) finish_dq(dq, visit - 1);
-            finish_products<0>(dv, dk);
+            finish_mma<0>(dv, dk);
             shared.tiles.release();
         };
 
@@ -277,7 +277,7 @@ INLINE void differentiate(const Arguments& a, Shared shared, int half, int warp)
         ROLLED for (int visit = 1; visit < visits.total; ++visit) attend(visit, Flag<true>{});
         float dq[32];
         start_dq(dq);
-        finish_products<0>(dq);
+        finish_mma<0>(dq);
         shared.block.release();
         finish_dq(dq, visits.total - 1);
         handover.wait_full();

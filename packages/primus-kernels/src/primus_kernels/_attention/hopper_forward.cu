@@ -3,7 +3,7 @@
 //
 // One thread loads by TMA. Each of the CONSUMERS warpgroups takes a unit of 64 tokens of one head, and all read the
 // same keys, from the diagonal back. They take turns at the tensor cores, and each works out a block's softmax while
-// its product with the previous block's values runs.
+// its matmul with the previous block's values runs.
 #include "hopper_schedule.cuh"
 
 constexpr int KEYS = 128, UNIT_BYTES = 64 * DIM * 2, BLOCK_BYTES = KEYS * DIM * 2;
@@ -124,11 +124,11 @@ INLINE void attend(const Arguments& a, Shared shared, int consumer, int warp) {
         shared.queries.wait_full();
         const auto queries = left_operand<64, DIM, Q_REGISTERS>(shared.q + consumer * UNIT_BYTES, warp);
         const auto start_scores = [&](float (&scores)[KEYS / 2]) {
-            start_product<DIM, false>(scores, queries, Operand<KEYS,
+            start_mma<DIM, false>(scores, queries, Operand<KEYS,
                                       false>{shared.k + shared.keys.stage * BLOCK_BYTES});
         };
         const auto start_values = [&] {
-            start_product<KEYS, true>(total, weights, Operand<KEYS,
+            start_mma<KEYS, true>(total, weights, Operand<KEYS,
                                       true>{shared.v + shared.values.stage * BLOCK_BYTES});
         };
         const auto weigh = [&](float (&scores)[KEYS / 2], int block) {
@@ -141,7 +141,7 @@ INLINE void attend(const Arguments& a, Shared shared, int consumer, int warp) {
             float scores[KEYS / 2];
             shared.keys.wait_full();
             start_scores(scores);
-            finish_products<0>(scores);
+            finish_mma<0>(scores);
             shared.keys.release();
             if (Q_REGISTERS) shared.queries.release();
             weigh(scores, units.high);
@@ -155,16 +155,16 @@ INLINE void attend(const Arguments& a, Shared shared, int consumer, int warp) {
             start_scores(scores);
             start_values();
             named_arrive(next_turn, 256);
-            finish_products<1>(scores);
+            finish_mma<1>(scores);
             shared.keys.release();
             const bool raised = weigh(scores, block);
             pin(scores);
             // Behind a branch, because ptxas would otherwise move the wait before the exponentials.
             if (raised) {
-                finish_products<0>(total);
+                finish_mma<0>(total);
                 scale_rows(total, softmax.shrink);
             }
-            finish_products<0>(total);
+            finish_mma<0>(total);
             shared.values.release();
             weights.round(scores);
         }
@@ -184,7 +184,7 @@ INLINE void attend(const Arguments& a, Shared shared, int consumer, int warp) {
             if (real && lane() % 4 == 0 && own < work.length) lse[own] = softmax.peak[half] + __log2f(mass);
         }
         wait_stores_read();
-        finish_products<0>(total);
+        finish_mma<0>(total);
         shared.values.release();
         scale_rows(total, inverse);
         u32 rounded[DIM / 4];

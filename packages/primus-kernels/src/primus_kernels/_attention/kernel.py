@@ -56,16 +56,16 @@ def _visible_keys(first, end, position, window, TOKENS: tl.constexpr):
 
 
 @triton.jit
-def _logits(products, token, key, lead, window, scale, softcap, TOKENS: tl.constexpr, KEYS: tl.constexpr):
+def _logits(scores, token, key, lead, window, scale, softcap, TOKENS: tl.constexpr, KEYS: tl.constexpr):
     """Return logits, the factor that takes them to base 2, and the slope of the soft cap.
 
     `token` and `key` count within the tile, whose first query stands `lead` places after its first key.
     """
     if softcap is None:
-        logits, factor, slope = products, scale * LOG2_E, 1.0
+        logits, factor, slope = scores, scale * LOG2_E, 1.0
     else:
         # tanh, from instructions that every chip has
-        root = tl.rsqrt(0.5 + tl.exp2(products * (2 * LOG2_E * scale / softcap) - 1.0))
+        root = tl.rsqrt(0.5 + tl.exp2(scores * (2 * LOG2_E * scale / softcap) - 1.0))
         logits = 1.0 - root * root
         factor, slope = softcap * LOG2_E, 1.0 - logits * logits
     if lead < KEYS - 1:
@@ -104,9 +104,9 @@ def attention_forward(
         offset = tl.cast(at, tl.int64) * ALIGN
         keys = load_tile(k + offset * k_step, k_step * ALIGN, high - at, KEY_DIM, KEYS, KEY_BLOCK)
         values = load_tile(v + offset * v_step, v_step * ALIGN, high - at, VALUE_DIM, KEYS, VALUE_BLOCK)
-        products = tl.dot(queries, tl.trans(keys), input_precision=PRECISION)
+        scores = tl.dot(queries, tl.trans(keys), input_precision=PRECISION)
         logits, factor, _ = _logits(
-            products, token[:, None], key[None, :], start + shift - at, window, scale, softcap, TOKENS, KEYS
+            scores, token[:, None], key[None, :], start + shift - at, window, scale, softcap, TOKENS, KEYS
         )
         higher = tl.maximum(peak, tl.max(logits, 1) * factor)
         weights, shrink = tl.exp2(logits * factor - higher[:, None]), tl.exp2(peak - higher)
@@ -151,11 +151,11 @@ def attention_backward_queries(
         offset = tl.cast(at, tl.int64) * ALIGN
         keys = load_tile(k + offset * k_step, k_step * ALIGN, high - at, KEY_DIM, KEYS, KEY_BLOCK)
         values = load_tile(v + offset * v_step, v_step * ALIGN, high - at, VALUE_DIM, KEYS, VALUE_BLOCK)
-        products = tl.dot(queries, tl.trans(keys), input_precision=PRECISION)
+        scores = tl.dot(queries, tl.trans(keys), input_precision=PRECISION)
         logits, factor, slope = _logits(
-            products, token[:, None], key[None, :], start + shift - at, window, scale, softcap, TOKENS, KEYS
+            scores, token[:, None], key[None, :], start + shift - at, window, scale, softcap, TOKENS, KEYS
         )
-        # After the mask's branch, so that the exponentials can overlap this product.
+        # After the mask's branch, so that the exponentials can overlap this matmul.
         dweights = tl.dot(upstream, tl.trans(values), input_precision=PRECISION)
         dlogits = tl.exp2(logits * factor - normalizer[:, None]) * (dweights - mean[:, None]) * slope
         total = tl.dot(dlogits.to(keys.dtype), keys, total, input_precision=PRECISION)
@@ -199,9 +199,9 @@ def attention_backward_keys(
         # As one tile, which the threads fetch together. Each would fetch a lone vector for itself.
         corner = statistics + ((row * HEADS + head) * length + index) * 2
         normalizer, mean = tl.split(_load_rows(corner, (member * length + token) * 2, real, 2, 2))
-        products = tl.dot(keys, tl.trans(queries), input_precision=PRECISION)
+        scores = tl.dot(keys, tl.trans(queries), input_precision=PRECISION)
         logits, factor, slope = _logits(
-            products, token[None, :], key[:, None], at - start, window, scale, softcap, TOKENS, KEYS
+            scores, token[None, :], key[:, None], at - start, window, scale, softcap, TOKENS, KEYS
         )
         dweights = tl.dot(values, tl.trans(upstream), input_precision=PRECISION)
         weights = tl.exp2(logits * factor - normalizer[None, :])

@@ -7,7 +7,7 @@ from primus_kernels._attention import hopper, kernel, reference
 from primus_kernels._attention.tiling import Tiling, dot_precision, tilings
 from primus_kernels._runtime.checks import check_same_device, check_shape, check_tensor
 from primus_kernels._runtime.chips import chip_at, chip_of, next_power_of_2
-from primus_kernels._runtime.dispatch import Impl, use_triton, warn_of_wrong_products
+from primus_kernels._runtime.dispatch import Impl, use_triton, warn_of_wrong_matmuls
 from primus_kernels._runtime.layout import contiguous
 from primus_kernels._runtime.library import define_op
 from primus_kernels._sequences.layout import aligned_strides, unit_stride
@@ -166,7 +166,7 @@ def _forward(
     sequence_first: bool,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     _check(q, k, v, sinks, cu_seqlens, scale, window, softcap)
-    warn_of_wrong_products(q)
+    warn_of_wrong_matmuls(q)
     guard_boundaries(contiguous(cu_seqlens), q.shape[1])
     if hopper.takes(q, v, window, softcap):
         out, lse = _empty_outputs(q, k, v, sequence_first)

@@ -28,7 +28,7 @@ _LARGE = {
     128: Tilings(Tiling(128, 64, 8, 3), Tiling(128, 64, 8, 3), Tiling(32, 128, 8, 3)),
     256: Tilings(Tiling(128, 64, 8, 2), Tiling(128, 32, 8, 2), Tiling(64, 64, 8, 2)),
 }
-# Blackwell's products take more of their operands from shared memory.
+# Blackwell's matmuls take more of their operands from shared memory.
 _BLACKWELL = _LARGE | {256: replace(_LARGE[256], keys=Tiling(32, 64, 8, 2))}
 _SMALL = {
     64: Tilings(Tiling(128, 64, 4, 2), Tiling(64, 64, 4, 1), Tiling(64, 64, 4, 1)),

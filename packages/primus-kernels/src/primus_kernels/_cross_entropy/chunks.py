@@ -8,7 +8,7 @@ from torch import Tensor
 
 from primus_kernels._cross_entropy import exponentials, kernel, reference
 from primus_kernels._runtime.chips import cdiv, chip_of, next_power_of_2
-from primus_kernels._weight_grad.op import add_product
+from primus_kernels._weight_grad.op import add_matmul
 
 
 class _Settings(NamedTuple):
@@ -88,7 +88,7 @@ def token_losses(
         if (total := gradients.weight) is not None:
             beta = 1.0 if start or gradients.accumulate else 0.0
             for part in _aligned_parts(width):
-                add_product(total[part], padded[:, part].t(), states, alpha=gradients.scale, beta=beta)
+                add_matmul(total[part], padded[:, part].t(), states, alpha=gradients.scale, beta=beta)
         start += size
     return torch.where(counted, losses, torch.where(kept, torch.nan, 0.0))
 
@@ -98,7 +98,7 @@ def _hidden_gradient(
 ) -> None:
     """With `factors` for the rows, the matmul's result stays in fp32 until they are applied."""
     total = into if factors is None else torch.empty_like(into, dtype=torch.float32)
-    product = Tensor.addmm_ if factors is None else add_product
+    product = Tensor.addmm_ if factors is None else add_matmul
     for done, part in enumerate(_aligned_parts(len(weight))):
         product(total, dlogits[:, part], weight[part], beta=min(done, 1), alpha=scale)
     if factors is not None:

@@ -1,6 +1,6 @@
 """total[id] += Σ dy[t], over the tokens t that have this id.
 
-The ids come sorted, and the program at the start of a run adds up all of it, so there are no atomics.
+The ids come sorted, and the program at the start of a run sums all of it, so there are no atomics.
 """
 
 import triton

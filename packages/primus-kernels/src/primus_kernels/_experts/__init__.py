@@ -1,1 +1,1 @@
-"""Every expert's MLP at once, on grouped matrix products."""
+"""Every expert's MLP at once, on grouped GEMMs."""

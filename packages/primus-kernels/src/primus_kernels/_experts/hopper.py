@@ -12,7 +12,7 @@ _PLAIN, _SWIGLU, _SWIGLU_GRADIENT = range(3)
 
 
 def takes(x: Tensor, weight: Tensor, offsets: Tensor | None) -> bool:
-    """For x weight'. cuBLAS has smaller tiles for a plain product that would fill the card only a few times."""
+    """For x weight'. cuBLAS has smaller tiles for a plain matmul that would fill the card only a few times."""
     chip, (columns, depth) = chip_of(x), weight.shape[-2:]
     least = 1 if offsets is not None else 4 * chip.processors * 128 * 256
     return (
@@ -23,12 +23,12 @@ def takes(x: Tensor, weight: Tensor, offsets: Tensor | None) -> bool:
     )
 
 
-def product(y: Tensor, x: Tensor, weight: Tensor, offsets: Tensor | None, transpose: bool) -> None:
+def gemm(y: Tensor, x: Tensor, weight: Tensor, offsets: Tensor | None, transpose: bool) -> None:
     """y = x weight', or x weight."""
     _launch(_PLAIN, x, _split(weight, 1), offsets, not transpose, _split(y, 1), _split(y, 1))
 
 
-def gated_product(
+def gated_gemm(
     gate_up: Tensor, activation: Tensor, x: Tensor, weight: Tensor, offsets: Tensor | None
 ) -> None:
     """gate_up = x weight', and its SwiGLU."""

@@ -6,7 +6,7 @@
 //     CLUSTER          1, or 2 for pairs of blocks that each load half of the weight's tile for both
 //
 // One thread loads by TMA, and two warpgroups each sum 64 x 256 values of a tile. They round the finished sums, keep
-// them in registers and start the next tile at once. The epilogue runs in slices between that tile's products, so
+// them in registers and start the next tile at once. The epilogue runs in slices between that tile's matmuls, so
 // the tensor cores never wait for it.
 #include "hopper.cuh"
 
@@ -179,10 +179,10 @@ INLINE void multiply(const Arguments& a, u32 base, int warp) {
         const auto start = [&](auto adds) {
             const u32 stage = SHARED_BASE + ring.stage * STAGE_BYTES;
             ring.wait_full();
-            start_product<64, adds.value>(sums, Operand<128, false>{stage + warp / 4 * 64 * ROW_BYTES},
+            start_mma<64, adds.value>(sums, Operand<128, false>{stage + warp / 4 * 64 * ROW_BYTES},
                                           Operand<TRANSPOSED ? 64 : 256, TRANSPOSED>{stage + HALF_BYTES});
             if constexpr (adds.value) {
-                finish_products<1>();
+                finish_mma<1>();
                 arrive_as_warp<CLUSTER>(used);
             }
             used = ring.empty();
@@ -195,7 +195,7 @@ INLINE void multiply(const Arguments& a, u32 base, int warp) {
                 start(Flag<true>{});
             if (pending) epilogue.run(slice);
         }
-        finish_products<0>(sums);
+        finish_mma<0>(sums);
         arrive_as_warp<CLUSTER>(used);
         round_pairs(epilogue.held, sums);
         epilogue.row = tile.row + 16 * warp, epilogue.end = tile.end, epilogue.column = tile.column;

@@ -1,4 +1,4 @@
-"""What PyTorch's grouped matrix product leaves undone."""
+"""What PyTorch's grouped GEMM leaves undone."""
 
 import triton
 import triton.language as tl
@@ -8,7 +8,7 @@ import triton.language as tl
 def clear_unused_rows(
     y_ptr, offsets_ptr, num_rows, EXPERTS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr
 ):
-    """Set the rows after the last group, which the product does not write, to zero."""
+    """Set the rows after the last group, which the matmul does not write, to zero."""
     first = tl.maximum(tl.load(offsets_ptr + EXPERTS - 1), 0)
     for row in range(first + tl.program_id(0), num_rows, tl.num_programs(0)):
         for start in range(0, WIDTH, BLOCK):

@@ -3,7 +3,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from primus_kernels._experts import hopper, products, reference
+from primus_kernels._experts import gemms, hopper, reference
 from primus_kernels._runtime.checks import (
     FP32,
     check_dtype,
@@ -37,7 +37,7 @@ def moe_experts(
         down_weight: [experts, width, ffn].
         offsets: int32 [experts], the row at which each expert ends. Later rows give zeros.
         weight_grads: contiguous fp32 tensors shaped as the two weights. The backward adds their gradients to
-            these inside the product, unrounded, and returns none.
+            these inside the GEMM, unrounded, and returns none.
     """
     op = "moe_experts"
     check_shape(op, "x", x, ["rows", "width"])
@@ -121,20 +121,20 @@ class _Fused(torch.autograd.Function):
         gate_up_total: Tensor | None,
         down_total: Tensor | None,
     ) -> Tensor:
-        gate_up, activation = products.gated(x, gate_up_weight, offsets)
-        # Each product's input serves only its weight's gradient.
+        gate_up, activation = gemms.gated(x, gate_up_weight, offsets)
+        # Each matmul's input serves only its weight's gradient.
         inputs = x if ctx.needs_input_grad[1] else None, activation if ctx.needs_input_grad[2] else None
         ctx.save_for_backward(*inputs, gate_up, gate_up_weight, down_weight, offsets)
         ctx.totals = gate_up_total, down_total
-        return products.product(activation, down_weight, offsets, True)
+        return gemms.gemm(activation, down_weight, offsets, True)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         x, activation, gate_up, gate_up_weight, down_weight, offsets = ctx.saved_tensors
         ddown = _weight_grad(ctx.totals[1], dy, activation, offsets)
-        dgate_up = products.gated_gradient(dy, down_weight, gate_up, offsets)
-        dx = products.product(dgate_up, gate_up_weight, offsets, False) if ctx.needs_input_grad[0] else None
+        dgate_up = gemms.gated_gradient(dy, down_weight, gate_up, offsets)
+        dx = gemms.gemm(dgate_up, gate_up_weight, offsets, False) if ctx.needs_input_grad[0] else None
         return dx, _weight_grad(ctx.totals[0], dgate_up, x, offsets), ddown, None, None, None
 
 
@@ -142,11 +142,11 @@ def _weight_grad(total: Tensor | None, dy: Tensor, x: Tensor | None, offsets: Te
     if x is None:
         return None
     if total is None:
-        return dy.T @ x if offsets is None else products.weight_grad(dy, x, offsets)
+        return dy.T @ x if offsets is None else gemms.weight_grad(dy, x, offsets)
     if offsets is None:
         accumulate_weight_grad(total, dy, x)
     else:
-        products.add_grads(total, dy, x, offsets)
+        gemms.add_grads(total, dy, x, offsets)
     return None
 
 

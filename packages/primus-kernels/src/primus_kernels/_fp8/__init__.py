@@ -1,1 +1,1 @@
-"""Linear layers whose matrix products run in FP8."""
+"""Linear layers whose matmuls run in FP8."""

@@ -1,4 +1,4 @@
-"""Rounding one operand to FP8, in the layouts that its matrix products need."""
+"""Rounding one operand to FP8, in the layouts that its matmuls need."""
 
 import functools
 from typing import Any, NamedTuple

@@ -30,7 +30,7 @@ def fp8_linear(
     weight_cache: dict[Any, Any] | None = None,
     impl: Impl = "auto",
 ) -> Tensor:
-    """Return `x @ weight.T`. This product and both of the backward's take FP8 operands and add up in fp32.
+    """Return `x @ weight.T`. This matmul and both of the backward's take FP8 operands and accumulate in fp32.
 
     Each operand has one scale, from its own largest value, so nothing is clipped and there is no state to save.
 
@@ -38,7 +38,7 @@ def fp8_linear(
         x: [..., in].
         weight: [out, in], both multiples of 16.
         weight_grad: fp32, shaped as `weight`. The backward adds the weight's gradient to it, and returns none.
-        weight_cache: where to keep the rounded weight, in two bytes a value, for the next micro-batches. One
+        weight_cache: where to cache the FP8 weight, in two bytes a value, for the next micro-batches. One
             dict serves a whole model. **Clear it after each update**: it notices PyTorch's in-place ops, but
             not a write through `.data`, a flat buffer or a custom kernel. Not for `torch.compile`.
     """
@@ -68,7 +68,7 @@ def fp8_swiglu_mlp(
         down_weight: [width, ffn].
         weight_grads: for the two weights, each as `fp8_linear`'s `weight_grad`.
         weight_cache: as for `fp8_linear`.
-        recompute: keep no activation, and make it again in the backward.
+        recompute: keep no activation, and recompute it in the backward.
     """
     op = "fp8_swiglu_mlp"
     parts = [gate_up_weight] if isinstance(gate_up_weight, Tensor) else gate_up_weight
@@ -114,13 +114,13 @@ def _check(
     check_tensor(op, f"{name}'s gradient", grad, weight.shape, FP32)
 
 
-def _product(a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, dtype: torch.dtype) -> Tensor:
+def _matmul(a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, dtype: torch.dtype) -> Tensor:
     """`a @ b.T`. Hopper's fast accumulation keeps only about 14 bits, so it stays off."""
     return torch._scaled_mm(a, b.t(), a_scale, b_scale, out_dtype=dtype, use_fast_accum=False)
 
 
 def _rounded_weight(parts: Sequence[Tensor], mode: _Mode, *, rows: bool) -> Rounded:
-    """Without a cache, each product rounds it again: a saved copy would outlive a sharded weight."""
+    """Without a cache, each matmul rounds it again: a saved copy would outlive a sharded weight."""
 
     def rounded(rows: bool, columns: bool) -> Rounded:
         joined = parts[0] if len(parts) == 1 else torch.cat(list(parts))
@@ -139,18 +139,18 @@ def _rounded_weight(parts: Sequence[Tensor], mode: _Mode, *, rows: bool) -> Roun
 
 def _forward(x: Rounded, parts: Sequence[Tensor], dtype: torch.dtype, mode: _Mode) -> Tensor:
     weight = _rounded_weight(parts, mode, rows=True)
-    return _product(x.rows, x.scale, weight.rows, weight.scale, dtype)
+    return _matmul(x.rows, x.scale, weight.rows, weight.scale, dtype)
 
 
 def _input_grad(dy: Rounded, parts: Sequence[Tensor], dtype: torch.dtype, mode: _Mode) -> Tensor:
     weight = _rounded_weight(parts, mode, rows=False)
-    return _product(dy.rows, dy.scale, weight.columns, weight.scale, dtype)
+    return _matmul(dy.rows, dy.scale, weight.columns, weight.scale, dtype)
 
 
 def _weight_grad(
     dy: Rounded, columns: Tensor, scale: Tensor, weight: Tensor, total: Tensor | None
 ) -> Tensor | None:
-    gradient = _product(dy.columns, dy.scale, columns, scale, weight.dtype if total is None else total.dtype)
+    gradient = _matmul(dy.columns, dy.scale, columns, scale, weight.dtype if total is None else total.dtype)
     if total is None:
         return gradient
     total.add_(gradient)

@@ -70,7 +70,7 @@ def rms_norm_backward(
 
 @triton.jit(do_not_specialize=["num_rows"])
 def sum_rows(partial_ptr, total_ptr, num_rows, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr):
-    """Add up the programs' shares of the weight's gradient. PyTorch's sum spreads so few columns too thinly."""
+    """Sum the programs' shares of the weight's gradient. PyTorch's sum spreads so few columns too thinly."""
     columns = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     total = tl.zeros((ROWS, BLOCK), tl.float32)
     for start in range(0, num_rows, ROWS):

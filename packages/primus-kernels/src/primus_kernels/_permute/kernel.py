@@ -3,7 +3,7 @@
     row = start of its expert + slots of that expert in earlier blocks + those before it in its own block
 
 Both ways of moving data give a program one token. It then reads or writes that token once and each of its
-rows once, and adds them up in a fixed order.
+rows once, and sums them in a fixed order.
 """
 
 import triton

@@ -35,7 +35,7 @@ def moe_permute(x: Tensor, plan: MoePlan, *, impl: Impl = "auto") -> Tensor:
 
 
 def moe_unpermute(y: Tensor, plan: MoePlan, probs: Tensor | None = None, *, impl: Impl = "auto") -> Tensor:
-    """Add up each token's rows of `y` [plan.num_rows, width] in fp32, weighted by `probs` if given.
+    """Sum each token's rows of `y` [plan.num_rows, width] in fp32, weighted by `probs` if given.
 
     `probs` has the shape of the plan's `routing`: [tokens, top_k], or [tokens, experts] for a mask.
     """

@@ -10,9 +10,9 @@ of g, G_ij = exp(c_i - c_j) for i >= j, and vectors scaling rows:
     S <- exp(c_last) S + K' exp(c_last - c) U
 
 T and P need no state, so every chunk computes its own at once. The scans then work on transposes: each left
-operand is the last product, still in registers, and each right operand streams in from memory.
+operand is the last matmul, still in registers, and each right operand streams in from memory.
 
-Where both a computed matrix and its transpose are needed, each gets its own product. That saves a trip
+Where both a computed matrix and its transpose are needed, each gets its own matmul. That saves a trip
 through shared memory, and fla's kernels that Triton 3.6 miscompiles on Hopper take that trip.
 
 Buffers by chunk are [slot, head, ...]: `gates` [2, CHUNK] holds c in base 2 and beta, `scores` and `inverses`
@@ -197,7 +197,7 @@ def recurrence_gradients(
     GROUP: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, DELTA: tl.constexpr,
     CHUNK: tl.constexpr, KEY_BLOCK: tl.constexpr, VALUE_BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """Every input's gradient for one chunk and head, from products with all the value columns at once.
+    """Every input's gradient for one chunk and head, from matmuls with all the value columns at once.
 
     dP = scale dO U' * G                                M = strictly_lower(dZ U' * G)
     dQ = scale exp(c) dO S' + dP K                      dV = beta dZ + skip dO

@@ -12,7 +12,7 @@ from primus_kernels._recurrence import kernel, reference
 from primus_kernels._recurrence.tiling import Tiling, chunk_size, tilings
 from primus_kernels._runtime.checks import check_same_device, check_tensor
 from primus_kernels._runtime.chips import cdiv, chip_of
-from primus_kernels._runtime.dispatch import Impl, use_triton, warn_of_wrong_products
+from primus_kernels._runtime.dispatch import Impl, use_triton, warn_of_wrong_matmuls
 from primus_kernels._runtime.layout import contiguous
 from primus_kernels._runtime.library import define_op
 from primus_kernels._sequences.packing import check_packing, count_sequences, count_slots, guard_boundaries
@@ -118,7 +118,7 @@ def _forward(
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
     (q, q_step), (k, k_step), (v, v_step) = _by_token(q), _by_token(k), _by_token(v)
     (batch, length, heads, _), cu_seqlens = v.shape, contiguous(cu_seqlens)
-    warn_of_wrong_products(q)
+    warn_of_wrong_matmuls(q)
     guard_boundaries(cu_seqlens, length)
     out, gates, scores, inverses = _empty_outputs(v, cu_seqlens, delta)
     settings, constants = tilings(chip_of(v), v.dtype, k.shape[3], v.shape[3]), _constants(k, v, delta)

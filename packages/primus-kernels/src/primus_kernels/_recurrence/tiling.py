@@ -24,7 +24,7 @@ class Tilings:
 
 
 def chunk_size(dtype: torch.dtype) -> int:
-    """fp32 products do not use the matrix units, so their tiles must fit in registers."""
+    """fp32 matmuls do not use the matrix units, so their tiles must fit in registers."""
     return 16 if dtype == torch.float32 else 64
 
 

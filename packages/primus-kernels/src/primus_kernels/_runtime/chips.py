@@ -1,7 +1,7 @@
 """Launch settings by architecture.
 
 Settings are fixed rules rather than autotuned: the first step is as fast as the rest, a new length compiles
-nothing, and every run adds up in the same order.
+nothing, and every run sums in the same order.
 """
 
 import functools

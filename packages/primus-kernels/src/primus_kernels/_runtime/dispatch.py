@@ -48,7 +48,7 @@ def use_triton(op: str, impl: Impl, tensor: torch.Tensor) -> bool:
     return picked
 
 
-def warn_of_wrong_products(operand: torch.Tensor) -> None:
+def warn_of_wrong_matmuls(operand: torch.Tensor) -> None:
     """For a kernel that calls `tl.dot`. Not an error, since such a run still shows shapes and memory."""
     if INTERPRETED and operand.dtype == torch.bfloat16:
         warnings.warn(

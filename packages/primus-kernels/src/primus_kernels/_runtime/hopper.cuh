@@ -1,4 +1,4 @@
-// What the Hopper kernels share: rings of buffers, tiles, fragments and matrix products.
+// What the Hopper kernels share: rings of buffers, tiles, fragments and matmuls.
 //
 // A 16-bit tile lies in shared memory as panels of 64 columns, whose rows are 128 bytes long and swizzled. That is
 // the layout that TMA writes and WGMMA reads.
@@ -62,7 +62,7 @@ template <int ROWS, int WIDTH> INLINE void store_tile(const TensorMap& map, Corn
 // Fragments
 //
 // A warp holds 16 rows of an accumulator. Value i of a lane is in row `lane / 4 + 8 * fragment_half(i)` and column
-// `2 * (lane % 4) + fragment_column(i)`. Rounded in pairs, the values are the left operand of another product.
+// `2 * (lane % 4) + fragment_column(i)`. Rounded in pairs, the values are the left operand of another matmul.
 
 INLINE constexpr int fragment_half(int i) { return i / 2 % 2; }
 INLINE constexpr int fragment_column(int i) { return i / 4 * 8 + i % 2; }
@@ -87,7 +87,7 @@ template <int ROWS, int N> INLINE void load_fragment(u32 (&pairs)[N], u32 rows, 
     UNROLL for (int i = 0; i < N; i += 4) load_matrices(pairs + i, fragment_address<ROWS>(rows, own, step + i / 4));
 }
 
-// Matrix products
+// Matmuls
 
 // A tile in shared memory as an operand. The sum runs along its columns, or BY_ROWS.
 template <int ROWS, bool BY_ROWS> struct Operand {
@@ -112,7 +112,7 @@ template <int WIDTH> struct Fragment {
     }
 };
 
-// 64 rows of a tile as a left operand. Held in registers, they spare every product their reads of shared memory.
+// 64 rows of a tile as a left operand. Held in registers, they spare every matmul their reads of shared memory.
 template <int ROWS, int WIDTH, bool IN_REGISTERS> INLINE auto left_operand(u32 rows, int warp) {
     if constexpr (IN_REGISTERS) {
         Fragment<WIDTH> held;
@@ -124,16 +124,16 @@ template <int ROWS, int WIDTH, bool IN_REGISTERS> INLINE auto left_operand(u32 r
 }
 
 // Starts d = a b, or d += a b, on a warpgroup: 64 rows, a sum of TERMS terms, and 64, 128 or 256 columns.
-template <int TERMS, bool ADD, int N, class A, class B> INLINE void start_product(float (&d)[N], const A& a, B b) {
+template <int TERMS, bool ADD, int N, class A, class B> INLINE void start_mma(float (&d)[N], const A& a, B b) {
     static_assert(N == 32 || N == 64 || N == 128);
     if constexpr (ADD) pin(d);
-    fence_products();
+    fence_mma();
     wgmma<ADD, A::by_rows, B::by_rows>(d, a.at(0), b.at(0));
     UNROLL for (int step = 1; step < TERMS / 16; ++step) wgmma<true, A::by_rows, B::by_rows>(d, a.at(step), b.at(step));
-    commit_products();
+    commit_mma();
 }
-// Waits for all products but the last PENDING. `results` are the accumulators that are then complete.
-template <int PENDING, class... Results> INLINE void finish_products(Results&... results) {
-    wait_products<PENDING>();
+// Waits for all matmuls but the last PENDING. `results` are the accumulators that are then complete.
+template <int PENDING, class... Results> INLINE void finish_mma(Results&... results) {
+    wait_mma<PENDING>();
     (pin(results), ...);
 }

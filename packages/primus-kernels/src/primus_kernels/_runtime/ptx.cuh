@@ -147,9 +147,9 @@ INLINE void load_matrices(u32* pairs, u32 row) {
 
 // WGMMA
 
-INLINE void fence_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-INLINE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
-template <int PENDING> INLINE void wait_products() {
+INLINE void fence_mma() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+INLINE void commit_mma() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+template <int PENDING> INLINE void wait_mma() {
     asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
 }
 

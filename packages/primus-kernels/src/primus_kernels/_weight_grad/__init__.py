@@ -1,1 +1,1 @@
-"""Weight gradients added to an fp32 buffer by the matrix product that computes them."""
+"""Weight gradients added to an fp32 buffer by the matmul that computes them."""

@@ -14,7 +14,7 @@ from primus_kernels._runtime.library import define_op
 def accumulate_weight_grad(weight_grad: Tensor, grad_output: Tensor, input: Tensor) -> None:
     """Add a linear layer's weight gradient, `grad_output.T @ input`, to the fp32 `weight_grad` in place.
 
-    On a GPU this is one matrix product that adds into its output, so the gradient is never rounded to the
+    On a GPU this is one matmul that adds into its output, so the gradient is never rounded to the
     operands' dtype and takes no pass of its own. Shapes: [out, in], [..., out] and [..., in].
     """
     op = "accumulate_weight_grad"
@@ -28,7 +28,7 @@ def accumulate_weight_grad(weight_grad: Tensor, grad_output: Tensor, input: Tens
         _accumulate(weight_grad, grad_output, input)
 
 
-def add_product(total: Tensor, a: Tensor, b: Tensor, *, alpha: float = 1.0, beta: float = 1.0) -> None:
+def add_matmul(total: Tensor, a: Tensor, b: Tensor, *, alpha: float = 1.0, beta: float = 1.0) -> None:
     """Set the fp32 `total` to `beta * total + alpha * a @ b`. With `beta=0` its old contents are not read."""
     if total.is_cuda and a.dtype != torch.float32:
         torch.addmm(total, a, b, out_dtype=torch.float32, beta=beta, alpha=alpha, out=total)
@@ -38,7 +38,7 @@ def add_product(total: Tensor, a: Tensor, b: Tensor, *, alpha: float = 1.0, beta
 
 def _launch(weight_grad: Tensor, grad_output: Tensor, input: Tensor) -> None:
     outputs, inputs = weight_grad.shape
-    add_product(weight_grad, grad_output.reshape(-1, outputs).t(), input.reshape(-1, inputs))
+    add_matmul(weight_grad, grad_output.reshape(-1, outputs).t(), input.reshape(-1, inputs))
 
 
 _accumulate = define_op("accumulate_weight_grad", _launch, lambda *_: None, mutates=["weight_grad"])

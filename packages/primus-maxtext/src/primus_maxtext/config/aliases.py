@@ -44,7 +44,7 @@ DIRECT = (
     Alias("log.every", "log_period"),
 )
 
-# Names that users may write, whose value core or the adapter consumes.
+# Names that users may write, whose value core or the backend consumes.
 INDIRECT = (
     Alias("model.rope_theta", "rope_max_timescale"),
     Alias("model.max_positions", "max_position_embeddings"),

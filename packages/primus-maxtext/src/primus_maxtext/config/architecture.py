@@ -30,7 +30,7 @@ def _rotation(model: Model) -> dict[str, Any]:
         "rope_type": "yarn",
         "rope_direct_position_freqs": True,
         "rope_interleave": adjacent,
-        "rope_attention_scaling": not model.latent_attention,  # latent attention sharpens its own logits
+        "rope_attention_scaling": not model.latent_attention,  # MLA sharpens its own logits
         "rope_factor": int(yarn.factor) if yarn else 1,
         "mscale": yarn.mscale if yarn else 1.0,
     }

@@ -1,4 +1,4 @@
-"""The mixture of experts, and the choice of its grouped matrix product."""
+"""The mixture of experts, and the choice of its grouped GEMM."""
 
 import re
 from typing import Any
@@ -35,16 +35,16 @@ def experts(request: Request) -> dict[str, Any]:
         # Where no layer is dense, MaxText wants the two widths equal.
         "base_mlp_dim": model.ffn_hidden_size if moe.dense_layers or moe.every > 1 else width,
         "float32_gate_logits": True,
-        # A patch has MaxText add the layers' losses up, where it would take their mean.
+        # A patch has MaxText sum the layers' losses, where it would take their mean.
         "load_balance_loss_weight": moe.balance_loss,
         "megablox": False,
-        "use_tokamax_gmm": grouped_product(experiment, request.machine, request.precision)[0] == "tokamax",
+        "use_tokamax_gmm": grouped_gemm(experiment, request.machine, request.precision)[0] == "tokamax",
         # XLA has no ragged all-to-all for CPUs.
         "use_ring_of_experts": _shared_out(experiment) and request.machine.device == "cpu",
     }
 
 
-def grouped_product(experiment: Experiment, machine: Machine, precision: str) -> tuple[str, str]:
+def grouped_gemm(experiment: Experiment, machine: Machine, precision: str) -> tuple[str, str]:
     """The implementation, and the reason for it."""
     own = experiment.native
     if own.get("capacity_factor", -1) > 0:

@@ -1,4 +1,4 @@
-"""What this adapter cannot do, refused by name before a run starts."""
+"""What this backend cannot do, refused by name before a run starts."""
 
 import json
 import math
@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 from primus_core.backend import Experiment, Request, check_features, unlisted_keys
 from primus_maxtext.config.families import LLAMA_4, cycle, family
 
-# Core may be newer than the adapter, so a key that is not listed here must keep its default.
+# Core may be newer than the backend, so a key that is not listed here must keep its default.
 _CARRIED_OUT = {
     "train": "task steps epochs global_batch_size micro_batch_size precision kernels recompute seed deterministic",
     "optimizer": (

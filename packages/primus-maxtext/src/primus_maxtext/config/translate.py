@@ -26,9 +26,9 @@ _SWITCHED_OFF = {
 }
 _DEFAULTS = {"jax_cache_dir": "", "log_config": False}
 _TIMEOUTS = ("jax_distributed_initialization_timeout", "async_checkpointing_timeout_secs")
-# As in MaxText's own scripts for GPUs. XLA would otherwise compile and time many kernels for every product.
+# As in MaxText's own scripts for GPUs. XLA would otherwise compile and time many kernels for every matmul.
 _GPU_FLAGS = ("--xla_gpu_enable_latency_hiding_scheduler=true", "--xla_gpu_enable_triton_gemm=false")
-# With YNNPACK on, XLA leaves products in bf16, and adds up those that the library declines in bf16 too.
+# With YNNPACK on, XLA leaves matmuls in bf16, and accumulates those that the library declines in bf16 too.
 _NO_YNNPACK = "--xla_cpu_experimental_ynn_fusion_type="
 
 

@@ -1,4 +1,4 @@
-"""Giving MaxText's sharded parameters their first values."""
+"""Giving MaxText's sharded parameters their initial values."""
 
 import zlib
 from functools import cache
@@ -25,7 +25,7 @@ def without_draws(state: Any) -> Any:
     return state
 
 
-def set_first_weights(state: Any, experiment: Experiment, weights: Weights | None) -> None:
+def set_initial_weights(state: Any, experiment: Experiment, weights: Weights | None) -> None:
     """With no `weights`, they are drawn on the devices."""
     expected = parameters(experiment.model, is_scanned(experiment))
     flat = nnx.to_flat_state(nnx.filter_state(state, (nnx.Param, MoEBiasVar)))

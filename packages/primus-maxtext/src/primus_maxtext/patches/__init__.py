@@ -1,4 +1,4 @@
-"""Every change that the adapter makes to MaxText or to JAX, as data. The replacements are beside this file.
+"""Every change that the backend makes to MaxText or to JAX, as data. The replacements are beside this file.
 
 MaxText's trainer takes no callbacks, so the run's data, weights and reports enter it this way too.
 """
@@ -6,7 +6,7 @@ MaxText's trainer takes no callbacks, so the run's data, weights and reports ent
 from collections.abc import Callable
 
 from primus_core.backend import Patch, Replace, Request
-from primus_maxtext.config.experts import grouped_product
+from primus_maxtext.config.experts import grouped_gemm
 from primus_maxtext.config.kernels import attention
 from primus_maxtext.config.mesh import splits_only_the_optimizer
 
@@ -47,8 +47,8 @@ def _in_fp32(request: Request) -> str | None:
 
 
 def _skip_embedding(request: Request) -> str | None:
-    by_product = request.experiment.native.get("use_iota_embed")
-    return "use_iota_embed makes the embedding a product" if by_product else _in_fp32(request)
+    by_matmul = request.experiment.native.get("use_iota_embed")
+    return "use_iota_embed makes the embedding a matmul" if by_matmul else _in_fp32(request)
 
 
 def _skip_biases(request: Request) -> str | None:
@@ -63,18 +63,18 @@ def _stock(request: Request) -> str | None:
 
 def _skip_rounding(request: Request) -> str | None:
     if request.precision != "bf16" or request.experiment.native.get("quantization"):
-        return "this run's products are not in bf16"
+        return "this run's matmuls are not in bf16"
     if request.layout.micro_batches == 1:
         return "a step has one micro-batch"
     return "fp32_accumulation takes its place" if splits_only_the_optimizer(request) else _stock(request)
 
 
-def _skip_unless(product: str) -> Callable[[Request], str | None]:
+def _skip_unless(matmul: str) -> Callable[[Request], str | None]:
     def skip(request: Request) -> str | None:
         if not request.experiment.model.moe:
             return "this model has no experts"
-        chosen, _ = grouped_product(request.experiment, request.machine, request.precision)
-        return None if chosen == product else f"the experts' product is {chosen}"
+        chosen, _ = grouped_gemm(request.experiment, request.machine, request.precision)
+        return None if chosen == matmul else f"the experts' grouped GEMM is {chosen}"
 
     return skip
 
@@ -99,9 +99,9 @@ PATCHES = (
         },
     ),
     _patch(
-        "first_weights",
+        "initial_weights",
         "starts from the weights that model.from or model.init asks for",
-        {f"{_UTILS}:setup_training_state": "hooks:first_weights"},
+        {f"{_UTILS}:setup_training_state": "hooks:initial_weights"},
     ),
     _patch(
         "observer",
@@ -118,7 +118,7 @@ PATCHES = (
     ),
     _patch(
         "balance_loss",
-        "takes it for each whole row and adds up the layers, as MaxText does only for sigmoid scores",
+        "takes it for each whole row and sums over the layers, as MaxText does only for sigmoid scores",
         {
             "maxtext.layers.moe:uses_megatron_seq_aux_loss": "arithmetic:always",
             "maxtext.layers.moe:RoutedMoE.megatron_seq_aux_loss": "arithmetic:balance_loss",
@@ -135,9 +135,9 @@ PATCHES = (
     ),
     _patch(
         "attention_temperature",
-        "Llama 4's unrotated attention sharpens with each model.window, where MaxText fixes that at 8,192",
+        "Llama 4's NoPE attention sharpens with each model.window, where MaxText fixes that at 8,192",
         {"maxtext.models.llama4:Attention": "arithmetic:temperature"},
-        lambda request: None if "unrotated" in request.experiment.model.mixers else "no layer is unrotated",
+        lambda request: None if "unrotated" in request.experiment.model.mixers else "no layer uses NoPE",
     ),
     _patch(
         "fp32_tied_output",
@@ -147,22 +147,22 @@ PATCHES = (
     ),
     _patch(
         "fp32_accumulation",
-        "with the optimizer's state split, MaxText adds up the gradients of micro-batches in bf16",
+        "with the optimizer's state split, MaxText accumulates the gradients of micro-batches in bf16",
         {f"{_TRAIN}:gradient_accumulation_loss_and_grad": "arithmetic:accumulation"},
         _skip_accumulation,
     ),
     _patch(
         "fp32_embedding_sums",
-        "MaxText adds up the gradients of a token's occurrences in bf16, which loses much of a frequent token's",
-        {"maxtext.layers.embeddings:Embed.__call__": "sums:embedding"},
+        "MaxText accumulates the gradients of a token's occurrences in bf16, which loses much of a frequent token's",
+        {"maxtext.layers.embeddings:Embed.__call__": "reductions:embedding"},
         _skip_embedding,
     ),
     _patch(
         "fp32_bias_sums",
-        "MaxText adds up a bias's gradient over the tokens in bf16",
+        "MaxText accumulates a bias's gradient over the tokens in bf16",
         {
-            "jax._src.lax.lax:reduce_sum": "sums:broadcast",
-            "maxtext.layers.moe:RoutedMoE.transform_bias": "sums:expert_biases",
+            "jax._src.lax.lax:reduce_sum": "reductions:broadcast",
+            "maxtext.layers.moe:RoutedMoE.transform_bias": "reductions:expert_biases",
         },
         _skip_biases,
     ),

@@ -1,4 +1,4 @@
-"""The experts' grouped product, as one batched product over tiles of rows that each belong to one expert."""
+"""The experts' grouped GEMM, as one batched matmul over tiles of rows that each belong to one expert."""
 
 from collections.abc import Callable
 from functools import partial
@@ -25,40 +25,40 @@ class _Tiles(NamedTuple):
 
 
 def tiled(original: Function) -> Function:
-    def product(lhs: Any, rhs: Any, group_sizes: jax.Array, preferred_element_type: Any) -> Any:
+    def matmul(lhs: Any, rhs: Any, group_sizes: jax.Array, preferred_element_type: Any) -> Any:
         return _grouped(_by_tiles, lhs, rhs, group_sizes).astype(preferred_element_type)
 
-    return product
+    return matmul
 
 
 def tokamax_gradient(original: Function) -> Function:
-    def product(lhs: Any, rhs: Any, group_sizes: Any, **options: Any) -> Any:
+    def matmul(lhs: Any, rhs: Any, group_sizes: Any, **options: Any) -> Any:
         def mosaic(rows: jax.Array, weights: jax.Array, sizes: jax.Array) -> Any:
             return original(rows, weights, type(group_sizes)(sizes, len(rows)), **options)
 
         return _grouped(mosaic, lhs, rhs, jnp.asarray(group_sizes.value))
 
-    return product
+    return matmul
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _grouped(product: Function, rows: jax.Array, weights: jax.Array, sizes: jax.Array) -> Any:
-    """`product` gives the result and the rows' gradient. The weights' always comes from tiles, summed in fp32."""
-    return product(rows, weights, sizes)
+def _grouped(matmul: Function, rows: jax.Array, weights: jax.Array, sizes: jax.Array) -> Any:
+    """`matmul` gives the result and the rows' gradient. The weights' always comes from tiles, summed in fp32."""
+    return matmul(rows, weights, sizes)
 
 
-def _forward(product: Function, rows: jax.Array, weights: jax.Array, sizes: jax.Array) -> Any:
-    return product(rows, weights, sizes), (rows, weights, sizes)
+def _forward(matmul: Function, rows: jax.Array, weights: jax.Array, sizes: jax.Array) -> Any:
+    return matmul(rows, weights, sizes), (rows, weights, sizes)
 
 
-def _backward(product: Function, kept: Any, upstream: jax.Array) -> Any:
+def _backward(matmul: Function, kept: Any, upstream: jax.Array) -> Any:
     rows, weights, sizes = kept
     tiles = _lay_out(len(rows), sizes)
     parts = jnp.einsum(
         "tri,tro->tio", tiles.cut(rows), tiles.cut(upstream), preferred_element_type=jnp.float32
     )
     total = jax.ops.segment_sum(parts, tiles.owners, len(weights), indices_are_sorted=True)
-    return product(upstream, weights.mT, sizes).astype(rows.dtype), total.astype(weights.dtype), None
+    return matmul(upstream, weights.mT, sizes).astype(rows.dtype), total.astype(weights.dtype), None
 
 
 _grouped.defvjp(_forward, _backward)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
-from primus_maxtext.model.weights import set_first_weights, without_draws
+from primus_maxtext.model.weights import set_initial_weights, without_draws
 from primus_maxtext.train.batches import iterators
 from primus_maxtext.train.observer import OBSERVER
 
@@ -20,12 +20,12 @@ def unguarded(original: Function) -> Function:
     return lambda config: nullcontext()
 
 
-def first_weights(original: Function) -> Function:
+def initial_weights(original: Function) -> Function:
     def setup(data: Any, config: Any, mesh: Any, manager: Any, initialize: Function, **options: Any) -> Any:
         run = OBSERVER.get().run
         made = original(data, config, mesh, manager, lambda: without_draws(initialize()), **options)
         if not run.plan.resume:
-            set_first_weights(made[0]["model"], run.experiment, run.first_weights())
+            set_initial_weights(made[0]["model"], run.experiment, run.initial_weights())
         return made
 
     return setup

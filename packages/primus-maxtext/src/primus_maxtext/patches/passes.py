@@ -9,7 +9,7 @@ from flax import nnx
 
 from primus_maxtext.patches.hooks import Function
 
-# The weights that MaxText rounds before every use. A router's is left alone, since its product may be fp32.
+# The weights that MaxText rounds before every use. A router's is left alone, since its matmul may be fp32.
 _ROUNDED = ("kernel", "wi_0", "wi_1", "wo")
 
 

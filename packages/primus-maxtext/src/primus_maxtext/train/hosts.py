@@ -13,7 +13,7 @@ from primus_core.training import Run
 def start_jax(run: Run) -> None:
     plan, hosts = run.plan, int(os.environ["WORLD_SIZE"])
     jax.config.update("jax_platforms", os.environ["JAX_PLATFORMS"])
-    # Also for the products that MaxText gives no precision of their own.
+    # Also for the matmuls that MaxText gives no precision of their own.
     jax.config.update("jax_default_matmul_precision", plan.native["matmul_precision"])
     if plan.machine.device == "gpu":
         used = ",".join(map(str, range(plan.layout.world_size // hosts)))

@@ -8,7 +8,7 @@ from maxtext.trainers.pre_train import train as trainer
 
 from primus_core.training import Run
 from primus_maxtext.config import kernels
-from primus_maxtext.config.experts import grouped_product
+from primus_maxtext.config.experts import grouped_gemm
 from primus_maxtext.train.arguments import configure
 from primus_maxtext.train.hosts import start_jax
 from primus_maxtext.train.observer import OBSERVER, Observer, Stopped
@@ -35,6 +35,6 @@ def _report_kernels(run: Run) -> None:
     plan = run.plan
     run.kernel("attention", *kernels.attention(run.experiment, plan.machine, plan.precision))
     if run.experiment.model.moe:
-        run.kernel("grouped_experts", *grouped_product(run.experiment, plan.machine, plan.precision))
+        run.kernel("grouped_experts", *grouped_gemm(run.experiment, plan.machine, plan.precision))
     if recipe := plan.native["quantization"]:
         run.kernel("matmul", recipe, f"MaxText's recipe for this run in {plan.precision}")

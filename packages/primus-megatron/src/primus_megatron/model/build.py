@@ -98,7 +98,7 @@ def build_stage(
     if fused_loss and pre_process:
         # The flag makes a tied embedding build a dense gradient, to join one that the fused loss never makes.
         vars(stage.embedding.word_embeddings.weight).pop("zero_out_wgrad", None)
-    weights = run.first_weights()
+    weights = run.initial_weights()
     if weights and run.experiment.parallel.shard == "weights":
         # Left for `ShardedStage`, so that the whole model is never written to memory.
         stage.fill_shards = partial(fill, model=model, weights=weights)

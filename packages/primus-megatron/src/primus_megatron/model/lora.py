@@ -19,7 +19,7 @@ class Adapters(torch.nn.Module):
     def __init__(self, host: MegatronHost, run: Run, *, first: bool, last: bool) -> None:
         super().__init__()
         assert run.experiment.lora
-        self._host, self._initial, tied = host, run.first_adapter(), run.experiment.model.tie_embeddings
+        self._host, self._initial, tied = host, run.initial_adapter(), run.experiment.model.tie_embeddings
         self._tensors: dict[str, torch.nn.Parameter] = {}
         self._second_copy = tied and not first
         self._tokens: Sequence[int] = run.experiment.lora.tokens or ()

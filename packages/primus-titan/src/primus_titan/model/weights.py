@@ -30,13 +30,13 @@ _SCALED_BY_DEPTH = (
 
 @torch.no_grad()
 def fill_initial_weights(stages: list[nn.Module], run: Run) -> None:
-    model, lora, weights = run.experiment.model, run.experiment.lora, run.first_weights()
+    model, lora, weights = run.experiment.model, run.experiment.lora, run.initial_weights()
     if not weights and run.plan.resume:
         return
     shapes = lora.shapes(model) if lora else {}
     base, adapter = _by_name(weights or run.portable_weights(), tensor_shapes(model)), None
     if lora:
-        adapter = _by_name(run.first_adapter(), shapes)
+        adapter = _by_name(run.initial_adapter(), shapes)
     adapter_keys = {place_of(name).key for name in shapes}
     for key, own, spans in _shards(stages):
         if adapter and key in adapter_keys:

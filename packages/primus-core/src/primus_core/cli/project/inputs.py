@@ -4,14 +4,14 @@ from argparse import Namespace
 
 from primus_core.backends.protocol import Backend
 from primus_core.backends.registry import require_backend
+from primus_core.cluster.launcher import sized
 from primus_core.cluster.machine import find_machine
-from primus_core.cluster.place import sized
 from primus_core.config.experiment import Experiment
 from primus_core.config.layout import smallest_world
 from primus_core.errors import ConfigError
 from primus_core.hardware import Hardware, hardware_for_card, load_hardware
 from primus_core.loading.load import load_shape
-from primus_core.projection.job import Job
+from primus_core.projection.job import ProjectedJob
 from primus_core.projection.measure import measured
 
 
@@ -43,10 +43,10 @@ def read_inputs(arguments: Namespace, timed: bool) -> tuple[Experiment, int, Har
     return experiment, gpus, hardware, require_backend(experiment.backend)
 
 
-def read_job(arguments: Namespace, timed: bool = True) -> tuple[Job, Backend]:
+def read_job(arguments: Namespace, timed: bool = True) -> tuple[ProjectedJob, Backend]:
     experiment, gpus, hardware, backend = read_inputs(arguments, timed)
     try:
-        job = Job.of(experiment, gpus, hardware)
+        job = ProjectedJob.of(experiment, gpus, hardware)
         job.check(backend)
     except ConfigError as error:
         raise ConfigError(f"{error}\n`{arguments.program} project search` lists layouts that run.") from None

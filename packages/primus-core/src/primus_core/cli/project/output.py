@@ -7,13 +7,13 @@ from primus_core.backends.protocol import Backend
 from primus_core.hardware import GIB
 from primus_core.model.tensors import count_parameters
 from primus_core.projection.advice import CAVEAT, remedy, smallest_change
-from primus_core.projection.job import Job
+from primus_core.projection.job import ProjectedJob
 from primus_core.projection.memory import fits, peak
 from primus_core.projection.performance import rates
 from primus_core.terminal import count, print_table
 
 
-def judge_fit(job: Job, backend: Backend) -> tuple[dict[str, Any], str]:
+def judge_fit(job: ProjectedJob, backend: Backend) -> tuple[dict[str, Any], str]:
     card, needed, enough = job.hardware, peak(job), fits(job)
     found = None if enough else smallest_change(job, backend)
     change = found and {
@@ -39,13 +39,13 @@ def bubble_fields(rank: int, busy: float, whole: float) -> dict[str, Any]:
     return {"rank": rank, "bubble_time": idle, "bubble_ratio": idle / whole}
 
 
-def speed_fields(job: Job, seconds: float) -> dict[str, Any]:
+def speed_fields(job: ProjectedJob, seconds: float) -> dict[str, Any]:
     found = rates(job, seconds)
     each = found.tokens_per_second / job.layout.world_size
     return {"step_time": seconds, "tokens_per_second_per_gpu": each, "tflops": found.tflops, "mfu": found.mfu}
 
 
-def subject_fields(job: Job) -> dict[str, Any]:
+def subject_fields(job: ProjectedJob) -> dict[str, Any]:
     experiment = job.experiment
     return {
         "model": experiment.model.name,
@@ -56,7 +56,7 @@ def subject_fields(job: Job) -> dict[str, Any]:
     }
 
 
-def layout_fields(job: Job) -> dict[str, Any]:
+def layout_fields(job: ProjectedJob) -> dict[str, Any]:
     ways = ("tensor", "pipeline", "virtual_stages", "schedule", "context", "expert", "shard")
     return {way: getattr(job.experiment.parallel, way) for way in ways} | {
         "data_parallel": job.layout.data_parallel,
@@ -66,11 +66,11 @@ def layout_fields(job: Job) -> dict[str, Any]:
     }
 
 
-def job_fields(job: Job, *notes: str) -> dict[str, Any]:
+def job_fields(job: ProjectedJob, *notes: str) -> dict[str, Any]:
     return subject_fields(job) | {"layout": layout_fields(job), "notes": [*job.notes(), *notes, CAVEAT]}
 
 
-def heading(job: Job) -> str:
+def heading(job: ProjectedJob) -> str:
     about, layout, experiment = subject_fields(job), layout_fields(job), job.experiment
     ways = [f"{key.replace('_', ' ')} {value}" for key, value in layout.items() if is_used(key, [layout])]
     return (

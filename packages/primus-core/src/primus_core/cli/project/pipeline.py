@@ -12,7 +12,7 @@ from primus_core.files import write_whole
 from primus_core.projection import drawing
 from primus_core.projection.advice import CAVEAT
 from primus_core.projection.performance import pipeline_times, transfer_time
-from primus_core.projection.schedules import Schedule
+from primus_core.projection.schedules import PipelineSchedule
 from primus_core.projection.simulator import Times, busy_times, simulate
 
 _BARE = ("stages", "microbatches", "virtual_stages", "forward", "backward", "weight", "communication")
@@ -45,13 +45,13 @@ def pipeline(arguments: Namespace) -> None:
         )
     ranks = [
         bubble_fields(rank, busy, timeline.step_time)
-        | {"in_flight": max(map(sum, schedule.held(rank))) / schedule.pieces}
+        | {"in_flight": max(map(sum, schedule.held(rank))) / schedule.chunks}
         for rank, busy in enumerate(busy_times(schedule, times))
     ]
     if arguments.json:
         shape = {
             "stages": schedule.ranks,
-            "virtual_stages": schedule.pieces,
+            "virtual_stages": schedule.chunks,
             "microbatches": schedule.micro_batches,
         }
         found = {"step_time": timeline.step_time, "period": timeline.period, "ranks": ranks}
@@ -76,7 +76,7 @@ def pipeline(arguments: Namespace) -> None:
         print_ending(job.notes())
 
 
-def _bare(arguments: Namespace) -> tuple[Schedule, list[Times], float]:
+def _bare(arguments: Namespace) -> tuple[PipelineSchedule, list[Times], float]:
     if arguments.file or arguments.overrides or arguments.hardware or arguments.gpus is not None:
         extra = arguments.file or next(iter(arguments.overrides), "--hardware or --gpus")
         raise ConfigError(
@@ -88,12 +88,12 @@ def _bare(arguments: Namespace) -> tuple[Schedule, list[Times], float]:
     for flag in ("stages", "microbatches", "virtual_stages"):
         if not 1 <= (getattr(arguments, flag) or 0) <= 10_000:
             raise ConfigError(f"--{flag.replace('_', '-')}: give a number from 1 to 10000")
-    schedule = Schedule(name, arguments.stages, arguments.virtual_stages, arguments.microbatches)
+    schedule = PipelineSchedule(name, arguments.stages, arguments.virtual_stages, arguments.microbatches)
     columns = [_times(flag, getattr(arguments, flag) or "1", schedule.ranks) for flag in Times._fields]
     if not any(map(any, columns)):
         raise ConfigError("--forward, --backward and --weight are all 0")
     by_stage = {
-        stage: Times(*(column[rank] / schedule.pieces for column in columns))
+        stage: Times(*(column[rank] / schedule.chunks for column in columns))
         for rank in range(schedule.ranks)
         for stage in schedule.stages(rank)
     }

@@ -3,7 +3,7 @@
 import math
 
 from primus_core.config.experiment import Experiment
-from primus_core.loading.amd.job import Framework, Job
+from primus_core.loading.amd.module import AmdModule, Framework
 
 _DEFAULTS = {
     "steps": "1000",
@@ -42,7 +42,7 @@ _IDLE = {
         "pure_nnx_decoder moe_dispatch_no_expert_sharding shardy"
     ),
     "launch.device chooses the device": "hardware",
-    "the grouped product is XLA's own, which loads on every GPU": "megablox",
+    "the grouped GEMM is XLA's own, which loads on every GPU": "megablox",
 }
 
 # MaxText's mesh axes that each of our ways of splitting takes the place of.
@@ -58,113 +58,113 @@ _AXES = {
 }
 
 
-def _rules(job: Job) -> None:
-    if job.has_own_data():
-        job.idle("dataset_type", "other data is named")
-    elif job.raw("dataset_type") == "synthetic":
-        job.set("dataset_type", {"data.mock": True})
+def _rules(amd: AmdModule) -> None:
+    if amd.has_own_data():
+        amd.idle("dataset_type", "other data is named")
+    elif amd.raw("dataset_type") == "synthetic":
+        amd.set("dataset_type", {"data.mock": True})
     else:
-        job.refuse(
+        amd.refuse(
             "dataset_type", "MaxText's own input pipelines are not used. Name the corpus in data.files"
         )
-    _precision(job)
-    draft = job.experiment()
-    _schedule(job, draft)
-    _mesh(job)
-    _speed(job, draft)
-    _reports(job, draft)
+    _precision(amd)
+    draft = amd.experiment()
+    _schedule(amd, draft)
+    _mesh(amd)
+    _speed(amd, draft)
+    _reports(amd, draft)
 
 
-def _precision(job: Job) -> None:
-    recipe = job.read("quantization", "text", "")
+def _precision(amd: AmdModule) -> None:
+    recipe = amd.read("quantization", "text", "")
     if recipe in ("fp8", "nanoo_fp8", "fp8_full"):
-        job.set("quantization", {"train.precision": "fp8"})
+        amd.set("quantization", {"train.precision": "fp8"})
         if recipe != "fp8_full":
-            job.differs(
+            amd.differs(
                 "quantization",
                 {"train.precision": "fp8"},
                 "FP8 runs as nanoo_fp8 on MI300 and MI325, and as fp8_full elsewhere",
             )
-        job.agree("dtype")
-    elif precision := {"bfloat16": "bf16", "float32": "fp32"}.get(job.read("dtype", "text")):
-        job.set("dtype", {"train.precision": precision})
+        amd.agree("dtype")
+    elif precision := {"bfloat16": "bf16", "float32": "fp32"}.get(amd.read("dtype", "text")):
+        amd.set("dtype", {"train.precision": precision})
     if not recipe:
-        job.agree("quantization")
+        amd.agree("quantization")
 
 
-def _schedule(job: Job, draft: Experiment) -> None:
-    total = job.read("learning_rate_schedule_steps", "int", -1)
+def _schedule(amd: AmdModule, draft: Experiment) -> None:
+    total = amd.read("learning_rate_schedule_steps", "int", -1)
     if total > 0:
-        job.copy("learning_rate_schedule_steps", "optimizer.decay_steps")
-    job.agree("learning_rate_schedule_steps")
-    warmup = int((total if total > 0 else draft.train.steps) * job.read("warmup_steps_fraction", "float", 0))
-    job.set("warmup_steps_fraction", {"optimizer.warmup_steps": warmup})
-    floor = draft.optimizer.lr * job.read("learning_rate_final_fraction", "float", 0)
-    job.set("learning_rate_final_fraction", {"optimizer.min_lr": float(f"{floor:.12g}")})
+        amd.copy("learning_rate_schedule_steps", "optimizer.decay_steps")
+    amd.agree("learning_rate_schedule_steps")
+    warmup = int((total if total > 0 else draft.train.steps) * amd.read("warmup_steps_fraction", "float", 0))
+    amd.set("warmup_steps_fraction", {"optimizer.warmup_steps": warmup})
+    floor = draft.optimizer.lr * amd.read("learning_rate_final_fraction", "float", 0)
+    amd.set("learning_rate_final_fraction", {"optimizer.min_lr": float(f"{floor:.12g}")})
 
 
-def _mesh(job: Job) -> None:
+def _mesh(amd: AmdModule) -> None:
     """`ici` axes divide the devices of a node and `dcn` axes the nodes. One of each may be -1, for the rest."""
-    inner = {axis: job.read(f"ici_{axis}_parallelism", "int", 1) for axis in _AXES}
+    inner = {axis: amd.read(f"ici_{axis}_parallelism", "int", 1) for axis in _AXES}
     stated = math.prod(inner.values()) if min(inner.values()) > 0 else None
-    nodes, each = job.size("per_device_batch_size", stated)
+    nodes, each = amd.size("per_device_batch_size", stated)
     sizes = dict.fromkeys(_AXES.values(), 1)
     for level, devices in (("ici", each), ("dcn", nodes)):
-        axes = {axis: job.read(f"{level}_{axis}_parallelism", "int", 1) for axis in _AXES}
+        axes = {axis: amd.read(f"{level}_{axis}_parallelism", "int", 1) for axis in _AXES}
         rest = max(devices // math.prod(size for size in axes.values() if size > 0), 1)
         # The trainer preset's own -1 gives way to the file's.
         open_axis = next((axis for axis in reversed(_AXES) if axes[axis] < 1), None)
         for axis, size in axes.items():
             key, way = f"{level}_{axis}_parallelism", _AXES[axis]
             sizes[way] *= rest if axis == open_axis else max(size, 1)
-            if key in job.given and way not in ("data", "fsdp") and sizes[way] > 1:
-                job.set(key, {f"parallel.{way}": sizes[way]})
+            if key in amd.given and way not in ("data", "fsdp") and sizes[way] > 1:
+                amd.set(key, {f"parallel.{way}": sizes[way]})
     replicas = max(nodes * each // (sizes["tensor"] * sizes["context"] * sizes["pipeline"]), 1)
     if (group := sizes["fsdp"] * sizes["expert"]) < replicas:
-        job.split_over("ici_fsdp_parallelism", group)
-    job.agree(" ".join(f"?c?_{axis}_parallelism" for axis in _AXES))
-    rows = int(job.read("per_device_batch_size", "float", 12) * nodes * each)
-    values = {"train.global_batch_size": rows * job.read("gradient_accumulation_steps", "int", 1)}
-    if not job.typed("train.global_batch_size"):
+        amd.split_over("ici_fsdp_parallelism", group)
+    amd.agree(" ".join(f"?c?_{axis}_parallelism" for axis in _AXES))
+    rows = int(amd.read("per_device_batch_size", "float", 12) * nodes * each)
+    values = {"train.global_batch_size": rows * amd.read("gradient_accumulation_steps", "int", 1)}
+    if not amd.typed("train.global_batch_size"):
         values["train.micro_batch_size"] = max(rows // replicas, 1)
-    job.set("per_device_batch_size", values)
-    job.agree("gradient_accumulation_steps")
+    amd.set("per_device_batch_size", values)
+    amd.agree("gradient_accumulation_steps")
 
 
-def _speed(job: Job, draft: Experiment) -> None:
-    policy = job.read("remat_policy", "text", "none")
-    if job.typed("train.recompute"):
-        job.idle("remat_policy", "train.recompute is given")
+def _speed(amd: AmdModule, draft: Experiment) -> None:
+    policy = amd.read("remat_policy", "text", "none")
+    if amd.typed("train.recompute"):
+        amd.idle("remat_policy", "train.recompute is given")
     elif policy in ("none", "full"):
-        job.copy("remat_policy", "train.recompute")
+        amd.copy("remat_policy", "train.recompute")
     else:
         policy = "minimal_with_context" if policy == "minimal_flash" else policy  # its older name
-        job.set("remat_policy", {"train.recompute": "selective", "maxtext.remat_policy": policy})
-    if job.raw("attention") in ("cudnn_flash_te", "autoselected"):
-        job.idle("attention", "the run picks the best kernel that fits")
+        amd.set("remat_policy", {"train.recompute": "selective", "maxtext.remat_policy": policy})
+    if amd.raw("attention") in ("cudnn_flash_te", "autoselected"):
+        amd.idle("attention", "the run picks the best kernel that fits")
     if not draft.model.moe:
-        job.idle("sparse_matmul capacity_factor", "this model has no experts")
-    elif job.read("capacity_factor", "float", -1) <= 0 or job.on("sparse_matmul"):
-        job.idle("capacity_factor", "no token is dropped with this value, or with sparse_matmul")
-    elif "sparse_matmul" not in job.given:  # it is off in the trainer preset
-        job.set(
+        amd.idle("sparse_matmul capacity_factor", "this model has no experts")
+    elif amd.read("capacity_factor", "float", -1) <= 0 or amd.on("sparse_matmul"):
+        amd.idle("capacity_factor", "no token is dropped with this value, or with sparse_matmul")
+    elif "sparse_matmul" not in amd.given:  # it is off in the trainer preset
+        amd.set(
             "capacity_factor",
-            {"maxtext.capacity_factor": job.raw("capacity_factor"), "maxtext.sparse_matmul": False},
+            {"maxtext.capacity_factor": amd.raw("capacity_factor"), "maxtext.sparse_matmul": False},
         )
 
 
-def _reports(job: Job, draft: Experiment) -> None:
-    skipped = job.read("skip_first_n_steps_for_profiler", "int", 3)
-    if job.raw("profiler") and skipped < draft.train.steps:
-        job.set("profiler", {"profile.start_step": skipped + 1})
-        job.agree("skip_first_n_steps_for_profiler")
+def _reports(amd: AmdModule, draft: Experiment) -> None:
+    skipped = amd.read("skip_first_n_steps_for_profiler", "int", 3)
+    if amd.raw("profiler") and skipped < draft.train.steps:
+        amd.set("profiler", {"profile.start_step": skipped + 1})
+        amd.agree("skip_first_n_steps_for_profiler")
     else:
-        job.require("profiler", "xplane nsys", "expected xplane, nsys or nothing")
-        job.idle("skip_first_n_steps_for_profiler profiler_steps", "no step of this run is traced")
-    if job.read("eval_interval", "int", -1) < 1:
-        job.set("eval_interval", {"eval.steps": 0})
-        job.idle("eval_steps", "eval_interval is off")
-    job.copy("max_num_checkpoints_to_keep", "checkpoint.keep")
+        amd.require("profiler", "xplane nsys", "expected xplane, nsys or nothing")
+        amd.idle("skip_first_n_steps_for_profiler profiler_steps", "no step of this run is traced")
+    if amd.read("eval_interval", "int", -1) < 1:
+        amd.set("eval_interval", {"eval.steps": 0})
+        amd.idle("eval_steps", "eval_interval is off")
+    amd.copy("max_num_checkpoints_to_keep", "checkpoint.keep")
 
 
 MAXTEXT = Framework("maxtext", _DEFAULTS, _RENAMED, _IDLE, {}, _rules)

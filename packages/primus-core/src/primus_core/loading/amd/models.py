@@ -7,7 +7,7 @@ from typing import Any
 
 from primus_core.config.presets import preset_files, preset_layers
 from primus_core.errors import suggest
-from primus_core.loading.amd.job import Job
+from primus_core.loading.amd.module import AmdModule
 
 # A preset, and what differs from it.
 type Variant = tuple[str, dict[str, Any]]
@@ -49,35 +49,35 @@ _OTHER_NAMES: dict[str, Variant] = {
 }
 
 
-def choose(job: Job) -> None:
-    written = job.read("model", "text", "null")
+def choose(amd: AmdModule) -> None:
+    written = amd.read("model", "text", "null")
     stem = re.sub(r"\.ya?ml$", "", written)
     name = re.sub(r"(?i)-fp8$", "", stem)
     known: dict[str, Variant] = {each: (each, {}) for each in preset_files(Path.cwd())} | _OTHER_NAMES
     found = next((entry for each, entry in known.items() if _plain(each) == _plain(name)), None)
-    if found is None and job.typed("model") and Path(written).is_file():
+    if found is None and amd.typed("model") and Path(written).is_file():
         found = written, {}
     if found is None:
         hint = suggest(name, (each for each in known if _family(each) == _family(name)))
-        job.refuse("model", f"there is no model {name!r} here.{hint} `primus models` lists the presets.")
+        amd.refuse("model", f"there is no model {name!r} here.{hint} `primus models` lists the presets.")
         return
     preset, changes = found
     precision = {"train.precision": "fp8"} if name != stem else {}
-    job.set("model", {"model.preset": preset, **changes, **precision})
+    amd.set("model", {"model.preset": preset, **changes, **precision})
 
 
-def take_published_weights(job: Job) -> None:
+def take_published_weights(amd: AmdModule) -> None:
     """A preset names its tokenizer, and that repository usually holds its weights as well."""
-    chosen = job.values_of("model")
-    name, layers = preset_layers(replace(job.given["model"], value=chosen["model.preset"]))
+    chosen = amd.values_of("model")
+    name, layers = preset_layers(replace(amd.given["model"], value=chosen["model.preset"]))
     tokenizer = layers[-1].get("data.tokenizer")
     source = chosen.get("data.tokenizer") or (tokenizer.value if tokenizer else "")
     if _family(name) in source.lower():
-        job.set("model", chosen | {"model.from": source}, "the published weights")
-    elif job.typed("model"):
-        job.differs("model", chosen, "no weights are named, so fine-tuning starts from random ones")
+        amd.set("model", chosen | {"model.from": source}, "the published weights")
+    elif amd.typed("model"):
+        amd.differs("model", chosen, "no weights are named, so fine-tuning starts from random ones")
     else:
-        job.refuse_missing("hf_path", "fine-tuning this model needs the folder or id of its weights")
+        amd.refuse_missing("hf_path", "fine-tuning this model needs the folder or id of its weights")
 
 
 def _plain(name: str) -> str:

@@ -9,9 +9,9 @@ from primus_core.config.experiment import Experiment
 from primus_core.config.verdicts import Refused
 from primus_core.errors import ConfigError, suggest
 from primus_core.loading.amd import RUN_FOLDER, maxtext, megatron, models, titan
-from primus_core.loading.amd.job import TRAINER_PRESET, Framework, Job
+from primus_core.loading.amd.module import TRAINER_PRESET, AmdModule, Framework
 from primus_core.loading.assemble import load_preset
-from primus_core.loading.names import Names
+from primus_core.loading.names import KeyResolver
 from primus_core.settings.setting import Layer, Setting
 
 FRAMEWORKS = {
@@ -31,23 +31,23 @@ def read(layers: list[Layer], flags: list[Layer], command: str | None, stage: st
     top = {key: setting for layer in layers for key, setting in layer.items()}
     name, module = _take_module(top, stage)
     framework = _framework(name, module)
-    job = Job(framework.backend, command)
-    _gather(job, framework, name, top, module, flags)
+    amd = AmdModule(framework.backend, command)
+    _gather(amd, framework, name, top, module, flags)
     problems = []
     try:
-        _judge(job, framework)
-        experiment = job.experiment()
-        _mark_unused(job, experiment.backend)
+        _judge(amd, framework)
+        experiment = amd.experiment()
+        _mark_unused(amd, experiment.backend)
     except ConfigError as problem:
         problems.append(problem)
-    verdicts = {key: job.verdicts[key] for key in job.given if key in job.verdicts}
+    verdicts = {key: amd.verdicts[key] for key in amd.given if key in amd.verdicts}
     refusals = [each.setting.error(each.why) for each in verdicts.values() if each.status == "refused"]
     if refusals or problems:  # after a refusal, another problem is likely to follow from it
         raise Refused("\n".join(map(str, refusals or problems)), verdicts)
     idle = [key for key, each in verdicts.items() if each.status == "no effect"]
-    if own := [key for key in idle if job.given[key].where != TRAINER_PRESET]:
-        job.notes.append(f"these have no effect here, and `config explain` says why: {', '.join(own)}")
-    experiment._notes += job.notes
+    if own := [key for key in idle if amd.given[key].where != TRAINER_PRESET]:
+        amd.notes.append(f"these have no effect here, and `config explain` says why: {', '.join(own)}")
+    experiment._notes += amd.notes
     experiment._verdicts = verdicts
     return experiment
 
@@ -91,31 +91,33 @@ def _framework(name: str, module: Layer) -> Framework:
     return FRAMEWORKS[named.value]
 
 
-def _gather(job: Job, framework: Framework, name: str, top: Layer, module: Layer, flags: list[Layer]) -> None:
+def _gather(
+    amd: AmdModule, framework: Framework, name: str, top: Layer, module: Layer, flags: list[Layer]
+) -> None:
     """Weakest first: the trainer preset, the file and the command line. Our own keys may stand in both."""
     preset: Layer = {}
     translated: Layer = {}
     theirs = [key for key in top if key.partition(".")[0] in (*RUN_FOLDER, "platform")]
-    job.files = [preset, translated, {key: top[key] for key in top if key not in theirs}]
+    amd.files = [preset, translated, {key: top[key] for key in top if key not in theirs}]
     trainer = module["config"].value if "config" in module else None
     tuning = name == "post_trainer" or "sft" in str(trainer)
     if tuning and not framework.tuning_defaults:
         raise module["framework"].error("fine-tuning in this format needs megatron or megatron_bridge")
     for key, value in (framework.defaults | (framework.tuning_defaults if tuning else {})).items():
-        job.add(key, Setting(value, TRAINER_PRESET, Path.cwd(), key), preset)
+        amd.add(key, Setting(value, TRAINER_PRESET, Path.cwd(), key), preset)
     if (overrides := module.pop("overrides", None)) and overrides.value:
         raise overrides.error(f"expected a section of keys; got {overrides.value!r}")
     for key, setting in ({key: top[key] for key in theirs} | module).items():
-        job.given.pop(key := key.removeprefix("overrides."), None)  # so that the file's order is kept
-        job.add(key, setting, translated)
+        amd.given.pop(key := key.removeprefix("overrides."), None)  # so that the file's order is kept
+        amd.add(key, setting, translated)
     for flag in flags:
         home: Layer = {}
-        job.flags.append(home)
+        amd.flags.append(home)
         for typed, setting in flag.items():
             key = typed.removeprefix(f"modules.{name}.").removeprefix("overrides.")
             key = "model" if key == "model.preset" and setting.value else key
-            if key in job.given or not _is_ours(key, setting):
-                job.add(key, setting, home)
+            if key in amd.given or not _is_ours(key, setting):
+                amd.add(key, setting, home)
             else:
                 home[key] = setting
 
@@ -126,58 +128,58 @@ def _is_ours(key: str, setting: Setting) -> bool:
     return emptied or key in keys.fields() or key.partition(".")[0] in ("env", *backend_names())
 
 
-def _judge(job: Job, framework: Framework) -> None:
-    if job.typed("framework"):
-        job.refuse("framework", "this says how the file's keys are read. --backend runs it on another engine")
+def _judge(amd: AmdModule, framework: Framework) -> None:
+    if amd.typed("framework"):
+        amd.refuse("framework", "this says how the file's keys are read. --backend runs it on another engine")
         return
-    job.set("framework", {"backend": framework.backend})
-    job.require(
+    amd.set("framework", {"backend": framework.backend})
+    amd.require(
         "config",
         " ".join(name + suffix for name in _TRAINERS for suffix in ("", ".yaml")),
         f"the trainer presets are {', '.join(_TRAINERS)}. Put other settings under `overrides`",
     )
-    if parts := [key for key in RUN_FOLDER if job.raw(key)]:
-        typed = [key for key in parts if job.typed(key)]
-        job.set((typed or parts)[-1], {"output": str(Path(*(job.read(key, "text") for key in parts)))})
-    job.judge(" ".join(RUN_FOLDER), "translated", "a part of `output`")
-    job.idle("platform platform.*", "the machine is described by the keys under `launch`")
-    job.idle("sink_level *_sink_level", "the console shows progress, and logs/ has each rank's whole output")
-    models.choose(job)
+    if parts := [key for key in RUN_FOLDER if amd.raw(key)]:
+        typed = [key for key in parts if amd.typed(key)]
+        amd.set((typed or parts)[-1], {"output": str(Path(*(amd.read(key, "text") for key in parts)))})
+    amd.judge(" ".join(RUN_FOLDER), "translated", "a part of `output`")
+    amd.idle("platform platform.*", "the machine is described by the keys under `launch`")
+    amd.idle("sink_level *_sink_level", "the console shows progress, and logs/ has each rank's whole output")
+    models.choose(amd)
     for key, target in framework.renamed.items():
-        job.copy(key, target)
+        amd.copy(key, target)
     for why, patterns in framework.idle.items():
-        job.idle(patterns, why)
+        amd.idle(patterns, why)
     for why, patterns in framework.lacking.items():
-        job.require(patterns, _OFF, why)
-    names = Names(framework.backend, find_backend(framework.backend))
+        amd.require(patterns, _OFF, why)
+    names = KeyResolver(framework.backend, find_backend(framework.backend))
     # The rules look at the model, so its keys go first.
-    targets = {key: names.aliases[key].neutral for key in job.pending() if key in names.aliases}
+    targets = {key: names.aliases[key].neutral for key in amd.pending() if key in names.aliases}
     experts = [key for key, target in targets.items() if target.startswith("model.moe.")]
-    if experts and not job.raw("num_experts") and not _has_experts(job):
-        job.idle(" ".join(experts), "this model has no experts")
-    _ask_engine(job, names, [key for key in job.pending() if targets.get(key, "").startswith("model.")])
-    framework.rules(job)
-    _ask_engine(job, names, job.pending())
+    if experts and not amd.raw("num_experts") and not _has_experts(amd):
+        amd.idle(" ".join(experts), "this model has no experts")
+    _ask_engine(amd, names, [key for key in amd.pending() if targets.get(key, "").startswith("model.")])
+    framework.rules(amd)
+    _ask_engine(amd, names, amd.pending())
 
 
-def _has_experts(job: Job) -> bool:
-    preset = job.values_of("model").get("model.preset")
+def _has_experts(amd: AmdModule) -> bool:
+    preset = amd.values_of("model").get("model.preset")
     return not preset or load_preset(preset).moe is not None
 
 
-def _mark_unused(job: Job, backend: str) -> None:
-    for key, verdict in job.verdicts.items() if backend != job.backend else ():
-        if verdict.sets and all(each.startswith(f"{job.backend}.") for each in verdict.sets):
-            job.set(key, {}, f"this is a setting of {job.backend}, and the run uses {backend}", "no effect")
+def _mark_unused(amd: AmdModule, backend: str) -> None:
+    for key, verdict in amd.verdicts.items() if backend != amd.backend else ():
+        if verdict.sets and all(each.startswith(f"{amd.backend}.") for each in verdict.sets):
+            amd.set(key, {}, f"this is a setting of {amd.backend}, and the run uses {backend}", "no effect")
 
 
-def _ask_engine(job: Job, names: Names, left: list[str]) -> None:
-    """The keys that no table or rule knows are the engine's own, and its adapter judges them."""
+def _ask_engine(amd: AmdModule, names: KeyResolver, left: list[str]) -> None:
+    """The keys that no table or rule knows are the engine's own, and its backend judges them."""
     for key in left:
-        setting, typed = job.given[key], job.typed(key)
+        setting, typed = amd.given[key], amd.typed(key)
         names.problems.clear()
-        found = names.resolve({key if typed else f"{job.backend}.{key}": setting}, command_line=typed)
+        found = names.resolve({key if typed else f"{amd.backend}.{key}": setting}, command_line=typed)
         for problem in names.problems:
-            job.refuse(key, str(problem).removeprefix(str(setting.error(""))))
+            amd.refuse(key, str(problem).removeprefix(str(setting.error(""))))
         if not names.problems:
-            job.set(key, {target: each.value for target, each in found.items()}, status="applied")
+            amd.set(key, {target: each.value for target, each in found.items()}, status="applied")

@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from primus_core.config.experiment import Experiment
-from primus_core.loading.amd.job import OUR_FP8, Framework, Job
 from primus_core.loading.amd.megatron import inputs, lora, network, outputs
+from primus_core.loading.amd.module import OUR_FP8, AmdModule, Framework
 
 _DEFAULTS = {
     "bf16": "true",
@@ -115,103 +115,103 @@ _STOCK_FUSIONS = (
 )
 
 
-def _rules(job: Job) -> None:
-    _precision(job)
-    network.count_layers(job)
-    inputs.judge(job)
-    draft = job.experiment()
-    network.judge(job, draft)
-    _kernels(job, draft)
-    _recompute(job)
-    _sharding(job, draft)
-    _layout(job, draft)
-    _optimizer(job)
-    lora.judge(job, draft)
-    outputs.judge(job, draft)
+def _rules(amd: AmdModule) -> None:
+    _precision(amd)
+    network.count_layers(amd)
+    inputs.judge(amd)
+    draft = amd.experiment()
+    network.judge(amd, draft)
+    _kernels(amd, draft)
+    _recompute(amd)
+    _sharding(amd, draft)
+    _layout(amd, draft)
+    _optimizer(amd)
+    lora.judge(amd, draft)
+    outputs.judge(amd, draft)
 
 
-def _precision(job: Job) -> None:
-    recipe, named = job.read("fp8_recipe", "text"), job.read("precision_config", "text", "bf16_mixed")
-    if job.raw("fp8") not in (None, "hybrid", "e4m3"):
-        job.refuse("fp8", f"expected hybrid, e4m3 or null; got {job.raw('fp8')!r}")
-    elif job.raw("fp8"):
-        job.differs("fp8", {"train.precision": "mxfp8" if recipe == "mxfp8" else "fp8"}, OUR_FP8)
+def _precision(amd: AmdModule) -> None:
+    recipe, named = amd.read("fp8_recipe", "text"), amd.read("precision_config", "text", "bf16_mixed")
+    if amd.raw("fp8") not in (None, "hybrid", "e4m3"):
+        amd.refuse("fp8", f"expected hybrid, e4m3 or null; got {amd.raw('fp8')!r}")
+    elif amd.raw("fp8"):
+        amd.differs("fp8", {"train.precision": "mxfp8" if recipe == "mxfp8" else "fp8"}, OUR_FP8)
         if recipe == "delayed":
-            job.set("fp8_recipe", {}, OUR_FP8)
-        job.require("fp8_recipe", "tensorwise mxfp8", "FP8 has one scale for each tensor. Use tensorwise")
+            amd.set("fp8_recipe", {}, OUR_FP8)
+        amd.require("fp8_recipe", "tensorwise mxfp8", "FP8 has one scale for each tensor. Use tensorwise")
     elif "fp8" in named and "mxfp8" not in named:
-        job.differs("precision_config", {"train.precision": "fp8"}, OUR_FP8)
-    elif "train.precision" not in job.verdicts["model"].sets:
-        job.set("bf16", {"train.precision": "bf16" if job.on("bf16") else "fp32"})
-    if not job.raw("fp8"):
-        job.idle("fp8_*", "fp8 is off")
-    job.require("precision_config", "bf16_mixed", "expected bf16_mixed, or one of the FP8 recipes")
-    job.agree("bf16 fp8")
+        amd.differs("precision_config", {"train.precision": "fp8"}, OUR_FP8)
+    elif "train.precision" not in amd.verdicts["model"].sets:
+        amd.set("bf16", {"train.precision": "bf16" if amd.on("bf16") else "fp32"})
+    if not amd.raw("fp8"):
+        amd.idle("fp8_*", "fp8 is off")
+    amd.require("precision_config", "bf16_mixed", "expected bf16_mixed, or one of the FP8 recipes")
+    amd.agree("bf16 fp8")
 
 
-def _kernels(job: Job, draft: Experiment) -> None:
+def _kernels(amd: AmdModule, draft: Experiment) -> None:
     if draft.train.kernels == "stock":
-        job.idle(_OUR_KERNELS, "train.kernels is stock")
-        job.to_engine(_STOCK_FUSIONS)
-    for key in job.pending(_OUR_KERNELS):
-        if job.on(key):
-            job.set(key, {}, "the tuned path's own kernels, which are on by default")
-    job.idle(_OUR_KERNELS, "the tuned path's kernels stand in for Transformer Engine's too")
-    job.idle(f"{_STOCK_FUSIONS} cross_entropy_fusion_impl", "the tuned path has its own kernel for this")
-    if job.raw("transformer_impl") == "transformer_engine":
-        job.differs("transformer_impl", {}, "the tuned layers take the place of Transformer Engine's")
+        amd.idle(_OUR_KERNELS, "train.kernels is stock")
+        amd.to_engine(_STOCK_FUSIONS)
+    for key in amd.pending(_OUR_KERNELS):
+        if amd.on(key):
+            amd.set(key, {}, "the tuned path's own kernels, which are on by default")
+    amd.idle(_OUR_KERNELS, "the tuned path's kernels stand in for Transformer Engine's too")
+    amd.idle(f"{_STOCK_FUSIONS} cross_entropy_fusion_impl", "the tuned path has its own kernel for this")
+    if amd.raw("transformer_impl") == "transformer_engine":
+        amd.differs("transformer_impl", {}, "the tuned layers take the place of Transformer Engine's")
 
 
-def _recompute(job: Job) -> None:
-    kind, details = job.raw("recompute_granularity"), "recompute_method recompute_num_layers"
-    if kind == "full" and job.read("recompute_num_layers", "int") == 0:
-        job.set("recompute_granularity", {"train.recompute": "none"}, "recompute_num_layers is 0")
-        job.agree(details)
+def _recompute(amd: AmdModule) -> None:
+    kind, details = amd.raw("recompute_granularity"), "recompute_method recompute_num_layers"
+    if kind == "full" and amd.read("recompute_num_layers", "int") == 0:
+        amd.set("recompute_granularity", {"train.recompute": "none"}, "recompute_num_layers is 0")
+        amd.agree(details)
         return
-    job.copy("recompute_granularity", "train.recompute")
-    if job.experiment().train.recompute != "full":
-        job.idle(details, "only full recomputation reads this")
+    amd.copy("recompute_granularity", "train.recompute")
+    if amd.experiment().train.recompute != "full":
+        amd.idle(details, "only full recomputation reads this")
 
 
-def _sharding(job: Job, draft: Experiment) -> None:
-    fsdp = next((key for key in ("use_torch_fsdp2", "use_megatron_fsdp") if job.on(key)), None)
-    beyond = draft.parallel.pipeline > 1 or draft.parallel.expert > 1 or lora.asked(job)
+def _sharding(amd: AmdModule, draft: Experiment) -> None:
+    fsdp = next((key for key in ("use_torch_fsdp2", "use_megatron_fsdp") if amd.on(key)), None)
+    beyond = draft.parallel.pipeline > 1 or draft.parallel.expert > 1 or lora.asked(amd)
     if fsdp and draft.backend == "megatron" and beyond:
-        job.differs(
+        amd.differs(
             fsdp,
             {"parallel.shard": "optimizer"},
             "with a pipeline, expert parallelism or LoRA, only the optimizer's state is split, so each rank needs "
             "room for all its weights and gradients. `primus project memory` says whether they fit.",
         )
     elif fsdp:
-        job.set(fsdp, {"parallel.shard": "weights"})
-        job.idle(
+        amd.set(fsdp, {"parallel.shard": "weights"})
+        amd.idle(
             _GRADIENT_BUFFERS, "FSDP gathers the weights and reduces the gradients itself, a layer ahead"
         )
     if fsdp:
-        job.idle("use_distributed_optimizer data_parallel_sharding_strategy", f"{fsdp} decides what is split")
-    job.agree("use_torch_fsdp2 use_megatron_fsdp")
+        amd.idle("use_distributed_optimizer data_parallel_sharding_strategy", f"{fsdp} decides what is split")
+    amd.agree("use_torch_fsdp2 use_megatron_fsdp")
 
 
-def _layout(job: Job, draft: Experiment) -> None:
+def _layout(amd: AmdModule, draft: Experiment) -> None:
     stages = "virtual_pipeline_model_parallel_size num_virtual_stages_per_pipeline_rank"
     if draft.parallel.pipeline == 1:
-        job.idle(f"{stages} pipeline_model_parallel_layout", "there is one pipeline stage")
-    for key in job.pending(stages):
-        job.copy(key, "parallel.virtual_stages")
+        amd.idle(f"{stages} pipeline_model_parallel_layout", "there is one pipeline stage")
+    for key in amd.pending(stages):
+        amd.copy(key, "parallel.virtual_stages")
     if draft.parallel.tensor == 1:
-        job.idle("sequence_parallel", "there is one tensor-parallel rank")
-    if job.on("ddp_average_in_collective"):
-        job.idle("ddp_average_in_collective", "gradients are summed, and divided once by the count of tokens")
+        amd.idle("sequence_parallel", "there is one tensor-parallel rank")
+    if amd.on("ddp_average_in_collective"):
+        amd.idle("ddp_average_in_collective", "gradients are summed, and divided once by the count of tokens")
 
 
-def _optimizer(job: Job) -> None:
+def _optimizer(amd: AmdModule) -> None:
     lower = "optimizer state and its gradients are always fp32. Set this to fp32, which takes more memory"
     states = "exp_avg_dtype exp_avg_sq_dtype main_grads_dtype main_params_dtype"
-    if job.on("use_precision_aware_optimizer"):
-        job.require(states, "fp32", lower)
-    job.idle(states, "use_precision_aware_optimizer is off")
-    job.idle("use_precision_aware_optimizer", "with its state in fp32, this is plain AdamW")
+    if amd.on("use_precision_aware_optimizer"):
+        amd.require(states, "fp32", lower)
+    amd.idle(states, "use_precision_aware_optimizer is off")
+    amd.idle("use_precision_aware_optimizer", "with its state in fp32, this is plain AdamW")
 
 
 MEGATRON = Framework("megatron", _DEFAULTS, _RENAMED, _IDLE, _LACKING, _rules, _TUNING_DEFAULTS)

@@ -1,7 +1,7 @@
 """The adapters of a Megatron job: `lora.*`, or Megatron-Bridge's `peft`."""
 
 from primus_core.config.experiment import Experiment
-from primus_core.loading.amd.job import Job
+from primus_core.loading.amd.module import AmdModule
 from primus_core.model.description import Model
 from primus_core.model.lora import targets_in
 
@@ -20,45 +20,45 @@ _LATENT = (
 )
 
 
-def asked(job: Job) -> str | None:
+def asked(amd: AmdModule) -> str | None:
     """The key that turns LoRA on."""
-    if str(job.raw("peft")).lower() == "lora":
+    if str(amd.raw("peft")).lower() == "lora":
         return "peft"
-    return "lora.enabled" if job.on("lora.enabled") else None
+    return "lora.enabled" if amd.on("lora.enabled") else None
 
 
-def judge(job: Job, draft: Experiment) -> None:
-    key = asked(job)
-    job.require("peft", "lora none", "expected lora or none")
+def judge(amd: AmdModule, draft: Experiment) -> None:
+    key = asked(amd)
+    amd.require("peft", "lora none", "expected lora or none")
     if not key:
-        job.agree("lora.enabled")
-        job.idle("lora.*", "LoRA is off")
+        amd.agree("lora.enabled")
+        amd.idle("lora.*", "LoRA is off")
         return
-    job.set(key, {"lora.dropout": 0} if "lora.dropout" not in job.given else {})
+    amd.set(key, {"lora.dropout": 0} if "lora.dropout" not in amd.given else {})
     for theirs, ours in (("dim", "rank"), ("alpha", "alpha"), ("dropout", "dropout")):
-        job.copy(f"lora.{theirs}", f"lora.{ours}")
-    if job.raw("lora.target_modules"):
-        _targets(job, "lora.target_modules", draft.model)
-    if job.read("lora.dropout", "float"):
-        job.require("lora.dropout_position", "pre", "dropout is applied to an adapter's input. Use pre")
-    job.require("lora.lora_B_init_method", "zero", "an adapter's second matrix starts at zero")
-    if job.raw("lora.lora_A_init_method") == "xavier":
-        job.differs(
+        amd.copy(f"lora.{theirs}", f"lora.{ours}")
+    if amd.raw("lora.target_modules"):
+        _targets(amd, "lora.target_modules", draft.model)
+    if amd.read("lora.dropout", "float"):
+        amd.require("lora.dropout_position", "pre", "dropout is applied to an adapter's input. Use pre")
+    amd.require("lora.lora_B_init_method", "zero", "an adapter's second matrix starts at zero")
+    if amd.raw("lora.lora_A_init_method") == "xavier":
+        amd.differs(
             "lora.lora_A_init_method", {}, "an adapter's first matrix is drawn as PEFT draws it (kaiming)"
         )
-    job.require("lora.lora_A_init_method", "kaiming", "expected xavier or kaiming")
-    job.agree("lora.enabled lora.dropout_position lora.target_modules")
+    amd.require("lora.lora_A_init_method", "kaiming", "expected xavier or kaiming")
+    amd.agree("lora.enabled lora.dropout_position lora.target_modules")
 
 
-def _targets(job: Job, key: str, model: Model) -> None:
+def _targets(amd: AmdModule, key: str, model: Model) -> None:
     """As in Megatron, a name selects the layers of that name which the model has, its experts' included."""
-    modules = job.words(key)
+    modules = amd.words(key)
     if unknown := [name for name in modules if name not in (*_TARGETS, *_LATENT)]:
-        job.refuse(key, f"expected some of {', '.join((*_TARGETS, *_LATENT))}; got {unknown[0]!r}")
+        amd.refuse(key, f"expected some of {', '.join((*_TARGETS, *_LATENT))}; got {unknown[0]!r}")
         return
     feed_forward = {"linear_fc1", "linear_fc2"} & set(modules)
     if model.moe and len(feed_forward) == 1:
-        job.refuse(key, "experts take adapters on both of linear_fc1 and linear_fc2, or on neither")
+        amd.refuse(key, "experts take adapters on both of linear_fc1 and linear_fc2, or on neither")
         return
     latent = model.latent_attention is not None
     chosen = [
@@ -67,8 +67,8 @@ def _targets(job: Job, key: str, model: Model) -> None:
     chosen += ["experts"] if feed_forward else []
     how = "projections that Megatron fuses each get an adapter of their own"
     if latent and set(modules) & set(_LATENT):
-        chosen, how = [*chosen, "attention"], f"{how}, and so do all of latent attention's"
+        chosen, how = [*chosen, "attention"], f"{how}, and so do all of MLA's"
     if present := [each for each in chosen if each in targets_in(model)]:
-        job.differs(key, {"lora.targets": present}, how)
+        amd.differs(key, {"lora.targets": present}, how)
     else:
-        job.refuse(key, "this model has none of these layers")
+        amd.refuse(key, "this model has none of these layers")

@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, Literal
 
-from primus_core.cluster.place import sized
+from primus_core.cluster.launcher import sized
 from primus_core.config.experiment import Experiment
 from primus_core.config.native import NativeKey, convert
 from primus_core.config.verdicts import Status, Verdict
@@ -32,13 +32,13 @@ class Framework:
     """For each reason, the keys that cannot change a result."""
     lacking: dict[str, str]
     """For each reason, the keys that are refused unless they are off."""
-    rules: Callable[["Job"], None]
+    rules: Callable[["AmdModule"], None]
     """Judges the keys whose meaning depends on their value or on other keys."""
     tuning_defaults: dict[str, str] = field(default_factory=dict)
     """Those of the trainer preset for fine-tuning."""
 
 
-class Job:
+class AmdModule:
     """Every key in `given` gets a verdict. What it sets goes into the layer that it came from."""
 
     def __init__(self, backend: str, command: str | None) -> None:

@@ -1,4 +1,4 @@
-"""The matrix products of a SwiGLU MLP, as ops. They are grouped GEMMs, or with no `offsets` plain ones."""
+"""The matmuls of a SwiGLU MLP, as ops. They are grouped GEMMs, or with no `offsets` plain ones."""
 
 from typing import Any, NamedTuple
 
@@ -7,7 +7,7 @@ from torch import Tensor
 
 from primus_kernels._experts import hopper, kernel
 from primus_kernels._runtime.chips import cdiv, chip_of
-from primus_kernels._runtime.dispatch import warn_of_wrong_products
+from primus_kernels._runtime.dispatch import warn_of_wrong_matmuls
 from primus_kernels._runtime.layout import contiguous
 from primus_kernels._runtime.library import define_op
 from primus_kernels._swiglu import op as swiglu
@@ -44,18 +44,18 @@ def _clear_unused_rows(y: Tensor, offsets: Tensor | None) -> Tensor:
     return y
 
 
-def _empty_product(x: Tensor, weight: Tensor, offsets: Tensor | None, transpose: bool) -> Tensor:
+def _empty_gemm(x: Tensor, weight: Tensor, offsets: Tensor | None, transpose: bool) -> Tensor:
     return x.new_empty((x.shape[0], weight.shape[-2 if transpose else -1]))
 
 
-def _product(x: Tensor, weight: Tensor, offsets: Tensor | None, transpose: bool) -> Tensor:
+def _gemm(x: Tensor, weight: Tensor, offsets: Tensor | None, transpose: bool) -> Tensor:
     if offsets is None:
-        return torch.mm(x, weight.mT if transpose else weight, out=_empty_product(x, weight, None, transpose))
+        return torch.mm(x, weight.mT if transpose else weight, out=_empty_gemm(x, weight, None, transpose))
     if len(x) == 0:
-        return _empty_product(x, weight, offsets, transpose)
+        return _empty_gemm(x, weight, offsets, transpose)
     x, weight, offsets = _operand(x), _operand(weight), offsets.contiguous()
     if hopper.takes(x, weight, offsets):
-        hopper.product(y := _empty_product(x, weight, offsets, transpose), x, weight, offsets, transpose)
+        hopper.gemm(y := _empty_gemm(x, weight, offsets, transpose), x, weight, offsets, transpose)
     else:
         y = torch._grouped_mm(x, weight.mT if transpose else weight, offs=offsets)
     return _clear_unused_rows(y, offsets)
@@ -68,17 +68,17 @@ def _empty_gated(x: Tensor, weight: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
 def _gated(x: Tensor, weight: Tensor, offsets: Tensor | None) -> tuple[Tensor, Tensor]:
     """Return [gate | up] and its SwiGLU."""
     if not hopper.takes(x, weight[..., : weight.shape[-2] // 2, :], offsets):
-        gate_up = _product(x, weight, offsets, True)
+        gate_up = _gemm(x, weight, offsets, True)
         return gate_up, swiglu.launch_forward(gate_up)
     gate_up, activation = _empty_gated(x, weight)
-    hopper.gated_product(gate_up, activation, _operand(x), _operand(weight), contiguous(offsets))
+    hopper.gated_gemm(gate_up, activation, _operand(x), _operand(weight), contiguous(offsets))
     return _clear_unused_rows(gate_up, offsets), _clear_unused_rows(activation, offsets)
 
 
 def _gated_gradient(dy: Tensor, down_weight: Tensor, gate_up: Tensor, offsets: Tensor | None) -> Tensor:
     """Return the gradient of `gate_up`, from that of the MLP's output."""
     if not hopper.takes(dy, down_weight.mT, offsets):
-        return swiglu.launch_backward(_product(dy, down_weight, offsets, False), gate_up)
+        return swiglu.launch_backward(_gemm(dy, down_weight, offsets, False), gate_up)
     gradient = gate_up.new_empty(gate_up.shape)
     hopper.gated_gradient(
         gradient, _operand(dy), _operand(down_weight), _operand(gate_up), contiguous(offsets)
@@ -97,7 +97,7 @@ def _weight_grad(dy: Tensor, x: Tensor, offsets: Tensor) -> Tensor:
 
 
 def _add_grads(total: Tensor, dy: Tensor, x: Tensor, offsets: Tensor) -> None:
-    warn_of_wrong_products(x)
+    warn_of_wrong_matmuls(x)
     (experts, outputs, inputs), settings = total.shape, chip_of(x).select(_SETTINGS)
     kernel.add_expert_grads[(experts * cdiv(outputs, settings.tile) * cdiv(inputs, settings.tile),)](
         total, dy.contiguous(), x.contiguous(), offsets.contiguous(), len(x), outputs, inputs, settings.tile,
@@ -105,10 +105,10 @@ def _add_grads(total: Tensor, dy: Tensor, x: Tensor, offsets: Tensor) -> None:
     )  # fmt: skip
 
 
-product = define_op("grouped_product", _product, _empty_product)
-gated = define_op("gated_product", _gated, _empty_gated)
+gemm = define_op("grouped_gemm", _gemm, _empty_gemm)
+gated = define_op("gated_gemm", _gated, _empty_gated)
 gated_gradient = define_op(
-    "gated_product_backward", _gated_gradient, lambda dy, weight, gate_up, _: gate_up.new_empty(gate_up.shape)
+    "gated_gemm_backward", _gated_gradient, lambda dy, weight, gate_up, _: gate_up.new_empty(gate_up.shape)
 )
 weight_grad = define_op("grouped_weight_grad", _weight_grad, _empty_weight_grad)
 add_grads = define_op("add_expert_grads", _add_grads, lambda *_: None, mutates=["total"])

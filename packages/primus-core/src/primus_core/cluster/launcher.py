@@ -1,4 +1,4 @@
-"""This command's place in a job: from torchrun's variables, else Slurm's, else alone.
+"""This launcher's rank in a job: from torchrun's variables, else Slurm's, else alone.
 
 A job has one launcher on each node, or one for each rank where torchrun or srun has made the ranks.
 """
@@ -28,10 +28,10 @@ _SPECIAL_STEPS = 0xFFFFFFF0
 
 
 @dataclass(frozen=True)
-class Place:
+class Launcher:
     index: int = 0
     """Which of the job's launchers this is. The first leads."""
-    launchers: int = 1
+    count: int = 1
     master: str = "127.0.0.1"
     port: int = 29500
     local_rank: int | None = None
@@ -73,12 +73,12 @@ def sized(experiment: Experiment) -> Experiment:
     return experiment
 
 
-def find_place(experiment: Experiment) -> Place:
+def find_launcher(experiment: Experiment) -> Launcher:
     """`experiment` has been through `sized`."""
-    nodes, port, local_rank = experiment.launch.nodes, Place.port, None
+    nodes, port, local_rank = experiment.launch.nodes, Launcher.port, None
     master = _master()
     if experiment.launch.only_rank is not None:
-        return Place()
+        return Launcher()
     if under_torchrun():
         index, launchers, local_rank = _number("RANK"), _number("WORLD_SIZE"), _number("LOCAL_RANK")
     elif slurm_tasks() > 1:
@@ -90,7 +90,7 @@ def find_place(experiment: Experiment) -> Place:
     elif name := _first_set("NODE_RANK", "PET_NODE_RANK"):
         index, launchers = _number(name), nodes
     elif nodes == 1:
-        return Place()
+        return Launcher()
     else:
         raise experiment.error(
             f"{nodes} nodes need `launch.mode: slurm`, or this command on each of them with NODE_RANK and "
@@ -102,13 +102,13 @@ def find_place(experiment: Experiment) -> Place:
             f"this is number {index} in a job of {launchers}, and NODE_RANK and RANK count from 0"
         )
     if launchers == 1:
-        return Place()
+        return Launcher()
     if not master:
         raise ConfigError("MASTER_ADDR is not set. Set it to the address of node 0, on every node.")
     name = _first_set("MASTER_PORT", "PET_MASTER_PORT")
     if name and (port := _number(name, least=1)) >= 2**16:
         raise ConfigError(f"{name}: expected a port up to 65535, got {port}")
-    return Place(index, launchers, master, port, local_rank)
+    return Launcher(index, launchers, master, port, local_rank)
 
 
 def under_torchrun() -> bool:
