@@ -31,11 +31,10 @@ class Gemma3(Hybrid):
         return fields | ({"sliding_rope_theta": local["rope_theta"]} if "window" in fields else {})
 
     def write(self, model: Model) -> Config:
-        config = super().write(model) | {
-            "query_pre_attn_scalar": model.query_pre_attn_scalar or model.head_dim
-        }
-        if _FULL in config["layer_types"]:  # transformers before 4.53 reads the interval, and not the list
-            config[self.interval] = config["layer_types"].index(_FULL) + 1
+        config, listed = super().write(model), self.layer_names(model)
+        if _FULL in listed:  # older versions of transformers read the interval, and not the list
+            config[self.interval] = listed.index(_FULL) + 1
+        config["query_pre_attn_scalar"] = model.query_pre_attn_scalar or model.head_dim
         return config | {"rope_local_base_freq": model.sliding_rope_theta or model.rope_theta}
 
     def check(self, config: Config) -> None:
