@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 from dataclasses import dataclass
 from functools import cache
@@ -103,6 +104,7 @@ def train(primus, workdir, warm_engine, monkeypatch):
     monkeypatch.setattr(local, "start_workers", start)
 
     def run(overrides="", *, output=None, code=0, backend="megatron", file="small.yaml"):
+        backend = next(iter(re.findall(r"(?:^|\s)backend=(\w+)", overrides)), backend)
         folder = workdir / (output or f"run{len(list(workdir.glob('run*')))}")
         result = primus(f"train {file} --output {shlex.quote(str(folder))} {overrides}", backend)
         result.folder = folder

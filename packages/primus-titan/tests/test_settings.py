@@ -87,17 +87,13 @@ def test_what_the_data_parallel_ranks_split(dry_run, settings, replicas, shards,
         ("parallel.pipeline=2 parallel.shard=weights", "Use optimizer"),
         ("parallel.pipeline=2 parallel.virtual_stages=3", "6 stages need at least as many layers"),
         ("parallel.pipeline=2 train.micro_batch_size=16", "at least 2 micro-batches"),
-        ("model=mamba2_130M", "The megatron backend has it"),
-        ("model=qwen3_5_35B_A3B", "The megatron backend has it"),
-        ("model.zero_centered_norms=true", "model.zero_centered_norms"),
-        ("model.ffn_hidden_size=0", "no feed-forward block"),
-        ("model=mixtral_8x7B model.moe.shared_ffn_hidden_size=8 model.moe.shared_gate=true", "shared_gate"),
+        ("model=mamba2_130M parallel.pipeline=2 parallel.schedule=zb-h1", "Use 1f1b"),
+        ("model=qwen3_5_35B_A3B parallel.tensor=2", "cannot be split this way"),
+        ("model.zero_centered_norms=true train.kernels=stock", "model.zero_centered_norms"),
         ("model=mixtral_8x7B parallel.expert=2 parallel.shard=none", "among the 1 rank(s)"),
         ("model=mixtral_8x7B compile.enable=true", "compiling a model with experts"),
-        ("model=deepseek_v2_lite parallel.tensor=2", "latent attention cannot be split"),
-        ("model=gpt_oss_20B parallel.context=2", "cannot split the context"),
-        ("model=gpt_oss_20B parallel.tensor=2", "Use parallel.expert"),
-        ("model=llama4_17B16E train.kernels=stock", "only the tuned path has model.window"),
+        ("model=deepseek_v2_lite parallel.tensor=2 train.kernels=stock", "MLA under parallel.tensor"),
+        ("model=llama4_17B16E train.kernels=stock", "needs the tuned path"),
         ("parallel.context=2 parallel.shard=none", "Use optimizer"),
         ("parallel.context=2 data.seq_length=18", "cut into 4 pieces"),
     ],
@@ -109,9 +105,9 @@ def test_refusals_say_what_to_do(dry_run, settings, message):
 
 
 def test_a_field_that_the_adapter_does_not_list_is_refused(workdir, monkeypatch):
-    Path("exp.yaml").write_text("backend: titan\nmodel: {preset: tiny, qk_norm: true}")
+    Path("exp.yaml").write_text("backend: titan\noptimizer: {beta2: 0.5}")
     experiment = load_experiment("exp.yaml")
     supported.check_supported(experiment)
-    monkeypatch.setitem(supported._SUPPORTED, "model", supported._SUPPORTED["model"].replace("qk_norm", ""))
-    with pytest.raises(ConfigError, match=r"exp.yaml:2.*qk_norm.*The megatron backend has it"):
+    monkeypatch.setattr(supported, "LISTED", supported.LISTED - {"optimizer.beta2"})
+    with pytest.raises(ConfigError, match=r"exp.yaml:2.*beta2.*The megatron backend has it"):
         supported.check_supported(experiment)

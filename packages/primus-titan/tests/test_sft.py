@@ -3,7 +3,7 @@
 import pytest
 import torch
 from harness.chats import write_chats
-from harness.families import FAMILIES, QWEN2, plain
+from harness.families import QWEN2, plain
 from harness.oracle import assert_follows, replay
 from harness.tiers import nightly
 
@@ -27,14 +27,6 @@ def test_the_curve_is_that_of_each_sample_alone(train, settings):
     assert_follows(run, replay(run))
 
 
-@pytest.mark.parametrize(
-    ("settings", "message"),
-    [
-        ("parallel.context=2", "Set data.packing to false"),
-        (FAMILIES["mixtral"], "over padding too"),
-        ("lora.rank=4", "The megatron backend has it"),
-    ],
-    ids=["context", "balancing", "lora"],
-)
-def test_what_it_cannot_do_is_refused(train, settings, message):
-    assert message in train(f"{write_chats()} {settings}", backend="titan", code=2).err
+@pytest.mark.parametrize("setting", ["parallel.context=2", "train.kernels=stock"])
+def test_what_cannot_keep_samples_apart_is_refused(train, setting):
+    assert "Set data.packing to false" in train(f"{write_chats()} {setting}", backend="titan", code=2).err

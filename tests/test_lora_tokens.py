@@ -49,6 +49,9 @@ def base_without_chat_tokens(**changes):
         nightly(True, "parallel.pipeline=2 launch.processes=4 overlap_grad_reduce=true"),
         nightly(True, "parallel.pipeline=2 parallel.virtual_stages=2 parallel.tensor=2 logit_dtype=fp32"),
         nightly(True, "parallel.context=2 data.packing=false"),
+        slow(True, "backend=titan parallel.pipeline=2"),
+        nightly(False, "backend=titan parallel.tensor=2 launch.processes=4"),
+        nightly(True, "backend=titan parallel.pipeline=2 parallel.virtual_stages=2 parallel.schedule=zbv"),
     ],
 )
 def test_added_and_unlearnt_tokens_train_as_in_peft_and_resume_on_another_layout(
@@ -70,8 +73,8 @@ def test_added_and_unlearnt_tokens_train_as_in_peft_and_resume_on_another_layout
     by_itself = peft.AutoPeftModelForCausalLM.from_pretrained("adapter", dtype=torch.float64)
     for model in (by_itself, open_model("merged")):
         torch.testing.assert_close(model(tokens).logits, curve.model(tokens).logits, atol=1e-3, rtol=0)
-    packing = "data.packing=false" * ("packing" in settings)
-    resumed = tune(f"{packing} checkpoint.from=whole checkpoint.step=2")
+    kept = " ".join(each for each in settings.split() if each.startswith(("data.", "backend")))
+    resumed = tune(f"{kept} checkpoint.from=whole checkpoint.step=2")
     assert resumed.column("loss") == pytest.approx(run.column("loss")[2:], abs=1e-5)
 
 

@@ -1,4 +1,4 @@
-"""LoRA on the real Megatron, against PEFT."""
+"""LoRA on the real engines, against PEFT."""
 
 import json
 import shlex
@@ -20,6 +20,7 @@ from primus_core import load_experiment
 pytestmark = pytest.mark.e2e
 
 LORA = "lora.rank=4 lora.alpha=6"
+TITAN = "backend=titan"
 STILL = "model.moe.balance_loss=0"
 
 
@@ -50,6 +51,14 @@ def base(shape):
             plain("qwen3_5"), "parallel.pipeline=2 lora.targets=q_proj"
         ),  # the first stage has no adapter
         nightly(plain("mamba2"), ""),
+        (QWEN2, f"{TITAN} launch.processes=2"),
+        slow(plain("qwen3_moe"), f"{TITAN} parallel.expert=2 train.recompute=selective"),
+        nightly(QWEN2, f"{TITAN} parallel.tensor=2 lora.targets=[q_proj,v_proj,up_proj,down_proj,o_proj]"),
+        nightly(QWEN2, f"{TITAN} parallel.pipeline=2 parallel.schedule=zb-h1"),
+        nightly(QWEN2, f"{TITAN} compile.enable=true compile.backend=aot_eager data.packing=false"),
+        nightly(plain("deepseek_v3"), f"{TITAN} parallel.tensor=2 train.recompute=full"),
+        nightly(plain("mixtral"), f"{TITAN} lora.targets=experts"),
+        nightly(plain("qwen3_5"), f"{TITAN} parallel.pipeline=2 lora.targets=q_proj"),
     ],
     ids=lambda text: text[:40],
 )
@@ -74,6 +83,8 @@ def test_the_curve_and_both_exports_equal_pefts(train, primus, shape, settings):
         nightly(QWEN2, "parallel.tensor=2"),
         nightly(plain("qwen3_moe"), "parallel.expert=2"),
         nightly(plain("deepseek_v3"), "parallel.pipeline=2"),  # the first stage has no experts
+        slow(QWEN2, f"{TITAN} train.precision=bf16 launch.processes=2"),
+        nightly(plain("qwen3_moe"), f"{TITAN} parallel.expert=2"),
     ],
     ids=lambda text: text[:40],
 )
@@ -86,9 +97,9 @@ def test_a_checkpoint_holds_only_the_adapter_and_resumes_exactly_with_dropout(tr
     assert train(f"{settings} lora.dropout=0").column("loss")[1:] != whole.column("loss")[1:]
     stored = FileSystemReader(whole.column("path", "checkpoint")[-1]).read_metadata().state_dict_metadata
     tensors = [key for key, entry in stored.items() if hasattr(entry, "size")]
-    # The value, its fp32 master and Adam's two moments, which frozen weights would have too.
-    assert len(tensors) == 4 * len([key for key in tensors if key.startswith("model.")]) > 0
-    assert all(".lora_" in key for key in tensors)
+    # The value, Adam's two moments, and Megatron's fp32 master or TorchTitan's step count.
+    assert len(tensors) == 4 * len([key for key in tensors if "optimizer" not in key]) > 0
+    assert all("lora_" in key for key in tensors)
     assert "lora.rank 4 -> 8" in train(f"{settings} lora.rank=8", output="whole", code=2).err
     assert "lora.rank 4 -> null" in train(f"{settings} lora=null", output="whole", code=2).err
 
@@ -115,6 +126,7 @@ def test_an_adapter_resumes_on_another_layout_and_opens_by_itself(train, primus)
         (f"{plain('mixtral')} lora.targets=experts", "Add a target"),
         ("train.kernels=stock", "does not work with LoRA"),
         ("parallel.tensor=2 sequence_parallel=false", "does not work with LoRA"),
+        (f"{TITAN} train.kernels=stock", "only the tuned path has LoRA"),
         ("model.init=native", "LoRA needs weights to start from"),
     ],
     ids=lambda text: text[-24:],
@@ -124,8 +136,9 @@ def test_what_lora_cannot_do_is_refused(train, settings, message):
 
 
 @pytest.mark.nightly
-def test_the_frozen_weights_can_compute_in_fp8(train):
-    run = train(f"{write_chats()} {LORA} train.precision=fp8 checkpoint.enabled=false")
+@pytest.mark.parametrize("backend", ["megatron", "titan"])
+def test_the_frozen_weights_can_compute_in_fp8(train, backend):
+    run = train(f"{write_chats()} {LORA} train.precision=fp8 checkpoint.enabled=false", backend=backend)
     assert "fp8_linear" in run.column("op", "kernel")
     curve = replay(run)
     assert run.column("loss") == pytest.approx(curve.loss, abs=0.1)

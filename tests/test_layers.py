@@ -1,0 +1,67 @@
+"""TorchTitan against Megatron, with what transformers lacks switched on: the balance loss and a moving bias."""
+
+import pytest
+import torch
+from harness.chats import write_chats
+from harness.families import FAMILIES, LLAMA3, QWEN2, QWEN3, smooth
+from harness.hybrid import ZEBRA
+from harness.tiers import nightly, slow
+from torch.distributed.checkpoint import load
+
+pytestmark = pytest.mark.e2e
+
+BALANCED = "model.moe.balance_loss=0.1 model.moe.bias_update_rate=0.02"
+MODELS = {"llama3": LLAMA3, "qwen2": QWEN2, "qwen3": QWEN3, "zebra": ZEBRA} | {
+    name: f"{smooth(name)} {BALANCED * ('model.moe' in shape)}" for name, shape in FAMILIES.items()
+}
+FSDP = "launch.processes=2 parallel.shard=weights"
+ZERO_BUBBLE = "parallel.pipeline=2 parallel.schedule=zb-h1"
+
+
+def assert_same_curve(train, settings, layout):
+    megatron, titan = train(settings), train(f"{settings} {layout}", backend="titan")
+    for field in ("loss", "grad_norm", *["balance_loss"] * ("model.moe" in settings)):
+        assert titan.column(field) == pytest.approx(megatron.column(field), rel=1e-4), field
+    assert titan.column("loss") == pytest.approx(megatron.column("loss"), abs=1e-4)
+    assert titan.column("loss", "eval") == pytest.approx(megatron.column("loss", "eval"), abs=1e-4)
+    assert "never_called" not in titan.column("status", "patch")
+
+
+@pytest.mark.parametrize("name", [name if name == "qwen3_5" else slow(name) for name in MODELS])
+def test_every_family_pretrains_under_fsdp(train, name):
+    assert_same_curve(train, f"{MODELS[name]} train.steps=5 data.mask_eos=true", FSDP)
+
+
+@pytest.mark.parametrize("name", [name if name == "deepseek_v3" else nightly(name) for name in MODELS])
+def test_every_family_trains_lora_on_packed_rows_under_fsdp(train, name):
+    assert_same_curve(train, f"{MODELS[name]} {write_chats()} lora.rank=4", FSDP)
+
+
+@pytest.mark.parametrize(
+    ("name", "layout"),
+    [
+        slow("qwen3_5", ""),
+        slow("deepseek_v3", "parallel.tensor=2"),
+        nightly("qwen3_5", "parallel.expert=2 train.recompute=selective"),
+        nightly("mamba2", "parallel.pipeline=2 train.recompute=full"),
+        nightly("gpt_oss", "parallel.tensor=2 parallel.expert=2"),
+        nightly("gpt_oss", "parallel.context=2 data.packing=false"),
+        nightly("llama4_scout", ZERO_BUBBLE),
+        nightly("deepseek_v3", "train.kernels=stock parallel.context=2 data.packing=false"),
+    ],
+)
+def test_full_fine_tuning_on_other_layouts(train, name, layout):
+    packing = "data.packing=false" * ("packing" in layout)
+    assert_same_curve(train, f"{MODELS[name]} {write_chats()} {packing}", layout)
+
+
+@pytest.mark.slow
+def test_a_qk_norm_weighs_the_same_channels_when_neighbours_rotate_together(train):
+    """With frequencies of zero, the two kinds of rotation are the same model, and must train the same weights."""
+    still = f"{QWEN3} train.steps=3 model.rope_scaling='{{type: linear, factor: 1e30}}'"
+    norms = []
+    for run in (train(still), train(f"{still} model.rope_adjacent=true")):
+        key = "decoder.layers.0.self_attention.q_layernorm.weight"
+        norms.append({key: torch.empty(16)})
+        load(norms[-1], checkpoint_id=run.column("path", "checkpoint")[-1], no_dist=True)
+    torch.testing.assert_close(*norms)
