@@ -36,6 +36,9 @@ class NoArgs:
 class Decoder(nn.Module):
     """The last stage returns its micro-batch's loss sum."""
 
+    layers: Any
+    tok_embeddings: Any
+
     def __init__(self, host: TitanHost, experiment: Experiment, names: Collection[str] | None = None) -> None:
         """`names` are those of a stage's modules, as TorchTitan partitions them."""
         super().__init__()
@@ -113,7 +116,9 @@ class Decoder(nn.Module):
 
 
 class _Layer(Layer):
-    def forward(self, *inputs: Any) -> Any:  # type: ignore[override]
+    moe: Any
+
+    def forward(self, *inputs: Any) -> Any:
         # Experts that have a mesh of their own are an FSDP unit of their own.
         return self.moe.experts(super().forward, *inputs) if self.router else super().forward(*inputs)
 

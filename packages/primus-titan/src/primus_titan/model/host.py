@@ -19,7 +19,7 @@ from primus_kernels.layers.host import Getter, Host, Projection, Split, holder
 from primus_titan.model.accumulation import Accumulator
 from primus_titan.model.names import place_of
 
-_PLACEMENTS = {"none": Replicate(), "column": Shard(0), "row": Shard(1)}
+_PLACEMENTS = {"none": Replicate(), "column": Shard(0), "row": Shard(1), "expert": Shard(0)}
 
 
 class Unit(nn.Module):
@@ -61,11 +61,8 @@ class TitanHost(Host):
         if not hasattr(module, leaf):
             trained = not self.lora or name in self.lora
             value = torch.empty(shape, dtype=torch.float32 if trained else self.dtype, device="meta")
-            if split == "expert":
-                mesh, placement = self.dims.get_mesh("ep") if self.dims.ep_enabled else None, Shard(0)
-            else:
-                mesh, placement = self.dims.get_optional_mesh("tp"), _PLACEMENTS[split]
-            value = distribute_tensor(value, mesh, [placement], src_data_rank=None) if mesh else value
+            mesh = self.dims.get_optional_mesh("ep" if split == "expert" else "tp")
+            value = distribute_tensor(value, mesh, [_PLACEMENTS[split]], src_data_rank=None) if mesh else value
             module.register_parameter(leaf, nn.Parameter(value, trained))
         return partial(getattr, module, leaf)
 
@@ -100,7 +97,7 @@ def _holder(owner: nn.Module, name: str) -> tuple[nn.Module, str]:
 
 
 class _Parts:
-    module = None
+    module: Any = None
 
     def __init__(self, host: TitanHost, owner: nn.Module, projection: Projection) -> None:
         self._host, stack = host, (projection.experts,) if projection.experts else ()

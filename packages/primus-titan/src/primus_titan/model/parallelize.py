@@ -34,7 +34,7 @@ def parallelize(model: Decoder, dims: Dims, job_config: Any) -> Decoder:
         settings, compiled = job_config.activation_checkpoint, model.host.compiled
         apply_ac(model, settings, model_compile_enabled=compiled, op_sac_save_list=_op_sac_save_list)
     for name, layer in model.layers.items() if model.host.compiled else ():
-        model.layers[name] = torch.compile(layer, backend=job_config.compile.backend)  # type: ignore[assignment]
+        model.layers[name] = torch.compile(layer, backend=job_config.compile.backend)
     _shard(model, dims, job_config.parallelism.fsdp_reshard_after_forward != "never")
     return model
 
@@ -49,9 +49,8 @@ def _shard(model: Any, dims: Dims, reshard: bool) -> None:
 
     def shard(unit: Any, name: str, **options: Any) -> None:
         mesh = dims.get_mesh([*["dp_replicate"] * dims.dp_replicate_enabled, name])
-        sharded = fully_shard(
-            unit, mesh=mesh, mp_policy=policy, **{"reshard_after_forward": reshard} | options
-        )
+        options.setdefault("reshard_after_forward", reshard)
+        sharded = fully_shard(unit, mesh=mesh, mp_policy=policy, **options)
         # Sums, which the trainer divides by the step's tokens. On one rank, a factor would cost a pass.
         if mesh.size() > 1:
             sharded.set_gradient_divide_factor(1.0)

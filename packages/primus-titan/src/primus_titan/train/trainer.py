@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._C._distributed_c10d import FileStore
 from torchtitan.components.loss import build_cross_entropy_loss
 from torchtitan.protocols.train_spec import TrainSpec, register_train_spec
 from torchtitan.train import Trainer
@@ -61,7 +62,7 @@ class PrimusTrainer(Trainer):
             self.device = torch.device("cpu")
         ranks = run.plan.layout.world_size
         # TorchTitan's own start-up knows only env://, whose store listens on every interface.
-        store = dist.FileStore(str(run.rendezvous_file), ranks) if run.rendezvous_file else None
+        store = FileStore(str(run.rendezvous_file), ranks) if run.rendezvous_file else None
         timeout = timedelta(seconds=self.job_config.comm.init_timeout_seconds)
         if store:
             store.set_timeout(timeout)
