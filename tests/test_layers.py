@@ -1,17 +1,16 @@
 """TorchTitan against Megatron, with what transformers lacks switched on: the balance loss and a moving bias."""
 
 import pytest
-import torch
 from harness.chats import write_chats
 from harness.families import FAMILIES, LLAMA3, QWEN2, QWEN3, smooth
 from harness.hybrid import ZEBRA
 from harness.tiers import nightly, slow
-from torch.distributed.checkpoint import load
 
 pytestmark = pytest.mark.e2e
 
 BALANCED = "model.moe.balance_loss=0.1 model.moe.bias_update_rate=0.02"
-MODELS = {"llama3": LLAMA3, "qwen2": QWEN2, "qwen3": QWEN3, "zebra": ZEBRA} | {
+ADJACENT = f"{QWEN3} model.rope_adjacent=true model.rope_fraction=0.5 model.attention_gate=true"
+MODELS = {"llama3": LLAMA3, "qwen2": QWEN2, "qwen3": QWEN3, "zebra": ZEBRA, "adjacent": ADJACENT} | {
     name: f"{smooth(name)} {BALANCED * ('model.moe' in shape)}" for name, shape in FAMILIES.items()
 }
 FSDP = "launch.processes=2 parallel.shard=weights"
@@ -53,15 +52,3 @@ def test_every_family_trains_lora_on_packed_rows_under_fsdp(train, name):
 def test_full_fine_tuning_on_other_layouts(train, name, layout):
     packing = "data.packing=false" * ("packing" in layout)
     assert_same_curve(train, f"{MODELS[name]} {write_chats()} {packing}", layout)
-
-
-@pytest.mark.slow
-def test_a_qk_norm_weighs_the_same_channels_when_neighbours_rotate_together(train):
-    """With frequencies of zero, the two kinds of rotation are the same model, and must train the same weights."""
-    still = f"{QWEN3} train.steps=3 model.rope_scaling='{{type: linear, factor: 1e30}}'"
-    norms = []
-    for run in (train(still), train(f"{still} model.rope_adjacent=true")):
-        key = "decoder.layers.0.self_attention.q_layernorm.weight"
-        norms.append({key: torch.empty(16)})
-        load(norms[-1], checkpoint_id=run.column("path", "checkpoint")[-1], no_dist=True)
-    torch.testing.assert_close(*norms)

@@ -45,7 +45,8 @@ class Attention:
         self._sections = rotary and rotary.sections
         adjacent = 2 * len(frequencies) if rotary and rotary.adjacent else 0
         order, gates = fused_qkv_rows(heads, kv_heads, head_dim, gate, adjacent)
-        self._channels = torch.as_tensor(order[:head_dim], device=host.device) if adjacent else None
+        reorders = adjacent and not host.stores_fused_order
+        self._channels = torch.as_tensor(order[:head_dim], device=host.device) if reorders else None
         hidden, queries, keys = host.hidden_size, heads * (1 + gate) * head_dim, kv_heads * head_dim
         parts = {"q_proj": queries, "k_proj": keys, "v_proj": keys}
         self._output_bias = scope.parameter("o_proj.bias", hidden) if output_bias else None

@@ -45,6 +45,7 @@ class MegatronHost(Host):
             token_groups=[Group(groups.tp), Group(groups.dp_cp)],
             fp8_cache={} if run.plan.layout.micro_batches > 1 and not short else None,
             recomputes={"activation", *(config.recompute_modules or ())} if selective else (),
+            stores_fused_order=True,
             hidden_dropout=config.hidden_dropout,
             attention_dropout=config.attention_dropout,
             attention_backend=config.attention_backend.name,

@@ -140,7 +140,8 @@ def recipes(model: Model) -> dict[str, Recipe]:
         ours, theirs = f"decoder.layers.{layer}.", f"model.layers.{layer}."
         for module, table in (("self_attention.", _MIXER), ("mlp.", _FEED_FORWARD)):
             for key, names in table:
-                add(ours + module + key, [theirs + name for name in names.split()])
+                order = qkv[: model.head_dim] if key in ("q_layernorm.weight", "k_layernorm.weight") else None
+                add(ours + module + key, [theirs + name for name in names.split()], order=order)
         if model.latent_attention:
             add(ours + "self_attention.linear_q_up.weight", [theirs + "self_attn.q_proj.weight"])
         for kind in ("weight", "bias"):

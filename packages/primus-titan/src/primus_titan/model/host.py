@@ -62,7 +62,9 @@ class TitanHost(Host):
             trained = not self.lora or name in self.lora
             value = torch.empty(shape, dtype=torch.float32 if trained else self.dtype, device="meta")
             mesh = self.dims.get_optional_mesh("ep" if split == "expert" else "tp")
-            value = distribute_tensor(value, mesh, [_PLACEMENTS[split]], src_data_rank=None) if mesh else value
+            value = (
+                distribute_tensor(value, mesh, [_PLACEMENTS[split]], src_data_rank=None) if mesh else value
+            )
             module.register_parameter(leaf, nn.Parameter(value, trained))
         return partial(getattr, module, leaf)
 
