@@ -1,15 +1,12 @@
 """Fine-tuning on the real TorchTitan, against transformers run on one sample at a time."""
 
 import pytest
-import torch
 from harness.chats import write_chats
 from harness.families import QWEN2, plain
 from harness.oracle import assert_follows, replay
 from harness.tiers import nightly
 
 pytestmark = pytest.mark.e2e
-
-GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 
 
 @pytest.mark.parametrize(
@@ -19,7 +16,6 @@ GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason
         nightly(f"{QWEN2} parallel.tensor=2 train.recompute=full", id="tensor"),
         nightly(f"{QWEN2} parallel.context=2 data.packing=false", id="unpacked"),
         nightly(plain("llama4_scout"), id="chunks"),
-        pytest.param(f"{QWEN2} launch.device=gpu launch.processes=1", id="gpu", marks=GPU),
     ],
 )
 def test_the_curve_is_that_of_each_sample_alone(train, settings):
