@@ -36,7 +36,10 @@ def _defaults(request: Request) -> dict[str, Any]:
 def _contract(request: Request) -> dict[str, Any]:
     """What gives the neutral keys the same meaning as on other engines."""
     experiment = request.experiment
+    # Selective checkpointing looks for the router by this name, and fails unless it is an `nn.Linear`.
+    routers = ["moe.router.gate"] if experiment.train.kernels == "stock" else []
     return {
+        "activation_checkpoint.per_op_sac_force_recompute_mm_shapes_by_fqns": routers,
         "job.dump_folder": str(request.output),
         "model.name": SPEC,
         "model.flavor": SPEC,

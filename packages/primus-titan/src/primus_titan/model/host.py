@@ -30,15 +30,18 @@ class Unit(nn.Module):
 
 
 class TitanHost(Host):
-    def __init__(
-        self, run: Run, dims: Any, device: torch.device, *, compiled: bool, accumulates: bool
-    ) -> None:
+    def __init__(self, run: Run, dims: Any, device: torch.device, job_config: Any) -> None:
         def group(name: str) -> Group:
             mesh = dims.get_optional_mesh(name)
             return Group(mesh and mesh.get_group())
 
-        self.dims, self.accumulator = dims, Accumulator() if accumulates else None
-        self.compiled = compiled
+        parallel, train = run.experiment.parallel, run.experiment.train
+        self.dims = dims
+        self.compiled = job_config.compile.enable and "model" in job_config.compile.components
+        self.stays_whole = (parallel.shard == "optimizer" or dims.dp_shard * dims.cp == 1) and dims.pp == 1
+        # A compiled layer can keep no state.
+        plain = self.stays_whole and not self.compiled and train.kernels != "stock"
+        self.accumulator = Accumulator() if plain and run.plan.layout.micro_batches > 1 else None
         super().__init__(
             **layer_settings(run),
             dtype=torch.float32 if run.plan.precision == "fp32" else torch.bfloat16,
@@ -47,8 +50,8 @@ class TitanHost(Host):
             context=group("cp"),
             expert=group("ep"),
             token_groups=[group("tp"), group("loss")],
-            checkpointed=compiled or run.experiment.train.recompute != "none",
-            splits_backward=run.experiment.parallel.schedule != "1f1b",
+            checkpointed=self.compiled or train.recompute != "none",
+            splits_backward=parallel.schedule != "1f1b",
         )
 
     def parameter(self, owner: nn.Module, name: str, shape: tuple[int, ...], split: Split) -> Getter:

@@ -80,6 +80,16 @@ PATCHES = (
         required=True,
     ),
     Patch(
+        "split_backward",
+        "between its two passes, a zero-bubble schedule would free the node of a kernel that ends a stage",
+        [Replace("torch.distributed.pipelining.stage:stage_backward_input", f"{_HERE}:keeping_graph")],
+        _ENGINE,
+        skip=lambda request: (
+            "parallel.schedule is 1f1b" if request.experiment.parallel.schedule == "1f1b" else None
+        ),
+        required=True,
+    ),
+    Patch(
         "no_final_sleep",
         "rank 0 would sleep for two seconds at the end, where the ranks now meet at a barrier",
         [Replace("torchtitan.train:time", f"{_HERE}:sleepless")],

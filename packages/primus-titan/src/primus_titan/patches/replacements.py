@@ -41,5 +41,14 @@ def only_in_training(method: Function) -> Function:
     return lambda stage, *args: method(stage, *args) if stage.has_backward else None
 
 
+def keeping_graph(backward_input: Function) -> Function:
+    def run(outputs: list[torch.Tensor], *rest: Any) -> Any:
+        owners = list(map(torch.autograd.graph.get_gradient_edge, outputs))
+        gradients, groups = backward_input(outputs, *rest)
+        return gradients, [group | {"owners": owners} for group in groups]
+
+    return run
+
+
 def sleepless(time: ModuleType) -> SimpleNamespace:
     return SimpleNamespace(**vars(time) | {"sleep": lambda seconds: None})

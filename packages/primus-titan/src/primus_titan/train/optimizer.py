@@ -52,7 +52,7 @@ class Optimizers(OptimizersContainer):
                 "exp_avg_sq": torch.zeros_like(weight),
             }
         self.model_parts, self.optimizers = parts, [self._adamw]
-        self._post_init(weights, settings)
+        self._post_init([{"params": weights}], settings)  # as a group, which may be empty
 
     def state_dict(self) -> dict[str, Tensor]:
         states = {name: self._adamw.state[weight] for name, weight in self._weights.items()}

@@ -1,6 +1,7 @@
 """TorchTitan's `Trainer`, given our model, data, loss and reports through a train spec."""
 
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import asdict
 from datetime import timedelta
 from functools import partial
@@ -33,21 +34,12 @@ from primus_titan.train.optimizer import LRSchedule, Optimizers
 from primus_titan.train.profiling import Profiling
 
 
-def _stays_whole(run: Run, job_config: Any) -> bool:
-    parallel = run.experiment.parallel
-    sharers = job_config.parallelism.data_parallel_shard_degree * parallel.context
-    return (parallel.shard == "optimizer" or sharers == 1) and parallel.pipeline == 1
-
-
 class PrimusTrainer(Trainer):
     checkpointer: Any
 
     def __init__(self, job_config: Any, run: Run) -> None:
-        self._run, self._observer, self._profiling = (
-            run,
-            Observer(run, self._finish_balancing),
-            Profiling(run),
-        )
+        self._run, self._profiling = run, Profiling(run)
+        self._observer = Observer(run, self._finish_balancing)
         self._started, self._micro_batch = False, 0
         register_train_spec(SPEC, self._spec())
         super().__init__(job_config)
@@ -75,18 +67,10 @@ class PrimusTrainer(Trainer):
             world_size=ranks,
             timeout=timeout,
         )
-        experiment, compile_ = run.experiment, self.job_config.compile
-        split = experiment.parallel.expert > 1 or experiment.parallel.tensor > 1
-        dims = Dims(
-            **asdict(super().init_distributed()), ep_enabled=split and experiment.model.moe is not None
-        )
-        compiled = compile_.enable and "model" in compile_.components
-        # A compiled layer can keep no state.
-        accumulates = (
-            run.plan.layout.micro_batches > 1 and _stays_whole(run, self.job_config) and not compiled
-        )
-        accumulates = accumulates and experiment.train.kernels != "stock"
-        self._host = TitanHost(run, dims, self.device, compiled=compiled, accumulates=accumulates)
+        parallel = run.experiment.parallel
+        sparse = run.experiment.model.moe is not None and (parallel.expert > 1 or parallel.tensor > 1)
+        dims = Dims(**asdict(super().init_distributed()), ep_enabled=sparse)
+        self._host = TitanHost(run, dims, self.device, self.job_config)
         return dims
 
     def should_continue_training(self) -> bool:
@@ -100,7 +84,9 @@ class PrimusTrainer(Trainer):
         self._micro_batch = 0
         # Checkpoints hold no random state, so dropout's comes from the step.
         torch.manual_seed(hash((self._run.experiment.train.seed, self.step, self._run.rank)))
-        with self._profiling.step(self.step):
+        # With no adapter on this rank, torch would make the zero that is its gradient norm on the CPU.
+        frozen = not any(group["params"] for group in self.optimizers.param_groups)
+        with self._profiling.step(self.step), self.device if frozen else nullcontext():
             super().train_step(data_iterator)
 
     def post_dataloading_process(self, input_dict: dict[str, Any], labels: Tensor) -> tuple[Any, ...]:
@@ -108,7 +94,7 @@ class PrimusTrainer(Trainer):
         batches = [MicroBatch(batch, self._host) for batch in input_dict["batches"]]
         for part in self.model_parts:
             part.micro_batches = batches
-        numbers = torch.arange(len(batches))
+        numbers = torch.arange(len(batches), device="cpu")
         return numbers, numbers, {}, {"number": numbers}
 
     def forward_backward_step(self, *, global_valid_tokens: Tensor | float, **batch: Any) -> Any:
@@ -134,7 +120,7 @@ class PrimusTrainer(Trainer):
         """Where the weights stay whole anyway, gather and reduce once a step. A pipeline does that itself."""
         if self._host.accumulator:
             self._host.accumulator.last = not hold
-        if _stays_whole(self._run, self.job_config):
+        if self._host.stays_whole:
             (model,) = self.model_parts
             model.set_requires_gradient_sync(not hold)
             model.set_reshard_after_backward(not hold)
