@@ -14,6 +14,7 @@ MODELS = {"llama3": LLAMA3, "qwen2": QWEN2, "qwen3": QWEN3, "zebra": ZEBRA, "adj
     name: f"{smooth(name)} {BALANCED * ('model.moe' in shape)}" for name, shape in FAMILIES.items()
 }
 FSDP = "launch.processes=2 parallel.shard=weights"
+COMPILED = "compile.enable=true compile.backend=aot_eager"
 ZERO_BUBBLE = "parallel.pipeline=2 parallel.schedule=zb-h1"
 
 
@@ -45,6 +46,9 @@ def test_every_family_trains_lora_on_packed_rows_under_fsdp(train, name):
         nightly("mamba2", "parallel.pipeline=2 train.recompute=full"),
         nightly("gpt_oss", "parallel.tensor=2 parallel.expert=2"),
         nightly("gpt_oss", "parallel.context=2 data.packing=false"),
+        nightly("qwen3", f"{COMPILED} parallel.tensor=2"),
+        nightly("qwen2", f"{COMPILED} parallel.context=2 data.packing=false"),
+        nightly("zebra", COMPILED),
         nightly("llama4_scout", ZERO_BUBBLE),
         nightly("deepseek_v3", "train.kernels=stock parallel.context=2 data.packing=false"),
     ],

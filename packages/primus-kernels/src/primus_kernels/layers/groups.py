@@ -42,4 +42,5 @@ def _run(x: Tensor, group: Group, gathers: bool) -> Tensor:
     output = x.new_empty(len(x) * group.size if gathers else len(x) // group.size, *x.shape[1:])
     collective = dist.all_gather_into_tensor if gathers else dist.reduce_scatter_tensor
     collective(output, x.contiguous(), group=group.handle)
-    return output
+    # The compiler loses the gradient of an autograd function that returns a tensor which it has written to.
+    return output.clone() if torch.compiler.is_compiling() else output

@@ -14,10 +14,10 @@ from torch import Tensor, nn
 from primus_kernels._runtime.dispatch import Impl
 from primus_kernels.layers.groups import Group
 
-type Split = Literal["none", "column", "row", "expert"]
+Split = Literal["none", "column", "row", "expert"]
 """Tensor parallelism splits a column-parallel tensor's first axis and a row-parallel one's second. Expert
 parallelism splits a stack's first axis."""
-type Getter = Callable[[], Tensor]
+Getter = Callable[[], Tensor]
 """This rank's part of a parameter. FSDP replaces parameters, so a layer looks each one up when it needs it."""
 
 

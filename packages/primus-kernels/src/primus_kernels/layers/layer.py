@@ -35,7 +35,7 @@ class PendingAdd(NamedTuple):
     residual: Tensor
 
 
-type Stream = Tensor | PendingAdd
+Stream = Tensor | PendingAdd
 
 
 class Layer(nn.Module):

@@ -32,6 +32,9 @@ class Adapters:
         self._columns = slice(tensor.rank * width, (tensor.rank + 1) * width) if split else slice(None)
 
     def __call__(self, x: Tensor, weight: Tensor) -> Tensor:
+        # `_Adapted` works in place. The compiler would lose its gradients, and selective checkpointing refuse it.
+        if self._host.checkpointed:
+            return self.add_to(linear(x, weight), x)
         rows = x.flatten(0, -2)
         output = _Adapted.apply(rows, self._dropped(rows), weight, *self._matrices(x), self._host.lora_scale)
         return output.unflatten(0, x.shape[:-1])
@@ -71,11 +74,10 @@ class _Adapted(torch.autograd.Function):
         ctx: Any, x: Tensor, dropped: Tensor | None, weight: Tensor, down: Tensor, up: Tensor, scale: float
     ) -> Tensor:
         read = x if dropped is None else dropped
-        inner = (read @ down.T) * scale
+        inner = (read @ down.T).mul_(scale)
         ctx.save_for_backward(read, weight, down, up, inner)
         ctx.scale, ctx.dropped = scale, dropped is not None
-        # Unlike `@`, this makes no output that selective checkpointing would keep and then find changed.
-        return x.new_empty(len(x), len(weight)).addmm_(inner, up.T, beta=0).addmm_(x, weight.T)
+        return (inner @ up.T).addmm_(x, weight.T)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

@@ -7,6 +7,7 @@ from megatron.core.dist_checkpointing import ShardedTensor
 from megatron.core.dist_checkpointing.utils import apply_prefix_mapping
 from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.transformer.mlp import apply_swiglu_sharded_factory
+from megatron.core.transformer.transformer_layer import get_transformer_layer_offset
 from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint
 from megatron.core.utils import make_viewless_tensor
 from torch import Tensor, nn
@@ -29,9 +30,15 @@ class MegatronLayer(Layer):
     host: MegatronHost
     supports_hybrid_recompute_kwargs = True  # it is then called as a `TransformerLayer` is
 
-    def __init__(self, host: MegatronHost, specs: Any, layer_number: int, **unused: Any) -> None:
-        super().__init__(host, layer_number - 1, **vars(specs[layer_number - 1]))
-        self.config, self.layer_number = host.config, layer_number
+    def __init__(
+        self, host: MegatronHost, specs: Any, layer_number: int, vp_stage: int | None, **unused: Any
+    ) -> None:
+        """`layer_number` counts from 1 within the stage."""
+        self.layer_number = layer_number + get_transformer_layer_offset(
+            host.config, vp_stage, host.groups.pp.rank()
+        )
+        super().__init__(host, self.layer_number - 1, **vars(specs[self.layer_number - 1]))
+        self.config = host.config
 
     def forward(self, stream: Stream, *, packed_seq_params: WithMicroBatch, **unused: Any) -> Any:  # type: ignore[override]
         output = super().forward(stream, packed_seq_params.batch)
