@@ -19,7 +19,7 @@ from harness.oracle import (
     experiment_and_batches,
     first_model,
     samples_of,
-    with_first_adapter,
+    with_initial_adapter,
 )
 from harness.tiers import named, nightly, slow
 
@@ -190,7 +190,7 @@ def replay(run):
     settings, rows, steps = experiment.optimizer, experiment.train.global_batch_size, experiment.train.steps
     model = first_model(experiment, run.folder / "oracle")
     if experiment.lora:
-        model = with_first_adapter(model, experiment, run.folder / "adapter")
+        model = with_initial_adapter(model, experiment, run.folder / "adapter")
     weights, curve, metrics = (
         [each for each in model.parameters() if each.requires_grad],
         Curve(model, [], [], [], None),

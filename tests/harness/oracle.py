@@ -75,7 +75,7 @@ def first_model(experiment, scratch: Path):
     return open_model(scratch)
 
 
-def with_first_adapter(model, experiment, scratch: Path):
+def with_initial_adapter(model, experiment, scratch: Path):
     """PEFT's own layers, from the values that a run starts with."""
     import peft
 
@@ -174,7 +174,7 @@ def replay(result, *, decays=lambda weight: weight.ndim >= 2, rate=cosine_rate):
     settings, rows, count = experiment.optimizer, experiment.train.global_batch_size, experiment.train.steps
     model = first_model(experiment, result.folder / "oracle")
     if experiment.lora:
-        model = with_first_adapter(model, experiment, result.folder / "adapter")
+        model = with_initial_adapter(model, experiment, result.folder / "adapter")
     # Some families keep the biases of all experts in one tensor. They are still biases.
     decayed = [
         name

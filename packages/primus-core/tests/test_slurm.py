@@ -82,7 +82,8 @@ def test_srun_may_start_each_rank(cli):
 def test_a_task_that_is_bound_to_one_gpu_takes_it_as_its_first(cli):
     code = (
         "from primus_core import load_experiment; from primus_core.cluster import launcher; "
-        "print(place.tasks_with_one_gpu(), launcher.find_launcher(launcher.sized(load_experiment())).local_rank)"
+        "print(launcher.tasks_with_one_gpu(), "
+        "launcher.find_launcher(launcher.sized(load_experiment())).local_rank)"
     )
     for gpus, expected in (("--gpus-per-task=1", ["2 0", "2 0"]), ("--gpus-per-node=2", ["0 0", "0 1"])):
         done = cli.start(

@@ -35,7 +35,7 @@ def test_the_master_is_the_first_of_the_node_list(hosts, first):
 
 
 @pytest.mark.parametrize(
-    ("variables", "size", "place"),
+    ("variables", "size", "launcher"),
     [
         ("", (1, None), Launcher()),
         ("NNODES=2 NODE_RANK=1 GPUS_PER_NODE=8 MASTER_ADDR=a MASTER_PORT=7", (2, 8), Launcher(1, 2, "a", 7)),
@@ -65,7 +65,7 @@ def test_the_master_is_the_first_of_the_node_list(hosts, first):
         "salloc's shell",
     ],
 )
-def test_place(given, variables, size, launcher):
+def test_a_launcher_finds_its_rank(given, variables, size, launcher):
     given(variables)
     experiment = sized(load_experiment())
     assert (experiment.launch.nodes, experiment.launch.processes) == size
