@@ -8,14 +8,19 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
+from harness.tiers import named, nightly
 
 from primus_core import read_events
 
 
 @pytest.mark.e2e
-def test_with_no_file_a_tiny_model_learns_on_a_terminal(workdir):
+@pytest.mark.parametrize(
+    "overrides",
+    named({"brief": "train.steps=60 train.global_batch_size=2 eval.steps=1", "as-typed": nightly("")}),
+)
+def test_with_no_file_a_tiny_model_learns_on_a_terminal(workdir, overrides):
     screen, terminal = pty.openpty()
-    command = [str(Path(sys.executable).with_name("primus-megatron")), "train"]
+    command = [str(Path(sys.executable).with_name("primus-megatron")), "train", *overrides.split()]
     env = os.environ | {"TERM": "xterm", "COLUMNS": "120", "NO_COLOR": "1", "HF_HUB_OFFLINE": "1"}
     shown = b""
     with subprocess.Popen(command, stdout=terminal, stderr=terminal, env=env) as process:
