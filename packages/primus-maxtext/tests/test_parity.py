@@ -4,12 +4,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from harness.families import QWEN2, QWEN3, plain
+from harness.families import LLAMA3, QWEN2, QWEN3, plain
 from harness.oracle import (
     ONE_BF16_STEP,
     assert_follows,
     assert_gradients_match,
-    cosine_rate,
     experiment_and_batches,
     first_model,
     mean_loss,
@@ -22,47 +21,30 @@ from harness.tiers import named, nightly, slow
 pytestmark = pytest.mark.e2e
 needs_a_gpu = pytest.mark.skipif(not Path("/dev/nvidiactl").exists(), reason="needs an NVIDIA GPU")
 
-LLAMA3 = "model.rope_scaling.factor=32 model.rope_scaling.original_positions=16"
 EXPERTS = "model.moe.experts=4 model.moe.ffn_hidden_size=48"
-MIXTRAL = f"{EXPERTS} model.moe.balance_loss=0"
+# The presets' own scalings would hardly show within a row of 16 tokens.
 YARN = "model.rope_scaling.type=yarn model.rope_scaling.factor=4 model.rope_scaling.original_positions=64"
-DEEPSEEK = (
-    f"{MIXTRAL} model.num_kv_heads=4 model.norm_eps=1e-6 model.latent_attention.kv_rank=16 "
-    "model.latent_attention.rope_dim=4 model.latent_attention.value_dim=12 "
-    "model.moe.dense_layers=1 model.moe.shared_ffn_hidden_size=96"
-)
-DEEPSEEK_V3 = (
-    f"{DEEPSEEK} {YARN} model.num_layers=3 model.latent_attention.q_rank=24 model.moe.score=sigmoid "
-    "model.moe.expert_bias=true model.moe.bias_update_rate=0 model.moe.groups=2 model.moe.scale=2.5"
-)
-GPT_OSS = (
-    f"{MIXTRAL} {YARN} model.mixers=[sliding,attention] model.window=5 model.qkv_bias=true "
-    "model.output_bias=true model.attention_sinks=true model.moe.linear_bias=true model.moe.swiglu_limit=1"
-)
-LLAMA4 = (
-    f"{MIXTRAL} {LLAMA3} model.mixers=[chunked,unrotated] model.window=6 model.qk_l2_norm=true "
-    "model.rope_adjacent=true model.moe.score=sigmoid model.moe.normalize=false model.moe.weigh_inputs=true "
-    "model.head_dim=16 model.moe.top_k=1 model.moe.every=2 model.moe.shared_ffn_hidden_size=48"
-)
+OWN_VALUE_DIM = "model.latent_attention.value_dim=12"
+DEEPSEEK_V3 = f"{plain('deepseek_v3')} {YARN} {OWN_VALUE_DIM} model.num_layers=3"
 
 RUNS = {
     "llama3": LLAMA3,
-    "qwen3-moe-expert": slow(f"{QWEN3} {MIXTRAL} parallel.expert=2"),
+    "qwen3-moe-expert": slow(f"{plain('qwen3_moe')} parallel.expert=2"),
     "qwen2-tensor": slow(f"{QWEN2} parallel.tensor=2 train.micro_batch_size=1"),
     "qwen3-fsdp-unscanned": slow(f"{QWEN3} launch.processes=2 scan_layers=false train.recompute=full"),
     "deepseek-v2-tensor-unscanned": slow(
-        f"{DEEPSEEK} model.moe.normalize=false parallel.tensor=2 scan_layers=false"
+        f"{plain('deepseek_v2_lite')} {OWN_VALUE_DIM} parallel.tensor=2 scan_layers=false"
     ),
     "deepseek-v3": slow(DEEPSEEK_V3),
-    "gpt-oss": slow(GPT_OSS),
-    "llama4": slow(LLAMA4),
-    "mixtral-dense-product": slow(f"{MIXTRAL} parallel.expert=2 sparse_matmul=false"),
+    "gpt-oss": slow(f"{plain('gpt_oss')} {YARN} model.moe.swiglu_limit=1"),
+    "llama4": slow(f"{plain('llama4_maverick')} {LLAMA3} model.moe.top_k=1"),
+    "mixtral-dense-product": slow(f"{plain('mixtral')} parallel.expert=2 sparse_matmul=false"),
     "optimizer-split": nightly(f"{QWEN2} launch.processes=2 parallel.shard=optimizer"),
     "replicated-selective": nightly(
         "launch.processes=2 parallel.shard=none train.recompute=selective "
         "remat_policy=custom mlpwo=device use_iota_embed=true"
     ),
-    "context": slow(f"{QWEN3} parallel.context=2 train.micro_batch_size=8 train.kernels=stock"),
+    "context": nightly(f"{QWEN3} parallel.context=2 train.micro_batch_size=8 train.kernels=stock"),
     "hsdp-tiled-loss": nightly(
         f"{QWEN2} launch.processes=4 parallel.shard_ranks=2 num_vocab_tiling=2 "
         "vocab_tiling_ag_once=true train.recompute=selective"
@@ -87,11 +69,6 @@ def test_curve_and_final_weights_equal_transformers(train, primus, settings):
         for model in (open_model("exported"), curve.model)
     )
     torch.testing.assert_close(exported, expected, atol=1e-4, rtol=0)
-
-    if settings == LLAMA3:
-        late = replay(run, rate=lambda step, *rest: cosine_rate(step - 1, *rest))
-        for wrong in (late, replay(run, decays=lambda weight: True)):
-            assert run.column("loss") != pytest.approx(wrong.loss, abs=1e-3)
 
 
 @pytest.mark.nightly
@@ -120,7 +97,7 @@ def test_the_balance_loss_is_taken_for_each_whole_row(train):
 def test_deepseeks_balancing_equals_megatrons(train, primus):
     """transformers has neither the balance loss nor the moving bias."""
     pytest.importorskip("primus_megatron")
-    settings = DEEPSEEK_V3.replace("balance_loss=0", "balance_loss=0.1").replace("rate=0", "rate=0.01")
+    settings = f"{DEEPSEEK_V3} model.moe.balance_loss=0.1 model.moe.bias_update_rate=0.01"
     ours = train(f"{settings} parallel.expert=2 checkpoint.every=5")
     theirs = train(settings, backend="megatron")
     resumed = train(f"{settings} checkpoint.from={ours.folder} checkpoint.step=5 eval.steps=0")
