@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import tomllib
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -39,8 +40,13 @@ def repository(tmp_path_factory):
     return folder
 
 
-@pytest.fixture(params=["wheels", nightly("git")])
-def install(request, repository, workdir, monkeypatch):
+@pytest.fixture
+def origin():
+    return "wheels"
+
+
+@pytest.fixture
+def install(origin, repository, workdir, monkeypatch):
     """Installs packages, at the engines' tested versions, and returns the folder of their commands."""
     (workdir / "pins.txt").write_text("\n".join(PINS["constraint-dependencies"]))
     if "UV" in os.environ:  # the one that runs the tests; a version manager's may work only in the checkout
@@ -52,7 +58,7 @@ def install(request, repository, workdir, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
 
     def source(name):
-        if request.param == "git":
+        if origin == "git":
             return f"git+{repository.as_uri()}#subdirectory=packages/primus-{name}"
         return next(repository.glob(f"dist/primus_{name}-*.whl"))
 
@@ -73,6 +79,7 @@ def ours():
 
 
 @pytest.mark.nightly
+@pytest.mark.parametrize("origin", ["wheels", "git"])
 def test_core_alone_checks_files_and_gives_the_command_for_a_backend(install):
     primus = install("core") / "primus"
     assert not {"torch", "jax"} & installed()
@@ -95,6 +102,22 @@ def test_a_backend_trains_a_preset_and_exports_it(install, workdir, backend):
 
 
 @pytest.mark.nightly
+@pytest.mark.parametrize("origin", ["git"])
+@each_backend()
+def test_a_backend_from_git_has_the_files_of_its_wheels(install, repository, workdir, backend):
+    names = [*STACKS[backend], backend]
+    assert "llama3.1_8B" in run(install(*names) / f"primus-{backend}", "models")
+    (site,) = workdir.glob("env/lib/*/site-packages")
+    for name in names:
+        with zipfile.ZipFile(next(repository.glob(f"dist/primus_{name}-*.whl"))) as wheel:
+            files = [
+                each for each in wheel.namelist() if each.startswith(f"primus_{name}/") and each[-1] != "/"
+            ]
+            assert files
+            assert [each for each in files if (site / each).read_bytes() != wheel.read(each)] == []
+
+
+@pytest.mark.nightly
 def test_the_kernels_alone_run(install, monkeypatch):
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     script = """
@@ -106,6 +129,7 @@ print(*(choice.impl for choice in primus_kernels.choices()))
     assert run(install("kernels") / "python", "-c", script).split() == ["triton"]
 
 
+@pytest.mark.parametrize("origin", ["wheels", "git"])
 def test_the_ci_toolkit_alone_summarises_a_report(install):
     primus_ci = install("ci") / "primus-ci"
     assert installed() == {"primus-ci"}

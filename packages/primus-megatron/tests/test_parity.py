@@ -29,7 +29,8 @@ def test_curve_and_final_weights_equal_transformers(train, primus, model, kernel
 
 @pytest.mark.slow
 def test_triton_kernels_follow_the_curve_under_the_interpreter(train):
-    run = train(f"{QWEN3} train.kernels=triton train.steps=4 train.global_batch_size=2 eval.steps=1")
+    small = "train.steps=4 train.global_batch_size=2 data.seq_length=4 eval.steps=1"
+    run = train(f"{QWEN3} train.kernels=triton {small}")
     assert_follows(run, replay(run))
     ran = {event["op"] for event in run.events("kernel") if event["impl"] == "triton"}
     assert ran >= {
