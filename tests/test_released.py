@@ -63,6 +63,15 @@ def unpack_with_file(stored):
 
 
 @pytest.mark.e2e
+@pytest.mark.parametrize("backend", ["megatron", "titan"])
+def test_every_kind_of_layer_resumes(train, backend):
+    """Megatron's has its optimizer in flat buffers, which also fixes the order of the parameters."""
+    unpack(f"0.1.3/layers-{backend}")
+    run = train("checkpoint.from=checkpoint", backend=backend, file="file.yaml")
+    assert run.column("loss") == pytest.approx(json.loads(Path("losses.json").read_text()), rel=1e-6)
+
+
+@pytest.mark.e2e
 @pytest.mark.parametrize(
     "stored",
     ["entries-megatron", "lora-megatron", "sft-titan", slow("blend-maxtext")],

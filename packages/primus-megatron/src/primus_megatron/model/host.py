@@ -1,6 +1,7 @@
 """What the shared layers get from Megatron: its parallel linears, process groups and gradient buffers.
 
-Parameters are registered under Megatron's names, which its optimizers and checkpoints go by.
+Parameters are registered under Megatron's names, which its optimizers and checkpoints go by. Without
+`dist_ckpt_optim_fully_reshardable`, a checkpoint also depends on the order in which the layers register them.
 """
 
 import os
@@ -174,6 +175,8 @@ class _Weights:
         if projection.experts and projection.bias:
             # Flat, because Megatron exempts from weight decay what has one axis.
             host.register(owner, f"{path}_bias", (projection.experts * outputs,), "expert")
+            stacks = self._holder._parameters
+            stacks.update({name: stacks.pop(name) for name in list(stacks) if "bias" in name})  # to the end
         if projection.experts and config.perform_initialization:
             weight = getattr(self._holder, self._leaf)
             with get_cuda_rng_tracker().fork(tensor_parallel.get_expert_parallel_rng_tracker_name()):
