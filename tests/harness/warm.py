@@ -112,6 +112,8 @@ def serve(backend):
         os.environ.clear()
         os.environ.update(job["env"])
         sys.path[:0] = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
+        if hub := sys.modules.get("huggingface_hub.constants"):  # it read the parent's environment
+            importlib.reload(hub)
         status = worker.main(*job["args"])
         sys.stdout.flush()
         if coverage := sys.modules.get("coverage"):
