@@ -17,6 +17,8 @@ pytestmark = [
     pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"),
 ]
 
+# transformers 5.17 takes Mamba2's gated norm over all groups at once.
+MAMBA2 = f"{plain('mamba2')} model.mamba.groups=1"
 GPU = "launch.device=gpu launch.processes=1"
 BF16 = f"{GPU} train.precision=bf16 checkpoint.enabled=false eval.steps=0"
 FLASH = "train.precision=bf16 attention_backend=flash"
@@ -91,7 +93,7 @@ def test_deterministic_runs_give_the_same_bits_also_across_a_resume(train, model
         (plain("qwen3_5"), "gated_delta_rule", 1e-3),
         ("lora.rank=4 lora.tokens=[1,2]", "attention", 1e-4),
         (f"{FLASH} lora.rank=4 lora.tokens=[1,2] model.tie_embeddings=true", "flash-varlen", 0.03),
-        (f"{plain('mamba2')} model.mamba.residual_in_fp32=true train.precision=bf16", "mamba2_mix", 0.05),
+        (f"{MAMBA2} model.mamba.residual_in_fp32=true train.precision=bf16", "mamba2_mix", 0.05),
     ],
     ids=[
         "flash",

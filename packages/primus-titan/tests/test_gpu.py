@@ -12,6 +12,8 @@ pytestmark = [
     pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"),
 ]
 
+# transformers 5.17 takes Mamba2's gated norm over all groups at once.
+MAMBA2 = f"{plain('mamba2')} model.mamba.groups=1"
 GPU = "launch.device=gpu launch.processes=1"
 BF16 = "train.precision=bf16"
 # The settings, whether it fine-tunes, a kernel that must run, and the tolerance.
@@ -22,7 +24,7 @@ CASES = {
     "lora": (f"{QWEN2} lora.rank=4 lora.tokens=[1,2]", True, "attention", 1e-4),
     "experts-lora": (f"{plain('qwen3_moe')} {BF16} lora.rank=4", True, "moe_permute", 0.05),
     "delta-net": (plain("qwen3_5"), True, "gated_delta_rule", 1e-3),
-    "mamba2": (f"{plain('mamba2')} {BF16}", False, "mamba2_mix", 0.05),
+    "mamba2": (f"{MAMBA2} {BF16}", False, "mamba2_mix", 0.05),
     "compiled": (f"{QWEN2} {BF16} compile.enable=true", False, "split_qkv_rope", 0.03),
 }
 

@@ -66,7 +66,7 @@ def _bind_context() -> None:
 
 
 def allowed(chip: Chip) -> bool:
-    """These kernels have not run on a GPU, so they must be asked for."""
+    """These kernels fail some of their tests on a GPU, so they must be asked for."""
     asked = os.environ.get("PRIMUS_HOPPER_KERNELS", "0")
     if asked not in ("0", "1"):
         raise ValueError(f"PRIMUS_HOPPER_KERNELS must be 0 or 1, not {asked!r}")
