@@ -21,7 +21,7 @@ from primus_core.model.peft_layout import PeftLayout
 from primus_core.model.rotary_config import Config
 from primus_core.model.specs import EXPERT_BIAS, Shapes
 from primus_core.model.storage import stack_of
-from primus_core.model.stored import Entry, list_tensors
+from primus_core.model.stored import StoredTensor, list_tensors
 from primus_core.model.tensors import EMBEDDING
 from primus_core.model.weights import Weights, base_weights, generator_for, write_tensors
 
@@ -156,7 +156,7 @@ def _check_settings(config: Config) -> None:
             )
 
 
-def _token_ids(config: Config, layout: PeftLayout, entries: dict[str, Entry]) -> dict[str, list[int]]:
+def _token_ids(config: Config, layout: PeftLayout, entries: dict[str, StoredTensor]) -> dict[str, list[int]]:
     """For each tensor of rows that the file has, the tokens in its order."""
     given = config.get("trainable_token_indices") or {}
     by_module = given if isinstance(given, dict) else {layout.module(EMBEDDING): given}
@@ -169,7 +169,7 @@ def _token_ids(config: Config, layout: PeftLayout, entries: dict[str, Entry]) ->
     }
 
 
-def _targets(model: Model, layout: PeftLayout, entries: dict[str, Entry]) -> tuple[LoraTarget, ...]:
+def _targets(model: Model, layout: PeftLayout, entries: dict[str, StoredTensor]) -> tuple[LoraTarget, ...]:
     """The fewest that cover the linear layers which the file adapts in every layer. None at all means all."""
 
     def linears(*targets: str) -> set[str]:
@@ -188,7 +188,7 @@ def _targets(model: Model, layout: PeftLayout, entries: dict[str, Entry]) -> tup
 
 
 def _check_tensors(
-    model: Model, lora: Lora, layout: PeftLayout, entries: dict[str, Entry], rows: dict[str, list[int]]
+    model: Model, lora: Lora, layout: PeftLayout, entries: dict[str, StoredTensor], rows: dict[str, list[int]]
 ) -> None:
     shapes = lora.shapes(model)
     needed: Shapes = {

@@ -17,7 +17,7 @@ from primus_core.model.storage import Place, place_of
 from primus_core.model.tensors import EMBEDDING, OUTPUT, tensor_shapes
 
 
-class Entry(NamedTuple):
+class StoredTensor(NamedTuple):
     file: Path
     key: str
     shape: tuple[int, ...]
@@ -33,7 +33,7 @@ def _open_to_read(file: Path) -> safe_open:
     return safe_open(file, "np")
 
 
-def list_tensors(files: list[Path]) -> dict[str, Entry]:
+def list_tensors(files: list[Path]) -> dict[str, StoredTensor]:
     """By key, without the name under which a multimodal model keeps its language model."""
     found = {}
     for file in files:
@@ -41,7 +41,7 @@ def list_tensors(files: list[Path]) -> dict[str, Entry]:
             with safe_open(file, "np") as shard:
                 for key in shard.keys():  # noqa: SIM118
                     shape = tuple(shard.get_slice(key).get_shape())
-                    found[key.replace("language_model.", "")] = Entry(file, key, shape)
+                    found[key.replace("language_model.", "")] = StoredTensor(file, key, shape)
         except (SafetensorError, OSError) as error:
             raise ConfigError(f"{shown(file)}: cannot read this safetensors file: {error}") from error
     return found
@@ -85,7 +85,7 @@ class StoredModel:
         embedding, head = (self.entries.get(self._place(name).stored) for name in (EMBEDDING, OUTPUT))
         return bool(embedding and head and not np.array_equal(embedding.read(), head.read()))
 
-    def others(self, model: Model) -> list[Entry]:
+    def others(self, model: Model) -> list[StoredTensor]:
         """The tensors outside the language model, such as a vision tower and multi-token prediction layers."""
         own = described(self.config)
         inside = {self._place(name).stored for name in (*tensor_shapes(own), OUTPUT)}

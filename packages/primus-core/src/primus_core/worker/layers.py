@@ -9,7 +9,7 @@ from primus_core.worker.run import Run
 def layer_settings(run: Run) -> dict[str, Any]:
     """Keywords for the `Host` of `primus_kernels.layers`."""
     model, train, lora = run.experiment.model, run.experiment.train, run.experiment.lora
-    settings = {
+    settings: dict[str, Any] = {
         "hidden_size": model.hidden_size,
         "norm_eps": model.norm_eps,
         "zero_centered_norms": model.zero_centered_norms,

@@ -11,7 +11,7 @@ _DEEPSEEK = "MLA MLA.q_rank MLP MoE MoE.shared_expert Router.scale"
 
 
 @dataclass(frozen=True)
-class Family:
+class DecoderBlock:
     name: str
     block: str
     features: str
@@ -21,23 +21,23 @@ class Family:
 
 # Llama and Mixtral run on Qwen's blocks. Their own fold the attention scale into the query weights, which
 # changes what Adam and weight decay do to them.
-DENSE = Family(
+DENSE = DecoderBlock(
     "a dense model", "qwen2", "Attention Attention.scale Attention.qkv_bias Attention.qk_norm=rms MLP"
 )
-MIXTURE = Family("a plain mixture of experts", "qwen3_moe", f"{_ROUTED} Attention.qk_norm=rms")
-DEEPSEEK_V2 = Family(
+MIXTURE = DecoderBlock("a plain mixture of experts", "qwen3_moe", f"{_ROUTED} Attention.qk_norm=rms")
+DEEPSEEK_V2 = DecoderBlock(
     "DeepSeek-V2's layers",
     "deepseek",
     f"{_DEEPSEEK} Router.normalize=False",
     {"moe.normalize": False, "moe.every": 1},
 )
-DEEPSEEK_V3 = Family(
+DEEPSEEK_V3 = DecoderBlock(
     "DeepSeek-V3's layers",
     "deepseek",
     f"{_DEEPSEEK} Router.score=sigmoid Router.expert_bias Router.groups Router.top_groups",
     {"moe.expert_bias": True, "moe.every": 1},
 )
-GPT_OSS = Family(
+GPT_OSS = DecoderBlock(
     "gpt-oss's layers",
     "gpt_oss",
     f"{_ROUTED} Attention.window Attention.qkv_bias Attention.output_bias Attention.sinks "
@@ -45,7 +45,7 @@ GPT_OSS = Family(
     {"mixers": ("sliding", "attention"), "qkv_bias": True, "output_bias": True, "attention_sinks": True}
     | {"moe.linear_bias": True},
 )
-LLAMA_4 = Family(
+LLAMA_4 = DecoderBlock(
     "Llama 4's layers",
     "llama4",
     f"{_ROUTED} Attention.chunk Attention.rotary=None Attention.temperature_span Attention.qk_norm=l2 "
@@ -54,7 +54,7 @@ LLAMA_4 = Family(
 )
 
 
-def family(model: Model) -> Family:
+def family(model: Model) -> DecoderBlock:
     """The nearest. `check_limits` refuses a model that does not fit it."""
     if not model.moe:
         return DENSE

@@ -1,4 +1,4 @@
-"""What this adapter cannot do, refused by name before a run starts."""
+"""What this backend cannot do, refused by name before a run starts."""
 
 from importlib.util import find_spec
 from typing import Any

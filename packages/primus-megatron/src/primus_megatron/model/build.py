@@ -17,7 +17,7 @@ from torch import Tensor
 from primus_core.training import Run, layer_specs, rotary_frequencies
 from primus_megatron.model.host import MegatronHost
 from primus_megatron.model.layer import FinalNorm, MegatronLayer
-from primus_megatron.model.lora import Adapters
+from primus_megatron.model.lora import StageAdapters
 from primus_megatron.model.weights import fill, load_weights
 
 
@@ -32,7 +32,7 @@ class _TunedGPT(GPTModel):
 class _AdaptedGPT(_TunedGPT):
     """A frozen stage, whose checkpoints hold only its adapters."""
 
-    adapters: Adapters
+    adapters: StageAdapters
 
     def shared_embedding_or_output_weight(self) -> Any:
         """Megatron sums this tensor's gradient over the first and the last stage."""
@@ -62,7 +62,7 @@ def build_stage(
     tuned = run.experiment.train.kernels != "stock"
     host = MegatronHost(run, config, pg_collection)
     if run.experiment.lora:
-        host.adapters = Adapters(host, run, first=pre_process, last=post_process)
+        host.adapters = StageAdapters(host, run, first=pre_process, last=post_process)
     if tuned:
         each = ModuleSpec(MegatronLayer, {"host": host, "specs": layer_specs(model)})
         count = get_num_layers_to_build(config, vp_stage, pg_collection.pp.rank())

@@ -15,7 +15,7 @@ from primus_megatron.model.layer import expert_shard
 _EMBEDDING_ROWS, _OUTPUT_ROWS = "model.embed_tokens.token_rows", "lm_head.token_rows"
 
 
-class Adapters(torch.nn.Module):
+class StageAdapters(torch.nn.Module):
     def __init__(self, host: MegatronHost, run: Run, *, first: bool, last: bool) -> None:
         super().__init__()
         assert run.experiment.lora

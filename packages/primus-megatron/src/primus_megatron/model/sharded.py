@@ -1,6 +1,6 @@
 """`parallel.shard: weights`: a stage under torch's FSDP2, in the place of Megatron's own wrapper for it.
 
-Megatron's wrapper adds gradients up in bf16, averages them over ranks and not over tokens, and needs even
+Megatron's wrapper accumulates gradients in bf16, averages them over ranks and not over tokens, and needs even
 shards and an untied head. This one keeps the shards and their gradients in fp32, and shows them to
 Megatron's optimizer as ordinary parameters.
 """

@@ -1,4 +1,4 @@
-"""Every change that the adapter makes to Megatron or to torch, as data. The replacements are beside this file."""
+"""Every change that the backend makes to Megatron or to torch, as data. The replacements are beside this file."""
 
 from primus_core.backend import Patch, Replace, Request
 from primus_megatron.config import transformer_engine

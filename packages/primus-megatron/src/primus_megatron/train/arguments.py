@@ -22,7 +22,7 @@ def configure(native: dict[str, Any]) -> PretrainConfigContainer:
     if native.get("use_torch_fsdp2"):
         # Megatron asks for this too. Our wrapper takes a tied head, and `build_stage` does the tying.
         native = native | {"untie_embeddings_and_output_weights": True}
-    # The parser cannot be given an empty list, and must not see the keys that the adapter carries out.
+    # The parser cannot be given an empty list, and must not see the keys that the backend carries out.
     parsed = {
         key: value for key, value in native.items() if value != [] and key not in (*OWN_KEYS, "async_save")
     }

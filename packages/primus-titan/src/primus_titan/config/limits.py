@@ -1,4 +1,4 @@
-"""What this adapter cannot do, and native settings that would have no effect, refused before a run starts."""
+"""What this backend cannot do, and native settings that would have no effect, refused before a run starts."""
 
 from primus_core.backend import RECURRENT, Request, check_features, check_fp8
 from primus_titan.config.layout import RESHARD, splits_weights

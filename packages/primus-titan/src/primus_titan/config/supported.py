@@ -1,4 +1,4 @@
-"""The neutral keys that this adapter carries out. One that core gains later is refused until it is listed."""
+"""The neutral keys that this backend carries out. One that core gains later is refused until it is listed."""
 
 from primus_core.backend import Experiment, unlisted_keys
 

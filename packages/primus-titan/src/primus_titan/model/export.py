@@ -11,7 +11,7 @@ from torch.distributed.checkpoint.state_dict_loader import load
 
 from primus_core.backend import Checkpoint, Model
 from primus_core.training import Weights, tensor_shapes
-from primus_titan.model.names import place_of
+from primus_titan.model.names import stored_key
 
 
 def checkpoint_weights(checkpoint: Checkpoint, model: Model) -> Weights:
@@ -26,7 +26,7 @@ def checkpoint_weights(checkpoint: Checkpoint, model: Model) -> Weights:
         return state[key].numpy()
 
     def read(name: str) -> NDArray[Any]:
-        key, expert = place_of(name)
+        key, expert = stored_key(name)
         if name not in shapes:  # an adapter's
             return whole(key)
         # The slice leaves out the vocabulary's padding.

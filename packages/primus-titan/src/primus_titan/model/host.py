@@ -17,7 +17,7 @@ from primus_core.training import Run, layer_settings
 from primus_kernels.layers.groups import Group
 from primus_kernels.layers.host import Getter, Host, Projection, Split, holder
 from primus_titan.model.accumulation import Accumulator
-from primus_titan.model.names import place_of
+from primus_titan.model.names import stored_key
 
 _PLACEMENTS = {"none": Replicate(), "column": Shard(0), "row": Shard(1), "expert": Shard(0)}
 
@@ -97,7 +97,7 @@ class TitanHost(Host):
 
 
 def _holder(owner: nn.Module, name: str) -> tuple[nn.Module, str]:
-    key = place_of(name).key
+    key = stored_key(name).key
     return holder(owner, key.split(".", 2)[2] if key.startswith("layers.") else key, Unit)
 
 

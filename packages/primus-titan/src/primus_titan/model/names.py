@@ -35,20 +35,22 @@ _RENAMED = {
 }
 
 
-class Place(NamedTuple):
+class StoredKey(NamedTuple):
     key: str
     expert: int | None = None
     """The index into a stack of all experts."""
 
 
-def place_of(name: str) -> Place:
+def stored_key(name: str) -> StoredKey:
     """Of one of core's tensors, or of a stack of experts, whose name has no number."""
     for theirs, titans in _RENAMED.items():
         name = name.replace(theirs, titans)
     if expert := _EXPERT.fullmatch(name):
         stack, number, part, kind = expert.groups()
-        return Place(stack + part + ("" if kind == "weight" else f"_{kind}"), int(number) if number else None)
-    return Place(name)
+        return StoredKey(
+            stack + part + ("" if kind == "weight" else f"_{kind}"), int(number) if number else None
+        )
+    return StoredKey(name)
 
 
 def stored_tensors(parts: Iterable[Any]) -> dict[str, Any]:

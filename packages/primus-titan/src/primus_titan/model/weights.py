@@ -11,7 +11,7 @@ from torch.distributed.tensor._utils import compute_local_shape_and_global_offse
 
 from primus_core.backend import Model
 from primus_core.training import Run, Weights, tensor_shapes
-from primus_titan.model.names import Place, place_of, stored_tensors
+from primus_titan.model.names import StoredKey, stored_key, stored_tensors
 
 # From a tensor's key and a range on each axis, to that part of it.
 type Parts = Callable[[str, tuple[slice, ...]], Tensor]
@@ -37,7 +37,7 @@ def fill_initial_weights(stages: list[nn.Module], run: Run) -> None:
     base, adapter = _by_name(weights or run.portable_weights(), tensor_shapes(model)), None
     if lora:
         adapter = _by_name(run.initial_adapter(), shapes)
-    adapter_keys = {place_of(name).key for name in shapes}
+    adapter_keys = {stored_key(name).key for name in shapes}
     for key, own, spans in _shards(stages):
         if adapter and key in adapter_keys:
             own.copy_(adapter(key, spans))
@@ -64,14 +64,14 @@ def _draw(own: Tensor, key: str, model: Model, generator: torch.Generator) -> No
 
 
 def _by_name(weights: Weights, names: Iterable[str]) -> Parts:
-    stored = {place_of(name): name for name in names}
+    stored = {stored_key(name): name for name in names}
 
     def part(key: str, spans: tuple[slice, ...]) -> Tensor:
-        if Place(key) in stored:
-            values = weights(stored[Place(key)])[spans]
+        if StoredKey(key) in stored:
+            values = weights(stored[StoredKey(key)])[spans]
         else:
             experts = range(spans[0].start, spans[0].stop)
-            values = np.stack([weights(stored[Place(key, expert)])[spans[1:]] for expert in experts])
+            values = np.stack([weights(stored[StoredKey(key, expert)])[spans[1:]] for expert in experts])
         return torch.from_numpy(values.astype(np.float32))
 
     return part

@@ -1,4 +1,4 @@
-"""Every change that the adapter makes to TorchTitan or torch, as data. The replacements are beside this file.
+"""Every change that the backend makes to TorchTitan or torch, as data. The replacements are beside this file.
 
 The rest goes through its hooks: a train spec and a subclass of its `Trainer`.
 """

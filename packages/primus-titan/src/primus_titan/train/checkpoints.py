@@ -15,7 +15,7 @@ from primus_core.training import Run, checksums
 from primus_titan.model.names import stored_tensors
 
 
-class Checkpoints:
+class Checkpointer:
     def __init__(
         self, manager: CheckpointManager, parts: list[nn.Module], run: Run, stopping: Callable[[], bool]
     ) -> None:

@@ -26,7 +26,7 @@ from primus_titan.model.parallelize import Dims, parallelize
 from primus_titan.model.pipeline import TiedEmbedding, pipeline
 from primus_titan.model.stock import StockDecoder
 from primus_titan.model.weights import fill_initial_weights
-from primus_titan.train.checkpoints import Checkpoints
+from primus_titan.train.checkpoints import Checkpointer
 from primus_titan.train.data import Loader
 from primus_titan.train.evaluation import Evaluation
 from primus_titan.train.observer import Observer, Sums
@@ -43,7 +43,7 @@ class PrimusTrainer(Trainer):
         self._started, self._micro_batch = False, 0
         register_train_spec(SPEC, self._spec())
         super().__init__(job_config)
-        self.checkpointer = Checkpoints(
+        self.checkpointer = Checkpointer(
             self.checkpointer, self.model_parts, run, lambda: self._observer.stopping
         )
         fill_initial_weights(self.model_parts, run)
