@@ -25,6 +25,7 @@ def assert_same_curve(train, settings, layout):
     assert titan.column("loss") == pytest.approx(megatron.column("loss"), abs=1e-4)
     assert titan.column("loss", "eval") == pytest.approx(megatron.column("loss", "eval"), abs=1e-4)
     assert "never_called" not in titan.column("status", "patch")
+    assert "recompile_limit" not in (titan.folder / "logs/rank-0.log").read_text()
 
 
 @pytest.mark.parametrize("name", [name if name == "qwen3_5" else slow(name) for name in MODELS])
@@ -48,7 +49,7 @@ def test_every_family_trains_lora_on_packed_rows_under_fsdp(train, name):
         nightly("gpt_oss", "parallel.context=2 data.packing=false"),
         nightly("qwen3", f"{COMPILED} parallel.tensor=2"),
         nightly("qwen2", f"{COMPILED} parallel.context=2 data.packing=false"),
-        nightly("zebra", COMPILED),
+        nightly("zebra", f"{COMPILED} train.micro_batch_size=1"),
         nightly("llama4_scout", ZERO_BUBBLE),
         nightly("deepseek_v3", "train.kernels=stock parallel.context=2 data.packing=false"),
     ],

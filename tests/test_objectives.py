@@ -255,8 +255,10 @@ def test_it_trains_under_a_zero_bubble_schedule_whose_last_rank_has_no_head(trai
 
 
 @pytest.mark.e2e
-def test_scaling_the_single_pass_loss_stops_the_run(train):
-    assert "must add cross_entropy unscaled" in train("train.task=halved", code=1).err
+def test_a_scaled_loss_scales_the_gradient_and_a_metric_adds_none(train):
+    whole, halved = train("train.steps=1"), train("train.task=halved train.steps=1")
+    assert halved.column("grad_norm") == pytest.approx([whole.column("grad_norm")[0] / 2], rel=1e-5)
+    assert halved.column("whole") == pytest.approx(whole.column("loss"), rel=1e-6)
 
 
 @pytest.mark.e2e

@@ -37,8 +37,10 @@ def loss_alone(*inputs):
 
 
 def halved(head, hidden, batch):
-    """Wrong: the fused cross-entropy has added its gradient by now."""
-    return head.cross_entropy(hidden, batch) / 2, {}
+    """The metric goes through the head a second time, and must add nothing to its gradient."""
+    return -head.log_probs(hidden, batch).sum() / 2, {
+        "whole": (-head.log_probs(hidden, batch).sum(), batch.count)
+    }
 
 
 RANK = Objective(

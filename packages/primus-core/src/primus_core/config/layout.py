@@ -85,7 +85,8 @@ def _check_only_rank(experiment: Experiment, world_size: int) -> None:
 
 def _check_model(experiment: Experiment) -> None:
     model, parallel = experiment.model, experiment.parallel
-    require_divisor(experiment, "parallel.tensor", parallel.tensor, model.num_kv_heads, "the key-value heads")
+    heads = 0 if set(model.mixers) <= {"delta_net", "mamba"} else model.num_kv_heads
+    require_divisor(experiment, "parallel.tensor", parallel.tensor, heads, "the key-value heads")
     require_divisor(
         experiment, "parallel.tensor", parallel.tensor, model.ffn_hidden_size, "the feed-forward width"
     )

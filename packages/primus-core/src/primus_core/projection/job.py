@@ -126,7 +126,7 @@ class ProjectedJob:
         """What the projection of this job assumes or leaves out."""
         experiment, notes = self.experiment, []
         if not self.engine.activations_checked:
-            notes.append(f"activations are those of Megatron's layers, and {experiment.backend}'s may differ")
+            notes.append(f"activations were checked on Megatron, and {experiment.backend}'s may differ")
         if self.pace:
             notes.append(
                 f"measured on {self.hardware.card}: the layers take {self.pace.layers:.3g} times the roofline's time, "

@@ -86,6 +86,7 @@ class Host(ABC):
     lora_dropout: float = 0.0
     recomputes: Collection[str] = ()
     """Selective activation checkpointing: some of `activation`, `layernorm`, `core_attn` and `mlp`."""
+    compiled: bool = False
     checkpointed: bool = False
     """Whether `torch.utils.checkpoint` or the compiler decides what a layer saves."""
     splits_backward: bool = False

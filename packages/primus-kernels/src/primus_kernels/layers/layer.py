@@ -42,7 +42,7 @@ class Layer(nn.Module):
     defers_add = False
     """Whether the next layer takes a `PendingAdd`. Between stages and recomputed layers only a tensor can pass."""
     feeds_loss = False
-    """Whether only the loss reads the output, and can do without the tokens that are not trained."""
+    """Whether only the cross-entropy reads the output, which can do without the tokens that are not trained."""
 
     def __init__(
         self,

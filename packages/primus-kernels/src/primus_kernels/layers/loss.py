@@ -23,8 +23,8 @@ class Head(ABC):
     def log_probs(self, hidden: Tensor, batch: MicroBatch) -> Tensor:
         """Of the targets, as fp32 [batch, sequence], with 0 outside `loss_mask`. A loss may weigh them in any way."""
 
-    def cross_entropy(self, hidden: Tensor, batch: MicroBatch) -> Tensor:
-        """The sum over `loss_mask`. Its gradients may be found along with it, so a loss must add it unscaled."""
+    def whole_loss(self, hidden: Tensor, batch: MicroBatch) -> Tensor:
+        """The summed cross-entropy, as the root of the backward pass: its gradients may be found along with it."""
         return -self.log_probs(hidden, batch).sum()
 
 
@@ -49,7 +49,7 @@ class FusedHead(Head):
             values = values.new_zeros(batch.targets.numel()).index_copy(0, batch.trained, values)
         return values.view(-1, len(batch.targets)).T
 
-    def cross_entropy(self, hidden: Tensor, batch: MicroBatch) -> Tensor:
+    def whole_loss(self, hidden: Tensor, batch: MicroBatch) -> Tensor:
         hidden, weight, targets, buffer = self._operands(hidden, batch)
         if not torch.is_grad_enabled():
             return self._loss_into(hidden, weight, targets, None)[0]
@@ -84,9 +84,7 @@ class _KnownGradients(torch.autograd.Function):
         return total.detach()
 
     @staticmethod
-    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
-        if scale.is_cpu and scale != 1:  # on a GPU, checking would stall the host
-            raise ValueError("a loss must add cross_entropy unscaled. To weigh tokens, use log_probs.")
+    def backward(ctx: Any, one: Tensor) -> tuple[Tensor | None, ...]:
         return None, *ctx.saved_tensors, None, None
 
 

@@ -14,7 +14,7 @@ Loss = tuple[Tensor, Mapping[str, tuple[Tensor, Tensor | int]]]
 
 
 def cross_entropy(head: Head, hidden: Tensor, batch: MicroBatch) -> Loss:
-    return head.cross_entropy(hidden, batch), {}
+    return head.whole_loss(hidden, batch), {}
 
 
 def loss_sum(name: str, head: Head, hidden: Tensor, batch: MicroBatch) -> Tensor:

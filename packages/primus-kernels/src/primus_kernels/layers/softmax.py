@@ -70,10 +70,16 @@ class CoreAttention:
             return self._attend_packed(q, k, v, batch.spans(self._chunk))
         if self._host.context.size > 1:
             return self.over_context(q, k, v)
-        if batch.packed or (self._chunk and self._chunk < len(q)):
-            sizes: Any = batch.spans(self._chunk).sizes if batch.packed else self._chunk
-            return torch.cat(list(map(self._attend, *(each.split(sizes) for each in (q, k, v)))))
+        if batch.packed:
+            return self._attend_each(q, k, v, batch)
+        if self._chunk and self._chunk < len(q):
+            return torch.cat(list(map(self._attend, *(each.split(self._chunk) for each in (q, k, v)))))
         return self._attend(q, k, v)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]  # or each new set of lengths would compile
+    def _attend_each(self, q: Tensor, k: Tensor, v: Tensor, batch: MicroBatch) -> Tensor:
+        sizes = batch.spans(self._chunk).sizes
+        return torch.cat(list(map(self._attend, *(each.split(sizes) for each in (q, k, v)))))
 
     def over_context(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """Each context rank keeps its queries, and gathers every rank's keys and values."""
@@ -135,7 +141,7 @@ class CoreAttention:
         )
         # PyTorch's predates Hopper's matrix instructions, and takes at least half as long again as ours there.
         hopper = not torch.version.hip and torch.cuda.get_device_capability(q.device)[0] == 9
-        ours = host.deterministic or (hopper and host.impl != "reference")
+        ours = host.deterministic or host.compiled or (hopper and host.impl != "reference")
         if "flash" in host.sdpa_backends and (asked == "flash" or not ours) and takes and q.size(3) % 8 == 0:
             host.report("sdpa", "flash-varlen", f"attention_backend is {asked}, and the rows are packed")
             return "flash"

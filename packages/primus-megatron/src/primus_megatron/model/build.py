@@ -86,8 +86,9 @@ def build_stage(
     )
     stage.host = host
     if tuned:
+        plain_loss = fused_loss and post_process and run.experiment.objective.loss == "cross_entropy"
         for layer in stage.decoder.layers:
-            layer.feeds_loss = fused_loss and post_process and layer.layer_number == model.num_layers
+            layer.feeds_loss = plain_loss and layer.layer_number == model.num_layers
             layer.defers_add = (
                 config.recompute_granularity != "full" and layer is not stage.decoder.layers[-1]
             )

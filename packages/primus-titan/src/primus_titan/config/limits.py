@@ -39,7 +39,11 @@ def check_limits(request: Request) -> None:
     if "loss" in own.get("compile.components", ()) and train.kernels != "stock":
         problem = "the tuned loss is a kernel already. Leave `loss` out, or set train.kernels to stock."
         raise experiment.error(problem, "titan.compile.components")
-    if experiment.model.moe and own.get("compile.enable"):
+    moe, lora, keeps_rng = experiment.model.moe, experiment.lora, "activation_checkpoint.preserve_rng_state"
+    if own.get(keeps_rng) is False and ((lora and lora.dropout) or (moe and moe.force_balance)):
+        problem = "a recomputed layer would draw other numbers for lora.dropout or model.moe.force_balance"
+        raise experiment.error(f"{problem}. Leave this key out.", f"titan.{keeps_rng}")
+    if moe and own.get("compile.enable"):
         raise experiment.error("compiling a model with experts is not supported", "titan.compile.enable")
     if train.kernels == "stock":
         _check_stock(request)

@@ -55,9 +55,10 @@ class Decoder(nn.Module):
             {str(number): self._layer(number, spec) for number, spec in specs.items()}
         )
         self.routers = [layer.router for layer in self.layers.values() if layer.router]
+        plain_loss = self.last and experiment.objective.loss == "cross_entropy" and not host.compiled
         for number, layer in zip(specs, self.layers.values(), strict=True):
             layer.defers_add = not host.checkpointed and number != max(specs)
-            layer.feeds_loss = self.last and number == model.num_layers - 1 and not host.compiled
+            layer.feeds_loss = plain_loss and number == model.num_layers - 1
         if self.last:
             self._norm = RMSNorm(Scope(host, self, "model.norm."))
             self.head, self.head_rows = (

@@ -37,10 +37,10 @@ class TitanHost(Host):
 
         parallel, train = run.experiment.parallel, run.experiment.train
         self.dims = dims
-        self.compiled = job_config.compile.enable and "model" in job_config.compile.components
+        compiled = job_config.compile.enable and "model" in job_config.compile.components
         self.stays_whole = (parallel.shard == "optimizer" or dims.dp_shard * dims.cp == 1) and dims.pp == 1
         # A compiled layer can keep no state.
-        plain = self.stays_whole and not self.compiled and train.kernels != "stock"
+        plain = self.stays_whole and not compiled and train.kernels != "stock"
         self.accumulator = Accumulator() if plain and run.plan.layout.micro_batches > 1 else None
         super().__init__(
             **layer_settings(run),
@@ -50,7 +50,8 @@ class TitanHost(Host):
             context=group("cp"),
             expert=group("ep"),
             token_groups=[group("tp"), group("loss")],
-            checkpointed=self.compiled or train.recompute != "none",
+            compiled=compiled,
+            checkpointed=compiled or train.recompute != "none",
             splits_backward=parallel.schedule != "1f1b",
         )
 

@@ -67,7 +67,7 @@ class _Head(Head):
 
         return -self._run(losses, hidden, batch).view(batch.targets.shape)
 
-    def cross_entropy(self, hidden: Tensor, batch: MicroBatch) -> Tensor:
+    def whole_loss(self, hidden: Tensor, batch: MicroBatch) -> Tensor:
         return self._run(self._stage.cross_entropy, hidden, batch)
 
     def _run(self, loss: Any, hidden: Tensor, batch: MicroBatch) -> Tensor:
