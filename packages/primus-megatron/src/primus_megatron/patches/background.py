@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from megatron.core.dist_checkpointing import ShardedTensor
 
-from primus_megatron.train.checksums import gather_checksums
+from primus_core.pytorch import gather_checksums
 
 type Function = Callable[..., Any]
 

@@ -1,20 +1,19 @@
 """Megatron's callbacks, turned into the run's events."""
 
-import resource
 from pathlib import Path
 from typing import Any
 
 import torch
 from megatron.core.optimizer_param_scheduler import get_canonical_lr_for_logging
-from megatron.core.utils import unwrap_model
+from megatron.core.utils import configure_nvtx_profiling, unwrap_model
 from megatron.training.callbacks import Callback, CallbackContext
 from megatron.training.checkpointing import get_checkpoint_name
 
 import primus_kernels
+from primus_core.pytorch import Profiler, gather_checksums, peak_memory
 from primus_core.training import Run
 from primus_kernels.layers.router import finish_balancing
 from primus_megatron.patches.background import taken, written
-from primus_megatron.train.checksums import gather_checksums
 from primus_megatron.train.step import LOSS
 
 
@@ -24,6 +23,10 @@ class Observer(Callback):
         self._lr = 0.0
         self._saving: list[int] = []
         self._stages: list[Any] = []
+
+    def on_setup_start(self, context: CallbackContext) -> None:
+        configure_nvtx_profiling(self._run.experiment.profile.nvtx)
+        self._profiler = Profiler(self._run)
 
     def on_train_start(self, context: CallbackContext) -> None:
         self._stages = unwrap_model(context.model)
@@ -38,6 +41,7 @@ class Observer(Callback):
     def on_train_step_start(self, context: CallbackContext) -> None:
         # By the end of the step, the scheduler has moved on to the next one's rate.
         self._lr = get_canonical_lr_for_logging(context.optimizer.param_groups) or 0.0
+        self._profiler.before_step(context.train_state.iteration + 1)
 
     def on_train_step_end(self, context: CallbackContext) -> None:
         for choice in primus_kernels.choices():
@@ -55,6 +59,10 @@ class Observer(Callback):
             metrics={**metrics, "balance_loss": self._balance_loss()},
         )
         self.finish_saves(wait=False)
+        self._profiler.after_step(context.train_state.iteration + 1)
+
+    def on_train_end(self, context: CallbackContext) -> None:
+        self._profiler.finish()
 
     def on_eval_end(self, context: CallbackContext) -> None:
         self._run.evaluated(context.train_state.iteration, *_split(context.total_loss_dict))
@@ -83,10 +91,7 @@ class Observer(Callback):
 
     def _peak_memory(self) -> int:
         """Bytes, on the rank that needed most."""
-        if self._run.plan.machine.device == "gpu":
-            peak = torch.cuda.max_memory_allocated()
-        else:
-            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        peak = peak_memory(self._run)
         if self._run.plan.layout.world_size == 1:
             return peak
         most = torch.tensor(peak, device=torch.cuda.current_device())

@@ -12,27 +12,22 @@ from megatron.training import get_args, pretrain
 from megatron.training.callbacks import CallbackManager
 from megatron.training.global_vars import set_run_config
 from megatron.training.training import evaluate_and_print_results
-from torch._C._distributed_c10d import FileStore
 from torch.distributed.checkpoint.api import CheckpointException
 
-from primus_core.backend import ConfigError, PrimusError
+from primus_core.backend import PrimusError
+from primus_core.pytorch import rendezvous_store, require_device
 from primus_core.training import Run
 from primus_megatron.model.build import build_stage
 from primus_megatron.model.loss import StockHead, fused_head
 from primus_megatron.patches.kernels import use_kernels
 from primus_megatron.train.arguments import configure
 from primus_megatron.train.observer import Observer
-from primus_megatron.train.profiling import Profiling
 from primus_megatron.train.step import ForwardStep, iterators
 
 
 def train(run: Run) -> None:
     experiment = run.experiment
-    if run.plan.machine.device == "gpu" and not torch.cuda.is_available():
-        raise ConfigError(
-            f"this machine has a {run.plan.machine.name}, and torch {torch.__version__} cannot use it. "
-            "Install the build of torch that matches the driver, or set launch.device to cpu."
-        )
+    require_device(run)
     config = configure(run.plan.native)
     set_run_config(config)
     if experiment.train.kernels != "stock":
@@ -41,7 +36,7 @@ def train(run: Run) -> None:
     forward_step = ForwardStep(head, experiment)
     callbacks = CallbackManager()
     observer = Observer(run)
-    callbacks.add([observer, Profiling(run)])
+    callbacks.add([observer])
     context = callbacks.callback_context
     evaluated: set[int] = set()
 
@@ -67,7 +62,9 @@ def train(run: Run) -> None:
                 ModelType.encoder_or_decoder,
                 forward_step,
                 model_provider=partial(build_stage, run, head is fused_head),
-                store=_rendezvous_store(run),
+                store=rendezvous_store(
+                    run, timedelta(minutes=run.plan.native["distributed_timeout_minutes"])
+                ),
                 callbacks=callbacks,
                 build_tokenizer=False,
                 next_train_iterator=next_batches,
@@ -75,19 +72,6 @@ def train(run: Run) -> None:
             )
         observer.finish_saves(wait=True)
     torch.distributed.destroy_process_group()
-
-
-def _rendezvous_store(run: Run) -> FileStore | None:
-    timeout = timedelta(minutes=run.plan.native["distributed_timeout_minutes"])
-    # A group that is given no time-out takes these, and not that of the world.
-    vars(torch.distributed.distributed_c10d).update(
-        default_pg_timeout=timeout, default_pg_nccl_timeout=timeout
-    )
-    if not run.rendezvous_file:
-        return None
-    store = FileStore(str(run.rendezvous_file), run.plan.layout.world_size)
-    store.set_timeout(timeout)
-    return store
 
 
 @contextmanager

@@ -1,17 +1,16 @@
 """TorchTitan's checkpoint manager, made to load what core chose and to report what it saves."""
 
-from collections import ChainMap
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.checkpoint.state_dict_loader import load
 from torchtitan.components.checkpoint import MODEL, CheckpointManager
 
-from primus_core.training import Run, checksums
+from primus_core.pytorch import gather_checksums
+from primus_core.training import Run
 from primus_titan.model.names import stored_tensors
 
 
@@ -39,10 +38,7 @@ class Checkpointer:
         if settings.enabled and due:
             self._manager.save(step, last_step=True)
             path = self._run.plan.output / "checkpoints" / f"step-{step}"
-            shares: list[Any] = [{}] * dist.get_world_size()
-            # Each rank's own files are still in its node's page cache.
-            dist.all_gather_object(shares, checksums(path, f"__{self._run.rank}_*"))
-            self._run.saved(step, path, ChainMap(*shares))
+            self._run.saved(step, path, gather_checksums(path))
 
     def _model_state(self) -> dict[str, Tensor]:
         """A LoRA run's is its adapter."""

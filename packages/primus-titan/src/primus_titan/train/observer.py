@@ -1,7 +1,6 @@
 """The trainer's metrics, turned into the run's events."""
 
 import math
-import resource
 import signal
 from collections import defaultdict, deque
 from collections.abc import Callable
@@ -15,6 +14,7 @@ from torch import Tensor
 from torchtitan.tools.utils import NoColor
 
 import primus_kernels
+from primus_core.pytorch import peak_memory
 from primus_core.training import Run
 
 type Sums = dict[str, Tensor]  # a micro-batch's sum and count, by name
@@ -53,7 +53,7 @@ class Observer:
             self._run.kernel(choice.op, choice.impl, choice.reason)
         # A stage without the loss has a negative number in its place.
         loss, memory, signalled, named = self._largest(
-            loss, self._peak_memory(), self._signalled, any(self.sums)
+            loss, peak_memory(self._run), self._signalled, any(self.sums)
         )
         metrics, self.sums = means(self.sums) if named else {}, []
         self.stopping = bool(signalled)
@@ -78,13 +78,8 @@ class Observer:
         dist.all_reduce(most, dist.ReduceOp.MAX)
         return most.tolist()
 
-    def _peak_memory(self) -> int:
-        if self._gpu:
-            return torch.cuda.max_memory_allocated()
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-
     def _stats(self) -> SimpleNamespace:
-        peak, capacity = self._peak_memory(), self._run.plan.machine.memory or math.nan
+        peak, capacity = peak_memory(self._run), self._run.plan.machine.memory or math.nan
         return SimpleNamespace(max_reserved_gib=peak / 2**30, max_reserved_pct=100 * peak / capacity)
 
 

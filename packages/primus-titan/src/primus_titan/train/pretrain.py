@@ -8,16 +8,13 @@ from torchtitan.config import JobConfig
 from torchtitan.tools.logging import init_logger
 
 from primus_core.backend import ConfigError
+from primus_core.pytorch import require_device
 from primus_core.training import Run
 from primus_titan.train.trainer import PrimusTrainer
 
 
 def train(run: Run) -> None:
-    if run.plan.machine.device == "gpu" and not torch.cuda.is_available():
-        raise ConfigError(
-            f"torch {torch.__version__} cannot use this machine's {run.plan.machine.name}. "
-            "Install the build that matches the driver, or set launch.device to cpu."
-        )
+    require_device(run)
     init_logger()
     trainer = PrimusTrainer(_job_config(run.plan.native), run)
     trainer.train()

@@ -10,12 +10,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._C._distributed_c10d import FileStore
 from torchtitan.components.loss import build_cross_entropy_loss
 from torchtitan.protocols.train_spec import TrainSpec, register_train_spec
 from torchtitan.train import Trainer
 
 from primus_core.backend import Schedule
+from primus_core.pytorch import Profiler, rendezvous_store
 from primus_core.training import Run
 from primus_kernels.layers.micro_batch import MicroBatch
 from primus_kernels.layers.router import finish_balancing
@@ -31,14 +31,13 @@ from primus_titan.train.data import Loader
 from primus_titan.train.evaluation import Evaluation
 from primus_titan.train.observer import Observer, Sums
 from primus_titan.train.optimizer import LRSchedule, Optimizers
-from primus_titan.train.profiling import Profiling
 
 
 class PrimusTrainer(Trainer):
     checkpointer: Any
 
     def __init__(self, job_config: Any, run: Run) -> None:
-        self._run, self._profiling = run, Profiling(run)
+        self._run, self._profiler = run, Profiler(run)
         self._observer = Observer(run, self._finish_balancing)
         self._started, self._micro_batch = False, 0
         register_train_spec(SPEC, self._spec())
@@ -52,20 +51,10 @@ class PrimusTrainer(Trainer):
         run, gpu = self._run, self._run.plan.machine.device == "gpu"
         if not gpu:
             self.device = torch.device("cpu")
-        ranks = run.plan.layout.world_size
-        # TorchTitan's own start-up knows only env://, whose store listens on every interface.
-        store = FileStore(str(run.rendezvous_file), ranks) if run.rendezvous_file else None
         timeout = timedelta(seconds=self.job_config.comm.init_timeout_seconds)
-        if store:
-            store.set_timeout(timeout)
-        # A device mesh gives its groups PyTorch's default, which is ten minutes for NCCL.
-        vars(dist.distributed_c10d).update(default_pg_timeout=timeout, default_pg_nccl_timeout=timeout)
+        store, ranks = rendezvous_store(run, timeout), run.plan.layout.world_size
         dist.init_process_group(
-            "nccl" if gpu else "gloo",
-            store=store,
-            rank=run.rank,
-            world_size=ranks,
-            timeout=timeout,
+            "nccl" if gpu else "gloo", store=store, rank=run.rank, world_size=ranks, timeout=timeout
         )
         parallel = run.experiment.parallel
         sparse = run.experiment.model.moe is not None and (parallel.expert > 1 or parallel.tensor > 1)
@@ -86,8 +75,10 @@ class PrimusTrainer(Trainer):
         torch.manual_seed(hash((self._run.experiment.train.seed, self.step, self._run.rank)))
         # With no adapter on this rank, torch would make the zero that is its gradient norm on the CPU.
         frozen = not any(group["params"] for group in self.optimizers.param_groups)
-        with self._profiling.step(self.step), self.device if frozen else nullcontext():
+        self._profiler.before_step(self.step)
+        with self._nvtx_range("train_step"), self.device if frozen else nullcontext():
             super().train_step(data_iterator)
+        self._profiler.after_step(self.step)
 
     def post_dataloading_process(self, input_dict: dict[str, Any], labels: Tensor) -> tuple[Any, ...]:
         """The stages get the micro-batches themselves, and the trainer their numbers for inputs and labels."""
@@ -102,7 +93,7 @@ class PrimusTrainer(Trainer):
         self._micro_batch += 1
         last = self._micro_batch == self.gradient_accumulation_steps
         self._hold_gradients(not last)
-        with self._profiling.mark("forward_backward"):
+        with self._nvtx_range("forward_backward"):
             loss = super().forward_backward_step(**batch, global_valid_tokens=1)
         self._tied.collect_gradient()
         self._observer.sums += [each.metrics for each in self.model_parts[-1].micro_batches]
@@ -113,8 +104,11 @@ class PrimusTrainer(Trainer):
         return loss / tokens
 
     def close(self) -> None:
-        self._profiling.finish()
+        self._profiler.finish()
         super().close()
+
+    def _nvtx_range(self, name: str) -> Any:
+        return torch.cuda.nvtx.range(name) if self._run.experiment.profile.nvtx else nullcontext()
 
     def _hold_gradients(self, hold: bool) -> None:
         """Where the weights stay whole anyway, gather and reduce once a step. A pipeline does that itself."""
