@@ -45,7 +45,8 @@ def base(shape):
         nightly(plain("deepseek_v2_lite"), "lora.targets=[attention,mlp]"),
         nightly(plain("mixtral"), ""),
         nightly(plain("gpt_oss"), ""),
-        nightly(plain("llama4_maverick"), ""),
+        slow(plain("llama4_maverick"), ""),
+        nightly(plain("llama4_maverick"), TITAN),
         nightly(plain("qwen3_5"), "train.recompute=selective"),
         nightly(
             plain("qwen3_5"), "parallel.pipeline=2 lora.targets=q_proj"

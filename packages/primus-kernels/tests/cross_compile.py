@@ -78,6 +78,8 @@ def main(arch, *files):
     JITFunction.run, assembled = compile_only, {}
     nvrtc.Kernel.launch = lambda kernel, *_: assembled.update({kernel: nvrtc.build(kernel)[1]})
     nvrtc._encode = lambda *_: bytes(128)
+    # No value is read, and on a CPU without FP8 instructions this GEMM takes minutes.
+    torch._scaled_mm = lambda a, b, *_, out_dtype, **__: torch.empty(len(a), b.size(1), dtype=out_dtype)
     paths = files or sorted(Path(__file__).with_name("calls").glob("*.py"))
     calls = {name: build for path in paths for name, build in runpy.run_path(str(path))["CALLS"].items()}
     run_all(calls, 256)

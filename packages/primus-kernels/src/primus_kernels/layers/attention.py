@@ -43,9 +43,9 @@ class Attention:
         frequencies = rotary.frequencies if rotary else (0.0,) * (head_dim // 2)
         self._frequencies = torch.tensor(frequencies, dtype=torch.float32, device=host.device)
         self._sections = rotary and rotary.sections
-        adjacent = 2 * len(frequencies) if rotary and rotary.adjacent else 0
+        adjacent = 2 * len(frequencies) if rotary and rotary.adjacent else host.stored_adjacent
         order, gates = fused_qkv_rows(heads, kv_heads, head_dim, gate, adjacent)
-        reorders = adjacent and not host.stores_fused_order
+        reorders = adjacent and not host.stored_adjacent
         self._channels = torch.as_tensor(order[:head_dim], device=host.device) if reorders else None
         hidden, queries, keys = host.hidden_size, heads * (1 + gate) * head_dim, kv_heads * head_dim
         parts = {"q_proj": queries, "k_proj": keys, "v_proj": keys}

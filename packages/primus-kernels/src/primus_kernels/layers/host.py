@@ -91,8 +91,8 @@ class Host(ABC):
     """Whether `torch.utils.checkpoint` or the compiler decides what a layer saves."""
     splits_backward: bool = False
     """PyTorch's zero-bubble schedules get a weight's gradient wrong if its op has several outputs."""
-    stores_fused_order: bool = False
-    """Whether a QK norm's weight is stored with its channels in the order of the fused QKV projection."""
+    stored_adjacent: int = 0
+    """The engine stores this many channels of each head reordered: in the QK norms too, and in NoPE layers."""
     hidden_dropout: float = 0.0
     attention_dropout: float = 0.0
     attention_backend: str = "auto"

@@ -23,7 +23,7 @@ from primus_core.training import Run, layer_settings
 from primus_kernels.layers.groups import Group
 from primus_kernels.layers.host import Getter, Host, Projection, Split, holder
 from primus_megatron.config.attention import SDPA_VARIABLES
-from primus_megatron.model.names import parameter_path
+from primus_megatron.model.names import adjacent_channels, parameter_path
 
 
 class MegatronHost(Host):
@@ -46,7 +46,7 @@ class MegatronHost(Host):
             token_groups=[Group(groups.tp), Group(groups.dp_cp)],
             fp8_cache={} if run.plan.layout.micro_batches > 1 and not short else None,
             recomputes={"activation", *(config.recompute_modules or ())} if selective else (),
-            stores_fused_order=True,
+            stored_adjacent=adjacent_channels(experiment.model),
             hidden_dropout=config.hidden_dropout,
             attention_dropout=config.attention_dropout,
             attention_backend=config.attention_backend.name,

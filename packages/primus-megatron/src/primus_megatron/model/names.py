@@ -123,6 +123,10 @@ class Recipe:
             target[self.order[own] - first] = rows[own]
 
 
+def adjacent_channels(model: Model) -> int:
+    return model.rotary_dim if model.rope_adjacent else 0
+
+
 def recipes(model: Model) -> dict[str, Recipe]:
     shapes, found = tensor_shapes(model), {}
 
@@ -130,7 +134,7 @@ def recipes(model: Model) -> dict[str, Recipe]:
         if all(name in shapes for name in names):
             found[key] = Recipe({name: shapes[name][0] for name in names}, **options)
 
-    adjacent = model.rotary_dim if model.rope_adjacent else 0
+    adjacent = adjacent_channels(model)
     qkv, gate = fused_qkv_rows(
         model.num_heads, model.num_kv_heads, model.head_dim, model.attention_gate, adjacent
     )
