@@ -44,7 +44,8 @@ class MicroBatch:
             self.trained = self._on_device(np.flatnonzero(self._own(batch.loss_mask).T))
         # Sums and counts are added up over the context ranks, so whole samples belong to the first.
         self._leads = host.context.rank == 0
-        self.count: int = batch.count * self._leads
+        self.count = len(range(host.context.rank, batch.count, host.context.size))
+        """This context rank's share."""
         self.per_token = {name: self._on_device(self._own(each)) for name, each in batch.per_token.items()}
         self.per_sample = {
             name: self._on_device(each if self._leads else each[:0])
