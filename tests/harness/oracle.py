@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -97,8 +98,8 @@ def with_initial_adapter(model, experiment, scratch: Path):
 
 
 def samples_of(batch):
-    """The tokens, targets, mask and positions of each sample in a fine-tuning batch."""
-    for row, padding in enumerate(batch.padding):
+    """The tokens, targets, mask and positions of each sample or document in a batch."""
+    for row, padding in enumerate(np.zeros_like(batch.loss_mask) if batch.padding is None else batch.padding):
         segments = padding if batch.segments is None else batch.segments[row]
         for segment in set(segments[~padding].tolist()):
             arrays = batch.tokens, batch.targets, batch.loss_mask, batch.positions
@@ -106,7 +107,7 @@ def samples_of(batch):
 
 
 def mean_loss(model, batch):
-    if batch.padding is not None:
+    if batch.padding is not None or batch.segments is not None:
         # Each sample alone, so that nothing can cross from one to the next.
         total = 0
         for tokens, targets, mask, positions in samples_of(batch):

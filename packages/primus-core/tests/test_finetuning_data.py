@@ -20,7 +20,7 @@ from hypothesis import strategies as st
 
 from primus_core import load_experiment
 from primus_core.data import syntax
-from primus_core.data.epochs import with_steps
+from primus_core.data.length import with_steps
 from primus_core.data.packing import pack
 from primus_core.data.prepare import prepared_batches
 from primus_core.data.sources import find_sources

@@ -15,7 +15,7 @@ from primus_core.files import shown
 SCHEMA = 1
 FILE = "events.jsonl"
 STEP_FIELDS = ("loss", "grad_norm", "lr", "seconds", "tokens_per_second", "tflops", "mfu", "peak_memory")
-RESERVED = frozenset(("schema", "kind", "time", "step", "tokens", *STEP_FIELDS))
+RESERVED = frozenset(("schema", "kind", "time", "step", "tokens", "total_tokens", *STEP_FIELDS))
 
 type Event = dict[str, Any]
 

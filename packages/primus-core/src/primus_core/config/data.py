@@ -16,6 +16,7 @@ FIELDS = (
     *("system", "reasoning", "tools", "documents", "chat_template_kwargs", "label"),
     *("input_ids", "labels", "position_ids"),
 )
+PRETRAINING_KEYS = ("text_field", "mask_eos", "document_masking")
 CONVERSATION_KEYS = ("packing", "fields", "chat_template", "template_options", "overlong")
 
 
@@ -84,6 +85,8 @@ class Data(Section):
     """Under `train.task: sft`, fill each row with several samples that do not see each other."""
     mask_eos: bool = False
     """Leave out of the loss the prediction after each end-of-text token."""
+    document_masking: bool = False
+    """In pretraining, no attention, convolution or scan crosses a document's end, and positions start again."""
     cache: str | None = None
     """Folder for tokenized files. Default: `$PRIMUS_CACHE/tokens`, or `~/.cache/primus/tokens`."""
 
@@ -91,6 +94,8 @@ class Data(Section):
     def _check(self) -> Self:
         if self.mock and (self.files or self.eval_files):
             raise Conflict("mock data and files exclude each other", "mock", "files", "eval_files")
+        if self.mock and self.document_masking:
+            raise Conflict("mock data has no documents to keep apart", "document_masking")
         if self.dataset and (self.files or self.mock):
             raise Conflict("a dataset takes the place of data.files and data.mock", "dataset")
         if not self.dataset and (self.subset or self.split != "train"):

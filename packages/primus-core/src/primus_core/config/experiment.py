@@ -1,10 +1,11 @@
 """The schema of an experiment file."""
 
+import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PrivateAttr, field_validator, model_validator
 
-from primus_core.config.data import CONVERSATION_KEYS, Data
+from primus_core.config.data import CONVERSATION_KEYS, PRETRAINING_KEYS, Data
 from primus_core.config.launch import Launch
 from primus_core.config.objective import Objective, objectives
 from primus_core.config.verdicts import Verdict
@@ -12,7 +13,17 @@ from primus_core.errors import ConfigError, suggest
 from primus_core.model.description import Model
 from primus_core.model.lora import targets_in
 from primus_core.model.lora_settings import Lora
-from primus_core.settings.section import Conflict, Count, Fraction, NonNegative, Positive, Section, Size
+from primus_core.settings.section import (
+    Conflict,
+    Count,
+    Fraction,
+    Listed,
+    NonNegative,
+    Positive,
+    Section,
+    Size,
+    TokenCount,
+)
 from primus_core.settings.setting import Setting
 
 FORMAT_VERSION = 1
@@ -27,7 +38,11 @@ class Train(Section):
     steps: Size = 100
     """Optimizer steps in the whole run, counting those before a resume."""
     epochs: Positive | None = None
-    """Passes over the data, rounded up to whole steps. Of this and `steps`, the one set last decides."""
+    """Passes over the data, rounded up to whole steps. Of this, `tokens` and `steps`, the one set last decides."""
+    tokens: TokenCount | None = None
+    """Tokens in the whole run, such as `100B`, counting those before a resume. Rounded up to whole steps."""
+    skip_data: Annotated[tuple[str, ...], Listed] = ()
+    """Ranges of steps whose data is passed over. With `[1200-1400]`, step 1200 reads what step 1401 would have."""
     global_batch_size: Size = 16
     """Rows in a step, over all ranks."""
     micro_batch_size: Size | None = None
@@ -51,6 +66,36 @@ class Train(Section):
             raise ValueError(f"expected one of {', '.join(known)}; got {task!r}.{suggest(task, known)}")
         return task
 
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.epochs and self.tokens:
+            raise Conflict("give train.epochs or train.tokens, not both", "tokens", "epochs")
+        for text in self.skip_data:
+            if not (re.fullmatch(r"[1-9]\d*( ?- ?\d+)?", text) and _steps_in(text)):
+                problem = f"expected a step or a rising range of them, such as 1200-1400; got {text!r}"
+                raise Conflict(problem, "skip_data")
+        return self
+
+    @property
+    def length_key(self) -> str:
+        """The key that decides how long the run is."""
+        return "train.tokens" if self.tokens else "train.epochs" if self.epochs else "train.steps"
+
+    @property
+    def skipped(self) -> list[range]:
+        return sorted(map(_steps_in, self.skip_data), key=lambda steps: steps.start)
+
+    def rows(self, step: int, done: int, read: int) -> range:
+        """The global indices of a step's rows, when the first `done` steps had `read` so many."""
+        passed = sum(len(steps) for steps in self.skipped if done < steps.start <= step)
+        first = read + (step - 1 - done + passed) * self.global_batch_size
+        return range(first, first + self.global_batch_size)
+
+
+def _steps_in(text: str) -> range:
+    first, _, last = text.partition("-")
+    return range(int(first), int(last or first) + 1)
+
 
 class Optimizer(Section):
     """The update rule and its learning rate."""
@@ -63,6 +108,8 @@ class Optimizer(Section):
     """The rate at the end of the decay."""
     warmup_steps: Count = 10
     """Step 1 runs at `lr / warmup_steps`, and step `warmup_steps` at `lr`."""
+    warmup_ratio: Fraction | None = None
+    """The warm-up as a share of the run's steps, rounded up. Of this and `warmup_steps`, the one set last decides."""
     schedule: Literal["cosine", "linear", "constant", "wsd"] = "cosine"
     """The shape after warm-up. `wsd` holds the peak, then falls linearly over `cooldown_steps`."""
     decay_steps: Size | None = None
@@ -206,9 +253,11 @@ class Experiment(Section):
         data, task, conversations = self.data, self.train.task, self.objective.conversations
         if conversations and not (data.files or data.dataset):
             raise Conflict(f"{task} needs records in data.files or data.dataset", "data.mock", "train.task")
-        data.check_unset(("text_field", "mask_eos") if conversations else CONVERSATION_KEYS, task)
+        data.check_unset(PRETRAINING_KEYS if conversations else CONVERSATION_KEYS, task)
         if self.train.epochs and (data.mock or data.weighted):
-            raise Conflict("mock data and weighted blends have no end. Set train.steps.", "train.epochs")
+            raise Conflict(
+                "mock data and weighted blends have no end. Set train.steps or train.tokens.", "train.epochs"
+            )
         for target in self.lora.targets if self.lora else ():
             if target not in targets_in(self.model):
                 raise Conflict(f"this model has no {target} to adapt", "lora.targets")
@@ -219,8 +268,15 @@ class Experiment(Section):
 
     @property
     def packed(self) -> bool:
-        """Whether a row can hold several samples, which must not see each other."""
-        return self.objective.conversations and (self.data.packing or self.objective.group_size > 1)
+        """Whether a row can hold several samples or documents, which must not see each other."""
+        if not self.objective.conversations:
+            return self.data.document_masking
+        return self.data.packing or self.objective.group_size > 1
+
+    @property
+    def tokens_per_step(self) -> int:
+        """With the padding."""
+        return self.train.global_batch_size * self.data.seq_length
 
     @property
     def native(self) -> dict[str, Any]:
@@ -239,6 +295,8 @@ class Experiment(Section):
         return ConfigError(f"{keys[0]}: {problem}")
 
     def require_unpacked(self, key: str) -> None:
+        if self.data.document_masking:
+            raise self.error("this cannot keep documents apart. Leave it out, or data.document_masking.", key)
         if self.packed:
             way = (
                 "Set data.packing to false"

@@ -2,9 +2,17 @@
 
 import math
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import Self
 
 from primus_core.config.experiment import Experiment
+
+
+def warmup_steps(experiment: Experiment) -> int:
+    ratio = experiment.optimizer.warmup_ratio
+    if ratio is None:
+        return experiment.optimizer.warmup_steps
+    return math.ceil(Fraction(str(ratio)) * experiment.train.steps)
 
 
 @dataclass(frozen=True)
@@ -22,7 +30,7 @@ class Schedule:
     @classmethod
     def of(cls, experiment: Experiment) -> Self:
         optimizer = experiment.optimizer
-        warmup = max(optimizer.warmup_steps, 1)
+        warmup = max(warmup_steps(experiment), 1)
         end = max(optimizer.decay_steps or experiment.train.steps, warmup + 1)
         cooldown = optimizer.cooldown_steps or max(end // 5, 1)
         hold = max(end - cooldown, warmup) if optimizer.schedule == "wsd" else warmup

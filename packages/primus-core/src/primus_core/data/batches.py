@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -47,10 +48,6 @@ class Batches:
         self.train_tokens = sum(whole or (rows.tokens for rows in self._train))
         self.train_rows = sum(rows.training_rows for rows in self._train)
         self.eval_tokens = self._held.tokens
-        self.most_segments = 1 + max(
-            rows.most_samples if self._packed else 0 for rows in (*self._train, self._held)
-        )
-        """In any row, padding included. For engines that need shapes that never change."""
         self.notes: list[str] = []
         if not data.mock:
             self._check(experiment)
@@ -61,6 +58,11 @@ class Batches:
                     f"{len(self._mix.cut_again)} of {len(sizes)} sources now lie in other rows than before the "
                     "checkpoint. Each goes on at the same share of its pass, in which some text can come again"
                 )
+
+    @cached_property
+    def most_segments(self) -> int:
+        """In any row, padding included. For engines that need shapes that never change."""
+        return 1 + max(rows.most_samples if self._packed else 0 for rows in (*self._train, self._held))
 
     def cursor(self, samples: int) -> Cursor:
         """Where the data stands once this many rows have been trained on."""
@@ -97,7 +99,7 @@ class Batches:
     def _split(self, prefix: str, share: float) -> tuple[Any, Any]:
         """A source without the share at its end, and that share."""
         name: Any = StoredSamples(prefix, self._objective) if self._whole_samples else prefix
-        whole = range(len(name.lengths)) if self._whole_samples else read_tokens(prefix)
+        whole = range(len(name.lengths if self._whole_samples else read_tokens(prefix)))
         together = self._objective.group_size
         cut = len(whole) - math.ceil(len(whole) // together * share) * together
         return (name, whole[:cut]), (name, whole[cut:])
@@ -105,7 +107,7 @@ class Batches:
     def _rows(self, parts: list[Any]) -> Any:
         if self._whole_samples:
             return SampleRows(parts, self._length, self._objective.group_size, packing=self._packing)
-        return Stream(parts, self._length, self._vocab_size)
+        return Stream(parts, self._length, self._vocab_size, documents=self._packed)
 
     def _streams(self, start: Cursor) -> dict[tuple[str, ...], Any]:
         """Each source has rows of its own, so that it keeps its position in any mix."""

@@ -4,23 +4,31 @@ import bisect
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from primus_core.data.batch import Sample
+from primus_core.data.documents import DocumentIndex
+from primus_core.data.indexed import read_tokens
 from primus_core.data.packing import pack
 from primus_core.data.samples import StoredSamples
 from primus_core.errors import ConfigError
 from primus_core.files import shown
 
+_ROWS_AT_ONCE = 2**16
+
 
 class Stream:
     """Token files end to end, cut into rows that overlap by the one token that targets are shifted by."""
 
-    def __init__(self, parts: Sequence[tuple[str, NDArray[Any]]], length: int, vocab_size: int) -> None:
-        self._parts, self._length, self._vocab_size = parts, length, vocab_size
+    def __init__(
+        self, parts: Sequence[tuple[str, range]], length: int, vocab_size: int, *, documents: bool
+    ) -> None:
+        """With `documents`, a row has a sample for each document in it."""
+        self._parts = [(name, read_tokens(name)[span.start : span.stop]) for name, span in parts]
+        self._length, self._vocab_size = length, vocab_size
+        self._indices = [(DocumentIndex(name), span) for name, span in parts] if documents else []
         self._starts = [0, *itertools.accumulate(len(tokens) for _, tokens in parts)]
         self.tokens = self._starts[-1]
         self.training_rows = max(self.tokens - 1, 0) // length
@@ -41,7 +49,33 @@ class Stream:
                 )
             pieces.append(piece)
             start += len(piece)
-        return [Sample.whole(np.concatenate(pieces))]
+        row, first = np.concatenate(pieces), index * self._length
+        if not self._indices:
+            return [Sample.whole(row)]
+        # A document's last target is the token that follows it in the row, as without masking.
+        cuts = [0, *self._document_starts(first + 1, end - 1) - first, len(row) - 1]
+        return [Sample.whole(row[begin : stop + 1]) for begin, stop in itertools.pairwise(cuts)]
+
+    @property
+    def most_samples(self) -> int:
+        """Reads the whole of every index."""
+        most, stretch = 0, self._length * _ROWS_AT_ONCE
+        for first in range(0, self.tokens, stretch):
+            starts = self._document_starts(first, min(first + stretch, self.tokens)) - first
+            most = max(most, np.bincount(starts[starts % self._length > 0] // self._length).max(initial=0))
+        return int(most) + 1
+
+    def _document_starts(self, start: int, stop: int) -> NDArray[np.int64]:
+        """In the stream. A part that begins inside a document has nothing of it before, so it begins one too."""
+        found = [np.zeros(0, np.int64)]
+        for part in range(
+            bisect.bisect_right(self._starts, start) - 1, bisect.bisect_left(self._starts, stop)
+        ):
+            (index, span), first = self._indices[part], self._starts[part]
+            inside = span[max(start - first, 0) : stop - first]
+            found += [np.array([first])] * (first >= start)
+            found.append(index.starts(inside.start, inside.stop) - span.start + first)
+        return np.unique(np.concatenate(found))
 
 
 class SampleRows:

@@ -19,7 +19,7 @@ from primus_core.checkpoint.store import (
 )
 from primus_core.config.experiment import Experiment
 from primus_core.data.cursor import START, Cursor
-from primus_core.data.epochs import with_steps
+from primus_core.data.length import with_steps
 from primus_core.data.prepare import prepare
 from primus_core.data.sources import Sources
 from primus_core.errors import ConfigError
@@ -136,7 +136,8 @@ def _continuing(start: Start, resume: Checkpoint, output: Path, *, branch: bool)
     if refused := refused + ([] if branch else course + _parent_changes(before, experiment, output)):
         raise _another_experiment(resume, refused, branch=branch)
     cursor = before.cursor if before.identity.mix == identity.mix else replace(before.cursor, in_mix=0)
-    experiment = with_steps(experiment, start.sources, resume.step, cursor)
+    experiment = with_steps(experiment, start.sources, resume.step, cursor, before.tokens)
+    _check_skips(resume, before.experiment, experiment)
     if resume.step >= experiment.train.steps:
         _check_finished(resume, before.experiment, experiment, branch=branch)
     sections = (*_RESULT, "parallel", experiment.backend)
@@ -201,16 +202,26 @@ def _another_experiment(checkpoint: Checkpoint, changes: list[str], *, branch: b
     return ConfigError("\n".join(lines))
 
 
+def _check_skips(checkpoint: Checkpoint, saved: Experiment, experiment: Experiment) -> None:
+    for steps in experiment.train.skipped:
+        if steps.start <= checkpoint.step and steps not in saved.train.skipped:
+            raise experiment.error(
+                f"{shown(checkpoint.path)} has already trained step {steps.start}. Train into a new output, with "
+                f"checkpoint.from: {shown(checkpoint.run)} and a checkpoint.step below {steps.start}.",
+                "train.skip_data",
+            )
+
+
 def _check_finished(
     checkpoint: Checkpoint, saved: Experiment, experiment: Experiment, *, branch: bool
 ) -> None:
     """Only the same experiment may end without a step."""
     train = experiment.train
-    ignored = (*_NOT_THE_RESULT, "train.steps ") if train.epochs else _NOT_THE_RESULT
+    ignored = (*_NOT_THE_RESULT, "train.steps ") if train.epochs or train.tokens else _NOT_THE_RESULT
     changes = comparison.changed_settings(saved, experiment, (*_RESULT, experiment.backend))
     changes = [each for each in changes if not each.startswith(ignored)]
     if changes or branch:
-        key = "train.epochs" if train.epochs else "train.steps"
+        key = train.length_key
         raise experiment.error(
             f"nothing is left to train{f' with these changes ({", ".join(changes)})' if changes else ''}: "
             f"{shown(checkpoint.path)} is already at step {checkpoint.step}, and {key} counts what came before. "

@@ -46,7 +46,7 @@ def train(asked: Experiment, backend: Backend, folder: Path, advice: list[str]) 
             if plan.resume and plan.resume.step >= experiment.train.steps:
                 print(
                     f"Training completed earlier: {shown(plan.resume.path)} is at step {plan.resume.step}. "
-                    f"Raise train.{'epochs' if experiment.train.epochs else 'steps'} to go on, or choose a new output."
+                    f"Raise {experiment.train.length_key} to go on, or choose a new output."
                 )
                 return 0
             if launcher.index == 0 and number == 1 and (warning := fit_warning(experiment, plan, backend)):

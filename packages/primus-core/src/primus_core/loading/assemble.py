@@ -17,7 +17,7 @@ from primus_core.errors import ConfigError, suggest
 from primus_core.loading.names import KeyResolver
 from primus_core.loading.task_defaults import task_layer
 from primus_core.model.description import Model
-from primus_core.settings.dotted import nest
+from primus_core.settings.dotted import nest, with_settings
 from primus_core.settings.layers import absolute
 from primus_core.settings.problems import expected
 from primus_core.settings.reader import read_file
@@ -60,11 +60,16 @@ def assemble(files: list[Layer], flags: list[Layer], backend: str | None) -> Exp
     history = _merge([*bases, *own])
     history = _merge([task_layer({key: each[-1].value for key, each in history.items()}), *bases, *own])
     values = {key: _anchored(key, settings[-1]) for key, settings in history.items()}
-    values |= chosen | {"backend": name} | _length(own, notes)
+    values |= chosen | {"backend": name}
+    values |= _set_last(own, notes, "train.steps", "train.epochs", "train.tokens")
+    values |= _set_last(own, notes, "optimizer.warmup_steps", "optimizer.warmup_ratio")
     engines = _engine_settings(values, history, names, notes)
     experiment = _validate(values, history, names.problems)
     experiment._engines, experiment._history, experiment._notes = engines, history, notes
-    return experiment
+    if not (tokens := experiment.train.tokens) or experiment.objective.conversations:
+        return experiment
+    # As for a run that starts afresh, so that every command has the steps without reading any data.
+    return with_settings(experiment, {"train.steps": -(-tokens // experiment.tokens_per_step)})
 
 
 def load_preset(name: str) -> Model:
@@ -102,16 +107,14 @@ def _choose_backend(files: list[Layer], flags: list[Layer], command: str | None,
     return command or str(setting.value)
 
 
-def _length(layers: list[Layer], notes: list[str]) -> dict[str, Raw]:
-    """Steps in a stronger layer take back the epochs of a weaker one."""
+def _set_last(layers: list[Layer], notes: list[str], plain: str, *others: str) -> dict[str, Raw]:
+    """Of keys that say one thing in different units, a stronger layer's takes back those of a weaker one."""
     for layer in reversed(layers):
-        steps, epochs = layer.get("train.steps"), layer.get("train.epochs")
-        if epochs and epochs.value is not None:
-            if steps:
-                notes.append(f"{steps.where}: train.steps has no effect beside train.epochs")
-            break
-        if steps:
-            return {"train.epochs": None}
+        given = [key for key in others if key in layer and layer[key].value is not None]
+        if given and plain in layer:
+            notes.append(f"{layer[plain].where}: {plain} has no effect beside {given[0]}")
+        if given or plain in layer:
+            return {key: None for key in others if key not in given}
     return {}
 
 

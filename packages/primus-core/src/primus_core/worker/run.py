@@ -69,9 +69,7 @@ class Run:
 
     def samples_before(self, step: int) -> int:
         """The global index of a step's first sample. Steps count from 1."""
-        resume = self.plan.resume
-        done, samples = (resume.step, resume.samples) if resume else (0, 0)
-        return samples + (step - 1 - done) * self.experiment.train.global_batch_size
+        return self._rows(step).start
 
     def train_batches(self, step: int, replica: int) -> Iterator[Batch]:
         """The micro-batches of one data-parallel rank in one step."""
@@ -111,6 +109,7 @@ class Run:
         self._trained_by[step] = self._trained  # a save in the background is reported steps later
         speed = throughput(self._flops, tokens, seconds, self.plan.layout.world_size, self.plan.machine.name)
         values = {"step": step, "loss": loss, "grad_norm": grad_norm, "lr": lr, "tokens": tokens}
+        values["total_tokens"] = self._trained
         self._emit(
             "step", **values, seconds=seconds, peak_memory=peak_memory, **asdict(speed), **_checked(metrics)
         )
@@ -122,7 +121,7 @@ class Run:
             )
 
     def evaluated(self, step: int, loss: float, metrics: Metrics | None = None) -> None:
-        self._emit("eval", step=step, loss=loss, **_checked(metrics))
+        self._emit("eval", step=step, loss=loss, total_tokens=self._trained, **_checked(metrics))
 
     def saved(self, step: int, path: Path, known: Mapping[str, str] | None = None) -> None:
         """Report that every rank has finished writing a checkpoint. Older ones are then removed.
@@ -130,7 +129,7 @@ class Run:
         `known` has the `checksums` that the ranks took of their own files. One rank reads all the others.
         """
         if self._reports:
-            samples = self.samples_before(step + 1)
+            samples = self._rows(step).stop
             contents = {
                 "tokens": self._trained_by.get(step, self._trained),
                 "cursor": asdict(self.batches.cursor(samples)),
@@ -147,11 +146,14 @@ class Run:
             self._kernels.add((op, impl))
             append_event(self.plan.output, "kernel", op=op, impl=impl, reason=reason)
 
+    def _rows(self, step: int) -> range:
+        resume = self.plan.resume
+        return self.experiment.train.rows(step, *((resume.step, resume.samples) if resume else (0, 0)))
+
     def _tokens(self, step: int) -> int:
         """In fine-tuning this looks up every row of the global batch."""
         if self._counted[0] != step:
-            rows = range(self.samples_before(step), self.samples_before(step + 1))
-            self._counted = step, self.batches.count_tokens(rows)
+            self._counted = step, self.batches.count_tokens(self._rows(step))
         return self._counted[1]
 
     def _emit(self, kind: str, **fields: Any) -> None:

@@ -76,10 +76,15 @@ class MicroBatch:
 
     @cached_property
     def owners(self) -> Owners | None:
-        if self._batch.padding is None:
+        if self._batch.padding is not None:
+            owner = self._samples[1]
+            trained = np.bincount(owner, self._batch.loss_mask.ravel())
+        elif self.packed:  # documents are balanced over their row, as they are without masking
+            owner = np.arange(self.rows).repeat(self._batch.tokens.shape[1])
+            trained = np.bincount(owner)
+        else:
             return None
-        owner, tensor = self._samples[1], self._host.tensor
-        trained = np.bincount(owner, self._batch.loss_mask.ravel())
+        tensor = self._host.tensor
         if self._batch.group_size:
             trained = (trained > 0) / self._batch.group_size
         routed = np.split(self._own(owner.reshape(self.rows, -1)), tensor.size, -1)[tensor.rank]

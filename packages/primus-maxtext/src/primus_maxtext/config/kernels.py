@@ -51,8 +51,10 @@ def _why_no_transformer_engine(experiment: Experiment, precision: str) -> str | 
         return "fused attention on an AMD GPU needs Transformer Engine's JAX extension"
     if versions[0].startswith(("2.12.", "2.13.")):
         return f"MaxText's fused attention does not work with Transformer Engine {versions[0]}"
-    if experiment.objective.conversations:
-        return "MaxText gives Transformer Engine one length for each row, which would join packed samples"
+    if experiment.objective.conversations or experiment.data.document_masking:
+        return (
+            "MaxText gives Transformer Engine one length for each row, which would join samples or documents"
+        )
     return _why_not_fused(experiment, precision)
 
 

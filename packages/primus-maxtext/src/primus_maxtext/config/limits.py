@@ -10,9 +10,13 @@ from primus_maxtext.config.families import LLAMA_4, cycle, family
 
 # Core may be newer than the backend, so a key that is not listed here must keep its default.
 _CARRIED_OUT = {
-    "train": "task steps epochs global_batch_size micro_batch_size precision kernels recompute seed deterministic",
+    "train": (
+        "task steps epochs tokens skip_data global_batch_size micro_batch_size precision kernels recompute seed "
+        "deterministic"
+    ),
     "optimizer": (
-        "lr min_lr warmup_steps schedule decay_steps cooldown_steps weight_decay beta1 beta2 eps clip_grad"
+        "lr min_lr warmup_steps warmup_ratio schedule decay_steps cooldown_steps "
+        "weight_decay beta1 beta2 eps clip_grad"
     ),
     "parallel": "tensor context expert shard shard_ranks",
     "checkpoint": "enabled every keep from step",
@@ -39,6 +43,11 @@ def check_limits(request: Request) -> None:
         _refuse(experiment, "train.kernels", experiment.train.kernels, ": those kernels need PyTorch")
     if experiment.objective.loss != "cross_entropy":
         _refuse(experiment, "train.task", experiment.train.task, ": its loss needs PyTorch")
+    if experiment.data.document_masking and "chunked" in experiment.model.mixers:
+        problem = (
+            "MaxText's chunks start with the row, and not with each document. The megatron backend's do."
+        )
+        raise experiment.error(problem, "data.document_masking")
     if experiment.objective.conversations:
         _check_finetuning(experiment)
     if (experiment.profile.start_step or 0) > experiment.train.steps:

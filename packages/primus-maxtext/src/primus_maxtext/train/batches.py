@@ -1,6 +1,6 @@
 """Core's batches as the sharded arrays that MaxText's steps take."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
 from typing import Any
 
@@ -25,8 +25,10 @@ class _Feed:
     MaxText loads at least a row for each device. Where that is more than it trains on, it drops the last.
     """
 
-    def __init__(self, read: Read, starts: range, loaded: int, length: int, sharding: Any) -> None:
-        self._read, self._starts, self._sharding = read, starts, sharding
+    def __init__(
+        self, read: Read, starts: Iterable[int], rows: int, loaded: int, length: int, sharding: Any
+    ) -> None:
+        self._read, self._starts, self._rows, self._sharding = read, starts, rows, sharding
         self._shape = (loaded, length)
 
     def __iter__(self) -> Iterator[Arrays]:
@@ -35,7 +37,7 @@ class _Feed:
     def _batch(self, first: int) -> Arrays:
         @cache
         def rows(start: int, stop: int) -> dict[str, NDArray[np.int32]]:
-            return _fields(self._read([first + row % self._starts.step for row in range(start, stop)]))
+            return _fields(self._read([first + row % self._rows for row in range(start, stop)]))
 
         def sharded(name: str) -> jax.Array:
             def shard(index: Any) -> NDArray[np.int32]:
@@ -51,12 +53,12 @@ def iterators(run: Run, config: Any, mesh: Any) -> tuple[Iterator[Arrays], _Feed
     experiment, resume = run.experiment, run.plan.resume
     rows, length = experiment.train.global_batch_size, experiment.data.seq_length
     sharding = get_input_data_sharding(config, mesh)
-    first, end = (run.samples_before(done + 1) for done in (resume.step if resume else 0, config.steps))
-    train = _Feed(
-        run.batches.train, range(first, end, rows), config.global_batch_size_to_load, length, sharding
-    )
+    firsts = map(run.samples_before, range(resume.step + 1 if resume else 1, config.steps + 1))
+    train = _Feed(run.batches.train, firsts, rows, config.global_batch_size_to_load, length, sharding)
     starts = range(0, experiment.eval.steps * rows, config.micro_batch_size_to_eval_on)
-    held_out = _Feed(run.batches.eval, starts, config.global_batch_size_to_load_eval, length, sharding)
+    held_out = _Feed(
+        run.batches.eval, starts, starts.step, config.global_batch_size_to_load_eval, length, sharding
+    )
     return iter(train), held_out if starts else None
 
 

@@ -18,7 +18,8 @@ def train(run: Run) -> None:
     logging.set_verbosity(logging.INFO)
     start_jax(run)
     # Without this bound, its cuDNN attention would take a packed row for one sample.
-    most = run.batches.most_segments
+    fused = run.plan.native["attention"] != "dot_product"
+    most = run.batches.most_segments if fused else 1
     config = configure(run.plan.native | ({"max_segments_per_seq": most} if most > 1 else {}))
     _report_kernels(run)
     observer = Observer(run, config)

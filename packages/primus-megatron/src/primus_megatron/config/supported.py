@@ -6,10 +6,14 @@ from primus_core.backend import Experiment, unlisted_keys
 _CORE = "version backend output data.* launch.* log.* env"
 _SUPPORTED = {
     "": f"{_CORE} model.* train lora optimizer parallel checkpoint eval profile",
-    "train": "task steps epochs global_batch_size micro_batch_size precision kernels recompute seed deterministic",
+    "train": (
+        "task steps epochs tokens skip_data global_batch_size micro_batch_size precision kernels recompute seed "
+        "deterministic"
+    ),
     "lora": "from rank alpha dropout targets tokens",
     "optimizer": (
-        "name lr min_lr warmup_steps schedule decay_steps cooldown_steps weight_decay beta1 beta2 eps clip_grad"
+        "name lr min_lr warmup_steps warmup_ratio schedule decay_steps cooldown_steps "
+        "weight_decay beta1 beta2 eps clip_grad"
     ),
     "parallel": "tensor pipeline virtual_stages schedule context expert shard shard_ranks",
     "checkpoint": "enabled every keep from step",

@@ -7,18 +7,23 @@ from primus_core.cli.project.inputs import read_job
 from primus_core.projection.memory import project_memory
 from primus_core.projection.performance import host_notes, pipeline_times, project_step
 from primus_core.projection.simulator import busy_times
-from primus_core.terminal import duration
+from primus_core.terminal import count, duration
 
 
 def performance(arguments: Namespace) -> None:
     job, backend = read_job(arguments)
     step, steps = project_step(job), job.experiment.train.steps
-    if job.experiment.train.epochs:
-        from primus_core.data.epochs import with_steps
+    if job.experiment.train.length_key != "train.steps":
+        from primus_core.data.length import with_steps
 
         steps = with_steps(job.experiment).train.steps
     speed, (verdict, sentence) = output.speed_fields(job, step.total), output.judge_fit(job, backend)
     busy = busy_times(job.schedule, pipeline_times(job))
+    seconds, tokens = (
+        steps * step.total,
+        job.experiment.train.tokens or steps * job.experiment.tokens_per_step,
+    )
+    gpu_hours = seconds * job.layout.world_size / 3600
     ranks = [
         output.bubble_fields(rank, busy[rank], step.pipeline)
         | {"activations_bytes": each.activations, "peak_bytes": each.total}
@@ -30,7 +35,7 @@ def performance(arguments: Namespace) -> None:
             output.job_fields(job, *host_notes(job))
             | speed
             | parts
-            | {"time_to_finish": steps * step.total}
+            | {"time_to_finish": seconds, "gpu_hours": gpu_hours, "steps": steps, "tokens": tokens}
             | verdict
             | {"ranks": ranks}
         )
@@ -41,7 +46,7 @@ def performance(arguments: Namespace) -> None:
         f"{duration(step.synchronization)} waiting for data parallelism, {duration(step.optimizer)} optimizer\n"
         f"throughput  {speed['tokens_per_second_per_gpu']:,.0f} tokens/s/GPU, {speed['tflops']:.0f} TFLOP/s/GPU, "
         f"MFU {speed['mfu']:.1%}\n"
-        f"to finish   {_days(steps * step.total)} for {steps:,} steps\n"
+        f"to finish   {_days(seconds)} for {steps:,} steps and {count(tokens)} tokens, {gpu_hours:,.1f} GPU-hours\n"
     )
     rows = [
         (
