@@ -12,6 +12,10 @@ overrides:
   Any key of the experiment file: --train.steps 5, --train.steps=5 and train.steps=5 are the same.
   An engine's own names work too, such as --train_iters 5. `config show` lists the keys."""
 
+_PROMPT_OVERRIDES = """\
+overrides:
+  --data.tokenizer, --data.chat_template, --data.template_options.NAME and --data.fields.NAME, as in an experiment."""
+
 
 class _Parser(argparse.ArgumentParser):
     def __init__(self, **options: Any) -> None:
@@ -120,6 +124,8 @@ def build(backend: str | None) -> _Parser:
     )
     tokenizers.add_argument("--no-tokenizer", action="store_true", help="leave the tokenizer's files out")
 
+    _add_generate(root)
+
     preflight = root.command("preflight", "check the machines before a job", "preflight:preflight")
     preflight.with_experiment().with_forms("Markdown")
     preflight.add_argument("--quick", action="store_true", help="leave out the timed checks")
@@ -132,6 +138,41 @@ def build(backend: str | None) -> _Parser:
     report.add_argument("runs", nargs="+", metavar="RUN", help="a run folder, or a folder of runs")
     report.add_argument("--to", default="report.html", metavar="FILE", help="default: report.html")
     return root
+
+
+def _size(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected a whole number above 0, got {text!r}")
+    return int(text)
+
+
+def _add_generate(root: _Parser) -> None:
+    generate = root.command("generate", "answer prompts with a trained model", "generate:generate")
+    generate.usage = f"{generate.prog} SOURCE [--prompt TEXT | --prompts FILE] [options] [overrides]"
+    generate.epilog = _PROMPT_OVERRIDES
+    generate.add_argument(
+        "source", metavar="SOURCE", help="a run, a model's or adapter's folder, or a Hub id"
+    )
+    given = generate.add_mutually_exclusive_group()
+    given.add_argument(
+        "--prompt", action="append", metavar="TEXT", help="default: standard input, or on a terminal a chat"
+    )
+    given.add_argument("--prompts", metavar="FILE", help="a .txt file with one on each line, or records")
+    generate.add_argument("--system", metavar="TEXT", help="a system prompt")
+    generate.add_argument(
+        "--chat",
+        action=argparse.BooleanOptionalAction,
+        help="use the chat template; default: after fine-tuning, and for a model that has one",
+    )
+    generate.add_argument("--step", type=_size, help="a run's checkpoint; default: the last")
+    generate.add_argument("--max-tokens", type=_size, default=256, metavar="N", help="default: 256")
+    generate.add_argument("--temperature", type=float, metavar="T", help="0 is greedy; default: the model's")
+    generate.add_argument("--top-p", type=float, metavar="P", help="default: the model's")
+    generate.add_argument("--top-k", type=_size, metavar="K", help="default: the model's")
+    generate.add_argument("--seed", type=int, metavar="N", help="for sampling; default: a new one")
+    generate.add_argument("--batch-size", type=_size, default=8, metavar="N", help="default: 8")
+    generate.add_argument("--device", choices=("auto", "cpu", "gpu"), default="auto", help="default: auto")
+    generate.add_argument("--json", action="store_true", help="print a line of JSON for each prompt")
 
 
 def _add_project(root: _Parser) -> None:
@@ -214,7 +255,7 @@ def parse(argv: Sequence[str], backend: str | None) -> argparse.Namespace:
     if needs_command and not rest[0].startswith("-"):
         hint = suggest(rest[0], parser.commands) or f" It has: {', '.join(parser.commands)}."
         raise ConfigError(f"{parser.prog} has no command {rest[0]!r}.{hint}")
-    overrides = _take_overrides(parser, rest) if parser.epilog == _OVERRIDES else []
+    overrides = _take_overrides(parser, rest) if parser.epilog in (_OVERRIDES, _PROMPT_OVERRIDES) else []
     arguments = parser.parse_args(rest)
     arguments.overrides, arguments.backend, arguments.program = overrides, backend, root.prog
     return arguments
