@@ -23,4 +23,4 @@ sys.dont_write_bytecode = False
 gc.set_threshold(50_000)
 
 pytest.register_assert_rewrite("harness")
-pytest_plugins = ["harness.commands", "harness.fixtures", "harness.hub"]
+pytest_plugins = ["harness.commands", "harness.fixtures", "harness.hub", "harness.nccl"]

@@ -1,0 +1,133 @@
+"""Every layout of both PyTorch backends on real NCCL ranks, against the same run on one rank."""
+
+import hashlib
+import json
+import os
+import signal
+import threading
+
+import pytest
+from filelock import FileLock
+from harness.chats import write_chats
+from harness.commands import events, wait_for
+from harness.families import FAMILIES
+
+from primus_core.checkpoint.store import complete_checkpoints
+
+pytestmark = [pytest.mark.e2e, pytest.mark.gpu, pytest.mark.timeout(600)]
+
+# Widths that FP8 takes on two tensor ranks, and a rate at which rounding does not grow from step to step.
+BASE = (
+    "model.num_layers=4 model.ffn_hidden_size=64 model.head_dim=16 train.steps=4 eval.steps=1 "
+    "optimizer.lr=3e-3 optimizer.warmup_steps=1 checkpoint.every=2"
+)
+DENSE = "model.qk_norm=true model.tie_embeddings=true"
+MOE = f"{FAMILIES['qwen3_moe']} model.head_dim=16"
+BOTH = "megatron titan"
+V = "parallel.pipeline=2 parallel.virtual_stages=2"
+# The backends, the model, the ranks and the layout. A model with `train.task=sft` gets packed conversations.
+LAYOUTS = {
+    "data": (BOTH, DENSE, 2, ""),
+    "replicas": (BOTH, DENSE, 2, "parallel.shard=none"),
+    "hybrid-shards": (BOTH, DENSE, 4, "parallel.shard_ranks=2"),
+    "fsdp": ("megatron", DENSE, 2, "parallel.shard=weights"),
+    "split-optimizer": ("titan", DENSE, 2, "parallel.shard=optimizer"),
+    "tensor": (BOTH, DENSE, 2, "parallel.tensor=2"),
+    "context": (BOTH, DENSE, 2, "parallel.context=2"),
+    "expert": (BOTH, MOE, 2, "parallel.expert=2"),
+    "pipeline": (BOTH, DENSE, 2, "parallel.pipeline=2"),
+    "interleaved": (BOTH, DENSE, 2, V),
+    "tensor-pipeline": (BOTH, DENSE, 4, "parallel.tensor=2 parallel.pipeline=2"),
+    "zb-h1": ("titan", DENSE, 2, "parallel.pipeline=2 parallel.schedule=zb-h1"),
+    "zbv": ("titan", DENSE, 2, f"{V} parallel.schedule=zbv"),
+}
+# Of the loss, and relative of the gradient norm. Under FP8, a tensor's scale depends on how it is split.
+TOLERANCES = {"fp32": (1e-4, 1e-4), "bf16": (0.01, 0.02), "fp8": (0.03, 0.06)}
+CASES = [
+    pytest.param(backend, *rest, precision, id=f"{backend}-{name}-{precision}")
+    for precision in TOLERANCES
+    for name, (backends, *rest) in LAYOUTS.items()
+    for backend in backends.split()
+    if not (backend == "titan" and precision == "fp8" and "schedule=zb" in rest[-1])  # which it refuses
+]
+
+
+def curve(run):
+    return {name: run.column(name) for name in ("loss", "grad_norm")} | {"eval": run.column("loss", "eval")}
+
+
+def assert_same_curve(run, expected, precision="fp32", after=0):
+    found, (loss, norm) = curve(run), TOLERANCES[precision]
+    assert found["loss"] == pytest.approx(expected["loss"][after:], abs=loss)
+    assert found["grad_norm"] == pytest.approx(expected["grad_norm"][after:], rel=norm)
+    assert found["eval"] == pytest.approx(expected["eval"], abs=loss)
+
+
+@pytest.fixture
+def one_rank(nccl, tmp_path_factory, worker_id):
+    """The curve on one rank, which pytest's workers share."""
+    own = tmp_path_factory.getbasetemp()
+    folder = own if worker_id == "master" else own.parent
+
+    def trained(settings):
+        file = folder / f"{hashlib.sha256(settings.encode()).hexdigest()}.json"
+        with FileLock(f"{file}.lock"):
+            if not file.exists():
+                run = nccl(f"{settings} launch.processes=1 checkpoint.enabled=false")
+                file.write_text(json.dumps(curve(run)))
+        return json.loads(file.read_text())
+
+    return trained
+
+
+@pytest.mark.parametrize(("backend", "model", "ranks", "layout", "precision"), CASES)
+def test_a_layout_follows_one_rank(nccl, one_rank, backend, model, ranks, layout, precision):
+    data = write_chats() if "train.task=sft" in model else ""
+    settings = f"{data} backend={backend} {BASE} {model} train.precision={precision}".strip()
+    run = nccl(f"{settings} launch.processes={ranks} {layout}")
+    assert_same_curve(run, one_rank(settings), precision)
+    assert run.column("step", "checkpoint") == [2, 4]
+    assert "never_called" not in run.column("status", "patch")
+
+
+@pytest.mark.parametrize("backend", BOTH.split())
+@pytest.mark.parametrize(
+    ("model", "before", "after", "precision"),
+    [
+        (DENSE, "parallel.tensor=2", "parallel.pipeline=2", "fp32"),
+        (DENSE, V, "", "bf16"),
+        (DENSE, "", "parallel.context=2", "fp8"),
+        (MOE, "parallel.expert=2", "parallel.pipeline=2", "fp32"),
+    ],
+    ids=["tensor-to-pipeline", "interleaved-to-data", "data-to-context", "expert-to-pipeline"],
+)
+def test_a_run_resumes_on_another_layout(nccl, one_rank, backend, model, before, after, precision):
+    settings = f"backend={backend} {BASE} {model} train.precision={precision}"
+    nccl(f"{settings} launch.processes=2 {before}", output="first")
+    resumed = nccl(f"{settings} launch.processes=2 {after} checkpoint.from=first checkpoint.step=2")
+    assert_same_curve(resumed, one_rank(settings), precision, after=2)
+
+
+@pytest.mark.parametrize("backend", BOTH.split())
+def test_a_killed_rank_ends_the_run_and_loses_no_checkpoint(nccl, one_rank, workdir, backend):
+    settings = f"backend={backend} {BASE} {DENSE} train.precision=fp32"
+    # The same rates as the short run has, and far from its end when the kill comes.
+    longer = f"{settings} optimizer.decay_steps=4 train.steps=1000 checkpoint.keep=0 launch.processes=2"
+
+    def kill():
+        wait_for(lambda: events("checkpoint", workdir / "killed"))
+        pids = {event["rank"]: event["pid"] for event in events("rank_started", workdir / "killed")}
+        os.kill(pids[1], signal.SIGKILL)
+
+    threading.Thread(target=kill, daemon=True).start()
+    assert "rank 1" in nccl(longer, output="killed", code=1).err
+    assert complete_checkpoints(workdir / "killed")[0].step == 2
+    resumed = nccl(f"{settings} launch.processes=2 checkpoint.from=killed checkpoint.step=2")
+    assert_same_curve(resumed, one_rank(settings), after=2)
+
+
+def test_a_titan_stage_that_holds_no_adapter(nccl, one_rank):
+    """The first layer is dense, so the first stage has no experts to adapt."""
+    model = f"{FAMILIES['deepseek_v3']} lora.rank=4 lora.targets=[experts]"
+    settings = f"backend=titan {BASE} {model} model.num_layers=2 model.moe.bias_update_rate=0"
+    assert_same_curve(nccl(f"{settings} launch.processes=2 parallel.pipeline=2"), one_rank(settings))
