@@ -9,6 +9,7 @@ from primus_kernels._runtime.checks import (
     check_tensor,
 )
 from primus_kernels._runtime.library import define_op
+from primus_kernels._weight_grad.deferred import now_or_later
 
 
 def accumulate_weight_grad(weight_grad: Tensor, grad_output: Tensor, input: Tensor) -> None:
@@ -25,7 +26,7 @@ def accumulate_weight_grad(weight_grad: Tensor, grad_output: Tensor, input: Tens
     check_tensor(op, "weight_grad", weight_grad, [grad_output.shape[-1], input.shape[-1]], FP32)
     check_same_device(op, weight_grad=weight_grad, grad_output=grad_output, input=input)
     with torch.no_grad():
-        _accumulate(weight_grad, grad_output, input)
+        now_or_later(_accumulate, weight_grad, grad_output, input)
 
 
 def add_matmul(total: Tensor, a: Tensor, b: Tensor, *, alpha: float = 1.0, beta: float = 1.0) -> None:
