@@ -12,7 +12,9 @@ from primus_kernels._embedding_grad.op import accumulate_embedding_grad
 from primus_kernels._experts.op import has_hopper_mlp, moe_experts, swiglu_mlp
 from primus_kernels._fp8.op import fp8_linear, fp8_swiglu_mlp
 from primus_kernels._gated_norm.op import gated_rms_norm
+from primus_kernels._kl_divergence.op import linear_kl_divergence_into
 from primus_kernels._mamba2_mix.op import mamba2_mix
+from primus_kernels._nf4.op import nf4_dequantize, nf4_quantize
 from primus_kernels._norm.op import add_rms_norm, rms_norm
 from primus_kernels._permute.chunks import moe_reorder_chunks
 from primus_kernels._permute.op import moe_permute, moe_unpermute
@@ -47,6 +49,7 @@ __all__ = [
     "has_hopper_mlp",
     "linear_cross_entropy",
     "linear_cross_entropy_into",
+    "linear_kl_divergence_into",
     "linear_log_probs",
     "mamba2_mix",
     "mamba2_scan",
@@ -56,6 +59,8 @@ __all__ = [
     "moe_reorder_chunks",
     "moe_route",
     "moe_unpermute",
+    "nf4_dequantize",
+    "nf4_quantize",
     "pre_gated_delta_rule",
     "rms_norm",
     "rope",

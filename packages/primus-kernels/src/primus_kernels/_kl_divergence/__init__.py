@@ -1,0 +1,1 @@
+"""The output layers of a student and its teacher, fused with the KL divergence between them."""
