@@ -125,6 +125,22 @@ def test_into_scales_accumulates_and_leaves_padding_out(impl, device, assert_clo
     assert_close(frozen[1], expected[1] / 4)
 
 
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 8e-3)])
+def test_a_z_loss_changes_the_gradients_and_not_the_loss(dtype, tolerance, impl, device, assert_close):
+    hidden, weight, target = problem(
+        device, dtype, tokens=(10,), vocab=70_001 if device.type == "cuda" else 601
+    )
+    total, sums = torch.zeros_like(weight, dtype=torch.float32), torch.empty(10, device=device)
+    loss, dhidden = linear_cross_entropy_into(
+        hidden, weight, target, total, z_loss=0.1, logsumexp=sums, impl=impl
+    )
+    hidden, weight = (x.detach().double().requires_grad_() for x in (hidden, weight))
+    exact, logsumexp = oracle(hidden, weight, target, "sum"), (hidden @ weight.T).logsumexp(1) * (target >= 0)
+    gradients = torch.autograd.grad(exact + 0.1 * logsumexp.square().sum(), [hidden, weight])
+    for ours, theirs in zip((loss, sums, dhidden, total), (exact, logsumexp, *gradients), strict=True):
+        assert_close(ours, theirs, tolerance)
+
+
 def preference_loss(log_probs):
     """Each token's weight depends on the sums of both rows."""
     return -torch.nn.functional.logsigmoid(0.1 * (log_probs[0].sum() - log_probs[1].sum()))

@@ -104,3 +104,18 @@ def test_a_target_out_of_range_or_a_nan_shows_in_its_own_loss_alone(problem):
     losses = chunks.token_losses(hidden, weight, target, into, ignore_index=-100, vocab_size=len(weight))
     assert losses.isnan().nonzero().flatten().tolist() == [4, 5, 6, 7]
     assert not into.hidden[4:7].any()
+
+
+@pytest.mark.parametrize("spread", [1, 30])
+def test_a_z_loss_changes_the_gradients_and_not_the_loss(spread, problem, assert_close):
+    hidden, weight, target = problem(spread)
+    total, sums = torch.zeros_like(weight, dtype=torch.float32), torch.empty_like(target, dtype=torch.float32)
+    options = {"z_loss": 0.1, "logsumexp": sums, "impl": "triton"}
+    loss, dhidden = linear_cross_entropy_into(hidden, weight, target, total, **options)
+    exact = [x.detach().double().requires_grad_() for x in (hidden, weight)]
+    expected, logsumexp = oracle(*exact, target), (exact[0] @ exact[1].T).logsumexp(1) * (target >= 0)
+    gradients = torch.autograd.grad(expected + 0.1 * logsumexp.square().sum(), exact)
+    assert_close(loss, expected)
+    assert_close(sums, logsumexp)
+    assert_close(dhidden, gradients[0])
+    assert_close(total.to(weight.dtype), gradients[1])

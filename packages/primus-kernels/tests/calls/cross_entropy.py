@@ -25,6 +25,18 @@ def into(*sizes):
     return function, problem(*sizes)
 
 
+def with_z_loss(*sizes):
+    def function(hidden, weight, target):
+        total, sums = (
+            torch.ones_like(weight, dtype=torch.float32),
+            torch.zeros_like(target, dtype=torch.float32),
+        )
+        options = {"z_loss": 0.1, "logsumexp": sums, "impl": "triton"}
+        return *linear_cross_entropy_into(hidden, weight, target, total, **options), total, sums
+
+    return function, problem(*sizes)
+
+
 def half(*sizes):
     """fp16 lacks the range for exponentials, so on every chip its logits get a pass of their own."""
     function, (hidden, weight, target) = reduced("sum", *sizes)
@@ -37,5 +49,6 @@ CALLS = {
     "linear_cross_entropy": partial(reduced, "mean"),
     "linear_cross_entropy_none": partial(reduced, "none"),
     "linear_cross_entropy_into": into,
+    "linear_cross_entropy_into_z_loss": with_z_loss,
     "linear_log_probs": lambda *sizes: (partial(linear_log_probs, impl="triton"), problem(*sizes)),
 }

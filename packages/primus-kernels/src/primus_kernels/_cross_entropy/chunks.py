@@ -1,5 +1,6 @@
 """Walks the tokens in chunks: logits, their loss and gradient in place, then both gradient matmuls."""
 
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -21,13 +22,14 @@ _SETTINGS = {"default": _Settings(600 * 2**20, 32768, 32), "interpreter": _Setti
 
 
 class Gradients(NamedTuple):
-    """Where the gradients of `scale * Σ token_weight * loss` go. Either tensor may be left out."""
+    """Where the gradients of `scale * Σ token_weight * (loss + z_loss * logsumexp²)` go. Either may be left out."""
 
     hidden: Tensor | None
     weight: Tensor | None  # fp32
     accumulate: bool = False  # add to `weight` rather than overwrite it
     scale: float = 1.0  # applied by the matmuls in fp32, where a small one cannot underflow
     token_weight: Tensor | None = None
+    z_loss: float = 0.0
 
 
 def token_losses(
@@ -40,8 +42,12 @@ def token_losses(
     vocab_size: int,
     group: "dist.ProcessGroup | None" = None,
     triton: bool = True,
+    logsumexps: Tensor | None = None,
 ) -> Tensor:
-    """Return each token's fp32 loss (0 if ignored, NaN for a target out of range) and fill `gradients`."""
+    """Return each token's fp32 loss (0 if ignored, NaN for a target out of range) and fill `gradients`.
+
+    `logsumexps` is filled too, with 0 for a token that has no loss.
+    """
     tokens, width = hidden.shape[0], weight.shape[0]
     first_id = 0 if group is None else dist.get_rank(group) * width
     valid = min(max(vocab_size - first_id, 0), width)
@@ -52,7 +58,7 @@ def token_losses(
     if gradients.token_weight is not None:
         row_weight = torch.where(counted, gradients.token_weight, 0.0)
     wanted = gradients.hidden is not None or gradients.weight is not None
-    rows = _launch_rows if triton else reference.cross_entropy_rows
+    rows = partial(_launch_rows if triton else reference.cross_entropy_rows, z_loss=gradients.z_loss)
     # Ranks would have to agree on a shift before the matmul.
     tiling = exponentials.tiling_for(hidden, weight) if triton and group is None else None
 
@@ -66,10 +72,11 @@ def token_losses(
     for size in sizes:
         chunk, padded = slice(start, start + size), buffer[:size]
         states, factors = hidden[chunk], None
+        kept_sums = None if logsumexps is None else logsumexps[chunk]
         if tiling:
             factors, scaled = exponentials.exponentiate(
                 states, weight, target[chunk], row_weight[chunk], padded if wanted else None, losses[chunk], valid,
-                gradients.weight is not None, tiling,
+                gradients.weight is not None, tiling, gradients.z_loss, kept_sums,
             )  # fmt: skip
             states = states if scaled is None else scaled
         else:
@@ -82,6 +89,8 @@ def token_losses(
                 _combine_ranks(logsumexp, picked, group)
                 if wanted:
                     rows(*arguments, statistics=False, gradient=True)
+            if kept_sums is not None:
+                kept_sums.copy_(logsumexp)
             logsumexp -= picked
         if gradients.hidden is not None:
             _hidden_gradient(gradients.hidden[chunk], padded, weight, factors, gradients.scale)
@@ -90,6 +99,8 @@ def token_losses(
             for part in _aligned_parts(width):
                 add_matmul(total[part], padded[:, part].t(), states, alpha=gradients.scale, beta=beta)
         start += size
+    if logsumexps is not None:
+        logsumexps.masked_fill_(~counted, 0)
     return torch.where(counted, losses, torch.where(kept, torch.nan, 0.0))
 
 
@@ -140,6 +151,7 @@ def _launch_rows(
     *,
     statistics: bool,
     gradient: bool,
+    z_loss: float,
 ) -> None:
     chip = chip_of(logits)
     settings = chip.select(_SETTINGS)
@@ -147,6 +159,6 @@ def _launch_rows(
     run = 16 // logits.element_size()
     block = min(next_power_of_2(stride), settings.tile)
     kernel.cross_entropy_rows[(count,)](
-        logits, target, weight, logsumexp, picked, first_id, stride, valid, statistics, gradient,
+        logits, target, weight, logsumexp, picked, first_id, stride, valid, statistics, gradient, z_loss,
         block // run, run, num_warps=chip.warps(block, settings.per_thread),
     )  # fmt: skip

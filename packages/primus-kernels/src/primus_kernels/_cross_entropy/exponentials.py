@@ -1,5 +1,6 @@
 """A chunk's losses and unscaled gradient from one matmul, on the chips where that has been timed."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -36,7 +37,7 @@ def tiling_for(hidden: Tensor, weight: Tensor) -> Tiling | None:
 
 def exponentiate(
     hidden: Tensor, weight: Tensor, target: Tensor, row_weight: Tensor, out: Tensor | None, losses: Tensor,
-    valid: int, scale_hidden: bool, tiling: Tiling,
+    valid: int, scale_hidden: bool, tiling: Tiling, z_loss: float, logsumexp: Tensor | None,
 ) -> tuple[Tensor, Tensor | None]:  # fmt: skip
     """Fill `losses` and `out`. Return the factors that make its rows the gradient, and `hidden` times those."""
     (tokens, width), vocab, chip = hidden.shape, len(weight), chip_of(hidden)
@@ -63,6 +64,8 @@ def exponentiate(
     scaled = hidden.new_empty(hidden.shape) if scale_hidden else None
     kernel.finish_rows[(tokens,)](
         out, hidden, scaled, factors, target, row_weight, picked, shift, sums, losses,
-        0 if out is None else out.stride(0), hidden.stride(0), width, valid, across, _BLOCK, num_warps=warps,
+        0 if out is None else out.stride(0), hidden.stride(0), width, valid, across, _BLOCK, z_loss, num_warps=warps,
     )  # fmt: skip
+    if logsumexp is not None:
+        torch.add(losses, picked, alpha=math.log(2), out=logsumexp)
     return factors, scaled

@@ -6,6 +6,8 @@ The matmul writes E in place of z. Only one entry of it then changes, and the di
 the narrow side of the two gradient matmuls. The shift is z[t], which is cheap to find beforehand. Where a logit
 lies so far above that E could overflow, the shift is raised and a second launch repeats the matmul.
 
+A z-loss multiplies the softmax in dz by g = 1 + 2 · Z_LOSS · (log S + c), so dz = (E - S/g onehot(t)) · g/S.
+
 Shifts and `picked`, which is z[t], are in base 2.
 """
 
@@ -15,6 +17,7 @@ import triton.language as tl
 _LOG2_E = tl.constexpr(1.4426950408889634)
 _HEADROOM = tl.constexpr(64.0)  # of bf16's 127 powers of two, the rest are for sums and small weights
 _ABOVE_ALL = tl.constexpr(1.0e30)
+_LEAST_GROWTH = tl.constexpr(1.0e-6)  # it is divided by
 
 
 @triton.jit
@@ -93,6 +96,7 @@ def exponentiate_logits(
 def finish_rows(
     out_ptr, hidden_ptr, scaled_ptr, factor_ptr, target_ptr, weight_ptr, picked_ptr, shift_ptr, sums_ptr, loss_ptr,
     out_stride, hidden_stride, WIDTH: tl.constexpr, VALID: tl.constexpr, ACROSS: tl.constexpr, BLOCK: tl.constexpr,
+    Z_LOSS: tl.constexpr,
 ):  # fmt: skip
     """Store the loss, the target's entry of E, the factor `weight / S`, and the hidden state times that."""
     row = tl.program_id(0).to(tl.int64)
@@ -106,6 +110,11 @@ def finish_rows(
     total = others + tl.exp2(-below)
     tl.store(loss_ptr + row, (tl.log2(total) + below) / _LOG2_E)
     factor = tl.load(weight_ptr + row) / total
+    if Z_LOSS != 0:
+        more = tl.where(held, 2 * Z_LOSS / _LOG2_E * (tl.log2(total) + tl.load(shift_ptr + row)), 0.0)
+        growth = tl.where(tl.abs(1 + more) < _LEAST_GROWTH, _LEAST_GROWTH, 1 + more)
+        factor *= growth
+        others -= total * more / growth
     tl.store(factor_ptr + row, factor)
     if out_ptr is not None:
         tl.store(out_ptr + row * out_stride + target, -others, held)

@@ -1,7 +1,8 @@
 """For a row of logits z with target t:
 
-    loss = logsumexp(z) - z[t]        dz = weight · (exp(z - logsumexp(z)) - onehot(t))
+    loss = logsumexp(z) - z[t]        dz = weight · (g · exp(z - logsumexp(z)) - onehot(t))
 
+g = 1 + 2 · Z_LOSS · logsumexp(z) adds the gradient of the z-loss, Z_LOSS · logsumexp(z)².
 dz overwrites z. Columns from `VALID` on are padding: they stay out of the sum and get a zero gradient.
 
 With two exponentials for every two bytes, instructions limit this kernel as much as memory does. So the loops
@@ -32,7 +33,7 @@ def _add_block(tops, sums, z):
 def cross_entropy_rows(
     logits_ptr, target_ptr, weight_ptr, logsumexp_ptr, picked_ptr, first_id,
     STRIDE: tl.constexpr, VALID: tl.constexpr, STATISTICS: tl.constexpr, GRADIENT: tl.constexpr,
-    LANES: tl.constexpr, RUN: tl.constexpr,
+    Z_LOSS: tl.constexpr, LANES: tl.constexpr, RUN: tl.constexpr,
 ):  # fmt: skip
     """With `STATISTICS`, store the row's logsumexp and its target's logit (0 if another rank has it).
 
@@ -63,15 +64,19 @@ def cross_entropy_rows(
 
     if GRADIENT:
         weight = tl.load(weight_ptr + row)
+        growth = 1.0
+        if Z_LOSS != 0:
+            growth += 2 * Z_LOSS / _LOG2_E * shift
+        grown = weight * growth
         tl.debug_barrier()  # every thread has read the target's logit
         # Backwards, because the end of the row is the part most likely to be still in the cache.
         for start in range(EDGE, STRIDE, BLOCK):
             z = _load_edge(logits_ptr, start + tile, STRIDE, VALID)
-            dz = weight * tl.exp2(z * _LOG2_E - shift)
+            dz = grown * tl.exp2(z * _LOG2_E - shift)
             tl.store(logits_ptr + start + tile, dz, mask=start + tile < STRIDE, cache_modifier=".cs")
         for done in range(0, EDGE, BLOCK):
             block_ptr = logits_ptr + (EDGE - BLOCK - done) + tile
             z = tl.load(block_ptr, eviction_policy="evict_first").to(tl.float32)
-            tl.store(block_ptr, weight * tl.exp2(z * _LOG2_E - shift), cache_modifier=".cs")
+            tl.store(block_ptr, grown * tl.exp2(z * _LOG2_E - shift), cache_modifier=".cs")
         tl.debug_barrier()  # the loops have written the target's column
-        tl.store(logits_ptr + target, weight * (tl.exp2(picked * _LOG2_E - shift) - 1.0), mask=held)
+        tl.store(logits_ptr + target, weight * (growth * tl.exp2(picked * _LOG2_E - shift) - 1.0), mask=held)

@@ -57,6 +57,8 @@ def linear_cross_entropy_into(
     hidden_grad: bool = False,
     ignore_index: int = -100,
     grad_scale: float = 1.0,
+    z_loss: float = 0.0,
+    logsumexp: Tensor | None = None,
     vocab_size: int | None = None,
     group: "dist.ProcessGroup | None" = None,
     impl: Impl = "auto",
@@ -68,6 +70,9 @@ def linear_cross_entropy_into(
         weight_grad: fp32, shaped as `weight`. The gradient of the summed loss, times `grad_scale`, is added
             to it. With None, only the loss is computed.
         hidden_grad: return the gradient for `hidden` also without `weight_grad`, as a frozen weight needs.
+        z_loss: the gradients also have those of this times each token's squared logsumexp. The returned loss
+            stays the cross-entropy alone.
+        logsumexp: fp32 [tokens], which gets each token's logsumexp, and 0 where the target is ignored.
         vocab_size: rows of the whole vocabulary from this one on are padding, kept out of the softmax.
         group: ranks that hold equal, consecutive slices of the vocabulary as their `weight`, and the same
             `hidden` and `target`.
@@ -79,7 +84,11 @@ def linear_cross_entropy_into(
     """
     op = "linear_cross_entropy_into"
     vocab_size = _check(op, hidden, weight, target, ignore_index, weight_grad, vocab_size, group)
-    options = ignore_index, vocab_size, use_triton(op, impl, hidden), group
+    if logsumexp is not None:
+        check_dtype(op, "logsumexp", logsumexp, (torch.float32,))
+        check_shape(op, "logsumexp", logsumexp, [target.numel()])
+        check_same_device(op, hidden=hidden, logsumexp=logsumexp)
+    options = float(z_loss), logsumexp, ignore_index, vocab_size, use_triton(op, impl, hidden), group
     with torch.no_grad():
         rows, ids = hidden.reshape(-1, hidden.shape[-1]), target.reshape(-1)
         for_hidden = hidden_grad or weight_grad is not None
@@ -162,20 +171,23 @@ def _launch_loss_sum(
 
 def _launch_into(
     hidden: Tensor, weight: Tensor, target: Tensor, weight_grad: Tensor | None, for_hidden: bool, grad_scale: float,
-    token_weight: Tensor | None, ignore_index: int, vocab_size: int, triton: bool,
+    token_weight: Tensor | None, z_loss: float, logsumexp: Tensor | None, ignore_index: int, vocab_size: int,
+    triton: bool,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    gradients = weight_grad, for_hidden, grad_scale, token_weight
+    gradients = weight_grad, for_hidden, grad_scale, token_weight, z_loss, logsumexp
     return _accumulate(hidden, weight, target, *gradients, ignore_index, vocab_size, triton, None)
 
 
 def _accumulate(
     hidden: Tensor, weight: Tensor, target: Tensor, weight_grad: Tensor | None, for_hidden: bool, grad_scale: float,
-    token_weight: Tensor | None, ignore_index: int, vocab_size: int, triton: bool, group: "dist.ProcessGroup | None",
+    token_weight: Tensor | None, z_loss: float, logsumexp: Tensor | None, ignore_index: int, vocab_size: int,
+    triton: bool, group: "dist.ProcessGroup | None",
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     dhidden = hidden.new_empty(hidden.shape if for_hidden else 0)
-    into = Gradients(dhidden if for_hidden else None, weight_grad, True, grad_scale, token_weight)
+    into = Gradients(dhidden if for_hidden else None, weight_grad, True, grad_scale, token_weight, z_loss)
     losses = token_losses(
-        hidden, weight, target, into, ignore_index=ignore_index, vocab_size=vocab_size, group=group, triton=triton
+        hidden, weight, target, into, ignore_index=ignore_index, vocab_size=vocab_size, group=group, triton=triton,
+        logsumexps=logsumexp,
     )  # fmt: skip
     return losses, dhidden
 
@@ -192,7 +204,7 @@ class _TokenLosses(torch.autograd.Function):
         vocab_size: int, triton: bool, group: "dist.ProcessGroup | None",
     ) -> Tensor:  # fmt: skip
         ctx.save_for_backward(hidden, weight, target)
-        ctx.buffer, ctx.options = buffer, (ignore_index, vocab_size, triton, group)
+        ctx.buffer, ctx.options = buffer, (0.0, None, ignore_index, vocab_size, triton, group)
         return _run(hidden, weight, target, None, False, 1.0, None, *ctx.options)[0]
 
     @staticmethod
@@ -242,5 +254,5 @@ _into = define_op(
         hidden.new_empty(hidden.shape[0], dtype=torch.float32),
         hidden.new_empty(hidden.shape if for_hidden else 0),
     ),
-    mutates=["weight_grad"],
+    mutates=["weight_grad", "logsumexp"],
 )

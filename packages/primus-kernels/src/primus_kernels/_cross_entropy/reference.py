@@ -19,6 +19,7 @@ def cross_entropy_rows(
     *,
     statistics: bool,
     gradient: bool,
+    z_loss: float,
 ) -> None:
     """What the kernel of the same name does."""
     z = logits[:, :valid].float()
@@ -27,5 +28,6 @@ def cross_entropy_rows(
         logsumexp.copy_(z.logsumexp(1))
         picked.copy_(torch.where(is_target, z, 0).sum(1))
     if gradient:
-        logits[:, :valid] = ((z - logsumexp[:, None]).exp_() - is_target.float()) * weight[:, None]
+        grown = (z - logsumexp[:, None]).exp_() * (1 + 2 * z_loss * logsumexp[:, None])
+        logits[:, :valid] = (grown - is_target.float()) * weight[:, None]
         logits[:, valid:] = 0
