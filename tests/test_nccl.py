@@ -38,8 +38,11 @@ LAYOUTS = {
     "pipeline": (BOTH, DENSE, 2, "parallel.pipeline=2"),
     "interleaved": (BOTH, DENSE, 2, V),
     "tensor-pipeline": (BOTH, DENSE, 4, "parallel.tensor=2 parallel.pipeline=2"),
-    "zb-h1": ("titan", DENSE, 2, "parallel.pipeline=2 parallel.schedule=zb-h1"),
-    "zbv": ("titan", DENSE, 2, f"{V} parallel.schedule=zbv"),
+    "uneven": (BOTH, DENSE, 3, "parallel.pipeline=3"),
+    "zb-h1": (BOTH, DENSE, 2, "parallel.pipeline=2 parallel.schedule=zb-h1"),
+    "zbv": (BOTH, DENSE, 2, f"{V} parallel.schedule=zbv"),
+    "zbv-expert": (BOTH, MOE, 4, f"{V} parallel.schedule=zbv parallel.expert=2 train.micro_batch_size=1"),
+    "zb-h1-tensor": (BOTH, DENSE, 4, "parallel.pipeline=2 parallel.schedule=zb-h1 parallel.tensor=2"),
 }
 # Of the loss, and relative of the gradient norm. Under FP8, a tensor's scale depends on how it is split.
 TOLERANCES = {"fp32": (1e-4, 1e-4), "bf16": (0.01, 0.02), "fp8": (0.03, 0.06)}

@@ -15,6 +15,8 @@ CASES = {
         [f"{SHORT} async_save=true", f"{SHORT} train.steps=3"],
         [FSDP, f"{FSDP} train.steps=3"],
         [f"{SHORT} optimizer.name=muon"],
+        [f"{SHORT} parallel.pipeline=2 parallel.schedule=zb-h1"],
+        [f"{SHORT} parallel.pipeline=2 parallel.virtual_stages=2 parallel.schedule=zbv"],
         ["train.steps=1 eval.steps=0 checkpoint.enabled=false launch.only_rank=1 parallel.tensor=2"],
     ],
     "titan": [

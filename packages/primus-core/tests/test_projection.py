@@ -107,7 +107,8 @@ def test_pipeline_ranks_hold_the_model_once_and_fewer_micro_batches_each(project
             (2, 3, 3, 2),
         ),
         ("megatron", {"pipeline_model_parallel_layout": "Et*4|(ttt|)*2L"}, (4, 3, 3, 0)),
-        ("titan", {}, (3, 3, 2, 2)),
+        ("titan", {}, (2, 3, 3, 2)),
+        ("megatron", {}, (2, 3, 3, 2)),
         ("titan", {"parallelism.pipeline_parallel_first_stage_less_layers": 1}, (2, 3, 3, 2)),
     ],
 )

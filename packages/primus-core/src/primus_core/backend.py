@@ -6,6 +6,7 @@ What it needs inside a worker is in `primus_core.training`.
 from primus_core.backends.features import check_features, model_features
 from primus_core.backends.layers import RECURRENT, check_layer_layout
 from primus_core.backends.lazy import LazyBackend
+from primus_core.backends.partition import balanced_partition
 from primus_core.backends.precision import check_fp8
 from primus_core.backends.protocol import Backend
 from primus_core.backends.traits import EngineTraits, even_partition
@@ -43,6 +44,7 @@ __all__ = [
     "Schedule",
     "Translation",
     "as_bool",
+    "balanced_partition",
     "check_features",
     "check_fp8",
     "check_layer_layout",

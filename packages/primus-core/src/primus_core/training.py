@@ -6,16 +6,21 @@ from primus_core.model.rotary import rotary_frequencies
 from primus_core.model.specs import layer_specs
 from primus_core.model.tensors import tensor_shapes
 from primus_core.model.weights import Weights
+from primus_core.projection.program import Action, pipeline_program
+from primus_core.projection.schedules import PipelineSchedule
 from primus_core.worker.layers import layer_settings
 from primus_core.worker.run import Run
 
 __all__ = [
+    "Action",
     "Batch",
+    "PipelineSchedule",
     "Run",
     "Weights",
     "checksums",
     "layer_settings",
     "layer_specs",
+    "pipeline_program",
     "rotary_frequencies",
     "tensor_shapes",
 ]

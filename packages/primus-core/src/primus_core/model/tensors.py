@@ -4,7 +4,7 @@ import math
 from collections import Counter
 
 from primus_core.model.description import Model
-from primus_core.model.specs import EXPERT_BIAS, Shapes, layer_specs, under
+from primus_core.model.specs import EXPERT_BIAS, Layer, Shapes, layer_specs, under
 
 EMBEDDING = "model.embed_tokens.weight"
 FINAL_NORM = "model.norm.weight"
@@ -27,23 +27,27 @@ def tensor_shapes(model: Model) -> Shapes:
 def count_parameters(model: Model, *, active: bool = False) -> int:
     """With `active`, only the experts that one token passes through count."""
     ends = model.hidden_size * (1 + model.vocab_size * (1 if model.tie_embeddings else 2))
-    return ends + _in_layers(model, active, least_axes=1)
+    layers = Counter(layer_specs(model)).items()
+    return ends + sum(count * _weights(each, model.hidden_size, active, 1) for each, count in layers)
 
 
 def flops_per_token(model: Model, seq_length: int) -> float:
     """Forward and backward, with no recomputation."""
-    weights = model.vocab_size * model.hidden_size + _in_layers(model, True, least_axes=2)
-    return 3.0 * (2 * weights + sum(layer.mixer.flops(seq_length) for layer in layer_specs(model)))
+    layers = Counter(layer_specs(model)).items()
+    inside = sum(count * layer_flops(each, model.hidden_size, seq_length) for each, count in layers)
+    return 3.0 * (2 * model.vocab_size * model.hidden_size + inside)
 
 
-def _in_layers(model: Model, active: bool, least_axes: int) -> int:
+def layer_flops(layer: Layer, hidden: int, seq_length: int) -> int:
+    """For one token's forward pass."""
+    return 2 * _weights(layer, hidden, True, least_axes=2) + layer.mixer.flops(seq_length)
+
+
+def _weights(layer: Layer, hidden: int, active: bool, least_axes: int) -> int:
     def size(shapes: Shapes) -> int:
         return sum(math.prod(s) for name, s in shapes.items() if len(s) >= least_axes and name != EXPERT_BIAS)
 
-    total = 0
-    for layer, count in Counter(layer_specs(model)).items():
-        total += count * size(layer.tensors(model.hidden_size))
-        if moe := layer.moe:
-            experts = moe.router.top_k if active else moe.router.experts
-            total += count * experts * size(moe.expert_tensors(model.hidden_size))
+    total = size(layer.tensors(hidden))
+    if moe := layer.moe:
+        total += (moe.router.top_k if active else moe.router.experts) * size(moe.expert_tensors(hidden))
     return total

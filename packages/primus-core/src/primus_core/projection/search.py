@@ -185,7 +185,7 @@ class Space:
         experiment, engine = self.experiment, engine_traits(self.experiment.backend)
         shapes = [(chunks, "1f1b") for chunks in (1, 2, 3, 4, 5, 6, 8)]
         if engine.zero_bubble:
-            shapes = [(1, "1f1b"), (2, "1f1b"), (4, "1f1b"), (1, "zb-h1"), (2, "zb-h1"), (2, "zbv")]
+            shapes += [(1, "zb-h1"), (2, "zb-h1"), (2, "zbv")]
         for ranks, (chunks, schedule) in product(divisors, shapes):
             if ranks * chunks > min(experiment.model.num_layers, _MOST_STAGES):
                 continue

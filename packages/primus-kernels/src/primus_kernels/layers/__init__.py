@@ -3,3 +3,7 @@
 Activations are [sequence, batch, width]. A layer names its tensors as Hugging Face does, and its `Host` decides
 how they are stored, split and reduced.
 """
+
+from primus_kernels._weight_grad.deferred import DeferredWeightGrads, deferring
+
+__all__ = ["DeferredWeightGrads", "deferring"]

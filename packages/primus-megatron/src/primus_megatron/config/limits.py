@@ -20,8 +20,6 @@ def check_limits(request: Request, native: dict[str, Any]) -> None:
     local = native["transformer_impl"] == "local"
     if local:
         check_fp8(request, "Megatron")
-    if experiment.parallel.schedule != "1f1b":
-        refuse("Megatron has no zero-bubble schedule. The titan backend does.", "parallel.schedule")
     conditions = {
         "muon_* layer_wise_*": ("optimizer.name muon", experiment.optimizer.name == "muon"),
         "torch_fsdp2_*": ("parallel.shard weights", experiment.parallel.shard == "weights"),

@@ -3,8 +3,8 @@
 from operator import attrgetter
 from typing import Any
 
-from primus_core.backend import ConfigError, Experiment, Request, Schedule, Translation, require_divisor
-from primus_megatron.config import attention, transformer_engine
+from primus_core.backend import Experiment, Request, Schedule, Translation, require_divisor
+from primus_megatron.config import attention, pipeline, transformer_engine
 from primus_megatron.config.aliases import DIRECT
 from primus_megatron.config.architecture import architecture
 from primus_megatron.config.limits import check_finetuning, check_fsdp, check_limits, check_model
@@ -26,12 +26,14 @@ def translate(request: Request) -> Translation:
     direct = {alias.native: alias.to_native(attrgetter(alias.neutral)(experiment)) for alias in DIRECT}
     defaults = _defaults(request) | transformer_engine.defaults(request)
     native = defaults | own | direct | fixed | _schedule(experiment) | _checkpoints(request)
+    native |= pipeline.settings(experiment)
     engine_notes = transformer_engine.check(request, native)
     check_limits(request, native)
     check_model(request, native)
     check_fsdp(request, native)
     check_finetuning(request, native)
-    _check_pipeline(request, native)
+    pipeline.check(request, native)
+    _check_sequence_parallel(request, native)
     nvte, notes = attention.reconcile(experiment)
     notes += engine_notes
     moe = experiment.model.moe
@@ -151,30 +153,8 @@ def _checkpoints(request: Request) -> dict[str, Any]:
     return (saving if checkpoint.enabled else {}) | loading
 
 
-def _check_pipeline(request: Request, native: dict[str, Any]) -> None:
+def _check_sequence_parallel(request: Request, native: dict[str, Any]) -> None:
     experiment, parallel = request.experiment, request.experiment.parallel
-    uneven = (
-        "pipeline_model_parallel_layout",
-        "decoder_first_pipeline_num_layers",
-        "decoder_last_pipeline_num_layers",
-    )
-    if not any(native.get(key) for key in uneven):
-        ends = ("account_for_embedding_in_pipeline_split", "account_for_loss_in_pipeline_split")
-        layers = experiment.model.num_layers + sum(bool(native.get(key)) for key in ends)
-        try:
-            require_divisor(experiment, "parallel.pipeline", parallel.pipeline, layers, "the layers")
-        except ConfigError as error:
-            raise ConfigError(f"{error} For uneven stages, set {uneven[-1]}.") from None
-        each = layers // parallel.pipeline
-        require_divisor(
-            experiment, "parallel.virtual_stages", parallel.virtual_stages, each, "a rank's layers"
-        )
-    if parallel.virtual_stages > 1 and request.layout.micro_batches % parallel.pipeline:
-        raise experiment.error(
-            f"virtual stages need a multiple of {parallel.pipeline} micro-batches in a step, "
-            f"and this run has {request.layout.micro_batches}",
-            *("train.micro_batch_size", "parallel.virtual_stages"),
-        )
     if native["sequence_parallel"]:
         tokens = experiment.data.seq_length // parallel.context
         require_divisor(experiment, "parallel.tensor", parallel.tensor, tokens, "the tokens of a row")

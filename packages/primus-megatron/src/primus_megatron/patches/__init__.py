@@ -1,5 +1,7 @@
 """Every change that the backend makes to Megatron or to torch, as data. The replacements are beside this file."""
 
+from collections.abc import Callable
+
 from primus_core.backend import Patch, Replace, Request
 from primus_megatron.config import transformer_engine
 from primus_megatron.patches.cpu_targets import CPU_TARGETS
@@ -10,6 +12,8 @@ _OPTIMIZER = "megatron.core.optimizer.optimizer"
 _DISTRIBUTED = "megatron.core.optimizer:DistributedOptimizer"
 _CHECKPOINTING = "megatron.training.checkpointing"
 _LAYERS = "megatron.core.tensor_parallel.layers"
+_SCHEDULE = "megatron.training.training:get_forward_backward_func"
+_LAYOUT = "megatron.core.transformer.pipeline_parallel_layer_layout:PipelineParallelLayerLayout"
 _GROUP = "torch.distributed:ProcessGroup"
 _RECOMPUTE = "megatron.core.activation_policy.recompute.checkpointing"
 _EMBEDDING = "megatron.core.fusions.fused_embedding_wgrad"
@@ -32,6 +36,12 @@ def _fresh(request: Request) -> str | None:
 
 def _whole_weights(request: Request) -> str | None:
     return None if request.experiment.parallel.shard == "weights" else "parallel.shard is not weights"
+
+
+def _unless_schedule(name: str) -> Callable[[Request], str | None]:
+    return lambda request: (
+        None if request.experiment.parallel.schedule == name else f"parallel.schedule is not {name}"
+    )
 
 
 def _skip_empty_adamw(request: Request) -> str | None:
@@ -197,6 +207,26 @@ PATCHES = (
         [Replace("megatron.training.training:load_checkpoint", f"{_HERE}.fsdp:with_state_dicts")],
         _ENGINE,
         skip=lambda request: _whole_weights(request) or _fresh(request),
+        required=True,
+    ),
+    Patch(
+        "zb_h1",
+        "runs the zero-bubble schedule zb-h1, which Megatron lacks",
+        [Replace(_SCHEDULE, f"{_HERE}.pipeline:zb_h1")],
+        _ENGINE,
+        skip=_unless_schedule("zb-h1"),
+        required=True,
+    ),
+    Patch(
+        "zbv",
+        "runs the zero-bubble schedule zbv, which Megatron lacks, with each rank's second chunk on the way back",
+        [
+            Replace(_SCHEDULE, f"{_HERE}.pipeline:zbv"),
+            Replace(f"{_LAYOUT}.get_num_layers_to_build", f"{_HERE}.pipeline:mirrored"),
+            Replace(f"{_LAYOUT}.get_layer_offset", f"{_HERE}.pipeline:mirrored"),
+        ],
+        _ENGINE,
+        skip=_unless_schedule("zbv"),
         required=True,
     ),
     Patch(

@@ -4,9 +4,11 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
+from megatron.core.parallel_state import get_global_memory_buffer
 from torch import Tensor
 
 from primus_kernels import accumulate_embedding_grad, accumulate_weight_grad
+from primus_kernels.layers import deferring
 from primus_megatron.patches.kernels import kernel_impl
 
 
@@ -19,7 +21,12 @@ def extension(original: Any) -> Any:
 
 
 def accumulate(original: Any) -> Callable[[Tensor, Tensor, Tensor], None]:
-    return lambda inputs, grad_output, main_grad: accumulate_weight_grad(main_grad, grad_output, inputs)
+    def add(inputs: Tensor, grad_output: Tensor, main_grad: Tensor) -> None:
+        accumulate_weight_grad(main_grad, grad_output, inputs)
+        if deferring():  # the gathered sequence may lie in a buffer that the next layer would fill again
+            get_global_memory_buffer().buffer.clear()
+
+    return add
 
 
 def any_length(original: Any) -> Callable[..., bool]:

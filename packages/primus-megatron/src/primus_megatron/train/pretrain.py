@@ -19,6 +19,7 @@ from primus_core.pytorch import rendezvous_store, require_device
 from primus_core.training import Run
 from primus_megatron.model.build import build_stage
 from primus_megatron.model.loss import StockHead, fused_head
+from primus_megatron.model.v_shape import VShapedProvider, embedding_ranks
 from primus_megatron.patches.kernels import use_kernels
 from primus_megatron.train.arguments import configure
 from primus_megatron.train.observer import Observer
@@ -34,6 +35,7 @@ def train(run: Run) -> None:
         use_kernels(experiment.train.kernels)
     head = _choose_head(run)
     forward_step = ForwardStep(head, experiment)
+    provider, v_shaped = partial(build_stage, run, head is fused_head), experiment.parallel.schedule == "zbv"
     callbacks = CallbackManager()
     observer = Observer(run)
     callbacks.add([observer])
@@ -61,7 +63,8 @@ def train(run: Run) -> None:
                 None,
                 ModelType.encoder_or_decoder,
                 forward_step,
-                model_provider=partial(build_stage, run, head is fused_head),
+                model_provider=VShapedProvider(provider) if v_shaped else provider,
+                get_embedding_ranks=embedding_ranks if v_shaped else None,
                 store=rendezvous_store(
                     run, timedelta(minutes=run.plan.native["distributed_timeout_minutes"])
                 ),

@@ -2,16 +2,30 @@
 
 from typing import Any
 
-from primus_core.backend import Model, Request, check_layer_layout, require_divisor
+from primus_core.backend import (
+    Experiment,
+    Model,
+    Request,
+    balanced_partition,
+    check_layer_layout,
+    even_partition,
+    require_divisor,
+)
 
-_FIRST = "parallelism.pipeline_parallel_first_stage_less_layers"
-_LAST = "parallelism.pipeline_parallel_last_stage_less_layers"
+FEWER = tuple(f"parallelism.pipeline_parallel_{end}_stage_less_layers" for end in ("first", "last"))
 RESHARD = "parallelism.fsdp_reshard_after_forward"
 
 
 def padded_vocabulary(model: Model) -> int:
     """Aligned for the matmuls, and the same on every layout, so that any of them loads a checkpoint."""
     return -(-model.vocab_size // 128) * 128
+
+
+def partition(experiment: Experiment) -> list[int]:
+    """By TorchTitan's own rule if the file has one of its keys."""
+    if any(key in experiment.native for key in FEWER):
+        return even_partition(experiment, *(experiment.native.get(key, 0) for key in FEWER))
+    return balanced_partition(experiment)
 
 
 def _shard_ranks(request: Request) -> int:
@@ -50,8 +64,6 @@ def layout_settings(request: Request) -> dict[str, Any]:
         "training.local_batch_size": layout.micro_batch_size * layout.micro_batches,
         "parallelism.pipeline_parallel_microbatch_size": layout.micro_batch_size,
         "parallelism.pipeline_parallel_schedule": schedules[parallel.schedule],
-        _FIRST: own.get(_FIRST, 0),
-        _LAST: own.get(_LAST, 0),
     }
 
 
@@ -87,10 +99,10 @@ def _check_pipeline(request: Request) -> None:
     if parallel.schedule == "zbv" and parallel.virtual_stages != 2:
         problem = "zbv puts two pieces of the model on each rank. Set parallel.virtual_stages to 2."
         raise experiment.error(problem, "parallel.virtual_stages", "parallel.schedule")
-    stages, layers = parallel.pipeline * parallel.virtual_stages, experiment.model.num_layers
-    less = {key: experiment.native.get(key, 0) for key in (_FIRST, _LAST)}
+    stages, layers = len(partition(experiment)), experiment.model.num_layers
+    less = {key: experiment.native[key] for key in FEWER if key in experiment.native}
     each = (layers + sum(less.values())) // stages
-    if not each:
+    if less and not each:
         problem = f"{stages} stages need at least as many layers, and the model has {layers}"
         raise experiment.error(problem, "parallel.virtual_stages", "parallel.pipeline")
     for key, fewer in less.items():

@@ -1,6 +1,7 @@
 """Cutting the model into stages, and keeping a tied embedding tied across them."""
 
 from collections.abc import Callable
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
@@ -8,8 +9,9 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.pipelining import PipelineStage
 from torch.distributed.tensor import DTensor
-from torchtitan.distributed.pipeline_parallel import build_pipeline_schedule, generate_llm_fqn_per_model_part
+from torchtitan.distributed.pipeline_parallel import build_pipeline_schedule
 
+from primus_titan.config.layout import partition
 from primus_titan.model.decoder import Decoder
 from primus_titan.model.parallelize import Dims, parallelize
 
@@ -23,14 +25,12 @@ def pipeline(
     *rest: Any,
 ) -> Any:
     """TorchTitan's own would deep-copy the model for each stage, with its process groups."""
-    settings, parallel, mesh = job_config.parallelism, whole.experiment.parallel, dims.get_mesh("pp")
+    parallel, mesh = whole.experiment.parallel, dims.get_mesh("pp")
     count, rank = dims.pp * parallel.virtual_stages, mesh.get_local_rank()
-    names = generate_llm_fqn_per_model_part(
-        count,
-        len(whole.layers),
-        settings.pipeline_parallel_first_stage_less_layers,
-        settings.pipeline_parallel_last_stage_less_layers,
-    )
+    ends = accumulate(partition(whole.experiment), initial=0)
+    names = [[f"layers.{number}" for number in range(*each)] for each in pairwise(ends)]
+    names[0].append("tok_embeddings")
+    names[-1].append("norm")
     own = (rank, count - 1 - rank) if parallel.schedule == "zbv" else range(rank, count, dims.pp)
     parts = [parallelize(build(names[index]), dims, job_config) for index in own]
     stages = [
