@@ -123,6 +123,6 @@ def test_records_with_three_position_axes(train):
     assert train(settings).column("loss") != pytest.approx(run.column("loss"), abs=1e-3)
 
 
-@pytest.mark.parametrize("setting", ["train.kernels=stock", "parallel.context=2", "attention_dropout=0.1"])
+@pytest.mark.parametrize("setting", ["train.kernels=stock", "attention_dropout=0.1"])
 def test_what_cannot_keep_samples_apart_is_refused(train, setting):
     assert "Set data.packing to false" in train(f"{write_chats()} {setting}", code=2).err

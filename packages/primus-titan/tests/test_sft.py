@@ -23,6 +23,8 @@ def test_the_curve_is_that_of_each_sample_alone(train, settings):
     assert_follows(run, replay(run))
 
 
-@pytest.mark.parametrize("setting", ["parallel.context=2", "train.kernels=stock"])
-def test_what_cannot_keep_samples_apart_is_refused(train, setting):
-    assert "Set data.packing to false" in train(f"{write_chats()} {setting}", backend="titan", code=2).err
+def test_what_cannot_keep_samples_apart_is_refused(train):
+    assert (
+        "Set data.packing to false"
+        in train(f"{write_chats()} train.kernels=stock", backend="titan", code=2).err
+    )

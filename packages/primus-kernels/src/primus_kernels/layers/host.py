@@ -33,15 +33,22 @@ class Projection(NamedTuple):
     which each rank takes its share of each part."""
     bias: bool = False
     experts: int = 0
+    sections: Sequence[int] = ()
+    """Where a part has several kinds of rows: the runs, in the place of the parts, that the tensor ranks split."""
 
     def own_rows(self, group: Group, *, ordered: bool = True) -> NDArray[np.int64]:
         """This rank's outputs, among the rows of the parts end to end."""
         rank, ranks = (group.rank, group.size) if self.split == "column" else (0, 1)
+        return self.rows_of(rank, ranks, ordered=ordered)
+
+    def rows_of(self, rank: int, ranks: int, *, ordered: bool) -> NDArray[np.int64]:
+        """Unless `ordered`, its share of each part."""
         if ordered and self.order is not None:
             return np.split(self.order, ranks)[rank]
-        ends = np.cumsum([0, *self.parts.values()])
-        shares = (np.split(np.arange(ends[n], ends[n + 1]), ranks)[rank] for n in range(len(self.parts)))
-        return np.concatenate(list(shares))
+        ends = np.cumsum((ordered and self.sections) or list(self.parts.values()))
+        return np.concatenate(
+            [np.split(run, ranks)[rank] for run in np.split(np.arange(ends[-1]), ends[:-1])]
+        )
 
 
 class Weights(Protocol):

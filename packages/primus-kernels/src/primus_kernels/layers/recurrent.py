@@ -1,12 +1,15 @@
 """The mixers that carry a state along the row: the gated delta net, and Mamba2. Their kernels are batch-first."""
 
+import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from torch import Tensor
 
 from primus_kernels import gated_delta_rule, gated_rms_norm, mamba2_mix, pre_gated_delta_rule
-from primus_kernels.layers.host import Scope
+from primus_kernels.layers.head_split import HeadSplit
+from primus_kernels.layers.host import Getter, Scope
 from primus_kernels.layers.linear import Linear
 from primus_kernels.layers.micro_batch import MicroBatch
 
@@ -15,23 +18,31 @@ class DeltaNet:
     def __init__(
         self, scope: Scope, *, key_heads: int, value_heads: int, key_dim: int, value_dim: int, conv_width: int
     ) -> None:
-        host, values = scope.host, value_heads * value_dim
-        convolved = 2 * key_heads * key_dim + values
-        self._host, self._gate = host, slice(convolved, convolved + values)
-        self._shape: dict[str, Any] = {"key_heads": key_heads, "key_dim": key_dim, "value_dim": value_dim}
+        host, split = self._host, self._split = scope.host, HeadSplit(scope.host)
+        key, value, rate = (key_heads, key_dim), (value_heads, value_dim), (value_heads, 1)
+        self._sections, values = [key, key, value, value, rate, rate], value_heads * value_dim
+        self._shape: dict[str, Any] = {
+            "key_heads": split.own(key_heads),
+            "key_dim": key_dim,
+            "value_dim": value_dim,
+        }
+        own_keys, own_values = 2 * split.own(key_heads) * key_dim, values // split.ranks
+        self._gate = slice(own_keys + own_values, own_keys + 2 * own_values)
         parts = {
-            "in_proj_qkv": convolved,
+            "in_proj_qkv": 2 * key_heads * key_dim + values,
             "in_proj_z": values,
             "in_proj_b": value_heads,
             "in_proj_a": value_heads,
         }
-        self._input = Linear(scope, parts, host.hidden_size, "column")
-        self._conv = scope.parameter("conv1d.weight", convolved, 1, conv_width)
-        self._rates = [scope.parameter(name, value_heads) for name in ("A_log", "dt_bias")]
-        self._output = _GatedOutput(scope, values, value_dim, gate_first=False, group_size=value_dim)
+        sizes = list(map(math.prod, self._sections))
+        self._input = Linear(scope, parts, host.hidden_size, "column", sections=sizes)
+        self._conv = split.parameter(scope, "conv1d.weight", [key, key, value], 1, conv_width)
+        self._rates = [split.parameter(scope, name, [rate]) for name in ("A_log", "dt_bias")]
+        norm = partial(gated_rms_norm, gate_first=False, group_size=value_dim, impl=host.impl)
+        self._output = _GatedOutput(scope, split, values, norm, scope.parameter("norm.weight", value_dim))
 
     def __call__(self, x: Tensor, batch: MicroBatch) -> Tensor:
-        host, projected = self._host, self._input(x)
+        host, projected = self._host, self._split.to_heads(self._input(x), self._sections)
 
         def prepare(projected: Tensor) -> tuple[Tensor, ...]:
             q, k, v, gate, beta, g = pre_gated_delta_rule(
@@ -58,20 +69,27 @@ class Mamba:
     def __init__(
         self, scope: Scope, *, heads: int, head_dim: int, state_dim: int, groups: int, conv_width: int
     ) -> None:
-        inner = heads * head_dim
-        convolved = inner + 2 * groups * state_dim
+        host, split, inner = scope.host, HeadSplit(scope.host), heads * head_dim
+        value, state, rate = (heads, head_dim), (groups, state_dim), (heads, 1)
+        self._split, self._sections = split, [value, value, state, state, rate]
         self._mix = partial(
-            mamba2_mix, head_dim=head_dim, state_dim=state_dim, groups=groups, impl=scope.host.impl
+            mamba2_mix, head_dim=head_dim, state_dim=state_dim, groups=split.own(groups), impl=host.impl
         )
-        self._input = Linear(scope, {"in_proj": inner + convolved + heads}, scope.host.hidden_size, "column")
-        self._conv = scope.parameter("conv1d.weight", convolved, 1, conv_width)
-        self._conv_bias = scope.parameter("conv1d.bias", convolved)
-        self._rates = [scope.parameter(name, heads) for name in ("A_log", "dt_bias", "D")]
-        self._output = _GatedOutput(scope, inner, inner, gate_first=True, group_size=inner // groups)
+        sizes = list(map(math.prod, self._sections))
+        self._input = Linear(scope, {"in_proj": sum(sizes)}, host.hidden_size, "column", sections=sizes)
+        self._conv = split.parameter(scope, "conv1d.weight", [value, state, state], 1, conv_width)
+        self._conv_bias = split.parameter(scope, "conv1d.bias", [value, state, state])
+        self._rates = [split.parameter(scope, name, [rate]) for name in ("A_log", "dt_bias", "D")]
+        norm = partial(gated_rms_norm, gate_first=True, group_size=inner // groups, impl=host.impl)
+        if groups % split.ranks:
+            norm = partial(split.gated_norm, groups=groups)
+            host.report("gated_rms_norm", "reference", "a group's channels lie on several ranks")
+        self._output = _GatedOutput(scope, split, inner, norm, split.parameter(scope, "norm.weight", [value]))
 
     def __call__(self, x: Tensor, batch: MicroBatch) -> Tensor:
+        projected = self._split.to_heads(self._input(x), self._sections)
         mixed, gate = self._mix(
-            *(self._input(x).transpose(0, 1), self._conv().squeeze(1), *(each() for each in self._rates)),
+            *(projected.transpose(0, 1), self._conv().squeeze(1), *(each() for each in self._rates)),
             conv_bias=self._conv_bias(),
             cu_seqlens=batch.offsets,
         )
@@ -79,13 +97,19 @@ class Mamba:
 
 
 class _GatedOutput:
-    def __init__(self, scope: Scope, inner: int, norm_width: int, **options: Any) -> None:
-        host = self._host = scope.host
-        self._weight = scope.parameter("norm.weight", norm_width)
-        self._norm = partial(gated_rms_norm, eps=host.norm_eps, impl=host.impl, **options)
-        self._linear = Linear(scope, {"out_proj": host.hidden_size}, inner, "row")
+    def __init__(
+        self, scope: Scope, split: HeadSplit, inner: int, norm: Callable[..., Tensor], weight: Getter
+    ) -> None:
+        self._host, self._split, self._norm, self._weight = scope.host, split, norm, weight
+        self._linear = Linear(scope, {"out_proj": scope.host.hidden_size}, inner, "row")
 
     def __call__(self, mixed: Tensor, gate: Tensor) -> Tensor:
         """The norm reads the batch-first `mixed` and `gate` in place, and writes them sequence-first."""
-        norm = partial(self._norm, weight=self._weight())
-        return self._host.chain("activation", norm, self._linear, mixed.transpose(0, 1), gate.transpose(0, 1))
+
+        def normed(mixed: Tensor, gate: Tensor) -> Tensor:
+            output = self._norm(mixed, gate, weight=self._weight(), eps=self._host.norm_eps)
+            return self._split.to_tokens(output)
+
+        return self._host.chain(
+            "activation", normed, self._linear, mixed.transpose(0, 1), gate.transpose(0, 1)
+        )

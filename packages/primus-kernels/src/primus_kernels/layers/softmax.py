@@ -1,11 +1,13 @@
 """Causal softmax attention: our kernel for a window, sinks and what PyTorch's kernels refuse, and else those."""
 
+import math
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
 from inspect import signature
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.backends import cuda
@@ -15,8 +17,9 @@ from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import scaled_dot_product_attention
 
 from primus_kernels import attention, has_hopper_attention
+from primus_kernels.layers.context import HeadExchange, free_until_backward, head_shares
 from primus_kernels.layers.host import Getter, Scope
-from primus_kernels.layers.micro_batch import MicroBatch, Spans, context_pieces
+from primus_kernels.layers.micro_batch import MicroBatch, Spans
 
 # Fastest first, each with whether it takes given inputs.
 _BACKENDS: dict[str, tuple[SDPBackend, Callable[[cuda.SDPAParams], bool]]] = {
@@ -45,10 +48,15 @@ class CoreAttention:
             chunk,
             sinks,
         )
-        heads, kv_heads, key_dim, value_dim = shape
+        heads, kv_heads = (count // host.tensor.size for count in shape[:2])
+        exchange = self._exchange = HeadExchange(host.context, heads)
+        self._repeats_keys = kv_heads % host.context.size > 0
+        heads, kv_heads = heads // exchange.ways, kv_heads // math.gcd(kv_heads, exchange.ways)
+        self._own_heads = slice(exchange.share * heads, (exchange.share + 1) * heads)
+        key_dim, value_dim = shape[2:]
         # The kernel is chosen now, on inputs of this form, so that a compiled layer changes no state.
         q, k, v = (
-            torch.empty(128, 1, count // host.tensor.size, width, dtype=host.dtype, device=host.device)
+            torch.empty(128, 1, count, width, dtype=host.dtype, device=host.device)
             .requires_grad_()
             .permute(1, 2, 0, 3)
             for count, width in ((heads, key_dim), (kv_heads, key_dim), (kv_heads, value_dim))
@@ -57,7 +65,8 @@ class CoreAttention:
         self._packed = self._choose_packed(q, k, v) if host.packed else "each"
         free = host.attention_backend == "auto" and not host.attention_dropout and host.impl != "reference"
         ours = window or sinks or (free and has_hopper_attention(q, v))
-        if self._packed == "each" and not (ours or host.core_attention):
+        alone = self._packed == "each" or (self._packed == "flash" and exchange.runs > 1)
+        if alone and not (ours or host.core_attention):
             self._backend = self._choose(q, k, v)
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, batch: MicroBatch) -> Tensor:
@@ -66,33 +75,68 @@ class CoreAttention:
         return self._host.checkpoint("core_attn", run, q, k, v)
 
     def _run(self, batch: MicroBatch, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        if batch.packed and self._packed != "each":
-            return self._attend_packed(q, k, v, batch.spans(self._chunk))
-        if self._host.context.size > 1:
-            return self.over_context(q, k, v)
-        if batch.packed:
-            return self._attend_each(q, k, v, batch)
+        attend = self.over_context if self._host.context.size > 1 else self._attend_row
+        return attend(q, k, v, batch if batch.packed else None)
+
+    def over_context(self, q: Tensor, k: Tensor, v: Tensor, packed: MicroBatch | None = None) -> Tensor:
+        """Each context rank attends with some heads over the whole row, and gets its own tokens' result back."""
+        exchange = self._exchange
+
+        def spread(x: Tensor) -> Tensor:
+            return exchange.to_heads_of_row(head_shares(x, exchange.ways))
+
+        queries, keys, values = exchange.to_heads(head_shares(q, exchange.ways)), spread(k), spread(v)
+        if exchange.runs == 1:
+            output = self._attend_row(queries, keys, values, packed)
+        else:
+            halves = zip(queries.chunk(2), exchange.query_ranges(len(keys)), strict=True)
+            output = torch.cat([self._attend_range(half, keys, values, packed, *at) for half, at in halves])
+        # Several ranks hold the same keys, which would grow with the row. A layer that is being recomputed
+        # goes backward at once.
+        kept = output.requires_grad and not self._host.checkpointed and torch._C._current_graph_task_id() < 0
+        if self._repeats_keys and kept:
+            for whole, own in ((keys, k), (values, v)):
+                free_until_backward(whole, partial(spread, own.detach()), output)
+        return exchange.to_tokens(output)
+
+    def _attend_row(self, q: Tensor, k: Tensor, v: Tensor, packed: MicroBatch | None) -> Tensor:
+        if packed and self._packed != "each":
+            return self._attend_packed(q, k, v, packed.spans(self._chunk))
+        if packed:
+            return self._attend_each(q, k, v, packed)
         if self._chunk and self._chunk < len(q):
-            return torch.cat(list(map(self._attend, *(each.split(self._chunk) for each in (q, k, v)))))
+            return self._attend_split(q, k, v, self._chunk)
         return self._attend(q, k, v)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]  # or each new set of lengths would compile
     def _attend_each(self, q: Tensor, k: Tensor, v: Tensor, batch: MicroBatch) -> Tensor:
-        sizes = batch.spans(self._chunk).sizes
+        return self._attend_split(q, k, v, batch.spans(self._chunk).sizes)
+
+    def _attend_split(self, q: Tensor, k: Tensor, v: Tensor, sizes: int | list[int]) -> Tensor:
         return torch.cat(list(map(self._attend, *(each.split(sizes) for each in (q, k, v)))))
 
-    def over_context(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        """Each context rank keeps its queries, and gathers every rank's keys and values."""
-        context = self._host.context
-        gathered = (context.all_gather(each).chunk(2 * context.size) for each in (k, v))
-        k, v = (torch.cat([*pieces[::2], *pieces[::-2]]) for pieces in gathered)
-        ends = [(index + 1) * len(q) // 2 for index in context_pieces(context)]
-        return torch.cat(
-            [self._attend(part, k[:end], v[:end]) for part, end in zip(q.chunk(2), ends, strict=True)]
-        )
+    @torch.compiler.disable  # type: ignore[untyped-decorator]  # as above
+    def _attend_range(
+        self, q: Tensor, k: Tensor, v: Tensor, packed: MicroBatch | None, start: int, stop: int
+    ) -> Tensor:
+        """For the queries in a range of the row. Only their first sample or chunk can have earlier keys."""
+        spans = packed.spans(self._chunk) if packed else None
+        starts = np.cumsum([0, *spans.sizes]) if spans else np.arange(0, len(k), self._chunk or len(k))
+        later, beyond = np.searchsorted(starts, [start + 1, stop]).tolist()
+        first, *bounds = *starts[later - 1 : beyond].tolist(), stop
+        end, sizes = bounds[0], np.diff(bounds).tolist()
+        early = self._attend(q[: end - start], k[first:end], v[first:end])
+        if not sizes:
+            return early
+        late = q[end - start :], k[end:stop], v[end:stop]
+        if not spans or self._packed == "each":
+            return torch.cat([early, self._attend_split(*late, sizes)])
+        offsets = spans.offsets[later : beyond + 1].clamp(max=stop) - end
+        return torch.cat([early, self._attend_packed(*late, Spans(sizes, offsets))])
 
     def _kernel(self, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
         sinks = self._sinks() if self._sinks else None
+        sinks = sinks[self._own_heads] if sinks is not None and self._exchange.ways > 1 else sinks
         return attention(
             q, k, v, scale=self._scale, window=self._window, sinks=sinks, impl=self._host.impl, **options
         )
@@ -161,7 +205,7 @@ class CoreAttention:
         for name, (backend, takes) in _BACKENDS.items():
             # The memory-efficient kernel gets repeated keys, and cuDNN's has no causal mask for a short query.
             keys = (q, q) if backend == SDPBackend.EFFICIENT_ATTENTION else (k, v)
-            split = name == "cudnn" and host.context.size > 1
+            split = name == "cudnn" and self._exchange.runs > 1
             inputs = cuda.SDPAParams(q, *keys, None, dropout, True, q.size(1) != keys[0].size(1))
             if name in host.sdpa_backends and not split and takes(inputs):
                 host.report(

@@ -73,7 +73,7 @@ _KEYS = {
         "*megatron_fsdp* fsdp_* *_fsdp_* *_sharding_strategy enable_full_sharding_in_hsdp "
         "init_model_with_meta_device keep_fp8_* suggested_communication_unit_size overlap_outer_communication"
     ),
-    "context parallelism always gathers the keys and values": "cp_comm_type hierarchical_context_* attention_cp_layout",
+    "the context ranks always exchange heads": "cp_comm_type hierarchical_context_* attention_cp_layout",
     "the tuned layers do not support this": (
         "fp32_residual_connection *cuda_graph* "
         "offload_modules *activation_offload* delay_offload_* delta_offload_* fine_grained_* min_offloaded_* "

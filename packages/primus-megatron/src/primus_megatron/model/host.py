@@ -165,6 +165,8 @@ class _Weights:
                 skip_bias_add=True,
                 **shared,
             )
+        if projection.sections and host.tensor.size > 1:
+            vars(self.module.weight).update(sections=projection.sections)
         if self.module:
             parent, name = holder(owner, path.removesuffix(".weight"), _Holder)
             parent.add_module(name, self.module)

@@ -17,6 +17,7 @@ from primus_kernels.layers.layer import Layer, Stream
 from primus_kernels.layers.norm import RMSNorm
 from primus_megatron.model.host import MegatronHost
 from primus_megatron.model.names import STORED_AS
+from primus_megatron.model.shard_rows import by_sections
 
 
 @dataclass
@@ -57,6 +58,8 @@ class MegatronLayer(Layer):
             key = prefix + name
             if name.startswith("mlp.experts."):
                 sharded[key] = expert_shard(key, tensor, groups)
+            elif sections := getattr(tensor, "sections", None):
+                sharded[key] = by_sections(sharded[key], sections, groups.tp)
             elif name.endswith("linear_fc1.weight"):
                 sharded[key] = apply_swiglu_sharded_factory(
                     sharded[key], (), tp_group=groups.tp, dp_group=replicas

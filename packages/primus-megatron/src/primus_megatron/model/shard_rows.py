@@ -1,6 +1,8 @@
 """Where a run of a parameter's rows lies in the checkpoint's tensors, which are the same on every layout."""
 
+from collections.abc import Sequence
 from dataclasses import replace
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -12,6 +14,20 @@ def pieces_of(whole: ShardedTensor | ShardedTensorFactory) -> list[ShardedTensor
     """The parameter's rows in order. A gated projection is two pieces, which lie apart."""
     pieces = whole.build() if isinstance(whole, ShardedTensorFactory) else [whole]
     return [piece.without_data() for piece in pieces]
+
+
+def by_sections(shard: ShardedTensor, sections: Sequence[int], group: Any) -> ShardedTensorFactory:
+    """For a weight of which each tensor rank has its part of every section, one after the other."""
+    pieces = [
+        replace(
+            shard.without_data(),
+            local_shape=(rows // group.size(), *shard.local_shape[1:]),
+            global_offset=(end - rows + group.rank() * rows // group.size(), *shard.global_offset[1:]),
+            axis_fragmentations=None,
+        )
+        for rows, end in zip(sections, accumulate(sections), strict=True)
+    ]
+    return own_rows(pieces, shard.data, 0, shard.replica_id)
 
 
 def own_rows(

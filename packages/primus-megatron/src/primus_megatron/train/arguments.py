@@ -1,6 +1,7 @@
 """The plan's settings, through Megatron's own parser, converters and validation."""
 
 import argparse
+import math
 import sys
 import traceback
 from functools import partial
@@ -32,11 +33,15 @@ def configure(native: dict[str, Any]) -> PretrainConfigContainer:
         args.padded_vocab_size = calculate_padded_vocab_size(
             args.vocab_size, args.make_vocab_size_divisible_by, args.tensor_model_parallel_size
         )
+        # Megatron wants heads for each tensor rank even with no attention. Checkpoints record the real number.
+        heads = args.num_attention_heads
+        args.num_attention_heads = math.lcm(heads, args.tensor_model_parallel_size)
         config = pretrain_cfg_container_from_args(args, gpt_config_from_args(args))
         # A key for each layer, so that one tensor can be read or filled without the others.
         config.model.transformer.hetereogenous_dist_checkpoint = True
         config.validate()
         config.finalize()
+        args.num_attention_heads = config.model.transformer.num_attention_heads = heads
     except (AssertionError, ValueError, RuntimeError, ImportError) as error:
         raise ConfigError(f"Megatron refused these settings: {str(error) or _failed_check(error)}") from error
     return config

@@ -16,6 +16,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from primus_core.training import Run, layer_settings
 from primus_kernels.layers.groups import Group
 from primus_kernels.layers.host import Getter, Host, Projection, Split, holder
+from primus_kernels.layers.micro_batch import pick
 from primus_titan.model.accumulation import Accumulator
 from primus_titan.model.names import stored_key
 
@@ -102,6 +103,25 @@ def _holder(owner: nn.Module, name: str) -> tuple[nn.Module, str]:
     return holder(owner, key.split(".", 2)[2] if key.startswith("layers.") else key, Unit)
 
 
+class _Regroup:
+    """A DTensor's rank stores one run of each part. This trades those rows for its share of each section."""
+
+    def __init__(self, host: TitanHost, projection: Projection) -> None:
+        group = self._group = host.tensor
+        stored, wanted = (
+            [projection.rows_of(rank, group.size, ordered=ordered) for rank in range(group.size)]
+            for ordered in (False, True)
+        )
+        leaving = [np.flatnonzero(np.isin(stored[group.rank], rows)) for rows in wanted]
+        arriving = [np.intersect1d(rows, wanted[group.rank]) for rows in stored]
+        self._sizes = list(map(len, leaving)), list(map(len, arriving))
+        self._leaving = torch.as_tensor(np.concatenate(leaving), device=host.device)
+        self._arrived = torch.as_tensor(np.concatenate(arriving).argsort(), device=host.device)
+
+    def __call__(self, rows: Tensor) -> Tensor:
+        return pick(self._group.all_to_all(pick(rows, self._leaving), *self._sizes), self._arrived)
+
+
 class _Parts:
     module: Any = None
 
@@ -121,6 +141,7 @@ class _Parts:
         self._sizes = [
             outputs * len(stored) // sum(projection.parts.values()) for outputs in projection.parts.values()
         ]
+        self._regroup = _Regroup(host, projection) if projection.sections and host.tensor.size > 1 else None
         if projection.order is not None:
             self._order = torch.as_tensor(
                 np.searchsorted(stored, projection.own_rows(host.tensor)), device=host.device
@@ -131,7 +152,7 @@ class _Parts:
         parts, fuse = [each() for each in self._weights], partial(self._fuse, self._weights)
         if accumulate and (accumulator := self._host.accumulator_of(parts[0])):
             yield accumulator.take(id(self), parts, fuse, self._unfuse)
-        elif len(parts) == 1 and self._order is None:
+        elif len(parts) == 1 and self._order is None and not self._regroup:
             yield fuse(), None
         else:
             with self._host.unsaved(fuse) as weight:  # a saved copy would outlive FSDP's resharding
@@ -143,6 +164,7 @@ class _Parts:
     def _fuse(self, getters: list[Getter]) -> Tensor:
         parts = [self._host.local(each()) for each in getters]
         whole = torch.cat(parts, self._axis) if parts[1:] else parts[0]
+        whole = self._regroup(whole) if self._regroup else whole
         return whole if self._order is None else whole.index_select(0, self._order)
 
     def _unfuse(self, total: Tensor) -> Sequence[Tensor]:
