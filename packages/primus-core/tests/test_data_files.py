@@ -38,17 +38,20 @@ def write(files):
 def prefixes(primus):
     def run(files, overrides=""):
         found = primus(f"data prepare --json {PRETRAIN} data.files={shlex.quote(files)} {overrides}").json()
-        return [each["prefix"] for each in found]
+        return [prefix for each in found for prefix in each["shards"]]
 
     return run
 
 
 @pytest.fixture
-def documents(prefixes):
+def documents(primus):
     """Of each source, under the byte tokenizer."""
 
     def run(files, overrides=""):
-        texts = ("".join(map(chr, read_tokens(each).tolist())) for each in prefixes(files, overrides))
+        found = primus(f"data prepare --json {PRETRAIN} data.files={shlex.quote(files)} {overrides}").json()
+        texts = (
+            "".join(chr(token) for one in each["shards"] for token in read_tokens(one)) for each in found
+        )
         return [text.split(chr(256))[:-1] for text in texts]
 
     return run
@@ -281,9 +284,10 @@ def test_a_document_has_one_start_and_one_end_and_other_special_tokens_are_count
     tokenizer.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
     tokenizer.save("tok/tokenizer.json")
     write({"a/1.jsonl": f"<s>the{END}", "a/2.txt": f"<s>the{END}\n", "a/3.txt": f"the{END}the"})
-    (prefix,), the = prefixes("a", "data.tokenizer=tok"), tokenizer.token_to_id("the")
-    assert read_tokens(prefix).tolist() == [1, the, 0, 1, the, 0, 1, the, 0, the, 0]
-    assert read_counts(prefix).special_tokens == 1
+    shards, the = prefixes("a", "data.tokenizer=tok"), tokenizer.token_to_id("the")
+    tokens = [token for each in shards for token in read_tokens(each)]
+    assert tokens == [1, the, 0, 1, the, 0, 1, the, 0, the, 0]
+    assert sum(read_counts(each).special_tokens for each in shards) == 1
 
 
 def test_under_a_chat_tokenizer_a_document_ends_with_the_end_of_text(prefixes):

@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import re
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,6 +11,20 @@ from pathlib import Path
 from typing import IO, Any
 
 from primus_core.errors import ConfigError
+
+SCHEMES = ("s3", "gs", "hf")
+_URL = re.compile(r"[A-Za-z][\w+.-]*://")
+_URL_AS_PATH = re.compile(f"^({'|'.join(SCHEMES)}):/(?!/)")  # pathlib drops the second slash
+
+
+class LocalCopy(Path):
+    """Of a remote file. Messages name the original."""
+
+    url: str | None = None
+
+
+def is_url(location: str) -> bool:
+    return bool(_URL.match(location))
 
 
 def decompress(raw: IO[bytes]) -> Any:
@@ -67,8 +82,10 @@ def read_text(path: Path, limit: int = -1) -> str:
 
 def shown(path: Path | str) -> str:
     """A path as the user would type it: relative when it lies below the working folder."""
-    path = Path(path)
-    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+    if isinstance(path, LocalCopy) and path.url:
+        return path.url
+    path, here = Path(path), Path.cwd()
+    return str(path.relative_to(here)) if path.is_relative_to(here) else _URL_AS_PATH.sub(r"\1://", str(path))
 
 
 def cache_root() -> Path:

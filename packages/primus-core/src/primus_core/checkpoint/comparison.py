@@ -9,8 +9,9 @@ from typing import Any
 from primus_core.checkpoint.identity import DataSource, Identity
 from primus_core.checkpoint.store import INITIAL
 from primus_core.config.experiment import Experiment
+from primus_core.data.shards import shard_digest
 from primus_core.data.sources import Source, Sources, find_sources
-from primus_core.digests import digest_of, each_in_parallel, sampled_digest
+from primus_core.digests import digest_of, each_in_parallel
 from primus_core.files import shown
 from primus_core.model.hub import weights_digest
 from primus_core.settings.dotted import flatten
@@ -24,7 +25,13 @@ _BY_CONTENT = (
     "data.tokenizer",
     "data.chat_template",
 )
-_NO_EFFECT = ("data.cache", "data.eval_files", "model.preset")
+_NO_EFFECT = (
+    "data.cache",
+    "data.download_cache",
+    "data.download_cache_gib",
+    "data.eval_files",
+    "model.preset",
+)
 
 
 @dataclass(frozen=True)
@@ -50,13 +57,11 @@ def identified_sources(experiment: Experiment) -> tuple[Sources, Identity]:
 
 
 def _content(source: Source) -> str:
-    return source.content or tokens_digest(source.tokens.prefix)
-
-
-def tokens_digest(prefix: str) -> str:
-    """Of a token file and, in fine-tuning, its loss mask."""
-    paths = [Path(prefix + ".bin"), *filter(Path.exists, [Path(prefix + ".mask")])]
-    return digest_of(list(map(sampled_digest, paths)))
+    if source.content:
+        return source.content
+    if len(shards := source.tokens.all_shards) == 1:
+        return shard_digest(shards[0], source.cache)
+    return digest_of(each_in_parallel(lambda shard: shard_digest(shard, source.cache), shards))
 
 
 def initial_files(experiment: Experiment) -> dict[str, str]:

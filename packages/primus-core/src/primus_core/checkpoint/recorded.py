@@ -11,14 +11,16 @@ from primus_core.checkpoint.comparison import (
     identified_sources,
     initial_digests,
     initial_files,
-    tokens_digest,
 )
 from primus_core.checkpoint.identity import DataSource, Identity
 from primus_core.checkpoint.store import RECORD, Checkpoint, read_record
 from primus_core.config.experiment import Experiment
 from primus_core.data.cursor import Cursor
 from primus_core.data.prepare import prepared_batches
-from primus_core.data.sources import Sources
+from primus_core.data.shards import open_tokens
+from primus_core.data.sources import Source, Sources
+from primus_core.data.token_files import Tokens
+from primus_core.digests import sampled_digest
 from primus_core.errors import ConfigError
 from primus_core.events import FILE as EVENTS
 from primus_core.events import Event, read_events
@@ -59,11 +61,17 @@ def check_base(checkpoint: Checkpoint) -> None:
         )
 
 
-def same_tokens(before: str, after: str) -> bool | None:
-    """None when the cache no longer has the earlier ones."""
-    if Path(before).name == Path(after).name:
+def same_tokens(before: str, after: Source, experiment: Experiment) -> bool | None:
+    """By samples of them. None when the cache no longer has the earlier ones."""
+    if Path(before).name == Path(after.tokens.prefix).name:
         return True
-    return tokens_digest(before) == tokens_digest(after) if Path(before + ".bin").exists() else None
+    if not (Path(before + ".bin").exists() and Path(before + ".idx").exists()):
+        return None
+    masks = [Path(each + ".mask") for each in (before, after.tokens.prefix)]
+    if all(map(Path.exists, masks)) and sampled_digest(masks[0]) != sampled_digest(masks[1]):
+        return False
+    old, new = open_tokens([Tokens(before), after.tokens], experiment.data)
+    return len(old) == len(new) and old.sampled_digest() == new.sampled_digest()
 
 
 def _from_version_1(checkpoint: Checkpoint, now: Experiment) -> Recorded:
@@ -101,8 +109,8 @@ def _read_so_far(
         # A folder's own time shows that a file was taken out of it.
         folders = {path.parent for path in source.texts if Path(source.name).is_dir()}
         files = [*source.texts, *folders] or [Path(source.tokens.prefix + ".bin")]
-        differs = recounted or same_tokens(prefix, source.tokens.prefix) is False
-        replaced = differs and any(path.stat().st_mtime > written for path in files)
+        differs = recounted or same_tokens(prefix, source, saved) is False
+        replaced = differs and any(path.exists() and path.stat().st_mtime > written for path in files)
         data[number] = replace(data[number], tokens=prefix, content="" if replaced else data[number].content)
     cursor = batches.pooled_cursor(checkpoint.samples)
     kept = [each for each in cursor.positions if {*each.sources} <= {source.content for source in data}]

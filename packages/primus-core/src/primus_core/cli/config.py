@@ -55,10 +55,10 @@ def _checked(file: str | None, arguments: Namespace) -> dict[str, Any]:
     else:
         lay_out(experiment, world_size(experiment, machine))
         notes.append(f"primus-{experiment.backend} is not installed, so only the neutral keys were checked")
-    # A dataset may be a download.
+    # A dataset may be a download, and a check needs no network.
     for key in ("data.eval_files",) if experiment.data.dataset else ("data.files", "data.eval_files"):
         try:
-            list_entries(experiment, key)
+            list_entries(experiment, key, urls=False)
         except ConfigError as error:
             notes.append(f"{error} (`train` needs it, on the machine where it runs)")
     parameters, smallest = count_parameters(experiment.model), smallest_world(experiment)

@@ -2,6 +2,8 @@
 
 import itertools
 import json
+import os
+import re
 import sys
 from argparse import Namespace
 from dataclasses import asdict
@@ -9,15 +11,16 @@ from typing import Any
 
 import numpy as np
 
+from primus_core.config.experiment import Experiment
 from primus_core.data import prepare as tokenizing
 from primus_core.data.batch import Sample
-from primus_core.data.cache import read_counts
-from primus_core.data.indexed import count_documents, read_tokens
 from primus_core.data.samples import StoredSamples
-from primus_core.data.sources import Sources, find_sources
+from primus_core.data.shards import describe
+from primus_core.data.sources import Source, Sources, find_sources
 from primus_core.data.tokenizer import load_tokenizer
 from primus_core.errors import ConfigError
-from primus_core.files import shown
+from primus_core.files import is_url, shown
+from primus_core.launch.submit import make_array_job
 from primus_core.loading.load import load_experiment
 from primus_core.terminal import print_table
 
@@ -25,38 +28,80 @@ from primus_core.terminal import print_table
 _ESCAPED = {code: f"\\x{code:02x}" for code in (*range(32), *range(127, 160)) if chr(code) not in "\n\t"}
 
 
-def prepare(arguments: Namespace) -> None:
+def prepare(arguments: Namespace) -> int:
     experiment = load_experiment(arguments.file, arguments.overrides, backend=arguments.backend)
     if experiment.data.mock:
         raise experiment.error("mock data needs no preparing", "data.mock")
+    if arguments.array is not None:
+        return _submit(experiment, arguments)
+    if arguments.dry_run:
+        raise ConfigError("--dry-run applies only with --array")
+    if arguments.part is not None:
+        _prepare_part(experiment, arguments)
+        return 0
+    made = tokenizing.prepare_part(experiment, 0, 1, only_remote=True) if _reads_urls(experiment) else {}
     sources = find_sources(experiment)
-    made = tokenizing.prepare(sources, experiment)
-    found = [
-        {
-            "source": source.name,
-            "tokens": len(read_tokens(source.tokens.prefix)),
-            "documents": count_documents(source.tokens.prefix),
-            "status": "tokenized" if source in made else "cached" if source.texts else "read directly",
-            "prefix": source.tokens.prefix,
-        }
-        for source in sources.train + sources.eval
-    ]
+    new = tokenizing.prepare(sources, experiment) | {prefix for prefix, now in made.items() if now}
+    found = [_prepared(source, new) for source in sources.train + sources.eval]
     if arguments.json:
         print(json.dumps(found, indent=2))
-        return
+        return 0
     rows = [
-        (
-            f"{each['source']}",
-            f"{each['tokens']:,}",
-            f"{each['documents']:,}",
-            f"{each['status']}",
-            shown(f"{each['prefix']}.bin"),
-        )
+        (each["source"], f"{each['tokens']:,}", f"{each['documents']:,}", each["status"], _files(each))
         for each in found
     ]
     print_table(("source", "tokens", "documents", "status", "file"), rows, right=(1, 2))
     for line in _account(sources)[0]:
         print(line.translate(_ESCAPED))
+    return 0
+
+
+def _reads_urls(experiment: Experiment) -> bool:
+    return any(is_url(each.path) for key in ("files", "eval_files") for each in experiment.data.entries(key))
+
+
+def _submit(experiment: Experiment, arguments: Namespace) -> int:
+    if arguments.array < 1:
+        raise ConfigError(f"--array: expected 1 or more; got {arguments.array}")
+    if arguments.json:
+        raise ConfigError("--json does not apply with --array")
+    job = make_array_job(experiment, ["data", "prepare"], arguments.array)
+    if arguments.dry_run:
+        print(job.describe())
+        return 0
+    return job.run()
+
+
+def _prepare_part(experiment: Experiment, arguments: Namespace) -> None:
+    numbers = re.fullmatch(r"([0-9]+)/([0-9]+)", arguments.part)
+    if not numbers or int(numbers[1]) >= int(numbers[2]):
+        raise ConfigError(f"--part: expected I/N with I from 0 to N - 1, such as 0/8; got {arguments.part!r}")
+    made = tokenizing.prepare_part(experiment, int(numbers[1]), int(numbers[2]))
+    shards = [{"prefix": prefix, "tokenized": now} for prefix, now in made.items()]
+    summary = f"Part {arguments.part} is ready: {len(made):,} shard(s), {sum(made.values()):,} tokenized now."
+    print(json.dumps(shards, indent=2) if arguments.json else summary)
+
+
+def _prepared(source: Source, new: set[str]) -> dict[str, Any]:
+    cache, shards = source.cache, source.tokens.all_shards
+    headers = [each.header or describe(each.prefix, cache, cache.listed).header for each in shards]
+    tokenized = sum(each.prefix in new for each in shards)
+    return {
+        "source": source.name,
+        "tokens": sum(each.tokens for each in headers if each),
+        "documents": sum(each.documents for each in headers if each),
+        "status": "tokenized" if tokenized else "cached" if source.texts else "read directly",
+        "prefix": shards[0].prefix if len(shards) == 1 else None,
+        "shards": [each.prefix for each in shards],
+        "tokenized_shards": tokenized,
+    }
+
+
+def _files(found: dict[str, Any]) -> str:
+    if found["prefix"]:
+        return shown(f"{found['prefix']}.bin")
+    new = f", {found['tokenized_shards']:,} of them new" if found["tokenized_shards"] else ""
+    return f"{len(found['shards']):,} shards in {shown(os.path.commonpath(found['shards']))}{new}"
 
 
 def show(arguments: Namespace) -> None:
@@ -117,7 +162,7 @@ def _account(sources: Sources) -> tuple[list[str], list[dict[str, Any]]]:
     """What became of the files and their records, in lines and as data."""
     lines, found = list(sources.notes), []
     for source in [each for each in sources.train + sources.eval if each.texts]:
-        counts = read_counts(source.tokens.prefix)
+        counts = source.counts()
         found.append({"source": source.name, **asdict(counts)})
         summary = f"{counts.total():,} documents"
         if sources.chat:

@@ -99,9 +99,15 @@ def build(backend: str | None) -> _Parser:
     ).with_experiment().with_json()
 
     data = root.command("data", "work with training data")
-    data.command(
-        "prepare", "tokenize an experiment's files ahead of time", "data:prepare"
-    ).with_experiment().with_json()
+    prepare = data.command("prepare", "tokenize an experiment's files ahead of time", "data:prepare")
+    spread = prepare.with_experiment().with_json().add_mutually_exclusive_group()
+    spread.add_argument("--array", type=int, metavar="N", help="submit the work as a Slurm array of N tasks")
+    spread.add_argument(
+        "--part", metavar="I/N", help="do only every Nth shard, from shard I (counted from 0)"
+    )
+    prepare.add_argument(
+        "--dry-run", action="store_true", help="with --array, print the job and submit nothing"
+    )
     samples = data.command("show", "print samples, with the trained tokens marked", "data:show")
     samples.with_experiment().with_json()
     samples.add_argument("--samples", type=int, default=3, metavar="N", help="how many; default: 3")

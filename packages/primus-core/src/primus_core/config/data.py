@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from primus_core.errors import suggest
-from primus_core.settings.section import Conflict, Fraction, Listed, Positive, Section, Size
+from primus_core.settings.section import Conflict, Fraction, Listed, NonNegative, Positive, Section, Size
 
 QUESTIONS = ("instruction", "prompt", "question")
 ANSWERS = ("output", "completion", "response", "answer")
@@ -51,9 +51,9 @@ class Data(Section):
     """What to train on. With neither `files` nor `mock`, half a megabyte of Python's own documentation."""
 
     files: Annotated[tuple[str | FilesEntry, ...], Listed] = ()
-    """Text, JSONL, JSON, CSV, Parquet, Arrow or Megatron `.bin`/`.idx` files, as paths, globs or folders.
-    Write each entry as `{path, weight}` to blend them in those proportions. An entry may also have its own
-    `fields` or `text_field`."""
+    """Text, JSONL, JSON, CSV, Parquet, Arrow or Megatron `.bin`/`.idx` files, as paths, globs or folders,
+    here or at `s3://`, `gs://` or `hf://` URLs. Write each entry as `{path, weight}` to blend them in those
+    proportions. An entry may also have its own `fields` or `text_field`."""
     dataset: str | None = None
     """A Hugging Face dataset's id or folder, in place of `files`."""
     subset: str | None = None
@@ -88,7 +88,13 @@ class Data(Section):
     document_masking: bool = False
     """In pretraining, no attention, convolution or scan crosses a document's end, and positions start again."""
     cache: str | None = None
-    """Folder for tokenized files. Default: `$PRIMUS_CACHE/tokens`, or `~/.cache/primus/tokens`."""
+    """Folder for tokenized files, or in pretraining an `s3://` or `gs://` URL. Default: `$PRIMUS_CACHE/tokens`, or
+    `~/.cache/primus/tokens`."""
+    download_cache: str | None = None
+    """Folder for copies of token shards that are at URLs, best on each node's own disk. Default:
+    `$PRIMUS_CACHE/downloads`."""
+    download_cache_gib: NonNegative = 20.0
+    """The most that this folder holds. Rows of the shards that do not fit are read by byte range."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -96,6 +102,10 @@ class Data(Section):
             raise Conflict("mock data and files exclude each other", "mock", "files", "eval_files")
         if self.mock and self.document_masking:
             raise Conflict("mock data has no documents to keep apart", "document_masking")
+        if self.cache and self.cache.startswith("hf://"):
+            raise Conflict(
+                "the Hub would take a commit for each file. Name a folder, s3:// or gs://.", "cache"
+            )
         if self.dataset and (self.files or self.mock):
             raise Conflict("a dataset takes the place of data.files and data.mock", "dataset")
         if not self.dataset and (self.subset or self.split != "train"):

@@ -11,6 +11,9 @@ from pathlib import Path
 from primus_core.config.tuning import TUNING_VARIABLES
 from primus_core.files import write_whole
 
+STORAGE_VARIABLES = ("AWS_", "FSSPEC_", "GCSFS_", "GOOGLE_", "HF_", "STORAGE_EMULATOR_HOST")
+"""How the names begin that tell an object store's client where to connect, and as whom."""
+
 _CREDENTIAL_NAME = re.compile(r"(^|_)(TOKEN|SECRET|PASS(WORD|WD)?|(API)?KEY|CREDENTIALS?|AUTH)(_|$)", re.I)
 _CREDENTIAL_VALUE = re.compile(r"://[^/\s]*@|\bhf_\w{30,}")
 _REFERENCE = re.compile(r"(?<!\$)\$\{[A-Za-z_]\w*(:-?)?\}")

@@ -1,20 +1,23 @@
 """Batches for training and evaluation, by the global index of their rows."""
 
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from primus_core.config.experiment import Experiment
+from primus_core.data.ahead import ReadAhead
 from primus_core.data.batch import Batch, Sample
 from primus_core.data.cursor import START, Cursor, Position
-from primus_core.data.indexed import read_tokens
 from primus_core.data.mix import Mix
 from primus_core.data.order import shuffled
+from primus_core.data.remote import RemoteFile
 from primus_core.data.rows import SampleRows, Stream
 from primus_core.data.samples import StoredSamples
+from primus_core.data.shards import open_tokens
 from primus_core.data.token_files import Tokens
 from primus_core.digests import digest_of
 
@@ -35,11 +38,11 @@ class Batches:
         self._objective, self._packing, self._packed = experiment.objective, data.packing, experiment.packed
         self._whole_samples = experiment.objective.conversations
         self._heads: dict[str, Any] = {}
-        tails = [self._split(each.prefix, 1)[1] for each in held]
+        every = list(dict.fromkeys([*train, *held])) if not self._whole_samples else []
+        self._spans = dict(zip(every, open_tokens(every, data), strict=True))
+        tails = [self._split(each, 1)[1] for each in held]
         for number, each in enumerate(train):
-            self._heads[each.content or str(number)], tail = self._split(
-                each.prefix, 0 if held else data.held_out
-            )
+            self._heads[each.content or str(number)], tail = self._split(each, 0 if held else data.held_out)
             tails.append(tail)
         self._weights = [each.weight for each in train if each.weight]
         streams = self._streams(start)
@@ -48,6 +51,7 @@ class Batches:
         self.train_tokens = sum(whole or (rows.tokens for rows in self._train))
         self.train_rows = sum(rows.training_rows for rows in self._train)
         self.eval_tokens = self._held.tokens
+        self._ahead = ReadAhead(data.seq_length) if self.remote_files() else None
         self.notes: list[str] = []
         if not data.mock:
             self._check(experiment)
@@ -78,11 +82,24 @@ class Batches:
     def train(self, samples: Sequence[int]) -> Batch:
         if self._mock:
             return self._batch([self._random_row(self._seed, 0, sample) for sample in samples])
-        return self._batch([rows.row(index) for rows, index in map(self._locate, samples)])
+        return self._batch([self._row(*self._locate(sample)) for sample in samples])
 
     def eval(self, samples: Sequence[int]) -> Batch:
         """Each held-out row comes once, whatever the seed. Past the last, rows are empty and masked."""
         return self._batch([self._eval_row(sample) for sample in samples])
+
+    def read_ahead(self, samples: Iterable[int], *, held_out: bool = False) -> None:
+        """Name the samples that are asked for next, so that those in an object store are here by then."""
+        if self._ahead and held_out:
+            present = itertools.takewhile(lambda sample: sample < self._held.rows, samples)
+            self._ahead.expect((self._held, shuffled(sample, self._held.rows, 0)) for sample in present)
+        elif self._ahead:
+            self._ahead.expect(map(self._locate, samples))
+
+    def remote_files(self) -> list[RemoteFile]:
+        """In the order in which copies of them pay off. With document masking, every row searches an index."""
+        pairs = [shard.remote for span in self._spans.values() for shard, _ in span.parts if shard.remote]
+        return [index for _, index in pairs if self._packed] + [data for data, _ in pairs]
 
     def count_tokens(self, samples: Sequence[int]) -> int:
         """In these training rows, without their padding."""
@@ -96,13 +113,13 @@ class Batches:
             return self._length
         return sum(int(rows.lengths @ rows.lengths) for rows in self._train) // self.train_tokens
 
-    def _split(self, prefix: str, share: float) -> tuple[Any, Any]:
+    def _split(self, tokens: Tokens, share: float) -> tuple[Any, Any]:
         """A source without the share at its end, and that share."""
-        name: Any = StoredSamples(prefix, self._objective) if self._whole_samples else prefix
-        whole = range(len(name.lengths if self._whole_samples else read_tokens(prefix)))
+        stored = StoredSamples(tokens.prefix, self._objective) if self._whole_samples else None
+        whole = range(len(stored.lengths)) if stored else self._spans[tokens]
         together = self._objective.group_size
         cut = len(whole) - math.ceil(len(whole) // together * share) * together
-        return (name, whole[:cut]), (name, whole[cut:])
+        return ((stored, whole[:cut]), (stored, whole[cut:])) if stored else (whole[:cut], whole[cut:])
 
     def _rows(self, parts: list[Any]) -> Any:
         if self._whole_samples:
@@ -121,8 +138,8 @@ class Batches:
             return streams
         if not self._whole_samples:  # what is left of each after its last whole row, end to end
             ends = [
-                (name, tokens[rows.training_rows * self._length + bool(rows.training_rows) :])
-                for (name, tokens), rows in zip(self._heads.values(), streams.values(), strict=True)
+                tokens[rows.training_rows * self._length + bool(rows.training_rows) :]
+                for tokens, rows in zip(self._heads.values(), streams.values(), strict=True)
             ]
             streams[(f"ends of {digest_of(every)[:32]}",)] = self._rows(ends)
         return {sources: rows for sources, rows in streams.items() if rows.training_rows}
@@ -131,11 +148,15 @@ class Batches:
         stream, row = self._mix(sample)
         return self._train[stream], row
 
+    def _row(self, rows: Any, index: int) -> list[Sample]:
+        found: list[Sample] = self._ahead.row(rows, index) if self._ahead else rows.row(index)
+        return found
+
     def _eval_row(self, sample: int) -> list[Sample]:
         if self._mock:
             return self._random_row(0, 1, sample)
         # Shuffled, so that a short evaluation still sees every file.
-        return self._held.row(shuffled(sample, self._held.rows, 0)) if sample < self._held.rows else []
+        return self._row(self._held, shuffled(sample, self._held.rows, 0)) if sample < self._held.rows else []
 
     def _random_row(self, *key: int) -> list[Sample]:
         return [Sample.whole(np.random.default_rng(key).integers(self._vocab_size, size=self._length + 1))]

@@ -8,10 +8,12 @@ from primus_core.config.data import FilesEntry
 from primus_core.config.experiment import Experiment
 from primus_core.data.columns import left_out_by
 from primus_core.data.datasets import dataset_files
-from primus_core.data.folders import matches, passed_over, walk
+from primus_core.data.folders import matches, passed_over, remote_matches, walk
+from primus_core.data.indexed import missing_half
 from primus_core.data.records import FORMATS, format_of
+from primus_core.data.remote import RemoteFile, export_storage_variables
 from primus_core.errors import suggest
-from primus_core.files import shown
+from primus_core.files import is_url, shown
 
 _NAMED = 8  # files in one note
 
@@ -28,6 +30,19 @@ class Entry:
     """The folder that was searched, unless the entry names its file."""
     passed_over: dict[Path, str] = field(default_factory=dict)
     """With the reason for each."""
+    remote: dict[Path, RemoteFile] = field(default_factory=dict)
+    """For an entry that is a URL, the file that each of its paths stands for."""
+
+    @property
+    def texts(self) -> tuple[Path, ...]:
+        return tuple(path for path in self.paths if path.suffix != ".idx")
+
+    @property
+    def token_prefixes(self) -> list[str]:
+        indices = (path for path in self.paths if path.suffix == ".idx")
+        return [
+            (self.remote[path].url if self.remote else str(path)).removesuffix(".idx") for path in indices
+        ]
 
     def pass_over(self, reasons: dict[Path, str]) -> None:
         self.paths = [path for path in self.paths if path not in reasons]
@@ -47,20 +62,25 @@ class Entry:
         return names + (f" and {len(paths) - _NAMED:,} more" if len(paths) > _NAMED else "")
 
 
-def list_entries(experiment: Experiment, key: str) -> list[Entry]:
-    """Those of `data.files` or `data.eval_files`."""
+def list_entries(experiment: Experiment, key: str, *, urls: bool = True) -> list[Entry]:
+    """Those of `data.files` or `data.eval_files`. Without `urls`, only the local ones."""
     data = experiment.data
     if data.dataset and key == "data.files":
         evaluated = [path for entry in list_entries(experiment, "data.eval_files") for path in entry.paths]
         paths = dataset_files(experiment, evaluated)
         return [Entry(shown(data.dataset), paths, None, data.text_field, data.fields)]
-    return [_find(experiment, key, given) for given in data.entries(key.removeprefix("data."))]
+    given = data.entries(key.removeprefix("data."))
+    return [_find(experiment, key, each) for each in given if urls or not is_url(each.path)]
 
 
 def _find(experiment: Experiment, key: str, given: FilesEntry) -> Entry:
     data, path, chat = experiment.data, Path(given.path), experiment.objective.conversations
     root: Path | None = None
-    if path.is_dir():
+    remote: dict[Path, RemoteFile] = {}
+    if is_url(given.path):
+        export_storage_variables(experiment.env)
+        root, found, remote = remote_matches(given.path)
+    elif path.is_dir():
         root, found = path, list(walk(path, set()))
     elif path.is_file():
         found = [path]
@@ -72,20 +92,29 @@ def _find(experiment: Experiment, key: str, given: FilesEntry) -> Entry:
     pairs = {
         each
         for each in found
-        if each.suffix == ".bin" and (root != path or each.with_suffix(".idx").exists())
+        if each.suffix == ".bin"
+        and (root != path or (index := each.with_suffix(".idx")) in remote or index.exists())
     }
+    if remote and (lone := [each for each in sorted(pairs) if each.with_suffix(".idx") not in remote]):
+        raise missing_half(str(lone[0].with_suffix(".idx")))
     found = sorted({each.with_suffix(".idx") if each in pairs else each for each in found})
     fields = data.fields
     if given.fields is not None:
         fields = given.fields | {"metadata": sorted(left_out_by(given.fields) | left_out_by(data.fields))}
-    entry = Entry(shown(path), found, given.weight, given.text_field or data.text_field, fields, root)
+    entry = Entry(
+        shown(path), found, given.weight, given.text_field or data.text_field, fields, root, remote=remote
+    )
     if root:
         entry.pass_over(
             passed_over(root, found, folder=root == path, conversations=chat, train=key == "data.files")
         )
     if not entry.paths:
         near = [each.name for each in path.parent.iterdir()] if path.parent.is_dir() else []
-        hint = "".join(f" {note}." for note in entry.notes()) if path.exists() else suggest(path.name, near)
+        hint = (
+            "".join(f" {note}." for note in entry.notes())
+            if path.exists() or remote
+            else suggest(path.name, near)
+        )
         raise experiment.error(f"no data file matches {entry.name}.{hint}", key)
     for each in entry.paths:
         if not format_of(each):

@@ -1,12 +1,14 @@
 """Which of the files in a folder, or matched by a glob, are the data."""
 
 import glob
+import itertools
 import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
 
 from primus_core.data.records import format_of
+from primus_core.data.remote import RemoteFile, list_files
 from primus_core.errors import ConfigError
 from primus_core.files import shown
 
@@ -37,18 +39,42 @@ def matches(pattern: Path) -> tuple[Path, list[Path]]:
     return root, sorted(root / name for name in names if not (root / name).is_dir())
 
 
+def remote_matches(url: str) -> tuple[Path | None, list[Path], dict[Path, RemoteFile]]:
+    """As `matches`, for a URL of any kind, and then the file that each path stands for. One file has no folder."""
+    path, listed = Path(url), list_files(url)
+    if not listed and not glob.has_magic(url):
+        path, listed = Path(url + ".idx"), list_files(url + ".idx")
+    remote = {Path(each.url): each for each in listed}
+    if len(remote) < len(listed):
+        raise ConfigError(f"{url} holds files whose names differ only in their slashes. Rename them.")
+    found = list(remote)
+    if url.endswith(".bin"):
+        remote |= {Path(each.url): each for each in list_files(url.removesuffix(".bin") + ".idx")}
+    if found == [path]:
+        return None, found, remote
+    # The Hub writes a branch's name in its own way, so the folder is taken from the names that it gave.
+    depth = len(list(itertools.takewhile(lambda part: not glob.has_magic(part), path.parts)))
+    root = Path(*(found[0] if found else path).parts[:depth])
+
+    def visible(file: Path) -> Path:
+        return next((each for each in reversed(file.parents[: -len(root.parts)]) if _is_hidden(each)), file)
+
+    return root, sorted(set(map(visible, found))), remote
+
+
 def passed_over(
     root: Path, paths: list[Path], *, folder: bool, conversations: bool, train: bool
 ) -> dict[Path, str]:
     """The reason for each file that is not data. `train` says whether the training split is wanted."""
     reasons: dict[Path, str] = {}
-    records = any(format_of(path) not in ("text", None) and not _is_index(path) for path in paths)
+    saved = {path.parent for path in paths if path.name == "state.json"}
+    records = any(format_of(path) not in ("text", None) and not _is_index(path, saved) for path in paths)
     originals: dict[str, Path] = {}
     for path in paths:
         card = _CARD.fullmatch(path.name) and format_of(path) in ("text", None)
         if _is_hidden(path):
             reasons[path] = "hidden"
-        elif _is_index(path) or (card and (records or (folder and path.parent == root))):
+        elif _is_index(path, saved) or (card and (records or (folder and path.parent == root))):
             reasons[path] = "about the data"
         elif not format_of(path) and (folder or records):
             reasons[path] = "not a format that Primus reads"
@@ -72,9 +98,11 @@ def _is_hidden(path: Path) -> bool:
     return path.name.startswith((".", "~$")) or path.name == "__MACOSX"
 
 
-def _is_index(path: Path) -> bool:
+def _is_index(path: Path, saved: set[Path]) -> bool:
     """Whether `datasets` wrote it about the data: `Dataset.map` leaves its results beside a saved set."""
-    cached = path.name.startswith("cache-") and path.with_name("state.json").exists()
+    cached = path.name.startswith("cache-") and (
+        path.parent in saved or path.with_name("state.json").exists()
+    )
     return path.name in _INDEXES or cached
 
 

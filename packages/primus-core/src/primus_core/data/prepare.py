@@ -1,26 +1,33 @@
-"""Tokenizing text files, in parallel and in bounded memory."""
+"""Tokenizing text files, shard by shard, in parallel and in bounded memory."""
 
 import itertools
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import nullcontext, suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from filelock import FileLock
+from filelock import Timeout
 from numpy.typing import NDArray
 
 from primus_core.config.experiment import Experiment
 from primus_core.data.batches import Batches
-from primus_core.data.cache import Counts, finish, is_complete, read_counts
+from primus_core.data.cache import Counts, finish
 from primus_core.data.chat import Chat
 from primus_core.data.cursor import START, Cursor
 from primus_core.data.indexed import Block, write_tokens
 from primus_core.data.pieces import Documents, Piece
+from primus_core.data.records import Advance
 from primus_core.data.samples import write_samples
-from primus_core.data.sources import Source, Sources
+from primus_core.data.shards import describe, shard_digest
+from primus_core.data.sources import Source, Sources, Tokenization, find_entries, open_cache
+from primus_core.data.text_shards import TextFiles, copying, groups_of, size_of
+from primus_core.data.token_files import Tokens
 from primus_core.data.tokenizer import Tokenizer
 from primus_core.errors import ConfigError
+from primus_core.files import shown
 from primus_core.terminal import byte_progress
 
 _BLOCK_CHARACTERS = 2**21
@@ -29,44 +36,100 @@ _BLOCK_PIECES = 2**13
 _IN_FLIGHT = 2
 
 
-def prepare(sources: Sources, experiment: Experiment) -> list[Source]:
-    """Tokenize whatever the cache lacks, and return those sources."""
-    made = []
+def prepare(sources: Sources, experiment: Experiment) -> set[str]:
+    """Tokenize whatever the cache lacks, and return those shards' prefixes."""
+    made: set[str] = set()
     for source in sources.train + sources.eval:
-        if not source.texts or sources.tokenizer is None or is_complete(source.tokens.prefix):
-            continue
-        # Runs that start together share the work of the first.
-        with FileLock(source.tokens.prefix + ".lock"):
-            if not is_complete(source.tokens.prefix):
-                _tokenize(source, sources.tokenizer, sources.chat, experiment)
-                made.append(source)
+        if source.texts:
+            made |= _prepare_source(source, sources.tokenizer, sources.chat, experiment)
+            if not sources.chat and not source.counts().kept:
+                raise ConfigError(f"{source.name} holds no text")
     return made
+
+
+def prepare_part(
+    experiment: Experiment, part: int, parts: int, *, only_remote: bool = False
+) -> dict[str, bool]:
+    """Every `parts`-th shard, without reading the others. Tells for each prefix whether it was tokenized now.
+
+    A remote file is downloaded once, where `find_sources` and `prepare` would each download it.
+    """
+    cache = open_cache(experiment)
+    train, held = find_entries(experiment, cache)
+    evaluated = {path.resolve() for entry in held for path in entry.paths}
+    for entry in train if evaluated else ():
+        entry.pass_over({path: "in data.eval_files" for path in entry.paths if path.resolve() in evaluated})
+    entries = [entry for entry in train + held if entry.remote or not only_remote]
+    found = {}
+    for prefix in [prefix for entry in entries for prefix in entry.token_prefixes][part::parts] * (parts > 1):
+        shard_digest(describe(prefix, cache, {}), cache)
+        found[prefix] = False
+    conversations = experiment.objective.conversations
+    groups = [(entry, each) for entry in entries for each in groups_of(entry, conversations=conversations)]
+    if not groups:
+        return found
+    tokenization = Tokenization(experiment, cache, texts=True)
+    for entry, group in groups[part::parts]:
+        with copying(entry.remote, cache) as files:
+            source = tokenization.source(entry, [group], files.digests(group))
+            source = replace(source, name=shown(group[0])) if len(group) == 1 else source
+            made = _prepare_source(source, tokenization.tokenizer, tokenization.chat, experiment, files)
+        found[source.tokens.prefix] = bool(made) or found.get(source.tokens.prefix, False)
+    return found
 
 
 def prepared_batches(sources: Sources, experiment: Experiment, start: Cursor = START) -> Batches:
     prepare(sources, experiment)
     train, held = ([source.tokens for source in each] for each in (sources.train, sources.eval))
     batches = Batches(experiment, train, held, sources.tokenizer.eos if sources.tokenizer else None, start)
-    counts = [read_counts(each.tokens.prefix) for each in (*sources.train, *sources.eval) if each.texts]
+    counts = [each.counts() for each in (*sources.train, *sources.eval) if each.texts]
     batches.notes += [f"of {each.total():,} records, {loss}" for each in counts for loss in each.losses()]
     return batches
 
 
-def _tokenize(source: Source, tokenizer: Tokenizer, chat: Chat | None, experiment: Experiment) -> None:
-    total, prefix = sum(path.stat().st_size for path in source.texts), source.tokens.prefix
-    counts, vocab_size = Counts(), experiment.model.vocab_size
+def _prepare_source(
+    source: Source,
+    tokenizer: Tokenizer | None,
+    chat: Chat | None,
+    experiment: Experiment,
+    copies: TextFiles | None = None,
+) -> set[str]:
+    assert tokenizer
+    cache, made = source.cache, set[str]()
+    shards = zip(source.tokens.shards, source.groups, strict=True)
+    missing = {shard.prefix: texts for shard, texts in shards if not cache.has(shard.prefix)}
+    if not missing:
+        return made
+    total = sum(size_of(path, source.remote) for texts in missing.values() for path in texts)
     with byte_progress(f"Tokenizing {source.name}", total) as advance:
-        if chat:
-            write_samples(source, chat, experiment, advance, counts)
-        else:
-            documents = Documents(source.text_field, tokenizer, vocab_size, counts)
-            pieces = (piece for path in source.texts for piece in documents.read(path, advance))
-            write_tokens(prefix, _blocks(pieces, tokenizer, source.name, counts), vocab_size)
+        # Commands that start together share the work: each first leaves out the shards that another is at.
+        for wait, (prefix, texts) in itertools.product((False, True), missing.items()):
+            if prefix in made:
+                continue
+            with suppress(Timeout), cache.writing(prefix, wait=wait) as target:
+                if target:
+                    with nullcontext(copies) if copies else copying(source.remote, cache) as files:
+                        shard = replace(source, tokens=Tokens(target), texts=files.local(texts))
+                        _tokenize(shard, tokenizer, chat, experiment, advance)
+                    made.add(prefix)
+    return made
+
+
+def _tokenize(
+    source: Source, tokenizer: Tokenizer, chat: Chat | None, experiment: Experiment, advance: Advance
+) -> None:
+    prefix, counts, vocab_size = source.tokens.prefix, Counts(), experiment.model.vocab_size
+    if chat:
+        write_samples(source, chat, experiment, advance, counts)
+    else:
+        documents = Documents(source.text_field, tokenizer, vocab_size, counts)
+        pieces = (piece for path in source.texts for piece in documents.read(path, advance))
+        write_tokens(prefix, _blocks(pieces, tokenizer, counts), vocab_size)
     finish(prefix, counts)
 
 
 def _blocks(
-    pieces: Iterable[Piece | NDArray[np.int64]], tokenizer: Tokenizer, name: str, counts: Counts
+    pieces: Iterable[Piece | NDArray[np.int64]], tokenizer: Tokenizer, counts: Counts
 ) -> Iterator[Block]:
     waiting: deque[Future[tuple[Block, int]]] = deque()
 
@@ -83,8 +146,6 @@ def _blocks(
                 waiting.append(
                     pool.submit(_encode, group, tokenizer) if kind is Piece else pool.submit(_join, group)
                 )
-        if not waiting:
-            raise ConfigError(f"{name} holds no text")
         while waiting:
             yield oldest()
 

@@ -9,12 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from primus_core.data.batch import Sample
-from primus_core.data.documents import DocumentIndex
-from primus_core.data.indexed import read_tokens
 from primus_core.data.packing import pack
 from primus_core.data.samples import StoredSamples
-from primus_core.errors import ConfigError
-from primus_core.files import shown
+from primus_core.data.shards import TokenSpan
 
 _ROWS_AT_ONCE = 2**16
 
@@ -22,38 +19,21 @@ _ROWS_AT_ONCE = 2**16
 class Stream:
     """Token files end to end, cut into rows that overlap by the one token that targets are shifted by."""
 
-    def __init__(
-        self, parts: Sequence[tuple[str, range]], length: int, vocab_size: int, *, documents: bool
-    ) -> None:
+    def __init__(self, parts: Sequence[TokenSpan], length: int, vocab_size: int, *, documents: bool) -> None:
         """With `documents`, a row has a sample for each document in it."""
-        self._parts = [(name, read_tokens(name)[span.start : span.stop]) for name, span in parts]
+        self._span, self._documents = TokenSpan.joined(parts), documents
         self._length, self._vocab_size = length, vocab_size
-        self._indices = [(DocumentIndex(name), span) for name, span in parts] if documents else []
-        self._starts = [0, *itertools.accumulate(len(tokens) for _, tokens in parts)]
-        self.tokens = self._starts[-1]
+        self.tokens = len(self._span)
         self.training_rows = max(self.tokens - 1, 0) // length
         self.rows = math.ceil(max(self.tokens - 1, 0) / length)
 
     def row(self, index: int) -> list[Sample]:
-        start = index * self._length
-        end = min(start + self._length + 1, self.tokens)
-        pieces = []
-        while start < end:
-            part = bisect.bisect_right(self._starts, start) - 1
-            name, tokens = self._parts[part]
-            piece = np.asarray(tokens[start - self._starts[part] : end - self._starts[part]], np.int64)
-            if (bad := piece[(piece < 0) | (piece >= self._vocab_size)]).size:
-                raise ConfigError(
-                    f"{shown(name)}.bin holds the token {bad[0]}, and model.vocab_size is {self._vocab_size}. "
-                    "Was it written with another tokenizer?"
-                )
-            pieces.append(piece)
-            start += len(piece)
-        row, first = np.concatenate(pieces), index * self._length
-        if not self._indices:
+        span = self._span[index * self._length : (index + 1) * self._length + 1]
+        row = span.read(self._vocab_size)
+        if not self._documents:
             return [Sample.whole(row)]
         # A document's last target is the token that follows it in the row, as without masking.
-        cuts = [0, *self._document_starts(first + 1, end - 1) - first, len(row) - 1]
+        cuts = [*span[:-1].document_starts(), len(row) - 1]
         return [Sample.whole(row[begin : stop + 1]) for begin, stop in itertools.pairwise(cuts)]
 
     @property
@@ -61,21 +41,9 @@ class Stream:
         """Reads the whole of every index."""
         most, stretch = 0, self._length * _ROWS_AT_ONCE
         for first in range(0, self.tokens, stretch):
-            starts = self._document_starts(first, min(first + stretch, self.tokens)) - first
+            starts = self._span[first : first + stretch].document_starts()
             most = max(most, np.bincount(starts[starts % self._length > 0] // self._length).max(initial=0))
         return int(most) + 1
-
-    def _document_starts(self, start: int, stop: int) -> NDArray[np.int64]:
-        """In the stream. A part that begins inside a document has nothing of it before, so it begins one too."""
-        found = [np.zeros(0, np.int64)]
-        for part in range(
-            bisect.bisect_right(self._starts, start) - 1, bisect.bisect_left(self._starts, stop)
-        ):
-            (index, span), first = self._indices[part], self._starts[part]
-            inside = span[max(start - first, 0) : stop - first]
-            found += [np.array([first])] * (first >= start)
-            found.append(index.starts(inside.start, inside.stop) - span.start + first)
-        return np.unique(np.concatenate(found))
 
 
 class SampleRows:

@@ -12,18 +12,20 @@ from typing import Any
 from primus_core.config.data import Data
 from primus_core.config.experiment import Experiment
 from primus_core.config.objective import SFT, Objective
+from primus_core.data.cache import Counts, TokenCache
 from primus_core.data.chat import Chat, load_chat
 from primus_core.data.columns import choices_in
 from primus_core.data.entries import Entry, list_entries
 from primus_core.data.records import format_of
-from primus_core.data.token_files import Tokens
+from primus_core.data.remote import RemoteFile, export_storage_variables
+from primus_core.data.shards import describe
+from primus_core.data.text_shards import TextFiles, groups_of
+from primus_core.data.token_files import Shard, Tokens
 from primus_core.data.tokenizer import Tokenizer, load_tokenizer
-from primus_core.digests import digest_of, file_digest
+from primus_core.digests import digest_of, each_in_parallel
 from primus_core.errors import ConfigError
-from primus_core.files import cache_root, shown, write_whole
+from primus_core.files import is_url, shown, write_whole
 
-# Of the files' format, and part of the cache's path.
-CACHE_VERSION = 1
 # Part of each entry's key. A change to the tokens that a file gives needs a new one.
 _READING = 2
 
@@ -32,6 +34,7 @@ _READING = 2
 class Source:
     name: str
     tokens: Tokens
+    cache: TokenCache
     texts: tuple[Path, ...] = ()
     """The files that the tokens are made from; none when the user brought tokens."""
     content: str | None = None
@@ -39,6 +42,17 @@ class Source:
     must not change with their paths or with the version of Primus."""
     text_field: str = "text"
     fields: Mapping[str, Any] = field(default_factory=dict)
+    groups: tuple[tuple[Path, ...], ...] = ()
+    """The texts of each of the tokens' shards."""
+    remote: Mapping[Path, RemoteFile] = field(default_factory=dict)
+    """Those of the texts that are in an object store."""
+
+    def counts(self) -> Counts:
+        """Once it is tokenized."""
+        total = Counts()
+        for counts in each_in_parallel(self.cache.counts, [each.prefix for each in self.tokens.all_shards]):
+            total.add(counts)
+        return total
 
 
 @dataclass(frozen=True)
@@ -56,76 +70,115 @@ class Sources:
         return [note for entry in self.entries for note in entry.notes()]
 
 
-def find_sources(experiment: Experiment) -> Sources:
-    """Work out where the tokens are or will be. Reads the files to hash them, and tokenizes nothing."""
-    data = experiment.data
-    if data.mock:
-        return Sources([], [], None)
-    cache = (Path(data.cache) if data.cache else cache_root() / "tokens") / f"v{CACHE_VERSION}"
+class Tokenization:
+    """What decides the tokens, beside the files and an entry's own settings."""
+
+    def __init__(self, experiment: Experiment, cache: TokenCache, *, texts: bool) -> None:
+        data, objective, model = experiment.data, experiment.objective, experiment.model
+        self._data, self._cache = data, cache
+        self.tokenizer = tokenizer = (
+            _checked_tokenizer(experiment, documents=texts and not objective.conversations)
+            if texts or data.mask_eos
+            else None
+        )
+        self.chat = chat = load_chat(data, tokenizer) if tokenizer and objective.conversations else None
+        self._recipe: list[Any] = (
+            [chat.fingerprint, data.seq_length, data.overlong, model.vocab_size, bool(model.rope_sections)]
+            if chat
+            else [tokenizer and tokenizer.eos, model.vocab_size > 2**16]
+        )
+        if chat and (reading := _reading(objective)) != _reading(SFT):  # SFT's keys do not name it
+            self._recipe += [reading, inspect.getsource(sys.modules[objective.split.__module__])]
+
+    def source(self, entry: Entry, groups: Sequence[tuple[Path, ...]], digests: Mapping[Path, str]) -> Source:
+        """That of these groups of the entry's text files."""
+        cache, texts = self._cache, tuple(path for group in groups for path in group)
+        whole = self._prefix(entry, texts, digests)
+        if cache.has(whole):
+            groups = [texts]
+
+        def shard(group: tuple[Path, ...]) -> Shard:
+            prefix = self._prefix(entry, group, digests)
+            return describe(prefix, cache, cache.listed) if cache.has(prefix) else Shard(prefix)
+
+        tokens = Tokens(whole, entry.weight, shards=tuple(each_in_parallel(shard, groups)))
+        choices = _choices(self._data, entry, self.chat)
+        content = digest_of([entry.text_field, [digests[path] for path in texts], *choices])
+        settings = entry.text_field, entry.fields
+        return Source(entry.name, tokens, cache, texts, content, *settings, tuple(groups), entry.remote)
+
+    def _prefix(self, entry: Entry, texts: Sequence[Path], digests: Mapping[Path, str]) -> str:
+        assert self.tokenizer
+        contents = [(format_of(path), digests[path]) for path in texts]
+        settings = entry.text_field, sorted(entry.fields.items())
+        return self._cache.prefix(
+            digest_of([_READING, self.tokenizer.fingerprint, self._recipe, *settings, contents])
+        )
+
+
+def open_cache(experiment: Experiment) -> TokenCache:
+    if is_url(experiment.data.cache or ""):
+        if experiment.objective.conversations:
+            problem = f"train.task {experiment.train.task} reads its samples from a disk. Name a folder."
+            raise experiment.error(problem, "data.cache")
+        export_storage_variables(experiment.env)
+    return TokenCache(experiment.data)
+
+
+def find_entries(experiment: Experiment, cache: TokenCache) -> tuple[list[Entry], list[Entry]]:
+    """Those to train on, and those to evaluate on."""
+    field = experiment.data.text_field
     train = list_entries(experiment, "data.files") or [
-        Entry("Python's documentation", [_builtin_text(cache, data.text_field)], None, data.text_field)
+        Entry("Python's documentation", [_builtin_text(cache.folder, field)], None, field)
     ]
     held = list_entries(experiment, "data.eval_files")
     for entry in held:
         entry.name += " (to evaluate on)" * any(each.name == entry.name for each in train)
-    digests = {
-        path: file_digest(path, cache)
-        for each in train + held
-        for path in each.paths
-        if path.suffix != ".idx"
-    }
+    return train, held
+
+
+def find_sources(experiment: Experiment) -> Sources:
+    """Work out where the tokens are or will be. Reads text files once to hash them, and tokenizes nothing."""
+    if experiment.data.mock:
+        return Sources([], [], None)
+    cache = open_cache(experiment)
+    train, held = find_entries(experiment, cache)
+    digests: dict[Path, str] = {}
+    for entry in train + held:
+        digests |= TextFiles(entry.remote, cache).digests(entry.texts)
     _keep_apart(experiment, train, held, digests)
-    objective, model = experiment.objective, experiment.model
-    tokenizer = (
-        _checked_tokenizer(experiment, documents=bool(digests) and not objective.conversations)
-        if digests or data.mask_eos
-        else None
-    )
-    chat = load_chat(data, tokenizer) if tokenizer and objective.conversations else None
-    # What decides the tokens, beside the files, the tokenizer and the entry's own settings.
-    recipe: Any = (
-        [chat.fingerprint, data.seq_length, data.overlong, model.vocab_size, bool(model.rope_sections)]
-        if chat
-        else [tokenizer and tokenizer.eos, model.vocab_size > 2**16]
-    )
-    if chat and (reading := _reading(objective)) != _reading(SFT):  # SFT's keys do not name it
-        recipe += [reading, inspect.getsource(sys.modules[objective.split.__module__])]
+    tokenization = Tokenization(experiment, cache, texts=bool(digests))
 
     def sources(entry: Entry) -> list[Source]:
-        texts = tuple(path for path in entry.paths if path in digests)
-        prefixes = [str(path.with_suffix("")) for path in entry.paths if path not in digests]
-        if entry.weight and len(prefixes) + bool(texts) > 1:
-            raise experiment.error(
-                f"{entry.name} matches several token files. Give each its own weight, or leave the weights out.",
-                "data.files",
-            )
-        found = [Source(shown(prefix), Tokens(prefix, entry.weight)) for prefix in prefixes]
-        if texts and tokenizer:
-            contents = [(format_of(path), digests[path]) for path in texts]
-            key = digest_of(
-                [
-                    _READING,
-                    tokenizer.fingerprint,
-                    recipe,
-                    entry.text_field,
-                    sorted(entry.fields.items()),
-                    contents,
-                ]
-            )
-            content = digest_of(
-                [entry.text_field, [digests[path] for path in texts], *_choices(data, entry, chat)]
-            )
-            tokens = Tokens(str(cache / key[:32]), entry.weight)
-            found.append(Source(entry.name, tokens, texts, content, entry.text_field, entry.fields))
-        return found
+        if entry.weight and entry.texts and entry.token_prefixes:
+            problem = f"{entry.name} matches both text and token files. Give each kind an entry and a weight."
+            raise experiment.error(problem, "data.files")
+        groups = groups_of(entry, conversations=bool(tokenization.chat))
+        return _token_sources(entry, cache) + (
+            [tokenization.source(entry, groups, digests)] if groups else []
+        )
 
     return Sources(
         [source for entry in train for source in sources(entry)],
         [source for entry in held for source in sources(entry)],
-        tokenizer,
-        chat,
+        tokenization.tokenizer,
+        tokenization.chat,
         train + held,
     )
+
+
+def _token_sources(entry: Entry, cache: TokenCache) -> list[Source]:
+    """One for each pair of token files, unless they share a weight."""
+    listed = {each.url: each for each in entry.remote.values()}
+    shards = each_in_parallel(lambda prefix: describe(prefix, cache, listed), entry.token_prefixes)
+    if empty := [each for each in shards if each.header and not each.header.tokens]:
+        raise ConfigError(f"{shown(empty[0].prefix)}.bin holds no tokens")
+    if entry.weight and len(shards) > 1:
+        return [Source(entry.name, Tokens(shards[0].prefix, entry.weight, shards=tuple(shards)), cache)]
+    return [
+        Source(shown(each.prefix), Tokens(each.prefix, entry.weight, shards=(each,)), cache)
+        for each in shards
+    ]
 
 
 def _reading(objective: Objective) -> list[Any]:

@@ -2,12 +2,42 @@
 
 from dataclasses import dataclass
 
+from primus_core.data.remote import RemoteFile
+
+
+@dataclass(frozen=True)
+class Header:
+    """What a `.idx` file says of its pair."""
+
+    dtype: str
+    tokens: int
+    sequences: int
+    documents: int
+
+
+@dataclass(frozen=True)
+class Shard:
+    """A `.bin`/`.idx` pair in Megatron's format, at a path or a URL."""
+
+    prefix: str
+    header: Header | None = None
+    """Where the launcher has read it, so that each rank need not open every shard."""
+    remote: tuple[RemoteFile, RemoteFile] | None = None
+    """With the header, the `.bin` and the `.idx` at a URL."""
+
 
 @dataclass(frozen=True)
 class Tokens:
-    """Tokenized files in Megatron's format."""
+    """One source's tokens."""
 
     prefix: str
+    """Names them. Without `shards`, it is their one pair of files."""
     weight: float | None = None
     content: str | None = None
     """What its position is recorded under."""
+    shards: tuple[Shard, ...] = ()
+    """End to end."""
+
+    @property
+    def all_shards(self) -> tuple[Shard, ...]:
+        return self.shards or (Shard(self.prefix),)

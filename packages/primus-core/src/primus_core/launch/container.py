@@ -11,8 +11,8 @@ from pathlib import Path
 from primus_core.cluster.launcher import JOB_VARIABLES, SLURM_VARIABLES
 from primus_core.config.experiment import Experiment
 from primus_core.config.launch import Container
-from primus_core.config.secrets import take_private
-from primus_core.files import cache_root
+from primus_core.config.secrets import STORAGE_VARIABLES, take_private
+from primus_core.files import cache_root, is_url
 from primus_core.loading.assemble import PATHS, PATHS_OR_IDS
 from primus_core.settings.dotted import flatten
 
@@ -45,7 +45,8 @@ def in_container(
         values |= _user(options)
         names = [*passed, *private, *JOB_VARIABLES]
         names += SLURM_VARIABLES if experiment.launch.mode == "slurm" else ()
-        names += sorted(name for name in os.environ if name.startswith(_FORWARDED))
+        forwarded = _FORWARDED + (STORAGE_VARIABLES if any(map(is_url, _locations(experiment))) else ())
+        names += sorted(name for name in os.environ if name.startswith(forwarded))
         flags = ["run", "--rm", "--init", "--network=host", "--ipc=host"]
         # Rootless Podman may not raise a limit.
         flags += ["--ulimit=memlock=-1"] if container.runtime == "docker" else []
@@ -103,12 +104,17 @@ def _mounts(experiment: Experiment, container: Container, folder: Path) -> list[
     return list({mount[1]: mount for mount in mounts}.values())  # Docker refuses two mounts at one place
 
 
-def _named_folders(experiment: Experiment) -> Iterator[Path]:
-    """The folders of the experiment's inputs, and those that their symbolic links lead to."""
+def _locations(experiment: Experiment) -> list[str]:
+    """The paths, URLs and ids of the experiment's inputs."""
     values = flatten(experiment.to_dict() | {"output": None})
     given = [values.get(key) or [] for key in (*PATHS, *PATHS_OR_IDS)]
     entries = [each for value in given for each in (value if isinstance(value, list) else [value])]
-    for path in filter(Path.is_absolute, (Path(e if isinstance(e, str) else e["path"]) for e in entries)):
+    return [each if isinstance(each, str) else each["path"] for each in entries]
+
+
+def _named_folders(experiment: Experiment) -> Iterator[Path]:
+    """The folders of the experiment's inputs, and those that their symbolic links lead to."""
+    for path in filter(Path.is_absolute, map(Path, _locations(experiment))):
         yield (
             path
             if path.is_dir()

@@ -33,13 +33,22 @@ def salloc(experiment: Experiment, step: list[str]) -> list[str]:
 
 
 def sbatch(experiment: Experiment, folder: Path, script: Path) -> list[str]:
-    job, logs = experiment.launch.slurm, str(folder / "logs")
+    job = experiment.launch.slurm
+    flags = [f"--signal=USR1@{job.save_before}"] if job.save_before else []
+    return _sbatch(experiment, folder, script, "%j", flags)
+
+
+def sbatch_array(experiment: Experiment, folder: Path, script: Path, tasks: int) -> list[str]:
+    return _sbatch(experiment, folder, script, "%A_%a", [f"--array=0-{tasks - 1}"])
+
+
+def _sbatch(experiment: Experiment, folder: Path, script: Path, log: str, more: list[str]) -> list[str]:
+    logs = str(folder / "logs")
     if "\\" in logs:
         raise experiment.error("Slurm cannot write to a folder with a backslash in its name", "output")
-    flags = [f"--job-name={folder.name}", f"--output={logs.replace('%', '%%')}/slurm-%j.log"]
-    flags += ["--open-mode=append", "--export=ALL", "--parsable", "--requeue"]
-    flags += [f"--signal=USR1@{job.save_before}"] if job.save_before else []
-    flags += ["--wait"] if job.wait else []
+    flags = [f"--job-name={folder.name}", f"--output={logs.replace('%', '%%')}/slurm-{log}.log"]
+    flags += ["--open-mode=append", "--export=ALL", "--parsable", "--requeue", *more]
+    flags += ["--wait"] if experiment.launch.slurm.wait else []
     return ["sbatch", *flags, *_resources(experiment), str(script)]
 
 
@@ -54,6 +63,10 @@ def _resources(experiment: Experiment) -> list[str]:
         sized = any(each.startswith(("--mem=", "--mem-per-")) for each in job.options)
         flags += ["--exclusive", *([] if sized else ["--mem=0"])]
     return [*flags, *take_private(job.options, commas=True)[0]]
+
+
+def array_script(command: list[str], tasks: int) -> str:
+    return f'#!/bin/sh\nexec {shlex.join(command)} --part "$SLURM_ARRAY_TASK_ID/{tasks}"\n'
 
 
 def batch_script(step: list[str]) -> str:

@@ -243,5 +243,5 @@ def _token_notes(before: Identity, sources: Sources, experiment: Experiment) -> 
         f"this version of Primus {'may tokenize' if same is None else 'tokenizes'} {new.name} differently from "
         "the one that saved the checkpoint. The run goes on with the new tokens"
         for old, new in pairs
-        if not (same := same_tokens(old, new.tokens.prefix))
+        if not (same := same_tokens(old, new, experiment))
     ]

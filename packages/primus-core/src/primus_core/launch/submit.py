@@ -23,6 +23,7 @@ from primus_core.errors import PrimusError
 from primus_core.files import cache_root, shown, write_whole
 from primus_core.launch import slurm
 from primus_core.launch.container import in_container
+from primus_core.launch.folder import choose_folder
 from primus_core.launch.planning import make_request
 from primus_core.loading.writer import store, to_yaml
 from primus_core.plan import Machine
@@ -40,6 +41,7 @@ class Job:
     """Where the job reads the experiment. Its batch script, if any, stands beside it."""
     script: str | None
     env: dict[str, str]
+    log: str = "slurm-{}.log"
 
     def describe(self) -> str:
         variables = "".join(f"export {name}=...\n" for name in self.env if name != INSIDE)
@@ -63,7 +65,7 @@ class Job:
             assert sbatch.stdout
             if not (number := sbatch.stdout.readline().strip().partition(";")[0]):
                 raise PrimusError("Slurm refused the job, for the reason above")
-            log = self.file.with_name(f"slurm-{number}.log")
+            log = self.file.with_name(self.log.format(number))
             print(f"Submitted job {number}. Its output goes to {shown(log)}", flush=True)
         return sbatch.returncode
 
@@ -92,13 +94,8 @@ def submit_training(experiment: Experiment, folder: Path, *, dry_run: bool) -> i
 def make_job(experiment: Experiment, folder: Path, words: list[str], *, attached: bool = False) -> Job:
     """`words` is the subcommand with its flags. With `attached`, its output comes here and not to a log."""
     experiment = _with_allocation(experiment).model_copy(update={"output": str(folder)})
-    launch, with_slurm = experiment.launch, _needs_slurm(experiment)
-    file, script = folder / "logs" / f"job-{uuid.uuid4().hex[:8]}.yaml", None
-    python = "python3" if launch.container else sys.executable
-    command, env = [python, "-P", "-m", "primus_core", *words, str(file)], _variables(experiment)
-    if launch.container:
-        command, private = in_container(experiment, launch.container, folder, command, env)
-        env |= private
+    launch, with_slurm, script = experiment.launch, _needs_slurm(experiment), None
+    file, command, env = _on_a_node(experiment, folder, words)
     if with_slurm and slurm.in_allocation():
         command = slurm.srun(experiment, command)
     elif with_slurm and attached:
@@ -108,6 +105,29 @@ def make_job(experiment: Experiment, folder: Path, words: list[str], *, attached
         command = slurm.sbatch(experiment, folder, file.with_suffix(".sh"))
     program = launch.container.runtime if launch.container and not with_slurm else command[0]
     return Job(command, program, experiment, file, script, env)
+
+
+def make_array_job(experiment: Experiment, words: list[str], tasks: int) -> Job:
+    """Each task takes the cores of one node and no GPU, and is told its share with `--part`."""
+    folder = choose_folder(experiment)
+    experiment = experiment.model_copy(update={"output": str(folder)})
+    on_cpus = with_settings(experiment, {"launch.nodes": 1, "launch.device": "cpu"})
+    file, command, env = _on_a_node(on_cpus, folder, words)
+    submit = slurm.sbatch_array(on_cpus, folder, file.with_suffix(".sh"), tasks)
+    return Job(submit, "sbatch", experiment, file, slurm.array_script(command, tasks), env, "slurm-{}_*.log")
+
+
+def _on_a_node(
+    experiment: Experiment, folder: Path, words: list[str]
+) -> tuple[Path, list[str], dict[str, str]]:
+    """The job's file, the command that reads it, and that command's variables."""
+    file, container = folder / "logs" / f"job-{uuid.uuid4().hex[:8]}.yaml", experiment.launch.container
+    python = "python3" if container else sys.executable
+    command, env = [python, "-P", "-m", "primus_core", *words, str(file)], _variables(experiment)
+    if container:
+        command, private = in_container(experiment, container, folder, command, env)
+        env |= private
+    return file, command, env
 
 
 def _variables(experiment: Experiment) -> dict[str, str]:

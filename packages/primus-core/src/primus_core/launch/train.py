@@ -12,6 +12,7 @@ from primus_core.checkpoint.comparison import initial_digests
 from primus_core.cluster.launcher import Launcher, find_launcher, under_torchrun
 from primus_core.cluster.machine import find_machine
 from primus_core.config.experiment import Experiment
+from primus_core.data.downloads import Downloads
 from primus_core.data.prepare import prepared_batches
 from primus_core.errors import ConfigError, PrimusError
 from primus_core.files import shown
@@ -65,14 +66,17 @@ def train(asked: Experiment, backend: Backend, folder: Path, advice: list[str]) 
                 plan = plan.model_copy(update={"identity": identity})
             plan = plan.model_copy(update={"cursor": batches.cursor(plan.cursor.samples)})
             attempt = Attempt(experiment, launcher, env)
+            downloading = Downloads(experiment.data).filling(batches.remote_files())
             if launcher.index:
-                ending, again = attempt.follow(plan)
+                with downloading:
+                    ending, again = attempt.follow(plan)
             else:
                 if not held:
                     stack.enter_context(holding(folder))
                     held = True
                 record_experiment(folder, experiment)
-                ending, again = attempt.lead(plan, backend, batches, advice, number <= restarts)
+                with downloading:
+                    ending, again = attempt.lead(plan, backend, batches, advice, number <= restarts)
             if not again:
                 break
             if launcher.index == 0:

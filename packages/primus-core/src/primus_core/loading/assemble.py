@@ -1,6 +1,7 @@
 """Layers of settings and their presets in; a checked Experiment out."""
 
 import os
+import re
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from primus_core.config.experiment import FORMAT_VERSION, Experiment
 from primus_core.config.native import convert
 from primus_core.config.presets import preset_layers
 from primus_core.errors import ConfigError, suggest
+from primus_core.files import SCHEMES, is_url
 from primus_core.loading.names import KeyResolver
 from primus_core.loading.task_defaults import task_layer
 from primus_core.model.description import Model
@@ -26,7 +28,8 @@ from primus_core.settings.setting import Layer, Raw, Setting, raise_all
 
 type History = dict[str, list[Setting]]
 
-PATHS = ("output", "data.files", "data.eval_files", "data.chat_template", "data.cache", "checkpoint.from")
+_LOCAL_PATHS = ("output", "data.chat_template", "data.download_cache", "checkpoint.from")
+PATHS = (*_LOCAL_PATHS, "data.files", "data.eval_files", "data.cache")
 PATHS_OR_IDS = ("model.from", "lora.from", "data.tokenizer", "data.dataset")
 
 
@@ -171,6 +174,8 @@ def _anchored(key: str, setting: Setting) -> Raw:
             return [anchor(item) for item in value]
         if isinstance(value, dict):
             return {name: anchor(item) if name == "path" else item for name, item in value.items()}
+        if isinstance(value, str) and is_url(value):
+            return _checked_url(value, key, setting)
         return str(absolute(value, setting.folder)) if isinstance(value, str) else value
 
     value = setting.value
@@ -178,6 +183,20 @@ def _anchored(key: str, setting: Setting) -> Raw:
         is_path = value.startswith((".", "~")) or absolute(value, setting.folder).exists()
         return anchor(value) if is_path else value
     return anchor(value) if key in PATHS else value
+
+
+def _checked_url(url: str, key: str, setting: Setting) -> str:
+    """No message repeats the URL, which may hold a credential."""
+    scheme, _, rest = url.partition("://")
+    if key in _LOCAL_PATHS:
+        raise setting.error("this takes a path, and no URL. Mount the store, and name the mount.")
+    if scheme not in SCHEMES:
+        raise setting.error(f"cannot read {scheme}:// URLs. Expected a path, s3://, gs:// or hf://.")
+    if re.match(r"[^/]*:.*@|.*\?.*=", rest) or (scheme != "hf" and "@" in rest.partition("/")[0]):
+        raise setting.error("a URL is recorded with the run, so give credentials as environment variables")
+    if not rest.strip("/"):
+        raise setting.error(f"expected a bucket or repository after {scheme}://")
+    return url
 
 
 def _engine_settings(

@@ -66,7 +66,12 @@ def _data(experiment: Experiment) -> Check:
     try:
         entries = list_entries(experiment, "data.files") + list_entries(experiment, "data.eval_files")
         paths = [path for entry in entries for path in entry.paths]
-        for path in paths + [path.with_suffix(".bin") for path in paths if path.suffix == ".idx"]:
+        for entry in entries:
+            for file in list(entry.remote.values())[:1]:  # the right to list is not the right to read
+                file.read(0, min(file.size, 1))
+            size += sum(file.size for file in entry.remote.values())
+        local = [path for entry in entries if not entry.remote for path in entry.paths]
+        for path in local + [path.with_suffix(".bin") for path in local if path.suffix == ".idx"]:
             with path.open("rb") as stream:
                 stream.read(1)
                 size += os.fstat(stream.fileno()).st_size

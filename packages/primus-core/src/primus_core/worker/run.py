@@ -1,5 +1,6 @@
 """The run as one rank sees it."""
 
+import itertools
 import math
 import time
 from collections.abc import Iterator, Mapping
@@ -19,6 +20,8 @@ from primus_core.model.tensors import flops_per_token
 from primus_core.model.weights import Weights, base_weights, portable_weights
 from primus_core.plan import Plan
 from primus_core.worker.throughput import throughput
+
+_STEPS_AHEAD = 2
 
 type Metrics = Mapping[str, float | None]  # None leaves one out
 
@@ -73,6 +76,9 @@ class Run:
 
     def train_batches(self, step: int, replica: int) -> Iterator[Batch]:
         """The micro-batches of one data-parallel rank in one step."""
+        for coming in range(step, min(step + _STEPS_AHEAD, self.experiment.train.steps) + 1):
+            rows = self._share(self.samples_before(coming), self.plan.layout.micro_batches, replica)
+            self.batches.read_ahead(itertools.chain.from_iterable(rows))
         *earlier, last = self._share(self.samples_before(step), self.plan.layout.micro_batches, replica)
         yield from map(self.batches.train, earlier)
         self._tokens(step)  # now the GPU has work queued, and when the step is reported it has none
@@ -80,7 +86,8 @@ class Run:
 
     def eval_batches(self, replica: int) -> Iterator[Batch]:
         """The micro-batches of one data-parallel rank in one whole evaluation."""
-        rows = self._share(0, self.plan.layout.micro_batches * self.experiment.eval.steps, replica)
+        rows = list(self._share(0, self.plan.layout.micro_batches * self.experiment.eval.steps, replica))
+        self.batches.read_ahead(itertools.chain.from_iterable(rows), held_out=True)
         return map(self.batches.eval, rows)
 
     def start_clock(self) -> None:
