@@ -190,7 +190,7 @@ def test_titans_stock_attention_takes_the_query_scalar(train):
     ("settings", "message"),
     [
         ("model.sliding_rope_theta=5", "no layer is sliding"),
-        ("model=mixtral_8x7B model.activation=geglu", "only swiglu"),
+        ("model=gpt_oss_20B model.activation=geglu", "only to swiglu"),
         ("model=deepseek_v3 model.query_pre_attn_scalar=128", "does not apply"),
     ],
 )

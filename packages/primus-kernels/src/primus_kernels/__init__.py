@@ -4,6 +4,7 @@ Every op takes `impl`: "auto" runs the kernel on a GPU and the PyTorch reference
 rather than fall back, and "reference" runs anywhere.
 """
 
+from primus_kernels._activations.op import geglu, squared_relu
 from primus_kernels._adamw.op import adamw_step
 from primus_kernels._attention.op import attention, has_hopper_attention
 from primus_kernels._causal_conv1d.op import causal_conv1d
@@ -11,7 +12,9 @@ from primus_kernels._cross_entropy.op import linear_cross_entropy, linear_cross_
 from primus_kernels._embedding_grad.op import accumulate_embedding_grad
 from primus_kernels._experts.op import has_hopper_mlp, moe_experts, swiglu_mlp
 from primus_kernels._fp8.op import fp8_linear, fp8_swiglu_mlp
+from primus_kernels._gated_conv1d.op import gated_conv1d
 from primus_kernels._gated_norm.op import gated_rms_norm
+from primus_kernels._kda.op import kimi_delta_attention
 from primus_kernels._kl_divergence.op import linear_kl_divergence_into
 from primus_kernels._mamba2_mix.op import mamba2_mix
 from primus_kernels._nf4.op import nf4_dequantize, nf4_quantize
@@ -43,10 +46,13 @@ __all__ = [
     "context_parallel_positions",
     "fp8_linear",
     "fp8_swiglu_mlp",
+    "gated_conv1d",
     "gated_delta_rule",
     "gated_rms_norm",
+    "geglu",
     "has_hopper_attention",
     "has_hopper_mlp",
+    "kimi_delta_attention",
     "linear_cross_entropy",
     "linear_cross_entropy_into",
     "linear_kl_divergence_into",
@@ -65,6 +71,7 @@ __all__ = [
     "rms_norm",
     "rope",
     "split_qkv_rope",
+    "squared_relu",
     "swiglu",
     "swiglu_mlp",
 ]

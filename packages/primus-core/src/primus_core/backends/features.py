@@ -1,8 +1,9 @@
 """What a model's specs ask of a backend, so that one which lacks a feature refuses it by the user's key.
 
 A feature is a mixer or feed-forward block (`MoE`), or a spec's field that is not at its default: `Attention.window`,
-and with the value where that is a word, false or None, `Router.score=sigmoid`. Four more are worked out:
-`Attention.scale` (not `head_dim ** -0.5`), `Rotary.partial`, `Rotary.per_layer` and `zero_centered_norms`.
+and with the value where that is a word, false or None, `Router.score=sigmoid`. Three more are worked out:
+`Attention.scale` (not `head_dim ** -0.5`), `Rotary.partial` and `Rotary.per_layer`. The few keys that are no field of a
+spec, such as `zero_centered_norms`, are features under their own names.
 """
 
 import json
@@ -16,12 +17,15 @@ from primus_core.model.description import Model
 from primus_core.model.specs import MLA, Attention, Rotary, Spec, layer_specs
 from primus_core.settings.dotted import flatten
 
+_OUTSIDE_THE_SPECS = ("zero_centered_norms", "global_attention")
+
 
 def model_features(model: Model) -> dict[str, str]:
     """Each with the key under `model` that asks for it."""
     layers, found = dict.fromkeys(layer_specs(model)), dict[str, list[str]]()
     for layer in layers:
-        found |= {type(each).__name__: each.keys("") for each in (layer.mixer, layer.feed_forward) if each}
+        blocks = layer.mixer, layer.feed_forward
+        found |= {type(each).__name__: each.keys("") for each in blocks if each is not None}
         found |= dict(_changed_fields(layer))
         if isinstance(mixer := layer.mixer, Attention):
             if not math.isclose(mixer.scale, mixer.head_dim**-0.5):
@@ -30,9 +34,10 @@ def model_features(model: Model) -> dict[str, str]:
                 found["Rotary.partial"] = ["rope_fraction"]
     if len({each.mixer.rotary for each in layers if isinstance(each.mixer, Attention | MLA)} - {None}) > 1:
         found["Rotary.per_layer"] = Rotary.keys("frequencies")
-    if model.zero_centered_norms:
-        found["zero_centered_norms"] = ["zero_centered_norms"]
     given = flatten(model.model_dump(exclude_defaults=True))
+    found |= {
+        key: [key] for key in _OUTSIDE_THE_SPECS if getattr(model, key) != Model.model_fields[key].default
+    }
     return {name: next((key for key in keys if key in given), keys[-1]) for name, keys in found.items()}
 
 

@@ -5,10 +5,39 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from primus_core.model.parts import DeltaNet, Experts, LatentAttention, Mamba, RopeScaling
+from primus_core.model.parts import (
+    AttentionTemperature,
+    DeltaNet,
+    Experts,
+    GlobalAttention,
+    Kda,
+    LatentAttention,
+    Mamba,
+    RopeScaling,
+    ShortConv,
+)
 from primus_core.settings.section import Conflict, Count, Listed, Positive, Section, Size
 
-type Mixer = Literal["attention", "sliding", "chunked", "unrotated", "delta_net", "mamba"]
+type Mixer = Literal[
+    "attention", "sliding", "chunked", "unrotated", "nope", "delta_net", "kda", "mamba", "short_conv", "mlp", "moe"
+]  # fmt: skip
+
+# Each has a section of its own name.
+_SECTIONS = {"delta_net": DeltaNet, "kda": Kda, "mamba": Mamba, "short_conv": ShortConv}
+_EXCLUSIVE = (
+    ("qk_norm", "qk_l2_norm"),
+    ("qk_norm", "qk_norm_across_heads"),
+    ("qk_l2_norm", "qk_norm_across_heads"),
+    ("query_pre_attn_scalar", "attention_multiplier"),
+    ("qk_norm_across_heads", "rope_adjacent"),
+    ("global_attention", "rope_adjacent"),
+    ("global_attention", "rope_sections"),
+)
+_NOT_LATENT = (
+    "qkv_bias output_bias qk_norm qk_norm_across_heads qk_l2_norm value_norm attention_gate attention_sinks "
+    "query_pre_attn_scalar attention_multiplier attention_softcap attention_temperature global_attention window "
+    "rope_adjacent rope_sections"
+)
 
 
 class Model(Section):
@@ -30,8 +59,9 @@ class Model(Section):
     """Width of the residual stream."""
     ffn_hidden_size: Count
     """Inner width of the feed-forward block; 0 leaves the block out."""
-    activation: Literal["swiglu", "geglu"] = "swiglu"
-    """Of the feed-forward block. `geglu` gates with GELU's tanh approximation."""
+    activation: Literal["swiglu", "geglu", "relu2"] = "swiglu"
+    """Of the feed-forward block and the experts. `geglu` gates with GELU's tanh approximation, and `relu2` is a
+    squared ReLU with no gate."""
     num_heads: Size
     """Number of query heads."""
     num_kv_heads: Size = 0
@@ -47,9 +77,17 @@ class Model(Section):
     """Use the embedding as the output layer."""
     scale_embeddings: bool = False
     """Multiply the embedded tokens by `sqrt(hidden_size)`, rounded to the compute precision."""
+    embedding_multiplier: Positive = 1.0
+    """Multiply the embedded tokens by this."""
+    residual_multiplier: Positive = 1.0
+    """Multiply the output of each mixer and feed-forward block by this, before the residual add."""
+    layer_scalars: bool = False
+    """Multiply each layer's output by a stored number, which starts at 1 and does not train."""
     mixers: Annotated[tuple[Mixer, ...], Listed, Field(min_length=1)] = ("attention",)
     """What mixes the tokens, repeated over the layers. `sliding` and `chunked` are attention within `window`.
-    `unrotated` is Llama 4's NoPE attention, which sharpens with each `window` of position."""
+    `unrotated` is Llama 4's NoPE attention, which sharpens with each `window` of position, and `nope` is plain
+    attention with no rotation. `mlp` and `moe` are layers of only that block, as in Nemotron-H: the other layers
+    then have only their mixer."""
     window: Size | None = None
     """Tokens in a sliding window or a chunk."""
     qkv_bias: bool = False
@@ -58,10 +96,18 @@ class Model(Section):
     """Add a bias to attention's output projection."""
     qk_norm: bool = False
     """Apply RMSNorm to each query and key head."""
+    qk_norm_across_heads: bool = False
+    """Or apply it to all of a token's query heads as one vector, and likewise to its key heads, as in OLMo 2."""
+    value_norm: bool = False
+    """Apply RMSNorm, with no weights, to each value head."""
     qk_l2_norm: bool = False
     """Normalise each rotated query and key head, with no weights."""
     query_pre_attn_scalar: Size | None = None
     """Attention's logits are divided by its square root. Default: the width of a query head."""
+    attention_multiplier: Positive | None = None
+    """Or else they are multiplied by this."""
+    attention_softcap: Positive | None = None
+    """Then each logit `x` becomes `cap * tanh(x / cap)`."""
     attention_gate: bool = False
     """Weigh attention's output by a sigmoid of the input."""
     attention_sinks: bool = False
@@ -70,8 +116,10 @@ class Model(Section):
     """Epsilon of every RMSNorm."""
     zero_centered_norms: bool = False
     """Zero-centered gamma: a norm multiplies by `1 + weight`."""
+    pre_norms: bool = True
+    """Apply an RMSNorm to the input of each mixer and feed-forward block."""
     post_norms: bool = False
-    """Also apply an RMSNorm to the output of each mixer and feed-forward block, before the residual add."""
+    """Apply one to the output of each, before the residual add."""
     rope_theta: Positive = 10000.0
     """Base of the rotary frequencies."""
     sliding_rope_theta: Positive | None = None
@@ -83,10 +131,14 @@ class Model(Section):
     rope_sections: tuple[Count, Count, Count] | None = None
     """Frequencies for each of three position axes, which take turns (Qwen3.5's mRoPE)."""
     rope_scaling: RopeScaling | None = None
+    attention_temperature: AttentionTemperature | None = None
+    global_attention: GlobalAttention | None = None
     moe: Experts | None = None
     latent_attention: LatentAttention | None = None
     delta_net: DeltaNet | None = None
+    kda: Kda | None = None
     mamba: Mamba | None = None
+    short_conv: ShortConv | None = None
 
     @model_validator(mode="after")
     def _derive(self) -> Self:
@@ -99,39 +151,62 @@ class Model(Section):
         derived = {
             "num_kv_heads": self.num_heads,
             "head_dim": self.hidden_size // self.num_heads,
-            "delta_net": DeltaNet() if "delta_net" in self.mixers else None,
-            "mamba": Mamba() if "mamba" in self.mixers else None,
+            **{name: section() for name, section in _SECTIONS.items() if name in self.mixers},
         }
         self.__dict__.update({name: value for name, value in derived.items() if not getattr(self, name)})
-        if self.query_pre_attn_scalar == self.head_dim and not self.latent_attention:
+        if self.query_pre_attn_scalar == self.head_dim and not (
+            self.latent_attention or self.global_attention
+        ):
             self.__dict__["query_pre_attn_scalar"] = None  # so that one network has one description
         self._check_attention()
+        self._check_rotary()
         self._check_mixers()
+        self._check_blocks()
         return self
 
     def _check_attention(self) -> None:
         if self.num_heads % self.num_kv_heads:
             message = f"num_heads ({self.num_heads}) must be a multiple of num_kv_heads ({self.num_kv_heads})"
             raise Conflict(message, "num_heads", "num_kv_heads")
-        if self.rotary_dim % 2 or not self.rotary_dim:
-            message = f"the rotated part of a head must have an even width, not {self.rotary_dim}"
-            raise Conflict(message, "head_dim", "rope_fraction", "hidden_size", "num_heads")
-        if self.rope_sections and 2 * sum(self.rope_sections) != self.rotary_dim:
-            message = f"rope_sections must add up to the {self.rotary_dim // 2} rotary frequencies"
-            raise Conflict(message, "rope_sections", "head_dim", "rope_fraction")
-        if self.rope_fraction < 1 and self.rope_scaling and self.rope_scaling.type == "yarn":
-            raise Conflict("yarn is supported only when the whole head is rotated", "rope_fraction")
-        if self.qk_norm and self.qk_l2_norm:
-            raise Conflict("qk_norm and qk_l2_norm exclude each other", "qk_l2_norm", "qk_norm")
+        for first, second in _EXCLUSIVE:
+            if getattr(self, first) and getattr(self, second):
+                raise Conflict(f"{first} and {second} exclude each other", second, first)
+        if (wide := self.global_attention) and (self.num_heads % wide.num_kv_heads or wide.head_dim % 2):
+            message = "global_attention needs an even head_dim, and a num_kv_heads that divides num_heads"
+            raise Conflict(message, "global_attention.num_kv_heads", "global_attention.head_dim", "num_heads")
         if self.latent_attention:
-            plain = ("qkv_bias", "output_bias", "qk_norm", "qk_l2_norm", "attention_gate", "attention_sinks")
-            others = ("query_pre_attn_scalar", "window", "rope_adjacent", "rope_sections")
-            clashes = [name for name in (*plain, *others) if getattr(self, name)]
+            clashes = [name for name in _NOT_LATENT.split() if getattr(self, name)]
             clashes += ["rope_fraction"] * (self.rope_fraction < 1)
             if clashes:
                 raise Conflict(f"{clashes[0]} does not apply to latent attention", *clashes)
             if self.num_kv_heads != self.num_heads:
                 raise Conflict("MLA has a key for each head", "num_kv_heads", "num_heads")
+
+    def _check_rotary(self) -> None:
+        pairs, scaling = self.rotary_dim // 2, self.rope_scaling
+        if self.rotary_dim % 2 or not self.rotary_dim:
+            message = f"the rotated part of a head must have an even width, not {self.rotary_dim}"
+            raise Conflict(message, "head_dim", "rope_fraction", "hidden_size", "num_heads")
+        if self.rope_sections and sum(self.rope_sections) != pairs:
+            message = f"rope_sections must add up to the {pairs} rotary frequencies"
+            raise Conflict(message, "rope_sections", "head_dim", "rope_fraction")
+        if self.global_attention and self.rope_fraction < 1:
+            raise Conflict("rope_fraction does not apply beside global_attention", "rope_fraction")
+        if scaling and scaling.type == "longrope":
+            if self.latent_attention or self.global_attention:
+                raise Conflict("longrope applies to neither MLA nor global_attention", "rope_scaling.type")
+            if {len(scaling.short_factor), len(scaling.long_factor)} != {pairs}:
+                message = (
+                    f"short_factor and long_factor need a number for each of the {pairs} rotary frequencies"
+                )
+                raise Conflict(
+                    message,
+                    "rope_scaling.short_factor",
+                    "head_dim",
+                    "hidden_size",
+                    "num_heads",
+                    "rope_fraction",
+                )
 
     def _check_mixers(self) -> None:
         if bool({"sliding", "chunked", "unrotated"} & set(self.mixers)) != bool(self.window):
@@ -140,16 +215,34 @@ class Model(Section):
             raise Conflict(
                 "no layer is sliding. Set sliding_rope_theta to null.", "sliding_rope_theta", "mixers"
             )
-        if self.moe and self.activation != "swiglu":
-            raise Conflict("a model with experts has only swiglu", "activation", "moe.experts")
-        for name in ("delta_net", "mamba"):
+        if self.global_attention and "attention" not in self.mixers:
+            raise Conflict("no layer is attention. Set global_attention to null.", "mixers")
+        if self.attention_temperature and "unrotated" in self.mixers:
+            raise Conflict("unrotated layers have a temperature of their own", "attention_temperature.span")
+        for name in _SECTIONS:
             if getattr(self, name) and name not in self.mixers:
                 raise Conflict(f"no layer uses {name}. Add it to mixers, or set it to null.", "mixers")
-        if self.mamba and self.mamba.expand * self.hidden_size % (self.mamba.head_dim * self.mamba.groups):
-            message = "Mamba's inner width must divide into its groups of heads"
-            raise Conflict(message, "mamba.head_dim", "mamba.groups", "hidden_size")
+        if mamba := self.mamba:
+            inner = mamba.heads * mamba.head_dim if mamba.heads else mamba.expand * self.hidden_size
+            if inner % (mamba.head_dim * mamba.groups):
+                message = "Mamba's inner width must divide into its groups of heads"
+                raise Conflict(message, "mamba.head_dim", "mamba.groups", "mamba.heads", "hidden_size")
+
+    def _check_blocks(self) -> None:
+        if not (self.pre_norms or self.post_norms):
+            raise Conflict("a layer needs pre_norms or post_norms", "pre_norms", "post_norms")
+        if "mlp" in self.mixers and not self.ffn_hidden_size:
+            raise Conflict("an mlp layer needs an ffn_hidden_size", "ffn_hidden_size", "mixers")
+        if "moe" in self.mixers and not self.moe:
+            raise Conflict("a moe layer needs the keys under moe", "mixers")
+        if self.moe and self.single_blocks and (self.moe.dense_layers or self.moe.every > 1):
+            raise Conflict("mixers already says which layers have experts", "moe.dense_layers", "moe.every")
+        if self.moe and self.moe.swiglu_limit and self.activation != "swiglu":
+            raise Conflict("swiglu_limit applies only to swiglu", "activation", "moe.swiglu_limit")
         if self.moe and not self.expert_layers:
-            raise Conflict("no layer is left to have experts", "moe.dense_layers", "moe.every", "num_layers")
+            raise Conflict(
+                "no layer is left to have experts", "moe.dense_layers", "moe.every", "num_layers", "mixers"
+            )
 
     @property
     def name(self) -> str:
@@ -165,16 +258,23 @@ class Model(Section):
     def attention_scale(self) -> float:
         """What attention's logits are multiplied by."""
         width = self.head_dim + (self.rotary_dim if self.latent_attention else 0)
-        scale = 1 / math.sqrt(self.query_pre_attn_scalar or width)
-        if (scaling := self.rope_scaling) and scaling.type == "yarn" and scaling.factor > 1:
-            return scale * (1 + 0.1 * scaling.mscale * math.log(scaling.factor)) ** 2
-        return scale
+        scale = self.attention_multiplier or 1 / math.sqrt(self.query_pre_attn_scalar or width)
+        return (
+            scale * self.rope_scaling.sharpening if self.rope_scaling and self.rope_fraction == 1 else scale
+        )
+
+    @property
+    def single_blocks(self) -> bool:
+        """Whether each layer is a mixer or a feed-forward block, and not both."""
+        return "mlp" in self.mixers or "moe" in self.mixers
 
     def mixer(self, layer: int) -> Mixer:
         """Layers count from 0."""
         return self.mixers[layer % len(self.mixers)]
 
     def has_experts(self, layer: int) -> bool:
+        if self.single_blocks:
+            return self.mixer(layer) == "moe"
         return self.moe is not None and layer >= self.moe.dense_layers and (layer + 1) % self.moe.every == 0
 
     @property

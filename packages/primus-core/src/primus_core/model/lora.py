@@ -48,5 +48,6 @@ def _linears(layer: Layer, hidden: int) -> Iterator[tuple[str, set[str], tuple[i
         if len(shape) == 2 and name != _LEFT_OUT and (block != "mlp" or last in _FEED_FORWARD):
             yield linear, {"mlp" if block == "mlp" else "attention", last}, shape
     if moe := layer.moe:
-        yield "mlp.experts.gate_up_proj", {"experts"}, (moe.router.experts, 2 * moe.width, hidden)
-        yield "mlp.experts.down_proj", {"experts"}, (moe.router.experts, hidden, moe.width)
+        experts, outer, gated = moe.router.experts, moe.latent_size or hidden, moe.expert.gated
+        yield f"mlp.experts.{'gate_' * gated}up_proj", {"experts"}, (experts, (1 + gated) * moe.width, outer)
+        yield "mlp.experts.down_proj", {"experts"}, (experts, outer, moe.width)

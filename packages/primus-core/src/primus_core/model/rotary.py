@@ -6,12 +6,15 @@ from array import array
 from primus_core.model.description import Model
 
 
-def rotary_frequencies(model: Model) -> tuple[float, ...]:
-    """Rounded to fp32."""
+def rotary_frequencies(model: Model, *, long: bool = False) -> tuple[float, ...]:
+    """Rounded to fp32. `long` asks for those that LongRoPE gives a sample beyond the original context."""
     pairs = model.rotary_dim // 2
     plain = [model.rope_theta ** -(pair / pairs) for pair in range(pairs)]
     if not (scaling := model.rope_scaling):
         return tuple(array("f", plain))
+    if scaling.type == "longrope":
+        divisors = scaling.long_factor if long else scaling.short_factor
+        return tuple(array("f", (each / divisor for each, divisor in zip(plain, divisors, strict=True))))
     turns = [scaling.original_positions * each / (2 * math.pi) for each in plain]
     bounds, kept = (scaling.low_freq_factor, scaling.high_freq_factor), [0.0] * pairs
     if scaling.type == "llama3":

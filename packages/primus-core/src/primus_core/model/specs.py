@@ -13,9 +13,12 @@ from primus_core.model.description import Model
 from primus_core.model.rotary import rotary_frequencies
 
 type Shapes = dict[str, tuple[int, ...]]
+type Activation = Literal["swiglu", "geglu", "relu2"]
 
 # Moved by a rule and not by the optimizer, so not a parameter.
 EXPERT_BIAS = "mlp.gate.e_score_correction_bias"
+BUFFERS = (EXPERT_BIAS, "layer_scalar")
+"""Within a layer, the tensors that are not parameters."""
 
 
 @dataclass(frozen=True)
@@ -39,12 +42,16 @@ class Spec:
 @dataclass(frozen=True)
 class Rotary(Spec):
     SECTION = "rope_"
-    KEYS = {"frequencies": "sliding_rope_theta"}
+    KEYS = {"frequencies": "sliding_rope_theta"} | dict.fromkeys(("sharpening", "long"), "rope_scaling.type")
 
     frequencies: tuple[float, ...]
     """One for each pair of rotated channels, which may be fewer than a head has."""
     adjacent: bool = False
     sections: tuple[int, int, int] | None = None
+    sharpening: float = 1.0
+    """Multiplies the dot product of the rotated channels, where those are not the whole head."""
+    long: tuple[int, tuple[float, ...]] | None = None
+    """LongRoPE: a sample of more than so many tokens has these frequencies."""
 
 
 @dataclass(frozen=True)
@@ -54,8 +61,11 @@ class Attention(Spec):
         "": "mixers",
         "heads": "num_heads",
         "kv_heads": "num_kv_heads",
-        "scale": "query_pre_attn_scalar rope_scaling.mscale rope_scaling.type",
-        "qk_norm": "qk_l2_norm qk_norm",
+        "scale": "query_pre_attn_scalar attention_multiplier rope_scaling.mscale rope_scaling.type",
+        "qk_norm": "qk_norm_across_heads qk_l2_norm qk_norm",
+        "softcap": "attention_softcap",
+        "temperature": "attention_temperature",
+        "keys_as_values": "global_attention.keys_as_values",
         "gate": "attention_gate",
         "sinks": "attention_sinks",
     } | dict.fromkeys(("rotary", "chunk", "temperature_span"), "mixers")
@@ -72,9 +82,14 @@ class Attention(Spec):
     """Llama 4's queries sharpen with each so many positions."""
     qkv_bias: bool = False
     output_bias: bool = False
-    qk_norm: Literal["rms", "l2"] | None = None
+    qk_norm: Literal["rms", "l2", "across_heads"] | None = None
     gate: bool = False
     sinks: bool = False
+    softcap: float | None = None
+    temperature: tuple[float, int] | None = None
+    """Ministral 3's scale and span. Unlike Llama 4, it counts positions from 0."""
+    value_norm: bool = False
+    keys_as_values: bool = False
 
     @property
     def kv_width(self) -> int:
@@ -86,7 +101,10 @@ class Attention(Spec):
         shapes: Shapes = {}
         # With a gate, each head's query is followed by its gate.
         for name, width in (("q", queries * (1 + self.gate)), ("k", keys), ("v", keys)):
-            shapes |= _linear(f"{name}_proj", width, hidden, self.qkv_bias)
+            if name != "v" or not self.keys_as_values:
+                shapes |= _linear(f"{name}_proj", width, hidden, self.qkv_bias)
+        if self.qk_norm == "across_heads":
+            shapes |= {"q_norm.weight": (queries,), "k_norm.weight": (keys,)}
         if self.qk_norm == "rms":
             shapes["q_norm.weight"] = shapes["k_norm.weight"] = (self.head_dim,)
         if self.sinks:
@@ -103,7 +121,7 @@ class Attention(Spec):
 @dataclass(frozen=True, kw_only=True)
 class MLA(Spec):
     PREFIX, SECTION = "self_attn.", "latent_attention."
-    KEYS = {"": "latent_attention", "heads": "num_heads", "nope_dim": "head_dim"}
+    KEYS = {"": "latent_attention", "heads": "num_heads", "nope_dim": "head_dim", "rotated": "mixers"}
 
     heads: int
     nope_dim: int
@@ -112,6 +130,8 @@ class MLA(Spec):
     kv_rank: int
     scale: float
     rotary: Rotary
+    rotated: bool = True
+    """With NoPE, the keys still share those channels."""
 
     @property
     def rope_dim(self) -> int:
@@ -169,6 +189,66 @@ class DeltaNet(Spec):
 
 
 @dataclass(frozen=True)
+class KDA(Spec):
+    PREFIX, SECTION, KEYS = "kda.", "kda.", {"": "mixers"}
+
+    heads: int
+    head_dim: int
+    conv_width: int
+
+    def tensors(self, hidden: int) -> Shapes:
+        """`f` is the forget gate and `g` the output gate, each of low rank. `b` is the rule's step size."""
+        inner = self.heads * self.head_dim
+        return {
+            **{f"{each}_proj.weight": (inner, hidden) for each in "qkv"},
+            **{f"{each}_conv1d.weight": (inner, 1, self.conv_width) for each in "qkv"},
+            **{f"{each}_a_proj.weight": (self.head_dim, hidden) for each in "fg"},
+            **{f"{each}_b_proj.weight": (inner, self.head_dim) for each in "fg"},
+            "b_proj.weight": (self.heads, hidden),
+            "A_log": (self.heads,),
+            "dt_bias": (inner,),
+            "o_norm.weight": (self.head_dim,),
+            "o_proj.weight": (hidden, inner),
+        }
+
+    def flops(self, length: int) -> int:
+        return 6 * self.heads * self.head_dim**2
+
+
+@dataclass(frozen=True)
+class ShortConv(Spec):
+    PREFIX, SECTION, KEYS = "conv.", "short_conv.", {"": "mixers"}
+
+    width: int
+
+    def tensors(self, hidden: int) -> Shapes:
+        return {
+            "in_proj.weight": (3 * hidden, hidden),
+            "conv1d.weight": (hidden, 1, self.width),
+            "out_proj.weight": (hidden, hidden),
+        }
+
+    def flops(self, length: int) -> int:
+        return 0
+
+
+@dataclass(frozen=True)
+class NoMixer(Spec):
+    """Of a layer that is only a feed-forward block."""
+
+    PREFIX, KEYS = "", {"": "mixers"}
+
+    def __bool__(self) -> bool:
+        return False
+
+    def tensors(self, hidden: int) -> Shapes:
+        return {}
+
+    def flops(self, length: int) -> int:
+        return 0
+
+
+@dataclass(frozen=True)
 class Mamba(Spec):
     PREFIX, SECTION, KEYS = "mixer.", "mamba.", {"": "mixers"}
 
@@ -199,11 +279,15 @@ class MLP(Spec):
     KEYS = {"": "moe.dense_layers moe.every ffn_hidden_size"}
 
     width: int
-    activation: Literal["swiglu", "geglu"] = "swiglu"
+    activation: Activation = "swiglu"
+
+    @property
+    def gated(self) -> bool:
+        return self.activation != "relu2"
 
     def tensors(self, hidden: int, bias: bool = False) -> Shapes:
         gate, up = (_linear(name, self.width, hidden, bias) for name in ("gate_proj", "up_proj"))
-        return gate | up | _linear("down_proj", hidden, self.width, bias)
+        return (gate if self.gated else {}) | up | _linear("down_proj", hidden, self.width, bias)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -228,6 +312,7 @@ class Router(Spec):
 class MoE(Spec):
     SECTION = "moe."
     KEYS = {"": "moe", "width": "moe.ffn_hidden_size", "shared_expert": "moe.shared_ffn_hidden_size"}
+    KEYS |= {"activation": "activation"}
 
     router: Router
     width: int
@@ -236,6 +321,13 @@ class MoE(Spec):
     weigh_inputs: bool = False
     linear_bias: bool = False
     swiglu_limit: float | None = None
+    activation: Activation = "swiglu"
+    latent_size: int | None = None
+    branch_norms: bool = False
+
+    @property
+    def expert(self) -> MLP:
+        return MLP(self.width, self.activation)
 
     def tensors(self, hidden: int) -> Shapes:
         """All but the routed experts."""
@@ -244,26 +336,38 @@ class MoE(Spec):
             shapes[EXPERT_BIAS.removeprefix("mlp.")] = (self.router.experts,)
         if self.shared_gate:
             shapes["shared_expert_gate.weight"] = (1, hidden)
+        if latent := self.latent_size:
+            shapes |= {"fc1_latent_proj.weight": (latent, hidden), "fc2_latent_proj.weight": (hidden, latent)}
+        if self.branch_norms:
+            norms = ("router", "routed_pre", "routed_post", "shared_pre", "shared_post")
+            shapes |= {f"{each}_norm.weight": (hidden,) for each in norms}
+            shapes["per_expert_scale"] = (self.router.experts,)
         return shapes | under(
             "shared_expert.", self.shared_expert.tensors(hidden) if self.shared_expert else {}
         )
 
     def expert_tensors(self, hidden: int) -> Shapes:
         """Of one routed expert."""
-        return MLP(self.width).tensors(hidden, self.linear_bias)
+        return self.expert.tensors(self.latent_size or hidden, self.linear_bias)
+
+
+type Mixer = Attention | MLA | DeltaNet | KDA | Mamba | ShortConv | NoMixer
 
 
 @dataclass(frozen=True)
 class Layer(Spec):
     KEYS = {"feed_forward": "ffn_hidden_size", "residual_in_fp32": "mamba.residual_in_fp32"}
-    KEYS |= {"input_scale": "scale_embeddings"}
+    KEYS |= {"input_scale": "embedding_multiplier scale_embeddings", "scalar": "layer_scalars"}
 
-    mixer: Attention | MLA | DeltaNet | Mamba
+    mixer: Mixer
     feed_forward: MLP | MoE | None
     residual_in_fp32: bool = False
     post_norms: bool = False
     input_scale: float = 1.0
     """The first layer scales the embedded tokens, so that the engine's embedding can stay as it is."""
+    pre_norms: bool = True
+    residual_multiplier: float = 1.0
+    scalar: bool = False
 
     @property
     def moe(self) -> MoE | None:
@@ -271,56 +375,83 @@ class Layer(Spec):
 
     def tensors(self, hidden: int) -> Shapes:
         """All but the routed experts."""
-        shapes: Shapes = {"input_layernorm.weight": (hidden,)}
+        shapes: Shapes = {"input_layernorm.weight": (hidden,)} if self.mixer and self.pre_norms else {}
         shapes |= under(self.mixer.PREFIX, self.mixer.tensors(hidden))
         if self.feed_forward:
-            shapes["post_attention_layernorm.weight"] = (hidden,)
+            if self.pre_norms and not (self.moe and self.moe.branch_norms):
+                shapes["post_attention_layernorm.weight"] = (hidden,)
             shapes |= under("mlp.", self.feed_forward.tensors(hidden))
         if self.post_norms:
-            blocks = ("mixer", "feedforward") if self.feed_forward else ("mixer",)
-            shapes |= {f"post_{block}_layernorm.weight": (hidden,) for block in blocks}
-        return shapes
+            blocks = {"mixer": self.mixer, "feedforward": self.feed_forward}
+            shapes |= {f"post_{name}_layernorm.weight": (hidden,) for name, has in blocks.items() if has}
+        return shapes | ({"layer_scalar": (1,)} if self.scalar else {})
 
 
 def layer_specs(model: Model) -> tuple[Layer, ...]:
     mixers = {kind: _mixer(model, kind) for kind in model.mixers}
     dense, moe = MLP(model.ffn_hidden_size, model.activation) if model.ffn_hidden_size else None, _moe(model)
-    fp32 = bool(model.mamba and model.mamba.residual_in_fp32)
-    scale = model.hidden_size**0.5 if model.scale_embeddings else 1.0
-    return tuple(
-        Layer(
-            mixers[model.mixer(layer)],
-            moe if model.has_experts(layer) else dense,
-            fp32,
-            model.post_norms,
-            1.0 if layer else scale,
+    scale = model.embedding_multiplier * (model.hidden_size**0.5 if model.scale_embeddings else 1.0)
+
+    def layer(number: int) -> Layer:
+        mixer, block = mixers[model.mixer(number)], moe if model.has_experts(number) else dense
+        return Layer.of(
+            model,
+            mixer=mixer,
+            feed_forward=None if mixer and model.single_blocks else block,
+            residual_in_fp32=bool(model.mamba and model.mamba.residual_in_fp32),
+            input_scale=1.0 if number else scale,
         )
-        for layer in range(model.num_layers)
-    )
+
+    return tuple(map(layer, range(model.num_layers)))
 
 
-def under(prefix: str, shapes: Shapes) -> Shapes:
-    return {prefix + name: shape for name, shape in shapes.items()}
-
-
-def _mixer(model: Model, kind: str) -> Attention | MLA | DeltaNet | Mamba:
-    if kind == "delta_net":
-        return DeltaNet.of(model)
+def _mixer(model: Model, kind: str) -> Mixer:
     if kind == "mamba" and (mamba := model.mamba):
-        return Mamba.of(model, heads=mamba.expand * model.hidden_size // mamba.head_dim)
-    if kind == "sliding" and model.sliding_rope_theta:
-        model = model.model_copy(update={"rope_theta": model.sliding_rope_theta, "rope_scaling": None})
-    rotary, nope = Rotary.of(model, frequencies=rotary_frequencies(model)), kind == "unrotated"
+        return Mamba.of(model, heads=mamba.head_count(model.hidden_size))
+    if kind in _PLAIN_MIXERS:
+        return _PLAIN_MIXERS[kind].of(model)
     if model.latent_attention:
-        return MLA.of(model, scale=model.attention_scale, rotary=rotary)
+        return MLA.of(model, scale=model.attention_scale, rotary=_rotary(model), rotated=kind != "nope")
+    return _attention(model, kind)
+
+
+_PLAIN_MIXERS: dict[str, type[DeltaNet | KDA | ShortConv | NoMixer]] = {"delta_net": DeltaNet, "kda": KDA}
+_PLAIN_MIXERS |= {"short_conv": ShortConv, "mlp": NoMixer, "moe": NoMixer}
+
+
+def _attention(model: Model, kind: str) -> Attention:
+    wide = model.global_attention if kind == "attention" else None
+    if wide:
+        model = model.model_copy(update={"head_dim": wide.head_dim, "num_kv_heads": wide.num_kv_heads})
+    elif kind == "sliding" and model.sliding_rope_theta:
+        model = model.model_copy(update={"rope_theta": model.sliding_rope_theta, "rope_scaling": None})
+    elif kind == "nope":
+        model = model.model_copy(update={"rope_scaling": None})
+    llama4_nope, temperature = kind == "unrotated", model.attention_temperature
+    norm = "across_heads" if model.qk_norm_across_heads else "rms" if model.qk_norm else None
     return Attention.of(
         model,
         scale=model.attention_scale,
-        rotary=None if nope else rotary,
+        rotary=None if kind in ("unrotated", "nope") else _rotary(model, wide.rotated_share if wide else 1),
         window=model.window if kind == "sliding" else None,
         chunk=model.window if kind == "chunked" else None,
-        temperature_span=model.window if nope else None,
-        qk_norm="rms" if model.qk_norm else "l2" if model.qk_l2_norm and not nope else None,
+        temperature_span=model.window if llama4_nope else None,
+        temperature=temperature and (temperature.scale, temperature.span),
+        qk_norm="l2" if model.qk_l2_norm and not llama4_nope else norm,
+        keys_as_values=bool(wide and wide.keys_as_values),
+    )
+
+
+def _rotary(model: Model, share: float = 1) -> Rotary:
+    frequencies, scaling, long = rotary_frequencies(model), model.rope_scaling, None
+    kept = int(share * len(frequencies))
+    if scaling and scaling.type == "longrope":
+        long = scaling.original_positions, rotary_frequencies(model, long=True)
+    return Rotary.of(
+        model,
+        frequencies=frequencies[:kept] + (0.0,) * (len(frequencies) - kept),
+        sharpening=scaling.sharpening if scaling and model.rope_fraction < 1 else 1.0,
+        long=long,
     )
 
 
@@ -328,7 +459,13 @@ def _moe(model: Model) -> MoE | None:
     if not model.moe:
         return None
     shared = model.moe.shared_ffn_hidden_size
-    return MoE.of(model, router=Router.of(model), shared_expert=MLP(shared) if shared else None)
+    return MoE.of(
+        model, router=Router.of(model), shared_expert=MLP(shared, model.activation) if shared else None
+    )
+
+
+def under(prefix: str, shapes: Shapes) -> Shapes:
+    return {prefix + name: shape for name, shape in shapes.items()}
 
 
 def _linear(name: str, outputs: int, inputs: int, bias: bool) -> Shapes:

@@ -60,7 +60,7 @@ def _initial_vector(model: Model, name: str, size: int) -> Any:
         return np.log(np.linspace(1, 16, size))
     if name.endswith("dt_bias"):
         return np.log(np.expm1(np.geomspace(1e-3, 0.1, size)))
-    if name.endswith(("mixer.D", "mixer.norm.weight", "linear_attn.norm.weight")):
+    if name.endswith(("mixer.D", "mixer.norm.weight", "linear_attn.norm.weight", "_scalar", "_scale")):
         return 1.0
     return float(name.endswith("norm.weight") and not model.zero_centered_norms)
 

@@ -5,7 +5,7 @@ from functools import lru_cache
 from typing import Any
 
 from primus_core.model.lora import adapted_linears
-from primus_core.model.specs import MLA, MLP, Attention, DeltaNet, Layer, Mamba, MoE
+from primus_core.model.specs import KDA, MLA, MLP, Attention, DeltaNet, Layer, Mamba, Mixer, MoE, ShortConv
 from primus_core.projection.layers import Share, Stage
 
 _FP32 = 4
@@ -38,16 +38,16 @@ def layer_activations(share: Share, layer: Layer) -> int:
 
 def block_activations(share: Share, layer: Layer) -> tuple[int, int]:
     """Of the mixer, and of the feed-forward block. Each also keeps its norms' inputs, and the first's output."""
-    mixer = _KEPT[type(layer.mixer)](share, layer.mixer)
+    mixer = _KEPT[type(layer.mixer)](share, layer.mixer) if layer.mixer else 0
     block = _KEPT[type(layer.feed_forward)](share, layer.feed_forward) if layer.feed_forward else 0
     if share.lora:
         mixer += _adapters(share, layer, in_block=False)
         block += _adapters(share, layer, in_block=True)
     elif share.fp8:  # under LoRA the adapters still keep their inputs, and the frozen linears none
-        mixer += _fp8_mixer(share, layer.mixer)
+        mixer += _fp8_mixer(share, layer.mixer) if layer.mixer else 0
         block += _fp8_block(share, layer)
-    norms = (2 + layer.post_norms) * share.stream
-    return mixer + norms, block and block + norms
+    norms = (1 + layer.pre_norms + layer.post_norms) * share.stream
+    return mixer and mixer + norms, block and block + norms
 
 
 def _adapters(share: Share, layer: Layer, in_block: bool) -> int:
@@ -70,10 +70,12 @@ def _adapters(share: Share, layer: Layer, in_block: bool) -> int:
     return kept + (gathered if own else 0)
 
 
-def _fp8_mixer(share: Share, mixer: Attention | MLA | DeltaNet | Mamba) -> int:
+def _fp8_mixer(share: Share, mixer: Mixer) -> int:
     """An FP8 linear keeps its input in one byte, gathered, and the two-byte one goes unless another op keeps it."""
     tokens, hidden = share.tokens, share.hidden
     entering = tokens * hidden - share.stream
+    if isinstance(mixer, ShortConv):
+        return entering - tokens * hidden
     if isinstance(mixer, DeltaNet | Mamba):
         inner = mixer.tensors(hidden)["out_proj.weight"][1]
         return entering + tokens * inner * (1 if share.recompute == "selective" else -1)
@@ -81,6 +83,8 @@ def _fp8_mixer(share: Share, mixer: Attention | MLA | DeltaNet | Mamba) -> int:
     if isinstance(mixer, MLA):
         ranks = (mixer.q_rank or 0) + mixer.kv_rank
         return leaving + tokens * (ranks + (0 if mixer.q_rank else hidden)) - 2 * share.own_tokens * ranks
+    if not isinstance(mixer, Attention):  # KDA's gates keep the two-byte input, and four linears a copy each
+        return 4 * tokens * hidden - leaving
     return entering + (tokens * hidden - leaving if mixer.gate else leaving)
 
 
@@ -96,6 +100,8 @@ def _attention(share: Share, attention: Attention) -> int:
     width = 2 * queries + keys * share.context  # the queries, the output, and the whole row's keys and values
     if attention.qk_norm:
         width += queries + keys  # as they were before the norm
+    if attention.value_norm:
+        width += keys // 2
     if share.context > 1 or (attention.chunk or share.length) < share.length:
         width += queries  # a copy of the output
     if attention.gate:
@@ -130,6 +136,16 @@ def _delta_net(share: Share, net: DeltaNet) -> int:
     return (share.tokens * width * share.element + _recurrence(share, net.value_heads, 2)) // share.tensor
 
 
+def _kda(share: Share, kda: KDA) -> int:
+    # The projections and their convolutions, both gates, the rule's output, and that after its norm and its gate.
+    width = 11 * kda.heads * kda.head_dim + kda.heads
+    return (share.tokens * width // share.tensor + share.own_tokens * 2 * kda.head_dim) * share.element
+
+
+def _short_conv(share: Share, conv: ShortConv) -> int:
+    return 4 * share.stream
+
+
 def _mamba(share: Share, mamba: Mamba) -> int:
     inner = mamba.heads * mamba.head_dim
     convolved = inner + 2 * mamba.groups * mamba.state_dim
@@ -142,19 +158,20 @@ def _mamba(share: Share, mamba: Mamba) -> int:
 def _mlp(share: Share, mlp: MLP) -> int:
     # An adapter recomputes the activation, unless it keeps a copy with dropout.
     recomputed = not share.lora.dropout if share.lora else share.recompute == "selective"
-    return share.tokens * (2 if recomputed else 3) * mlp.width * share.element // share.tensor
+    return share.tokens * (1 + mlp.gated + (not recomputed)) * mlp.width * share.element // share.tensor
 
 
 def _moe(share: Share, moe: MoE) -> int:
     # With a clamp the activation is plain PyTorch, which keeps each of its steps.
-    tensors = 7 if moe.swiglu_limit else 3
-    row = (2 * share.hidden + tensors * moe.width // share.expert_split) * share.element
+    tensors = 7 if moe.swiglu_limit else 2 + moe.expert.gated
+    row = (2 * (moe.latent_size or share.hidden) + tensors * moe.width // share.expert_split) * share.element
     row += 2 * _ID * moe.linear_bias  # whose biases to add
     routing = share.own_tokens * (moe.router.experts * _FP32 + moe.router.top_k * (_FP32 + _INDEX + _ID))
     shared = _mlp(share, moe.shared_expert) + moe.shared_gate * share.stream if moe.shared_expert else 0
-    return share.routed_rows(moe) * row + routing + shared
+    around = 3 * share.stream * moe.branch_norms + share.own_tokens * (moe.latent_size or 0) * share.element
+    return share.routed_rows(moe) * row + routing + shared + around
 
 
 type _Count = Callable[[Share, Any], int]
 _KEPT: dict[type, _Count] = {Attention: _attention, MLA: _mla, DeltaNet: _delta_net, Mamba: _mamba}
-_KEPT |= {MLP: _mlp, MoE: _moe}
+_KEPT |= {KDA: _kda, ShortConv: _short_conv, MLP: _mlp, MoE: _moe}

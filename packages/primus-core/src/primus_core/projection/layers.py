@@ -10,10 +10,10 @@ from typing import Literal, NamedTuple
 from primus_core.model.description import Model
 from primus_core.model.lora import adapted_linears
 from primus_core.model.lora_settings import Lora
-from primus_core.model.specs import EXPERT_BIAS, Layer, MoE, layer_specs
+from primus_core.model.specs import BUFFERS, Layer, MoE, layer_specs
 
 # Tensors that every tensor-parallel rank has whole.
-_WHOLE = ("norm", "mlp.gate.", "shared_expert_gate", "q_a_proj", "kv_a_proj", "o_proj.bias")
+_WHOLE = ("norm", "mlp.gate.", "shared_expert_gate", "_a_proj", "latent_proj", "o_proj.bias")
 _BY_ROWS = ("o_proj", "out_proj", "down_proj")
 _VOCABULARY_MULTIPLE = 128
 
@@ -108,7 +108,7 @@ def layer_parameters(share: Share, layer: Layer) -> Parameters:
     dense = sum(
         math.prod(shape) // (1 if _is_whole(name) else share.tensor)
         for name, shape in layer.tensors(share.hidden).items()
-        if name != EXPERT_BIAS
+        if name not in BUFFERS
     )
     if not (moe := layer.moe):
         return Parameters(dense, 0)

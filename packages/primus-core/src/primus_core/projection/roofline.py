@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from primus_core.hardware import Hardware
-from primus_core.model.specs import MLA, Attention, DeltaNet, Layer, Mamba
+from primus_core.model.specs import KDA, MLA, Attention, DeltaNet, Layer, Mamba
 from primus_core.projection.activations import layer_activations
 from primus_core.projection.collectives import Group
 from primus_core.projection.layers import Matmul, Share, Stage, layer_matmuls
@@ -75,7 +75,7 @@ def _layer(hardware: Hardware, share: Share, layer: Layer) -> Times:
     # The small kernels read or write each kept tensor about once, and its gradient too on the way back.
     kept = layer_activations(replace(share, recompute="none", fp8=False), layer)
     small = memory_seconds(hardware, kept) + _SMALL_KERNELS * _KERNEL_SECONDS
-    if isinstance(layer.mixer, DeltaNet | Mamba):
+    if isinstance(layer.mixer, DeltaNet | KDA | Mamba):
         mixing /= hardware.recurrence_share
     forward += mixing + small
     backward += 2 * mixing + 2 * small
@@ -114,10 +114,10 @@ def _tensor_collective(hardware: Hardware, share: Share) -> float:
 
 def _collectives(hardware: Hardware, share: Share, layer: Layer, tensor_overlap: float) -> float:
     """What a layer waits for in each direction."""
-    blocks, seconds = 1 + bool(layer.feed_forward), 0.0
+    blocks, seconds = bool(layer.mixer) + bool(layer.feed_forward), 0.0
     if moe := layer.moe:
-        blocks = 1 + bool(moe.shared_expert or share.splits_experts)
-        rows = share.routed_rows(moe) * share.hidden * share.element
+        blocks = bool(layer.mixer) + bool(moe.shared_expert or share.splits_experts)
+        rows = share.routed_rows(moe) * (moe.latent_size or share.hidden) * share.element
         seconds += 2 * Group(hardware, share.expert, share.expert_split).all_to_all(rows)
     if isinstance(layer.mixer, Attention | MLA):
         keys = share.rows * share.length * layer.mixer.kv_width * share.element / share.tensor

@@ -13,17 +13,21 @@ _SETTINGS = {"default": (2048, 8)}
 
 def swiglu(gate_up: Tensor, *, impl: Impl = "auto") -> Tensor:
     """Return `silu(gate) * up`, computed in fp32, where the last dimension of `gate_up` is [gate | up]."""
-    check_rows("swiglu", "gate_up", gate_up)
-    check_dtype("swiglu", "gate_up", gate_up)
-    if gate_up.shape[-1] % 2:
-        raise ValueError(f"swiglu: the last dimension of gate_up must be even, not {gate_up.shape[-1]}")
+    check_gate_up("swiglu", gate_up)
     return _swiglu(gate_up) if use_triton("swiglu", impl, gate_up) else reference.swiglu(gate_up)
 
 
-def _tiling(x: Tensor) -> tuple[tuple[int], dict[str, int]]:
+def check_gate_up(op: str, gate_up: Tensor) -> None:
+    check_rows(op, "gate_up", gate_up)
+    check_dtype(op, "gate_up", gate_up)
+    if gate_up.shape[-1] % 2:
+        raise ValueError(f"{op}: the last dimension of gate_up must be even, not {gate_up.shape[-1]}")
+
+
+def row_tiling(x: Tensor, width: int) -> tuple[tuple[int], dict[str, int]]:
     chip = chip_of(x)
     tile, per_thread = chip.select(_SETTINGS)
-    num_rows, width = x.shape[0], x.shape[1] // 2
+    num_rows = x.shape[0]
     # The largest power of two that divides the width wastes no lanes, unless it is too short to coalesce.
     block = min(max(width & -width, 128), next_power_of_2(width), tile)
     rows = tile // block
@@ -32,20 +36,20 @@ def _tiling(x: Tensor) -> tuple[tuple[int], dict[str, int]]:
     return grid, {"num_rows": num_rows, "WIDTH": width, "ROWS": rows, "BLOCK": block, "num_warps": warps}
 
 
-def _output(gate_up: Tensor) -> Tensor:
+def gated_output(gate_up: Tensor) -> Tensor:
     return gate_up.new_empty((*gate_up.shape[:-1], gate_up.shape[-1] // 2))
 
 
 def launch_forward(gate_up: Tensor) -> Tensor:
-    x, y = as_rows(gate_up), _output(gate_up)
-    grid, tiling = _tiling(x)
+    x, y = as_rows(gate_up), gated_output(gate_up)
+    grid, tiling = row_tiling(x, x.shape[1] // 2)
     kernel.swiglu_forward[grid](x, y, x.stride(0), **tiling)
     return y
 
 
 def launch_backward(dy: Tensor, gate_up: Tensor) -> Tensor:
     dy, x, dx = as_rows(dy), as_rows(gate_up), gate_up.new_empty(gate_up.shape)
-    grid, tiling = _tiling(x)
+    grid, tiling = row_tiling(x, x.shape[1] // 2)
     kernel.swiglu_backward[grid](dy, x, dx, dy.stride(0), x.stride(0), **tiling)
     return dx
 
@@ -54,7 +58,7 @@ _backward = define_op("swiglu_backward", launch_backward, lambda dy, x: x.new_em
 _swiglu = define_op(
     "swiglu",
     launch_forward,
-    _output,
+    gated_output,
     backward=lambda ctx, dy: _backward(dy, *ctx.saved_tensors),
     saves=slice(1),
 )

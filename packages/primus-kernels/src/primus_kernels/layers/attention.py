@@ -1,5 +1,6 @@
 """Grouped-query attention, with one kernel from the fused QKV projection to rotated heads."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ _TEMPERATURE_SLOPE = 0.1  # Llama 4's
 
 
 def fused_qkv_rows(
-    heads: int, kv_heads: int, head_dim: int, gate: bool, adjacent: int
+    heads: int, kv_heads: int, head_dim: int, gate: bool, adjacent: int, values: bool = True
 ) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     """Among the rows of q, k and v: the fused order, with each key-value head after its queries; and the gate's.
 
@@ -28,70 +29,117 @@ def fused_qkv_rows(
     # The kernel rotates halves. Reordering q and k alike leaves their dot products as they are.
     channels[:adjacent] = channels[:adjacent].reshape(-1, 2).T.flatten()
     queries = q[:, 0].reshape(kv_heads, -1, head_dim)
-    return np.concatenate([queries[..., channels], k[..., channels], v], 1).ravel(), q[:, -1].ravel()
+    groups = [queries[..., channels], k[..., channels], *[v] * values]
+    return np.concatenate(groups, 1).ravel(), q[:, -1].ravel()
 
 
 class Attention:
     def __init__(
         self, scope: Scope, *, heads: int, kv_heads: int, head_dim: int, scale: float, rotary: Any,
         window: int | None, chunk: int | None, temperature_span: int | None, qkv_bias: bool, output_bias: bool,
-        qk_norm: str | None, gate: bool, sinks: bool,
+        qk_norm: str | None, gate: bool, sinks: bool, softcap: float | None, temperature: tuple[float, int] | None,
+        value_norm: bool, keys_as_values: bool,
     ) -> None:  # fmt: skip
         host = self._host = scope.host
         self._heads, self._kv_heads = heads // host.tensor.size, kv_heads // host.tensor.size
-        self._head_dim, self._qk_norm, self._temperature_span = head_dim, qk_norm, temperature_span
+        self._head_dim, self._qk_norm = head_dim, qk_norm
+        self._value_norm, self._keys_as_values = value_norm, keys_as_values
+        # Its slope, its span, and the number of the first position.
+        self._temperature = (_TEMPERATURE_SLOPE, temperature_span, 1) if temperature_span else None
+        self._temperature = (*temperature, 0) if temperature else self._temperature
+        on_device = partial(torch.tensor, dtype=torch.float32, device=host.device)
         frequencies = rotary.frequencies if rotary else (0.0,) * (head_dim // 2)
-        self._frequencies = torch.tensor(frequencies, dtype=torch.float32, device=host.device)
+        self._frequencies = on_device(frequencies)
+        self._long = (rotary.long[0], on_device(rotary.long[1])) if rotary and rotary.long else None
+        self._sharpening = None
+        if rotary and rotary.sharpening != 1:
+            rotated = 2 * len(frequencies)
+            self._sharpening = on_device([rotary.sharpening] * rotated + [1.0] * (head_dim - rotated))
         self._sections = rotary and rotary.sections
         adjacent = 2 * len(frequencies) if rotary and rotary.adjacent else host.stored_adjacent
-        order, gates = fused_qkv_rows(heads, kv_heads, head_dim, gate, adjacent)
+        order, gates = fused_qkv_rows(heads, kv_heads, head_dim, gate, adjacent, not keys_as_values)
         reorders = adjacent and not host.stored_adjacent
         self._channels = torch.as_tensor(order[:head_dim], device=host.device) if reorders else None
         hidden, queries, keys = host.hidden_size, heads * (1 + gate) * head_dim, kv_heads * head_dim
-        parts = {"q_proj": queries, "k_proj": keys, "v_proj": keys}
+        parts = {"q_proj": queries, "k_proj": keys} | ({} if keys_as_values else {"v_proj": keys})
         self._output_bias = scope.parameter("o_proj.bias", hidden) if output_bias else None
         learnt = scope.parameter("sinks", heads, split="column") if sinks else None
-        self._core = CoreAttention(scope, (heads, kv_heads, head_dim, head_dim), scale, window, chunk, learnt)
+        self._core = CoreAttention(
+            scope,
+            (heads, kv_heads, head_dim, head_dim),
+            scale,
+            window,
+            chunk,
+            learnt,
+            *[softcap] * bool(softcap),
+        )
         self._output = Linear(scope, {"o_proj": hidden}, heads * head_dim, "row")
         self._qkv = Linear(scope, parts, hidden, "column", order=order, bias=qkv_bias)
         self._norms = [scope.parameter(f"{each}_norm.weight", head_dim) for each in "qk" if qk_norm == "rms"]
+        if qk_norm == "across_heads":
+            widths = {"q_norm.weight": heads * head_dim, "k_norm.weight": keys}
+            self._norms = [scope.parameter(name, width, split="column") for name, width in widths.items()]
         self._gate = None
         if gate:
             self._gate = Linear(scope, {"q_proj": queries}, hidden, "column", order=gates, bias=qkv_bias)
 
     def __call__(self, x: Tensor, batch: MicroBatch) -> Tensor:
-        mixed = self._core(*self._rotated(self._qkv(x), batch.positions), batch)
+        mixed = self._core(*self._heads_of(self._qkv(x), batch), batch)
         if self._gate:
             mixed = mixed * self._gate(x).sigmoid()
         output = self._output(mixed)
         return output + self._output_bias() if self._output_bias else output
 
-    def _rotated(self, qkv: Tensor, positions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def _heads_of(self, qkv: Tensor, batch: MicroBatch) -> tuple[Tensor, Tensor, Tensor]:
         host, norms = self._host, self._norm_weights(qkv)
-        if self._norms and host.splits_backward:
+        across = self._qk_norm == "across_heads"
+        apart = across or (bool(self._norms) and host.splits_backward)
+        if apart or self._keys_as_values:
             groups = qkv.unflatten(-1, (self._kv_heads, -1, self._head_dim))
-            *normed, v = groups.split([self._heads // self._kv_heads, 1, 1], -2)
-            normed = [
-                rms_norm(x, w, eps=host.norm_eps, impl=host.impl) for x, w in zip(normed, norms, strict=True)
-            ]
-            qkv, norms = torch.cat([*normed, v], -2).flatten(2), []
-        q, k, v = split_qkv_rope(
+            q, k, v = groups.tensor_split(
+                [self._heads // self._kv_heads, self._heads // self._kv_heads + 1], -2
+            )
+            v = k if self._keys_as_values else v
+            if apart:
+                q, k, norms = self._normed(q, norms[0], across), self._normed(k, norms[1], across), []
+            qkv = torch.cat([q, k, v], -2).flatten(2)
+        q, k, v = self._rotated(qkv, norms, batch.positions, self._frequencies)
+        if self._long and len(qkv) * host.context.size > self._long[0]:
+            long = (batch.sample_lengths > self._long[0]).T[:, :, None, None]
+            long_q, long_k, _ = self._rotated(qkv, norms, batch.positions, self._long[1])
+            q, k = torch.where(long, long_q, q), torch.where(long, long_k, k)
+        if self._sharpening is not None:
+            q = (q * self._sharpening).to(q.dtype)
+        if self._temperature:
+            slope, span, first = self._temperature
+            temperature = 1 + slope * ((batch.positions.T + first) // span).log1p()
+            q = (q * temperature[:, :, None, None]).to(q.dtype)
+        return q, k, self._normed(v, v.new_ones(self._head_dim), False) if self._value_norm else v
+
+    def _rotated(
+        self, qkv: Tensor, norms: list[Tensor], positions: Tensor, frequencies: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        return split_qkv_rope(
             qkv,
             positions.expand(3, -1, -1) if self._sections else positions,
-            self._frequencies,
+            frequencies,
             num_heads=self._heads,
             num_kv_heads=self._kv_heads,
             q_norm_weight=norms[0] if norms else None,
             k_norm_weight=norms[1] if norms else None,
-            eps=host.norm_eps,
+            eps=self._host.norm_eps,
             sections=self._sections,
             interleaved=self._sections is not None,
-            impl=host.impl,
+            impl=self._host.impl,
         )
-        if self._temperature_span:
-            temperature = 1 + _TEMPERATURE_SLOPE * ((positions.T + 1) // self._temperature_span).log1p()
-            q = (q * temperature[:, :, None, None]).to(q.dtype)
-        return q, k, v
+
+    def _normed(self, heads: Tensor, weight: Tensor, across: bool) -> Tensor:
+        host, x = self._host, heads.flatten(2) if across else heads
+        if not across or host.tensor.size == 1:
+            return rms_norm(x, weight, eps=host.norm_eps, impl=host.impl).view(heads.shape)
+        # Each tensor rank has some of the heads.
+        squares = host.tensor.all_gather(x.float().square().mean(-1, keepdim=True)[None]).mean(0)
+        return (x * (squares + host.norm_eps).rsqrt() * weight).to(x.dtype).view(heads.shape)
 
     def _norm_weights(self, like: Tensor) -> list[Tensor]:
         if self._qk_norm == "l2":

@@ -10,19 +10,23 @@ from torch.nn.functional import dropout
 
 from primus_kernels.layers.attention import Attention
 from primus_kernels.layers.host import Host, Scope
+from primus_kernels.layers.kda import KDA
 from primus_kernels.layers.micro_batch import MicroBatch, pick
 from primus_kernels.layers.mla import MLA
 from primus_kernels.layers.mlp import MLP
 from primus_kernels.layers.moe import MoE
 from primus_kernels.layers.norm import RMSNorm
 from primus_kernels.layers.recurrent import DeltaNet, Mamba
+from primus_kernels.layers.short_conv import ShortConv
 
 # By the name of the spec's class, with the name that its tensors go under.
 _BLOCKS: dict[str, tuple[type, str]] = {
     "Attention": (Attention, "self_attn"),
     "MLA": (MLA, "self_attn"),
     "DeltaNet": (DeltaNet, "linear_attn"),
+    "KDA": (KDA, "kda"),
     "Mamba": (Mamba, "mixer"),
+    "ShortConv": (ShortConv, "conv"),
     "MLP": (MLP, "mlp"),
     "MoE": (MoE, "mlp"),
 }
@@ -54,22 +58,28 @@ class Layer(nn.Module):
         residual_in_fp32: bool,
         post_norms: bool,
         input_scale: float,
+        pre_norms: bool,
+        residual_multiplier: float,
+        scalar: bool,
     ) -> None:
         """The keywords are the fields of a layer's spec, and likewise for its blocks."""
         super().__init__()
         self.host, self._residual_in_fp32 = host, residual_in_fp32
         scope = Scope(host, self, f"model.layers.{number}.")
-        self._mixer_norm, self._mixer = RMSNorm(scope / "input_layernorm"), _build(scope, mixer)
-        self._mlp: Any = None
-        if feed_forward:
-            self._mlp_norm, self._mlp = (
-                RMSNorm(scope / "post_attention_layernorm"),
-                _build(scope, feed_forward),
-            )
-        self._after_mixer = RMSNorm(scope / "post_mixer_layernorm") if post_norms else None
-        self._after_mlp = (
-            RMSNorm(scope / "post_feedforward_layernorm") if post_norms and feed_forward else None
-        )
+
+        def norm(name: str, wanted: Any) -> RMSNorm | None:
+            return RMSNorm(scope / f"{name}_layernorm") if wanted else None
+
+        self._mixer_norm, self._mixer = norm("input", mixer and pre_norms), _build(scope, mixer)
+        own_norms = getattr(feed_forward, "branch_norms", False)
+        self._mlp_norm = norm("post_attention", feed_forward and pre_norms and not own_norms)
+        self._mlp = _build(scope, feed_forward)
+        self._after_mixer = norm("post_mixer", mixer and post_norms)
+        self._after_mlp = norm("post_feedforward", feed_forward and post_norms)
+        self._residual_multiplier = residual_multiplier
+        self._scalar = host.buffer(self, f"{scope.prefix}layer_scalar", 1) if scalar else None
+        if self._scalar:
+            self._scalar().fill_(1)
         # Gemma's weights were trained with the factor rounded, and transformers rounds it too.
         self._input_scale = torch.tensor(input_scale, dtype=host.dtype, device="cpu").item()
         self.router = self._mlp.router if isinstance(self._mlp, MoE) else None
@@ -78,35 +88,53 @@ class Layer(nn.Module):
         if self._input_scale != 1:
             assert isinstance(stream, Tensor)
             stream = stream * self._input_scale
-        added = self._block(self._mixer_norm, partial(self._mixer, batch=batch), self._after_mixer, stream)
+        if self._mixer:
+            mixer = partial(self._mixer, batch=batch)
+            stream = self._block(self._mixer_norm, mixer, self._after_mixer, stream)
         # A router balances over the prompts too, and tensor ranks each hold a part of the row.
         skips = self.feeds_loss and not self.router and self.host.tensor.size == 1
-        if skips and batch.trained is not None and len(batch.trained):
-            added = PendingAdd(*(pick(x.flatten(0, 1), batch.trained)[:, None] for x in added))
+        if skips and isinstance(stream, PendingAdd) and batch.trained is not None and len(batch.trained):
+            stream = PendingAdd(*(pick(x.flatten(0, 1), batch.trained)[:, None] for x in stream))
         if self._mlp:
             mlp = partial(self.host.checkpoint, "mlp", partial(self._mlp, batch=batch))
-            added = self._block(self._mlp_norm, mlp, self._after_mlp, added)
-        return added if self.defers_add else added.branch + added.residual
+            stream = self._block(self._mlp_norm, mlp, self._after_mlp, stream)
+        if self._scalar:
+            total = _added(stream)
+            return total * self._scalar().to(total.dtype)
+        return stream if self.defers_add else _added(stream)
 
     def _block(
-        self, norm: RMSNorm, block: Callable[[Tensor], Tensor], post_norm: RMSNorm | None, stream: Stream
+        self,
+        norm: RMSNorm | None,
+        block: Callable[[Tensor], Tensor],
+        post_norm: RMSNorm | None,
+        stream: Stream,
     ) -> PendingAdd:
         host = self.host
         apart = self._residual_in_fp32 or host.splits_backward or "layernorm" in host.recomputes
-        if isinstance(stream, Tensor) or apart:
-            residual = stream if isinstance(stream, Tensor) else stream.branch + stream.residual
-            residual = residual.float() if self._residual_in_fp32 else residual
-            branch = host.chain("layernorm", norm, block, residual)
+        if isinstance(stream, Tensor) or apart or not norm:
+            residual = _added(stream).float() if self._residual_in_fp32 else _added(stream)
+            branch = (
+                host.chain("layernorm", norm, block, residual) if norm else block(residual.to(host.dtype))
+            )
         else:
             normed, residual = norm.after_add(*stream)
             branch = block(normed)
         if post_norm:
             branch = post_norm(branch)
+        if self._residual_multiplier != 1:
+            branch = branch * self._residual_multiplier
         if host.hidden_dropout:
             branch = dropout(branch, host.hidden_dropout, self.training)
         return PendingAdd(branch, residual)
 
 
+def _added(stream: Stream) -> Tensor:
+    return stream if isinstance(stream, Tensor) else stream.branch + stream.residual
+
+
 def _build(scope: Scope, spec: Any) -> Any:
+    if not spec:
+        return None
     block, name = _BLOCKS[type(spec).__name__]
     return block(scope / name, **vars(spec))

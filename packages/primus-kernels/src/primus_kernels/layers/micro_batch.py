@@ -75,6 +75,13 @@ class MicroBatch:
         return pick(self._host.context.all_gather(sums[None]).sum(0), self._on_device(real))
 
     @cached_property
+    def sample_lengths(self) -> Tensor:
+        """For each token, one more than the last position of its sample."""
+        (starts, owner), positions = self._samples, self._batch.positions
+        last = np.maximum.reduceat(positions.reshape(-1, len(owner)).max(0), starts)
+        return self._on_device(self._own(last[owner].reshape(self.rows, -1) + 1))
+
+    @cached_property
     def owners(self) -> Owners | None:
         if self._batch.padding is not None:
             owner = self._samples[1]

@@ -20,11 +20,12 @@ class MLA:
 
     def __init__(
         self, scope: Scope, *, heads: int, nope_dim: int, value_dim: int, q_rank: int | None, kv_rank: int,
-        scale: float, rotary: Any,
+        scale: float, rotary: Any, rotated: bool,
     ) -> None:  # fmt: skip
         host = self._host = scope.host
         hidden, rope_dim = host.hidden_size, 2 * len(rotary.frequencies)
-        self._frequencies = torch.tensor(rotary.frequencies, dtype=torch.float32, device=host.device)
+        frequencies = rotary.frequencies if rotated else (0.0,) * len(rotary.frequencies)
+        self._frequencies = torch.tensor(frequencies, dtype=torch.float32, device=host.device)
         self._widths, key_dim = (nope_dim, rope_dim, value_dim, kv_rank), nope_dim + rope_dim
         self._q_down = Linear(scope, {"q_a_proj": q_rank}, hidden, "none") if q_rank else None
         self._kv_down = Linear(scope, {"kv_a_proj_with_mqa": kv_rank + rope_dim}, hidden, "none")

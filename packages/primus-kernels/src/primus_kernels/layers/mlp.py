@@ -5,21 +5,25 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import gelu
 
-from primus_kernels import fp8_swiglu_mlp, has_hopper_mlp, swiglu, swiglu_mlp
+from primus_kernels import fp8_swiglu_mlp, geglu, has_hopper_mlp, squared_relu, swiglu, swiglu_mlp
 from primus_kernels.layers.host import Scope
 from primus_kernels.layers.linear import Linear
 from primus_kernels.layers.micro_batch import MicroBatch
+
+ACTIVATIONS: dict[str, Any] = {"swiglu": swiglu, "geglu": geglu, "relu2": squared_relu}
+
+
+def first_projections(width: int, activation: str) -> dict[str, int]:
+    return {"up_proj": width} if activation == "relu2" else {"gate_proj": width, "up_proj": width}
 
 
 class MLP:
     def __init__(self, scope: Scope, *, width: int, activation: str) -> None:
         host = self._host = scope.host
-        self._gate_up = Linear(scope, {"gate_proj": width, "up_proj": width}, host.hidden_size, "column")
+        self._gate_up = Linear(scope, first_projections(width, activation), host.hidden_size, "column")
         self._down = Linear(scope, {"down_proj": host.hidden_size}, width, "row")
-        activations: dict[str, Any] = {"swiglu": partial(swiglu, impl=host.impl), "geglu": _GeGLU.apply}
-        self._activation = activations[activation]
+        self._activation = partial(ACTIVATIONS[activation], impl=host.impl)
         # With SwiGLU, one op can take the place of both linears, unless each needs its adapter.
         fusable = activation == "swiglu" and not host.lora
         self._fp8 = fusable and self._down.fp8
@@ -57,19 +61,3 @@ class MLP:
                 impl=host.impl,
             )
         return host.scatter(part)
-
-
-class _GeGLU(torch.autograd.Function):
-    """`gelu(gate) * up` with the tanh approximation. Like `swiglu`, it saves only its input."""
-
-    @staticmethod
-    def forward(ctx: Any, gate_up: Tensor) -> Tensor:
-        ctx.save_for_backward(gate_up)
-        gate, up = gate_up.chunk(2, -1)
-        return gelu(gate, approximate="tanh") * up
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
-        gate, up = ctx.saved_tensors[0].chunk(2, -1)
-        for_gate = torch.ops.aten.gelu_backward(grad * up, gate, approximate="tanh")
-        return torch.cat([for_gate, grad * gelu(gate, approximate="tanh")], -1)

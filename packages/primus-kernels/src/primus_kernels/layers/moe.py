@@ -6,12 +6,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from primus_kernels import moe_experts, moe_permute, moe_plan, moe_reorder_chunks, moe_unpermute, swiglu
+from primus_kernels import moe_experts, moe_permute, moe_plan, moe_reorder_chunks, moe_unpermute
 from primus_kernels.layers.exchange import Exchange
 from primus_kernels.layers.host import Scope
 from primus_kernels.layers.linear import GroupedLinear
 from primus_kernels.layers.micro_batch import MicroBatch
-from primus_kernels.layers.mlp import MLP
+from primus_kernels.layers.mlp import ACTIVATIONS, first_projections
+from primus_kernels.layers.moe_branches import Branches
 from primus_kernels.layers.router import Router
 
 _GPT_OSS_SLOPE = 1.702
@@ -20,26 +21,30 @@ _GPT_OSS_SLOPE = 1.702
 class MoE:
     def __init__(
         self, scope: Scope, *, router: Any, width: int, shared_expert: Any, shared_gate: bool,
-        weigh_inputs: bool, linear_bias: bool, swiglu_limit: float | None,
+        weigh_inputs: bool, linear_bias: bool, swiglu_limit: float | None, activation: str,
+        latent_size: int | None, branch_norms: bool,
     ) -> None:  # fmt: skip
         host = self._host = scope.host
         self._weigh_inputs, self._limit, hidden = weigh_inputs, swiglu_limit, host.hidden_size
         self._shared_gate = scope.parameter("shared_expert_gate.weight", 1, hidden) if shared_gate else None
         self.router = Router(scope / "gate", **vars(router))
         stack, options = scope / "experts", {"experts": router.experts, "bias": linear_bias}
-        self._gate_up = GroupedLinear(
-            stack, "gate_up_proj", {"gate_proj": width, "up_proj": width}, hidden, **options
-        )
-        self._down = GroupedLinear(stack, "down_proj", {"down_proj": hidden}, width, **options)
-        self._fused = not (swiglu_limit or linear_bias or self._down.adapter)
-        self._shared = shared_expert and MLP(scope / "shared_expert", **vars(shared_expert))
+        first, outer = first_projections(width, activation), latent_size or hidden
+        name = "gate_up_proj" if "gate_proj" in first else "up_proj"
+        self._gate_up = GroupedLinear(stack, name, first, outer, **options)
+        self._down = GroupedLinear(stack, "down_proj", {"down_proj": outer}, width, **options)
+        self._activation = ACTIVATIONS[activation]
+        self._fused = activation == "swiglu" and not (swiglu_limit or linear_bias or self._down.adapter)
+        self._branches = Branches(scope, router.experts, shared_expert, latent_size, branch_norms)
+        self._shared = self._branches.shared if shared_expert else None
         if host.fp8:
             host.report("experts", "bf16", "PyTorch's grouped GEMM is slower in FP8")
 
     def __call__(self, x: Tensor, batch: MicroBatch) -> Tensor:
-        impl, (weights, chosen) = self._host.impl, self.router(x, batch)
+        impl, (weights, chosen) = self._host.impl, self._branches.route(self.router, x, batch)
+        routed = self._branches.before_experts(x)
         plan = moe_plan(chosen, self.router.experts, impl=impl)
-        rows = moe_permute(x.flatten(0, 1), plan, impl=impl)
+        rows = moe_permute(routed.flatten(0, 1), plan, impl=impl)
         if self._weigh_inputs:
             by_row = weights.new_zeros(len(rows)).index_put((plan.rows.flatten().long(),), weights.flatten())
             rows = rows * by_row[:, None].to(rows.dtype)
@@ -47,7 +52,8 @@ class MoE:
             rows, shared = self._experts(rows, plan.offsets), None
         else:
             rows, shared = self._dispatched(rows, plan.tokens_per_expert, x)
-        output = moe_unpermute(rows, plan, None if self._weigh_inputs else weights, impl=impl).view_as(x)
+        output = moe_unpermute(rows, plan, None if self._weigh_inputs else weights, impl=impl)
+        output = self._branches.after_experts(output.view_as(routed))
         if not self._shared:
             return output
         shared = self._shared(x) if shared is None else shared
@@ -66,7 +72,7 @@ class MoE:
         order = torch.arange(len(arriving), device=arriving.device).view_as(by_rank).T.flatten()
         out, back = Exchange(group.handle, sent, received), Exchange(group.handle, received, sent)
         link = out.start(rows)
-        shared = self._shared(x) if self._host.overlaps_shared_expert else None
+        shared = self._shared(x) if self._shared and self._host.overlaps_shared_expert else None
         rows = moe_reorder_chunks(out.finish(link), arriving, order, impl=impl)
         rows = self._experts(rows, by_rank.sum(0).cumsum(0, dtype=torch.int32))
         return back.finish(
@@ -84,7 +90,7 @@ class MoE:
                 return moe_experts(rows, gate_up, down, offsets, weight_grads=buffers, impl=impl)
         inner = self._gate_up(rows, offsets)
         if not limit:
-            return self._down(swiglu(inner, impl=impl), offsets)
+            return self._down(self._activation(inner, impl=impl), offsets)
         gate, up = inner.chunk(2, -1)
         gate, up = gate.clamp(max=limit), up.clamp(-limit, limit) + 1
         return self._down(gate * (gate * _GPT_OSS_SLOPE).sigmoid() * up, offsets)

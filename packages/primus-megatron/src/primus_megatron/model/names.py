@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from primus_core.backend import Model
-from primus_core.training import Weights, tensor_shapes
+from primus_core.training import Weights, layer_specs, tensor_shapes
 from primus_kernels.layers.attention import fused_qkv_rows
 
 _ENDS = {
@@ -63,6 +63,8 @@ _FEED_FORWARD = (
 )
 _EXPERT = {
     "gate_up": "gate_proj.weight up_proj.weight",
+    "up": "up_proj.weight",
+    "up_bias": "up_proj.bias",
     "down": "down_proj.weight",
     "gate_up_bias": "gate_proj.bias up_proj.bias",
     "down_bias": "down_proj.bias",
@@ -79,6 +81,7 @@ _PATHS = {
     "input_layernorm.weight": "input_layernorm.weight",
     "post_attention_layernorm.weight": "pre_mlp_layernorm.weight",
     "self_attn.q_proj.weight self_attn.k_proj.weight self_attn.v_proj.weight": "self_attention.linear_qkv.weight",
+    "self_attn.q_proj.weight self_attn.k_proj.weight": "self_attention.linear_qkv.weight",
     "self_attn.q_proj.weight": "self_attention.linear_q_up.weight",
 }
 
@@ -135,25 +138,29 @@ def recipes(model: Model) -> dict[str, Recipe]:
             found[key] = Recipe({name: shapes[name][0] for name in names}, **options)
 
     adjacent = adjacent_channels(model)
-    qkv, gate = fused_qkv_rows(
-        model.num_heads, model.num_kv_heads, model.head_dim, model.attention_gate, adjacent
-    )
     for key, name in _ENDS.items():
         add(key, [name])
-    for layer in range(model.num_layers):
+    for layer, spec in enumerate(layer_specs(model)):
         ours, theirs = f"decoder.layers.{layer}.", f"model.layers.{layer}."
+        wide = model.global_attention if model.mixer(layer) == "attention" else None
+        values, heads = not (wide and wide.keys_as_values), wide or model
+        qkv, gate = fused_qkv_rows(
+            model.num_heads, heads.num_kv_heads, heads.head_dim, model.attention_gate, adjacent, values
+        )
         for module, table in (("self_attention.", _MIXER), ("mlp.", _FEED_FORWARD)):
             for key, names in table:
-                order = qkv[: model.head_dim] if key in ("q_layernorm.weight", "k_layernorm.weight") else None
+                order = qkv[: model.head_dim] if adjacent and key.endswith("_layernorm.weight") else None
                 add(ours + module + key, [theirs + name for name in names.split()], order=order)
         if model.latent_attention:
             add(ours + "self_attention.linear_q_up.weight", [theirs + "self_attn.q_proj.weight"])
         for kind in ("weight", "bias"):
-            projections = [f"{theirs}self_attn.{each}_proj.{kind}" for each in "qkv"]
+            projections = [f"{theirs}self_attn.{each}_proj.{kind}" for each in ("qkv" if values else "qk")]
             add(f"{ours}self_attention.linear_qkv.{kind}", projections, order=qkv)
             if model.attention_gate:
                 add(f"{ours}self_attention.linear_gate.{kind}", projections[:1], order=gate)
-        for key, names in _EXPERT.items() if model.moe and model.has_experts(layer) else ():
+        for key, names in _EXPERT.items() if spec.moe else ():
+            if key.startswith("up") and model.activation != "relu2":
+                continue  # it is part of `gate_up`
             experts = model.moe.experts if model.moe else 0
             every = [
                 f"{theirs}mlp.experts.{number}.{name}" for number in range(experts) for name in names.split()

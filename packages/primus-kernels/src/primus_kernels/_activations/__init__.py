@@ -1,0 +1,1 @@
+"""The MLP activations other than SwiGLU."""

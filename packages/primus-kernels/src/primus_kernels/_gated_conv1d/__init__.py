@@ -1,0 +1,1 @@
+"""LFM2's short convolution, between its two gates."""
