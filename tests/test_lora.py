@@ -21,6 +21,7 @@ pytestmark = pytest.mark.e2e
 
 LORA = "lora.rank=4 lora.alpha=6"
 TITAN = "backend=titan"
+ALL = "lora.train=[embeddings,head,norms]"
 STILL = "model.moe.balance_loss=0"
 
 
@@ -155,3 +156,39 @@ def test_drawn_weights_export_only_merged_and_with_the_plain_template(train, pri
     tokenizer = transformers.AutoTokenizer.from_pretrained("out")
     asked = tokenizer.apply_chat_template(chat("Q")["messages"], add_generation_prompt=True)
     assert asked["input_ids"] == [*b"User:\nQ\nAssistant:\n"]
+
+
+@pytest.mark.parametrize(
+    ("shape", "settings"),
+    [
+        slow(QWEN2, "lora.train=[head,norms] lora.rslora=true"),
+        nightly("", f"{TITAN} {ALL} launch.processes=2"),
+        nightly("", "lora.train=head lora.tokens=[1,2] parallel.tensor=2"),
+        nightly(QWEN2, f"{ALL} parallel.pipeline=2 train.recompute=full"),
+        nightly(plain("deepseek_v3"), "lora.train=[embeddings,norms] parallel.expert=2"),
+        nightly(plain("qwen3_moe"), f"{TITAN} lora.train=norms parallel.tensor=2 lora.rslora=true"),
+        nightly(QWEN2, f"{TITAN} lora.train=embeddings parallel.pipeline=2"),
+    ],
+    ids=lambda text: text[:40],
+)
+def test_whole_parts_and_rslora_follow_peft_through_exports_a_resume_and_a_new_stage(
+    train, primus, shape, settings
+):
+    settings = f"{base(shape)} {settings} checkpoint.every=2"
+    run = train(settings, output="whole")
+    curve = replay(run)
+    assert_follows(run, curve)
+    assert primus("export whole --to adapter").code == 0
+    assert primus("export whole --to merged --merge").code == 0
+    tokens = torch.arange(40)[None]
+    expected = curve.model(tokens, use_cache=False).logits
+    for model in (peft.PeftModel.from_pretrained(open_model("base"), "adapter"), open_model("merged")):
+        torch.testing.assert_close(model(tokens, use_cache=False).logits, expected, atol=1e-3, rtol=0)
+    resumed = train(f"{settings} checkpoint.from=whole checkpoint.step=2")
+    assert resumed.column("grad_norm") == run.column("grad_norm")[2:]
+    stage = train(f"{settings} lora.from=adapter train.steps=1 optimizer.lr=0 optimizer.min_lr=0")
+    assert stage.column("loss", "eval")[-1] == pytest.approx(curve.eval_loss, abs=1e-4)
+
+
+def test_token_rows_beside_a_whole_embedding_are_refused(train):
+    assert "Set this to []" in train(f"{base(QWEN2)} lora.train=head lora.tokens=[1]", code=2).err

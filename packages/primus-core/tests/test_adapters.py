@@ -13,6 +13,7 @@ from primus_core.model.lora_settings import Lora
 from primus_core.model.token_rows import unlearnt
 from primus_core.model.weights import base_weights, generator_for, write_weights
 
+NORMS = ("norm", "input_layernorm", "post_attention_layernorm")
 TOKENS = torch.arange(1, 30)[None]
 
 
@@ -60,6 +61,7 @@ def test_an_adapter_gives_peft_the_merged_logits_and_is_read_back_unchanged(work
     ("settings", "targets"),
     [
         ({"target_modules": "all-linear", "use_rslora": True}, ()),
+        ({"target_modules": "all-linear", "modules_to_save": ["embed_tokens", "lm_head", *NORMS]}, ()),
         ({"target_modules": ["q_proj", "v_proj"], "trainable_token_indices": [9, 4]}, ("q_proj", "v_proj")),
         (
             {"target_modules": r".*(self_attn\..*|up_proj)", "task_type": "CAUSAL_LM"},
@@ -83,7 +85,7 @@ def test_an_adapter_that_peft_made_keeps_its_logits(workdir, settings, targets):
         ({"use_dora": True}, "use_dora"),
         ({"rank_pattern": {"q_proj": 2}}, "rank_pattern"),
         ({"alpha_pattern": {"q_proj": 2}}, "alpha_pattern"),
-        ({"modules_to_save": ["lm_head"]}, "modules_to_save"),
+        ({"modules_to_save": ["input_layernorm"]}, "input_layernorm"),
         ({"bias": "all"}, "bias"),
         ({"layers_to_transform": [0]}, r"layers\.0\.self_attn\.q_proj"),
         ({"target_modules": ["q_proj", "lm_head"]}, "lm_head"),
@@ -94,6 +96,14 @@ def test_an_adapter_that_primus_cannot_honour_is_refused_by_name(workdir, settin
     theirs, model = base()
     saved_by_peft(theirs, **{"target_modules": ["q_proj"]} | settings)
     with pytest.raises(ConfigError, match=named):
+        read_peft(workdir / "adapter", model)
+
+
+@pytest.mark.filterwarnings("ignore:.*tie")
+def test_an_adapter_that_unties_the_head_is_refused(workdir):
+    theirs, model = base(tie_word_embeddings=True)
+    saved_by_peft(theirs, target_modules=["q_proj"], modules_to_save=["lm_head"])
+    with pytest.raises(ConfigError, match="apart, and the base ties them"):
         read_peft(workdir / "adapter", model)
 
 

@@ -57,6 +57,10 @@ def export(
         assert base
         weights = merged(base, weights, model, lora, "float32" if dtype else None)  # to round only once
     notes: list[str] = []
+    if lora and merge and lora.quantize:
+        notes.append(
+            "the adapter is merged into the base as it is stored, and was trained on its NF4 rounding"
+        )
     write = _Draft.write_adapter if lora and not merge else _Draft.write_model
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -115,7 +119,7 @@ class _Draft:
         assert model.from_
         base = fetch_json(model.from_, "config.json")
         published = described(base)
-        if lora.tokens and published.tie_embeddings != model.tie_embeddings:
+        if (lora.tokens or {*lora.train} - {"norms"}) and published.tie_embeddings != model.tie_embeddings:
             raise ConfigError(
                 "this run and the base's tie_word_embeddings disagree, so PEFT would put the trained token rows in the "
                 "wrong place. Add --merge."
@@ -143,9 +147,13 @@ class _Draft:
                 "PEFT generates with the base's stop tokens, which lack the one that this run trained. Pass "
                 "generation_config=GenerationConfig.from_pretrained(<this folder>) to generate()."
             )
-        if lora.tokens:
+        if lora.tokens or lora.train:
+            what = "the whole tensors of lora.train" if lora.train else "trained token rows"
+            self.notes.append(f"vLLM and llama.cpp take no adapter with {what}. For them, use --merge.")
+        if lora.quantize:
             self.notes.append(
-                "vLLM and llama.cpp take no adapter with trained token rows. For them, use --merge."
+                "it was trained on a base in NF4. To get the same in transformers, open the base with "
+                'BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4").'
             )
 
 

@@ -37,6 +37,12 @@ def settings_from_weights(experiment: Experiment, sources: Sources, batches: Bat
             found["model.tie_embeddings"], model = False, model.model_copy(update={"tie_embeddings": False})
     if not (lora := experiment.lora):
         return found
+    if lora.trains_all_tokens(model):
+        if lora.tokens and not lora.from_:
+            raise experiment.error(
+                "lora.train has every token's rows already. Set this to [].", "lora.tokens"
+            )
+        return found
     # PEFT draws the rows that a base lacks at random, so the adapter must hold them all.
     added = set(range(published.vocab_size, model.vocab_size))
     if lora.tokens is None and not lora.from_:

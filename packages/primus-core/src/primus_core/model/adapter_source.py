@@ -41,14 +41,15 @@ def adapter_folder(source: str) -> Path:
 
 def adapter_layer(named: Setting, source: str, base: str) -> Layer:
     """The base's settings, and the adapter's own."""
-    from primus_core.model.adapter_weights import read_peft
+    from primus_core.model.adapter_weights import read_peft, vocabulary_of
 
     model = described(fetch_json(base, "config.json"))
     # The adapter may hold the rows of tokens that were added to the base.
     lora = read_peft(adapter_folder(source), model.model_copy(update={"vocab_size": 2**31}))[0]
+    rows = vocabulary_of(adapter_folder(source), model)
     values = {
         "lora": lora.model_dump(mode="json", exclude={"from_"}),
-        "model": {"vocab_size": max(model.vocab_size, *(token + 1 for token in lora.tokens or ()), 0)},
+        "model": {"vocab_size": max(model.vocab_size, *(token + 1 for token in lora.tokens or ()), rows)},
         "data": {"tokenizer": source if fetch(source, "tokenizer.json", required=False) else base},
     }
     where = f"{IMPORTED}{named.value}"

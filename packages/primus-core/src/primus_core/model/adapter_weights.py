@@ -2,7 +2,6 @@
 
 import json
 import math
-from collections.abc import Iterable
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, get_args
@@ -16,14 +15,14 @@ from primus_core.model.description import Model
 from primus_core.model.hub import fetch_json
 from primus_core.model.huggingface import to_config
 from primus_core.model.lora import TOKEN_ROWS, adapter_shapes
-from primus_core.model.lora_settings import Lora, LoraTarget
+from primus_core.model.lora_settings import Lora, LoraTarget, WholePart
 from primus_core.model.peft_layout import PeftLayout
 from primus_core.model.rotary_config import Config
 from primus_core.model.specs import EXPERT_BIAS, Shapes
 from primus_core.model.storage import stack_of
 from primus_core.model.stored import StoredTensor, list_tensors
-from primus_core.model.tensors import EMBEDDING
-from primus_core.model.weights import Weights, base_weights, generator_for, write_tensors
+from primus_core.model.tensors import EMBEDDING, OUTPUT
+from primus_core.model.weights import Weights, base_weights, generator_for, grown, write_tensors
 
 _CONFIG, _TENSORS = "adapter_config.json", "adapter_model.safetensors"
 _MATRICES = {rows: matrix for matrix, rows in TOKEN_ROWS.items()}
@@ -32,7 +31,7 @@ _UNDERSTOOD = (
     "peft_type task_type peft_version auto_mapping base_model_name_or_path revision inference_mode r lora_alpha "
     "lora_dropout use_rslora bias init_lora_weights trainable_token_indices ensure_weight_tying target_modules "
     "target_parameters exclude_modules layers_to_transform layers_pattern megatron_core qalora_group_size "
-    "runtime_config eva_config"
+    "runtime_config eva_config modules_to_save"
 )
 _NEEDED: dict[str, tuple[Any, ...]] = {
     "peft_type": ("LORA",),
@@ -44,7 +43,7 @@ _NEEDED: dict[str, tuple[Any, ...]] = {
 
 
 def initial_adapter(model: Model, lora: Lora, seed: int) -> Weights:
-    """As in PEFT, A is uniform within `1 / sqrt(inputs)`, B is zero, and a token's rows are the base's.
+    """As in PEFT, A is uniform within `1 / sqrt(inputs)`, B is zero, and the rest is the base's.
 
     Each A comes from the seed and its name.
     """
@@ -53,7 +52,9 @@ def initial_adapter(model: Model, lora: Lora, seed: int) -> Weights:
     def draw(name: str) -> NDArray[np.float32]:
         shape = shapes[name]
         if name in _MATRICES:
-            return _base_rows(model, seed, name, lora.tokens or ())
+            return _from_base(model, seed, _MATRICES[name])[list(lora.tokens or ())].astype(np.float32)
+        if name.endswith(".weight"):
+            return _from_base(model, seed, name).astype(np.float32)
         if name.endswith("lora_B"):
             return np.zeros(shape, np.float32)
         return (2 * generator_for(seed, name).random(shape, np.float32) - 1) * np.float32(shape[-1] ** -0.5)
@@ -69,6 +70,8 @@ def merged(
     dtype = dtype or adapter(next(iter(shapes))).dtype
 
     def read(name: str) -> NDArray[Any]:
+        if name in shapes:
+            return adapter(name).astype(dtype)
         place, weight = stack_of(name), base(name)
         linear = place.stored.removesuffix(".weight")
         if TOKEN_ROWS.get(name) in shapes:
@@ -90,7 +93,7 @@ def merged(
 def write_peft(folder: Path, model: Model, lora: Lora, adapter: Weights, base: Config | None = None) -> None:
     """`base` is the base's `config.json`. The adapter is for the class that it names."""
     layout, shapes = PeftLayout(base or to_config(model)), lora.shapes(model)
-    tensors, alpha = {}, lora.alpha or lora.scale * lora.rank
+    tensors, alpha, whole = {}, float(lora.alpha or 2 * lora.rank), list(lora.whole_shapes(model))
     for name in shapes:
         if name in _MATRICES:
             tensors[layout.rows_key(name)] = adapter(name)
@@ -98,11 +101,17 @@ def write_peft(folder: Path, model: Model, lora: Lora, adapter: Weights, base: C
             linear = name.removesuffix(".lora_A")
             pair = layout.folded(linear, adapter(name), adapter(f"{linear}.lora_B"))
             tensors |= dict(zip(layout.pair_keys(linear), pair, strict=True))
+    tensors |= {layout.whole_key(name): adapter(name) for name in whole}
+    if tied := model.tie_embeddings and EMBEDDING in whole:
+        tensors[layout.whole_key(OUTPUT)] = adapter(EMBEDDING)
     write_tensors(folder / _TENSORS, tensors)
     config: Config = {"peft_type": "LORA", **layout.base_settings(model.from_)}
     config |= {"r": lora.rank, "lora_alpha": int(alpha) if alpha.is_integer() else alpha}
     config |= {"lora_dropout": lora.dropout, "bias": "none", "inference_mode": True}
     config |= layout.targets(shapes, lora.tokens or (), experts=bool(model.moe))
+    config |= {"use_rslora": True} if lora.rslora else {}
+    config |= {"modules_to_save": list(map(layout.module, whole))} if whole else {}
+    config |= {"ensure_weight_tying": True} if tied else {}
     (folder / _CONFIG).write_text(json.dumps(config, indent=2) + "\n")
 
 
@@ -120,6 +129,7 @@ def read_peft(folder: Path, model: Model) -> tuple[Lora, Weights]:
         settings |= {
             "dropout": config.get("lora_dropout") or 0.0,
             "targets": _targets(model, layout, entries),
+            "train": _whole_parts(model, layout, entries) if config.get("modules_to_save") else (),
         }
         lora = Lora.model_validate(settings | {"tokens": [token for ids in rows.values() for token in ids]})
         _check_tensors(model, lora, layout, entries, rows)
@@ -129,10 +139,12 @@ def read_peft(folder: Path, model: Model) -> tuple[Lora, Weights]:
 
     def read(name: str) -> NDArray[np.float32]:
         if name in _MATRICES:
-            values = _base_rows(model, 0, name, tokens)
+            values = _from_base(model, 0, _MATRICES[name])[list(tokens)].astype(np.float32)
             if name in rows:
                 values[np.searchsorted(tokens, rows[name])] = entries[layout.rows_key(name)].read()
             return values
+        if name.endswith(".weight"):
+            return grown(entries[layout.whole_key(name)].read(), shapes[name][0]).astype(np.float32)
         linear = name.rpartition(".")[0]
         down, up = (entries[key].read().astype(np.float32) for key in layout.pair_keys(linear))
         pair = layout.unfolded(linear, down, up, lora.rank) if len(shapes[name]) == 3 else (down, up)
@@ -141,10 +153,18 @@ def read_peft(folder: Path, model: Model) -> tuple[Lora, Weights]:
     return lora, read
 
 
-def _base_rows(model: Model, seed: int, name: str, tokens: Iterable[int]) -> NDArray[np.float32]:
+def vocabulary_of(folder: Path, model: Model) -> int:
+    """The rows of the adapter's own embedding or output layer. 0 if it has neither."""
+    layout, entries = PeftLayout(to_config(model)), list_tensors([folder / _TENSORS])
+    return max(
+        entries[key].shape[0] if (key := layout.whole_key(name)) in entries else 0 for name in TOKEN_ROWS
+    )
+
+
+def _from_base(model: Model, seed: int, name: str) -> NDArray[Any]:
     base = base_weights(model, seed)
     assert base
-    return base(_MATRICES[name])[list(tokens)].astype(np.float32)
+    return base(name)
 
 
 def _check_settings(config: Config) -> None:
@@ -187,6 +207,19 @@ def _targets(model: Model, layout: PeftLayout, entries: dict[str, StoredTensor])
     return () if held == linears() else tuple(targets)
 
 
+def _whole_parts(model: Model, layout: PeftLayout, entries: dict[str, StoredTensor]) -> list[WholePart]:
+    """Those of which the file has every tensor."""
+    embedding, head = (entries.get(layout.whole_key(name)) for name in (EMBEDDING, OUTPUT))
+    same = embedding and head and model.tie_embeddings and np.array_equal(embedding.read(), head.read())
+    if model.tie_embeddings and (embedding or head) and not same:
+        raise ConfigError(
+            "its modules_to_save train the embedding and the output layer apart, and the base ties them. "
+            "Merge it with PEFT, and start from the merged model."
+        )
+    held = {part: Lora(train=(part,)).whole_shapes(model) for part in get_args(WholePart.__value__)}
+    return [part for part, names in held.items() if all(layout.whole_key(name) in entries for name in names)]
+
+
 def _check_tensors(
     model: Model, lora: Lora, layout: PeftLayout, entries: dict[str, StoredTensor], rows: dict[str, list[int]]
 ) -> None:
@@ -197,6 +230,12 @@ def _check_tensors(
     for linear in [name.removesuffix(".lora_A") for name in shapes if name.endswith(".lora_A")]:
         pair = layout.folded_shapes(shapes[f"{linear}.lora_A"], shapes[f"{linear}.lora_B"])
         needed |= dict(zip(layout.pair_keys(linear), pair, strict=True))
+    for name, shape in lora.whole_shapes(model).items():
+        key = layout.whole_key(name)
+        # The run may add tokens to those of the adapter.
+        needed[key] = (min(shape[0], entries[key].shape[0]), *shape[1:]) if name in TOKEN_ROWS else shape
+        if name == EMBEDDING and model.tie_embeddings:
+            needed[layout.whole_key(OUTPUT)] = needed[key]
     if others := entries.keys() - needed.keys():
         raise ConfigError(f"it holds {entries[min(others)].key}, which Primus has no place for")
     for key, shape in needed.items():

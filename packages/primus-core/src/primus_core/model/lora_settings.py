@@ -1,17 +1,20 @@
 """The `lora` section of an experiment file."""
 
+import math
 from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field
 
 from primus_core.model.description import Model
-from primus_core.model.lora import adapter_shapes
+from primus_core.model.lora import TOKEN_ROWS, adapter_shapes
 from primus_core.model.specs import Shapes
+from primus_core.model.tensors import EMBEDDING, OUTPUT, tensor_shapes
 from primus_core.settings.section import Count, Fraction, Listed, Positive, Section, Size
 
 type LoraTarget = Literal[
     "attention", "mlp", "experts", "q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"
 ]
+type WholePart = Literal["embeddings", "head", "norms"]
 
 
 class Lora(Section):
@@ -23,6 +26,8 @@ class Lora(Section):
     """The inner width of each adapter."""
     alpha: Positive | None = None
     """An adapter's output is multiplied by `alpha / rank`. Default: twice the rank."""
+    rslora: bool = False
+    """Rank-stabilized LoRA: the factor is `alpha / sqrt(rank)`."""
     dropout: Fraction = 0.0
     """The share of an adapter's inputs that is dropped in training."""
     targets: Annotated[tuple[LoraTarget, ...], Listed] = ()
@@ -33,10 +38,36 @@ class Lora(Section):
     ) = None
     """The ids of tokens whose rows in the embedding and the output layer train too. Default: added tokens, and
     the special tokens in the data that the model never learnt. `[]` is none."""
+    train: Annotated[
+        tuple[WholePart, ...], Listed, AfterValidator(lambda parts: tuple(sorted(set(parts))))
+    ] = ()
+    """Parts that train whole beside the adapters. Where the embedding and the head are tied, either name means both."""
+    quantize: Literal["nf4"] | None = None
+    """QLoRA: keep the frozen linear layers and experts in 4-bit NormalFloat."""
 
     @property
     def scale(self) -> float:
-        return self.alpha / self.rank if self.alpha else 2.0
+        return (self.alpha or 2 * self.rank) * (math.sqrt(self.rank) if self.rslora else 1) / self.rank
 
     def shapes(self, model: Model) -> Shapes:
-        return adapter_shapes(model, self.rank, self.targets, self.tokens or ())
+        """All that trains."""
+        whole = self.whole_shapes(model)
+        needless = {TOKEN_ROWS.get(name) for name in whole}
+        shapes = adapter_shapes(model, self.rank, self.targets, self.tokens or ())
+        return {name: shape for name, shape in shapes.items() if name not in needless} | whole
+
+    def whole_shapes(self, model: Model) -> Shapes:
+        """The model's own tensors that `train` selects."""
+        if not self.train:
+            return {}
+        ends = {"embeddings": EMBEDDING, "head": EMBEDDING if model.tie_embeddings else OUTPUT}
+        matrices, norms = {ends.get(part) for part in self.train}, "norms" in self.train
+        shapes = tensor_shapes(model).items()
+        return {
+            name: shape
+            for name, shape in shapes
+            if name in matrices or (norms and name.endswith("norm.weight"))
+        }
+
+    def trains_all_tokens(self, model: Model) -> bool:
+        return {EMBEDDING, EMBEDDING if model.tie_embeddings else OUTPUT} <= self.whole_shapes(model).keys()

@@ -34,6 +34,9 @@ class PeftLayout:
     def rows_key(self, name: str) -> str:
         return f"{_PREFIX}{self.module(name)}.token_adapter.trainable_tokens_delta"
 
+    def whole_key(self, name: str) -> str:
+        return f"{_PREFIX}{self.module(name)}.weight"
+
     def pair_keys(self, linear: str) -> tuple[str, str]:
         """PEFT wraps the experts' module once for each stack."""
         path = self.module(f"{linear}.weight")

@@ -10,7 +10,7 @@ _SUPPORTED = {
         "task steps epochs tokens skip_data global_batch_size micro_batch_size precision kernels recompute seed "
         "deterministic"
     ),
-    "lora": "from rank alpha dropout targets tokens",
+    "lora": "from rank alpha rslora dropout targets tokens train",
     "optimizer": (
         "name lr min_lr warmup_steps warmup_ratio schedule decay_steps cooldown_steps "
         "weight_decay beta1 beta2 eps clip_grad"

@@ -30,7 +30,7 @@ class _TunedGPT(GPTModel):
 
 
 class _AdaptedGPT(_TunedGPT):
-    """A frozen stage, whose checkpoints hold only its adapters."""
+    """A frozen stage, whose checkpoints hold only what trains."""
 
     adapters: StageAdapters
 
@@ -47,10 +47,10 @@ class _AdaptedGPT(_TunedGPT):
         return embedded, *rest
 
     def sharded_state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        return self.adapters.sharded()
+        return self.adapters.sharded() | self.adapters.whole(self)
 
     def load_state_dict(self, state_dict: dict[str, Tensor], *args: Any, **kwargs: Any) -> None:
-        self.adapters.load(state_dict)
+        self.adapters.load(self, state_dict)
 
 
 def build_stage(
@@ -100,6 +100,8 @@ def build_stage(
         # The flag makes a tied embedding build a dense gradient, to join one that the fused loss never makes.
         vars(stage.embedding.word_embeddings.weight).pop("zero_out_wgrad", None)
     weights = run.initial_weights()
+    if weights and run.experiment.lora:
+        weights = host.adapters.over(weights)
     if weights and run.experiment.parallel.shard == "weights":
         # Left for `ShardedStage`, so that the whole model is never written to memory.
         stage.fill_shards = partial(fill, model=model, weights=weights)

@@ -6,7 +6,7 @@ from primus_core.backend import Experiment, unlisted_keys
 _CORE = "version backend output data.* launch.* log.* env"
 _SUPPORTED = {
     "": f"{_CORE} model.* train lora optimizer parallel checkpoint eval profile",
-    "lora": "from rank alpha dropout targets tokens",
+    "lora": "from rank alpha rslora dropout targets tokens train",
     "train": (
         "task steps epochs tokens skip_data global_batch_size micro_batch_size precision kernels recompute seed "
         "deterministic"

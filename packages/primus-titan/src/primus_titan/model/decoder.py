@@ -92,7 +92,7 @@ class Decoder(nn.Module):
         host, lora, rows = self.host, self.experiment.lora, f"{name}.token_rows"
         shape = padded_vocabulary(self.experiment.model), host.hidden_size
         matrix = host.register(self, f"{name}.weight", shape, "column")
-        if not (lora and lora.tokens):
+        if not (lora and lora.tokens and rows in host.lora):
             return matrix, None
         trained = host.parameter(self, rows, host.lora[rows], "none")
         return matrix, TokenRows(host, lora.tokens, trained, lambda: host.local(matrix()))

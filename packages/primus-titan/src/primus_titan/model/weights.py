@@ -39,10 +39,8 @@ def fill_initial_weights(stages: list[nn.Module], run: Run) -> None:
         adapter = _by_name(run.initial_adapter(), shapes)
     adapter_keys = {stored_key(name).key for name in shapes}
     for key, own, spans in _shards(stages):
-        if adapter and key in adapter_keys:
-            own.copy_(adapter(key, spans))
-        elif weights or own.ndim == 1 or key.endswith(("bias", "conv1d.weight")):
-            part = base(key, spans)
+        if weights or own.ndim == 1 or key.endswith(("bias", "conv1d.weight")):
+            part = (adapter if adapter and key in adapter_keys else base)(key, spans)
             own[: len(part)] = part
             own[len(part) :] = 0  # the vocabulary's padding
         else:
