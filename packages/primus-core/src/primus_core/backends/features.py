@@ -17,7 +17,7 @@ from primus_core.model.description import Model
 from primus_core.model.specs import MLA, Attention, Rotary, Spec, layer_specs
 from primus_core.settings.dotted import flatten
 
-_OUTSIDE_THE_SPECS = ("zero_centered_norms", "global_attention")
+_OUTSIDE_THE_SPECS = ("zero_centered_norms", "global_attention", "logits_scaling", "logit_softcap")
 
 
 def model_features(model: Model) -> dict[str, str]:

@@ -83,6 +83,10 @@ class Model(Section):
     """Multiply the output of each mixer and feed-forward block by this, before the residual add."""
     layer_scalars: bool = False
     """Multiply each layer's output by a stored number, which starts at 1 and does not train."""
+    logits_scaling: Positive = 1.0
+    """Divide the output layer's logits by this."""
+    logit_softcap: Positive | None = None
+    """Then each logit `x` becomes `cap * tanh(x / cap)`."""
     mixers: Annotated[tuple[Mixer, ...], Listed, Field(min_length=1)] = ("attention",)
     """What mixes the tokens, repeated over the layers. `sliding` and `chunked` are attention within `window`.
     `unrotated` is Llama 4's NoPE attention, which sharpens with each `window` of position, and `nope` is plain

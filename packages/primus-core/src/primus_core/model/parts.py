@@ -90,6 +90,8 @@ class Experts(Section):
     """Only the last of every so many layers has experts."""
     score: Literal["softmax", "sigmoid"] = "softmax"
     """From the router's logits to scores."""
+    softcap: Positive | None = None
+    """Before that, each logit `x` becomes `cap * tanh(x / cap)`."""
     normalize: bool = True
     """Make the chosen scores add up to 1."""
     scale: Positive = 1.0

@@ -305,6 +305,7 @@ class Router(Spec):
     bias_update_rate: float
     balance_loss: float
     force_balance: bool = False
+    softcap: float | None = None
     linear_bias: bool = False
 
 

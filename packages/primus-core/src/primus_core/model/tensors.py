@@ -4,7 +4,7 @@ import math
 from collections import Counter
 
 from primus_core.model.description import Model
-from primus_core.model.specs import EXPERT_BIAS, Layer, Shapes, layer_specs, under
+from primus_core.model.specs import BUFFERS, Layer, Shapes, layer_specs, under
 
 EMBEDDING = "model.embed_tokens.weight"
 FINAL_NORM = "model.norm.weight"
@@ -45,7 +45,7 @@ def layer_flops(layer: Layer, hidden: int, seq_length: int) -> int:
 
 def _weights(layer: Layer, hidden: int, active: bool, least_axes: int) -> int:
     def size(shapes: Shapes) -> int:
-        return sum(math.prod(s) for name, s in shapes.items() if len(s) >= least_axes and name != EXPERT_BIAS)
+        return sum(math.prod(s) for name, s in shapes.items() if len(s) >= least_axes and name not in BUFFERS)
 
     total = size(layer.tensors(hidden))
     if moe := layer.moe:

@@ -13,6 +13,8 @@ def layer_settings(run: Run) -> dict[str, Any]:
         "hidden_size": model.hidden_size,
         "norm_eps": model.norm_eps,
         "zero_centered_norms": model.zero_centered_norms,
+        "logits_scaling": model.logits_scaling,
+        "logit_softcap": model.logit_softcap,
         "impl": "reference" if train.kernels == "stock" else train.kernels,
         "report": run.kernel,
         "error": ConfigError,

@@ -43,6 +43,7 @@ def token_losses(
     group: "dist.ProcessGroup | None" = None,
     triton: bool = True,
     logsumexps: Tensor | None = None,
+    softcap: float = 0.0,
 ) -> Tensor:
     """Return each token's fp32 loss (0 if ignored, NaN for a target out of range) and fill `gradients`.
 
@@ -58,9 +59,11 @@ def token_losses(
     if gradients.token_weight is not None:
         row_weight = torch.where(counted, gradients.token_weight, 0.0)
     wanted = gradients.hidden is not None or gradients.weight is not None
-    rows = partial(_launch_rows if triton else reference.cross_entropy_rows, z_loss=gradients.z_loss)
-    # Ranks would have to agree on a shift before the matmul.
-    tiling = exponentials.tiling_for(hidden, weight) if triton and group is None else None
+    rows = partial(
+        _launch_rows if triton else reference.cross_entropy_rows, z_loss=gradients.z_loss, softcap=softcap
+    )
+    # Ranks would have to agree on a shift before the matmul, and exponentials do not give a cap's slope.
+    tiling = exponentials.tiling_for(hidden, weight) if triton and group is None and not softcap else None
 
     stride = cdiv(width, 64) * 64  # aligned rows, whatever the vocabulary
     budget = chip_of(hidden).select(_SETTINGS).chunk_bytes
@@ -152,6 +155,7 @@ def _launch_rows(
     statistics: bool,
     gradient: bool,
     z_loss: float,
+    softcap: float,
 ) -> None:
     chip = chip_of(logits)
     settings = chip.select(_SETTINGS)
@@ -160,5 +164,5 @@ def _launch_rows(
     block = min(next_power_of_2(stride), settings.tile)
     kernel.cross_entropy_rows[(count,)](
         logits, target, weight, logsumexp, picked, first_id, stride, valid, statistics, gradient, z_loss,
-        block // run, run, num_warps=chip.warps(block, settings.per_thread),
+        softcap, block // run, run, num_warps=chip.warps(block, settings.per_thread),
     )  # fmt: skip

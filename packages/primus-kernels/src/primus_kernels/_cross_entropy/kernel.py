@@ -3,6 +3,7 @@
     loss = logsumexp(z) - z[t]        dz = weight · (g · exp(z - logsumexp(z)) - onehot(t))
 
 g = 1 + 2 · Z_LOSS · logsumexp(z) adds the gradient of the z-loss, Z_LOSS · logsumexp(z)².
+With a soft cap, z is CAP · tanh(x / CAP) of the stored x, and dx = dz · (1 - (z / CAP)²).
 dz overwrites z. Columns from `VALID` on are padding: they stay out of the sum and get a zero gradient.
 
 With two exponentials for every two bytes, instructions limit this kernel as much as memory does. So the loops
@@ -17,8 +18,24 @@ _LOWEST = tl.constexpr(-3.0e38)  # stands in for -inf, whose difference from its
 
 
 @triton.jit
-def _load_edge(logits_ptr, columns, STRIDE: tl.constexpr, VALID: tl.constexpr):
-    z = tl.load(logits_ptr + columns, mask=columns < STRIDE).to(tl.float32)
+def _capped(x, CAP: tl.constexpr):
+    z = x.to(tl.float32)
+    if CAP != 0:
+        root = tl.rsqrt(1.0 + tl.exp2(z * (2 * _LOG2_E / CAP)))  # its square is a cheap reciprocal
+        z = CAP - 2 * CAP * root * root
+    return z
+
+
+@triton.jit
+def _through_cap(dz, z, CAP: tl.constexpr):
+    if CAP != 0:
+        dz *= tl.maximum(1.0 - z * z * (1.0 / (CAP * CAP)), 0.0)  # the padding's z is infinite
+    return dz
+
+
+@triton.jit
+def _load_edge(logits_ptr, columns, STRIDE: tl.constexpr, VALID: tl.constexpr, CAP: tl.constexpr):
+    z = _capped(tl.load(logits_ptr + columns, mask=columns < STRIDE), CAP)
     return tl.where(columns < VALID, z, float("-inf"))
 
 
@@ -33,7 +50,7 @@ def _add_block(tops, sums, z):
 def cross_entropy_rows(
     logits_ptr, target_ptr, weight_ptr, logsumexp_ptr, picked_ptr, first_id,
     STRIDE: tl.constexpr, VALID: tl.constexpr, STATISTICS: tl.constexpr, GRADIENT: tl.constexpr,
-    Z_LOSS: tl.constexpr, LANES: tl.constexpr, RUN: tl.constexpr,
+    Z_LOSS: tl.constexpr, CAP: tl.constexpr, LANES: tl.constexpr, RUN: tl.constexpr,
 ):  # fmt: skip
     """With `STATISTICS`, store the row's logsumexp and its target's logit (0 if another rank has it).
 
@@ -45,16 +62,16 @@ def cross_entropy_rows(
     logits_ptr += row.to(tl.int64) * STRIDE
     target = tl.load(target_ptr + row) - first_id
     held = (target >= 0) & (target < VALID)
-    picked = tl.load(logits_ptr + target, mask=held, other=0.0).to(tl.float32)
+    picked = tl.where(held, _capped(tl.load(logits_ptr + target, mask=held, other=0.0), CAP), 0.0)
     tile = tl.arange(0, LANES)[:, None] * RUN + tl.arange(0, RUN)[None, :]
 
     if STATISTICS:
         tops = tl.full([LANES], _LOWEST, tl.float32)
         sums = tl.zeros([LANES], tl.float32)
         for start in range(0, EDGE, BLOCK):
-            tops, sums = _add_block(tops, sums, tl.load(logits_ptr + start + tile).to(tl.float32))
+            tops, sums = _add_block(tops, sums, _capped(tl.load(logits_ptr + start + tile), CAP))
         if EDGE < VALID:
-            tops, sums = _add_block(tops, sums, _load_edge(logits_ptr, EDGE + tile, STRIDE, VALID))
+            tops, sums = _add_block(tops, sums, _load_edge(logits_ptr, EDGE + tile, STRIDE, VALID, CAP))
         top = tl.max(tops, axis=0)
         shift = top + tl.log2(tl.sum(sums * tl.exp2(tops - top), axis=0))
         tl.store(logsumexp_ptr + row, shift / _LOG2_E)
@@ -71,12 +88,15 @@ def cross_entropy_rows(
         tl.debug_barrier()  # every thread has read the target's logit
         # Backwards, because the end of the row is the part most likely to be still in the cache.
         for start in range(EDGE, STRIDE, BLOCK):
-            z = _load_edge(logits_ptr, start + tile, STRIDE, VALID)
-            dz = grown * tl.exp2(z * _LOG2_E - shift)
+            z = _load_edge(logits_ptr, start + tile, STRIDE, VALID, CAP)
+            dz = _through_cap(grown * tl.exp2(z * _LOG2_E - shift), z, CAP)
             tl.store(logits_ptr + start + tile, dz, mask=start + tile < STRIDE, cache_modifier=".cs")
         for done in range(0, EDGE, BLOCK):
             block_ptr = logits_ptr + (EDGE - BLOCK - done) + tile
-            z = tl.load(block_ptr, eviction_policy="evict_first").to(tl.float32)
-            tl.store(block_ptr, grown * tl.exp2(z * _LOG2_E - shift), cache_modifier=".cs")
+            z = _capped(tl.load(block_ptr, eviction_policy="evict_first"), CAP)
+            tl.store(
+                block_ptr, _through_cap(grown * tl.exp2(z * _LOG2_E - shift), z, CAP), cache_modifier=".cs"
+            )
         tl.debug_barrier()  # the loops have written the target's column
-        tl.store(logits_ptr + target, weight * (growth * tl.exp2(picked * _LOG2_E - shift) - 1.0), mask=held)
+        dpicked = weight * (growth * tl.exp2(picked * _LOG2_E - shift) - 1.0)
+        tl.store(logits_ptr + target, _through_cap(dpicked, picked, CAP), mask=held)

@@ -1,3 +1,4 @@
+import math
 from typing import Any, Literal
 
 import torch
@@ -38,7 +39,7 @@ def linear_cross_entropy(
     if not use_triton(op, impl, hidden):
         losses = reference.token_losses(rows, weight, ids, ignore_index)
     elif reduction == "none":
-        losses = _token_losses(rows, weight, ids, None, ignore_index, vocab_size, True, None)
+        losses = _token_losses(rows, weight, ids, None, ignore_index, vocab_size, 0.0, True, None)
     else:
         wanted = [torch.is_grad_enabled() and tensor.requires_grad for tensor in (hidden, weight)]
         losses = _loss_sum(rows, weight, ids, ignore_index, *wanted)[0]
@@ -59,6 +60,7 @@ def linear_cross_entropy_into(
     grad_scale: float = 1.0,
     z_loss: float = 0.0,
     logsumexp: Tensor | None = None,
+    softcap: float | None = None,
     vocab_size: int | None = None,
     group: "dist.ProcessGroup | None" = None,
     impl: Impl = "auto",
@@ -73,6 +75,7 @@ def linear_cross_entropy_into(
         z_loss: the gradients also have those of this times each token's squared logsumexp. The returned loss
             stays the cross-entropy alone.
         logsumexp: fp32 [tokens], which gets each token's logsumexp, and 0 where the target is ignored.
+        softcap: replaces each logit x by `softcap * tanh(x / softcap)`.
         vocab_size: rows of the whole vocabulary from this one on are padding, kept out of the softmax.
         group: ranks that hold equal, consecutive slices of the vocabulary as their `weight`, and the same
             `hidden` and `target`.
@@ -88,7 +91,15 @@ def linear_cross_entropy_into(
         check_dtype(op, "logsumexp", logsumexp, (torch.float32,))
         check_shape(op, "logsumexp", logsumexp, [target.numel()])
         check_same_device(op, hidden=hidden, logsumexp=logsumexp)
-    options = float(z_loss), logsumexp, ignore_index, vocab_size, use_triton(op, impl, hidden), group
+    options = (
+        float(z_loss),
+        logsumexp,
+        ignore_index,
+        vocab_size,
+        _cap(op, softcap),
+        use_triton(op, impl, hidden),
+        group,
+    )
     with torch.no_grad():
         rows, ids = hidden.reshape(-1, hidden.shape[-1]), target.reshape(-1)
         for_hidden = hidden_grad or weight_grad is not None
@@ -103,6 +114,7 @@ def linear_log_probs(
     weight_grad: Tensor | None = None,
     *,
     ignore_index: int = -100,
+    softcap: float | None = None,
     vocab_size: int | None = None,
     group: "dist.ProcessGroup | None" = None,
     impl: Impl = "auto",
@@ -115,7 +127,7 @@ def linear_log_probs(
     """
     op = "linear_log_probs"
     vocab_size = _check(op, hidden, weight, target, ignore_index, weight_grad, vocab_size, group)
-    options = ignore_index, vocab_size, use_triton(op, impl, hidden), group
+    options = ignore_index, vocab_size, _cap(op, softcap), use_triton(op, impl, hidden), group
     rows, ids = hidden.reshape(-1, hidden.shape[-1]), target.reshape(-1)
     losses: Tensor = _token_losses(rows, weight, ids, weight_grad, *options)
     return -losses.view(target.shape)
@@ -154,6 +166,13 @@ def _check(
     return vocab_size
 
 
+def _cap(op: str, softcap: float | None) -> float:
+    """0 is none."""
+    if softcap is not None and not 0 < softcap < math.inf:
+        raise ValueError(f"{op}: softcap must be positive and finite, or None, not {softcap}")
+    return float(softcap or 0)
+
+
 def _outputs(hidden: Tensor, weight: Tensor, for_hidden: bool, for_weight: bool) -> tuple[Tensor, Tensor]:
     """An op cannot return None, so a gradient that nobody wants is an empty tensor."""
     dweight = weight.new_empty(weight.shape if for_weight else 0, dtype=torch.float32)
@@ -172,22 +191,22 @@ def _launch_loss_sum(
 def _launch_into(
     hidden: Tensor, weight: Tensor, target: Tensor, weight_grad: Tensor | None, for_hidden: bool, grad_scale: float,
     token_weight: Tensor | None, z_loss: float, logsumexp: Tensor | None, ignore_index: int, vocab_size: int,
-    triton: bool,
+    softcap: float, triton: bool,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     gradients = weight_grad, for_hidden, grad_scale, token_weight, z_loss, logsumexp
-    return _accumulate(hidden, weight, target, *gradients, ignore_index, vocab_size, triton, None)
+    return _accumulate(hidden, weight, target, *gradients, ignore_index, vocab_size, softcap, triton, None)
 
 
 def _accumulate(
     hidden: Tensor, weight: Tensor, target: Tensor, weight_grad: Tensor | None, for_hidden: bool, grad_scale: float,
     token_weight: Tensor | None, z_loss: float, logsumexp: Tensor | None, ignore_index: int, vocab_size: int,
-    triton: bool, group: "dist.ProcessGroup | None",
+    softcap: float, triton: bool, group: "dist.ProcessGroup | None",
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     dhidden = hidden.new_empty(hidden.shape if for_hidden else 0)
     into = Gradients(dhidden if for_hidden else None, weight_grad, True, grad_scale, token_weight, z_loss)
     losses = token_losses(
         hidden, weight, target, into, ignore_index=ignore_index, vocab_size=vocab_size, group=group, triton=triton,
-        logsumexps=logsumexp,
+        logsumexps=logsumexp, softcap=softcap,
     )  # fmt: skip
     return losses, dhidden
 
@@ -201,10 +220,10 @@ class _TokenLosses(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, target: Tensor, buffer: Tensor | None, ignore_index: int,
-        vocab_size: int, triton: bool, group: "dist.ProcessGroup | None",
+        vocab_size: int, softcap: float, triton: bool, group: "dist.ProcessGroup | None",
     ) -> Tensor:  # fmt: skip
         ctx.save_for_backward(hidden, weight, target)
-        ctx.buffer, ctx.options = buffer, (0.0, None, ignore_index, vocab_size, triton, group)
+        ctx.buffer, ctx.options = buffer, (0.0, None, ignore_index, vocab_size, softcap, triton, group)
         return _run(hidden, weight, target, None, False, 1.0, None, *ctx.options)[0]
 
     @staticmethod
@@ -214,7 +233,7 @@ class _TokenLosses(torch.autograd.Function):
         for_hidden, returned = ctx.needs_input_grad[0], ctx.needs_input_grad[1] and ctx.buffer is None
         total = torch.zeros_like(weight, dtype=torch.float32) if returned else ctx.buffer
         _, dhidden = _run(hidden, weight, target, total, for_hidden, 1.0, dlosses, *ctx.options)
-        return dhidden if for_hidden else None, total.to(weight.dtype) if returned else None, *[None] * 6
+        return dhidden if for_hidden else None, total.to(weight.dtype) if returned else None, *[None] * 7
 
 
 def _launch_scaled(gradient: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:

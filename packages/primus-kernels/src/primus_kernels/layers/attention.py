@@ -71,7 +71,7 @@ class Attention:
             window,
             chunk,
             learnt,
-            *[softcap] * bool(softcap),
+            softcap,
         )
         self._output = Linear(scope, {"o_proj": hidden}, heads * head_dim, "row")
         self._qkv = Linear(scope, parts, hidden, "column", order=order, bias=qkv_bias)

@@ -70,6 +70,8 @@ class Host(ABC):
     hidden_size: int
     norm_eps: float
     zero_centered_norms: bool
+    logits_scaling: float = 1.0
+    logit_softcap: float | None = None
     dtype: torch.dtype
     device: torch.device
     impl: Impl
@@ -135,6 +137,15 @@ class Host(ABC):
     def scatter(self, x: Tensor) -> Tensor:
         """This rank's part of the sum over the tensor ranks."""
         return self.tensor.reduce_scatter(x)
+
+    def final_logits(self, logits: Tensor) -> Tensor:
+        """What the softmax takes, for a head that holds the output layer's whole result."""
+        logits = logits if self.logits_scaling == 1 else logits / self.logits_scaling
+        return (
+            self.logit_softcap * (logits.float() / self.logit_softcap).tanh()
+            if self.logit_softcap
+            else logits
+        )
 
     def dropout_rng(self) -> AbstractContextManager[Any]:
         """Random numbers that differ between the tensor ranks."""

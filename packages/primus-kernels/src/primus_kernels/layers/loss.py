@@ -34,9 +34,13 @@ class FusedHead(Head):
     def __init__(self, host: Host, vocab_size: int, weight: WithBuffer, rows: TokenRows | None) -> None:
         """`weight` gives this rank's part of the vocabulary and its buffer, as `Host.with_buffer` does."""
         self._host, self._weight, self._rows = host, weight, rows
-        group, impl = host.tensor.handle, host.impl
-        self._log_probs = partial(linear_log_probs, vocab_size=vocab_size, group=group, impl=impl)
-        self._loss_into = partial(linear_cross_entropy_into, vocab_size=vocab_size, group=group, impl=impl)
+        group, impl, softcap = host.tensor.handle, host.impl, host.logit_softcap
+        self._log_probs = partial(
+            linear_log_probs, vocab_size=vocab_size, softcap=softcap, group=group, impl=impl
+        )
+        self._loss_into = partial(
+            linear_cross_entropy_into, vocab_size=vocab_size, softcap=softcap, group=group, impl=impl
+        )
 
     def log_probs(self, hidden: Tensor, batch: MicroBatch) -> Tensor:
         hidden, weight, targets, buffer = self._operands(hidden, batch)
@@ -69,6 +73,8 @@ class FusedHead(Head):
             targets = targets.index_select(0, batch.trained)
             if len(hidden) != len(targets):  # the last layer may have picked them already
                 hidden = pick(hidden, batch.trained)
+        if self._host.logits_scaling != 1:
+            hidden = hidden / self._host.logits_scaling
         if self._rows:
             return *self._rows.widened(hidden), targets, None
         weight, buffer = self._weight()

@@ -26,10 +26,10 @@ class Router:
     def __init__(
         self, scope: Scope, *, experts: int, top_k: int, score: Literal["softmax", "sigmoid"], normalize: bool,
         scale: float, groups: int, top_groups: int, expert_bias: bool, bias_update_rate: float,
-        balance_loss: float, force_balance: bool, linear_bias: bool,
+        balance_loss: float, force_balance: bool, softcap: float | None, linear_bias: bool,
     ) -> None:  # fmt: skip
         host = self._host = scope.host
-        self.experts, self._top_k = experts, top_k
+        self.experts, self._top_k, self._softcap = experts, top_k, softcap
         self._balance_loss, self._force_balance = balance_loss, force_balance
         self._weight = scope.parameter("weight", experts, host.hidden_size)
         self._bias = scope.parameter("bias", experts) if linear_bias else None
@@ -53,6 +53,8 @@ class Router:
         logits = _Logits.apply(x.flatten(0, 1), self._weight()).unflatten(0, x.shape[:2])
         if self._bias:
             logits = logits + self._bias()
+        if self._softcap:
+            logits = self._softcap * (logits / self._softcap).tanh()
         if self._force_balance:
             logits = logits - logits.detach() + torch.randn_like(logits)
         bias = self._expert_bias() if self._expert_bias else None

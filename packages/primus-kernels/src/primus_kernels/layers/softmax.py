@@ -1,4 +1,4 @@
-"""Causal softmax attention: our kernel for a window, sinks and what PyTorch's kernels refuse, and else those."""
+"""Causal attention: our kernel for a window, sinks, a soft cap and what PyTorch's kernels refuse, and else those."""
 
 import math
 from collections.abc import Callable
@@ -21,6 +21,7 @@ from primus_kernels.layers.context import HeadExchange, free_until_backward, hea
 from primus_kernels.layers.host import Getter, Scope
 from primus_kernels.layers.micro_batch import MicroBatch, Spans
 
+_WIDEST_HEAD = 256  # of both variable-length kernels
 # Fastest first, each with whether it takes given inputs.
 _BACKENDS: dict[str, tuple[SDPBackend, Callable[[cuda.SDPAParams], bool]]] = {
     "cudnn": (SDPBackend.CUDNN_ATTENTION, cuda.can_use_cudnn_attention),
@@ -37,7 +38,7 @@ class CoreAttention:
 
     def __init__(
         self, scope: Scope, shape: tuple[int, int, int, int], scale: float, window: int | None = None,
-        chunk: int | None = None, sinks: Getter | None = None,
+        chunk: int | None = None, sinks: Getter | None = None, softcap: float | None = None,
     ) -> None:  # fmt: skip
         """`shape` is the query heads, the key heads, a key's width and a value's."""
         host = self._host = scope.host
@@ -48,6 +49,7 @@ class CoreAttention:
             chunk,
             sinks,
         )
+        self._softcap, self._needs_ours = softcap, bool(window or sinks or softcap)
         heads, kv_heads = (count // host.tensor.size for count in shape[:2])
         exchange = self._exchange = HeadExchange(host.context, heads)
         self._repeats_keys = kv_heads % host.context.size > 0
@@ -64,7 +66,7 @@ class CoreAttention:
         self._backend: SDPBackend | None = None
         self._packed = self._choose_packed(q, k, v) if host.packed else "each"
         free = host.attention_backend == "auto" and not host.attention_dropout and host.impl != "reference"
-        ours = window or sinks or (free and has_hopper_attention(q, v))
+        ours = self._needs_ours or (free and has_hopper_attention(q, v))
         alone = self._packed == "each" or (self._packed == "flash" and exchange.runs > 1)
         if alone and not (ours or host.core_attention):
             self._backend = self._choose(q, k, v)
@@ -137,9 +139,8 @@ class CoreAttention:
     def _kernel(self, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
         sinks = self._sinks() if self._sinks else None
         sinks = sinks[self._own_heads] if sinks is not None and self._exchange.ways > 1 else sinks
-        return attention(
-            q, k, v, scale=self._scale, window=self._window, sinks=sinks, impl=self._host.impl, **options
-        )
+        options |= {"scale": self._scale, "window": self._window, "softcap": self._softcap}
+        return attention(q, k, v, sinks=sinks, impl=self._host.impl, **options)
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """The queries are the last of the keys' tokens."""
@@ -175,8 +176,10 @@ class CoreAttention:
     def _choose_packed(self, q: Tensor, k: Tensor, v: Tensor) -> str:
         """PyTorch's variable-length flash kernel, ours, or one call for each sample."""
         host = self._host
-        asked, plain = host.attention_backend, not (self._window or self._sinks)
-        if (plain and asked == "unfused") or (not q.is_cuda and host.impl != "triton"):
+        asked, plain = host.attention_backend, not self._needs_ours
+        if (plain and (asked == "unfused" or q.size(3) > _WIDEST_HEAD)) or (
+            not q.is_cuda and host.impl != "triton"
+        ):
             return "each"
         if not (plain and q.is_cuda):
             return "kernel"
