@@ -64,7 +64,7 @@ def emulated(compiled, monkeypatch):
 
     def encode(start, sizes, strides, rows):
         assert all(each % 16 == 0 for each in (start, *strides))
-        return struct.pack("9Q56x", start, *sizes, *strides, rows)
+        return struct.pack("11Q40x", start, *sizes, *strides, rows)
 
     monkeypatch.setattr(nvrtc.Kernel, "launch", launch)
     monkeypatch.setenv("PRIMUS_HOPPER_KERNELS", "1")

@@ -8,8 +8,9 @@ static_assert(FP16);
 #define INLINE inline
 
 // As the test's own encoder lays it out.
-struct alignas(64) TensorMap { u64 start, sizes[4], strides[3], rows, unused[7]; };
+struct alignas(64) TensorMap { u64 start, sizes[5], strides[4], rows, unused[5]; };
 struct Corner { int row, head, outer; };
+constexpr int FAR = 1 << 30;
 
 INLINE u32 own_shared_base() { return Block::FIRST; }
 template <class T> T& shared_at(u32 address, Block* block = self->shared) {
@@ -65,9 +66,9 @@ INLINE void store_release(int* to, int value) { *to = value, ++events; }
 template <class Copy> void for_box(const TensorMap& map, int column, Corner at, u32 box, Block* block, Copy copy) {
     require(box % 1024 == 0, "a box that does not start a swizzle pattern");
     for (int i = 0; i < map.rows * 64; ++i) {
-        const long index[4] = {column + i % 64, at.row + i / 64, at.head, at.outer};
+        const long index[5] = {column + i % 64, at.row + i / 64, at.head, at.outer, FAR};
         u64 address = map.start, inside = true;
-        for (int axis = 0; axis < 4; ++axis)
+        for (int axis = 0; axis < 5; ++axis)
             address += index[axis] * (axis ? map.strides[axis - 1] : 2), inside &= u64(index[axis]) < map.sizes[axis];
         copy(swizzled(box + 2 * i, block), reinterpret_cast<_Float16*>(inside * address));
     }

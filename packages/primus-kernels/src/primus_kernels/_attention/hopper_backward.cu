@@ -258,7 +258,6 @@ INLINE void differentiate(const Arguments& a, Shared shared, int half, int warp)
             exponentiate(PARTS - 1);
             finish_mma<2 * PARTS - 2>(dscores[PARTS - 1]);
             round(PARTS - 1);
-            shared.rows.release();
 
             if constexpr (LATER) start_dq(dq);
             start_gradients(PARTS - 1, Flag<(LATER || PARTS > 1)>{});
@@ -266,6 +265,7 @@ INLINE void differentiate(const Arguments& a, Shared shared, int half, int warp)
             UNROLL for (int part = 0; part < PARTS; ++part)
                 store_fragment<KEYS>(stored + part * KEYS * ROW_BYTES, dweights[part].pairs);
             fence_shared();
+            shared.rows.release();  // after a fence: an arrival can overtake the loads before it, and so can TMA
             if constexpr (LATER) finish_mma<2>(dq);
             arrive_as_warp(shared.exchange.full());
             if constexpr (has_previous.value) finish_dq(dq, visit - 1);

@@ -20,7 +20,8 @@ INLINE int cdiv(int a, int b) { return u32(a + b - 1) / b; }
 
 // Where a row of the sequence lies in a tensor map, which ends where the sequence does.
 INLINE Corner corner(const Schedule& s, const Work& work, int row, int head) {
-    return {s.length - work.length + row, head, s.cu_seqlens ? work.first + work.length : work.sequence};
+    return s.cu_seqlens ? Corner{FAR - work.length + row, head, work.first + work.length}
+                        : Corner{row, head, work.sequence};
 }
 
 // `Blocks` gives a packed sequence's first slot, and how many blocks a sequence has.

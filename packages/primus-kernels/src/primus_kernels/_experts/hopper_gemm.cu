@@ -90,7 +90,7 @@ struct Epilogue {
     int row, end, column;
     u32 held[64];
 
-    INLINE Corner corner(int head) const { return {a.rows - end + row, head, end}; }
+    INLINE Corner corner(int head) const { return {FAR - end + row, head, end}; }
     INLINE void reclaim() const {
         wait_stores_read();
         __syncwarp();

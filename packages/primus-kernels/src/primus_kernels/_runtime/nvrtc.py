@@ -20,6 +20,7 @@ from primus_kernels._runtime.chips import Chip
 
 _PACKAGE = Path(__file__).parents[1]
 SHARED_BYTES = 232448  # all that a block may have. Every kernel here takes a processor to itself
+_FAR = 2**30
 _MAX_DYNAMIC_SHARED_SIZE, _UINT16, _SWIZZLE_128B, _L2_128B = 8, 1, 3, 2  # from cuda.h
 
 
@@ -143,15 +144,18 @@ def tensor_map(x: torch.Tensor, rows: int, *, ragged: bool = False) -> bytes:
 
     The coordinates are (column, row, head, outer). Beyond the sizes TMA reads zeros and writes nothing. `ragged` gives
     that bound to each run of rows in a tensor with one outer index: the last coordinate is then the row at which the
-    run ends, and the rows are the `length` before it.
+    run ends, and the rows are the `_FAR` before it.
+
+    A fifth coordinate is always `_FAR`, and its stride takes those rows off again by overflowing 64 bits. A start
+    before the tensor would do the same, but TMA faults when the start of a map is not in an allocation.
     """
-    (outer, length, heads, dim), start = x.shape, x.data_ptr()
+    (outer, length, heads, dim), wrap = x.shape, 2**64 // _FAR
     leap, step, head = (
         2 * stride if size > 1 else 16 for stride, size in zip(x.stride()[:3], x.shape, strict=False)
     )
     if ragged:
-        start, outer, leap = start - length * step, length + 1, step
-    return _encode(start, (dim, length, heads, outer), (step, head, leap), rows)
+        length, outer, leap, wrap = _FAR, length + 1, step, wrap - step
+    return _encode(x.data_ptr(), (dim, length, heads, outer, _FAR + 1), (step, head, leap, wrap), rows)
 
 
 # The allocator hands out the same addresses step after step, so nearly every call is a hit.

@@ -14,6 +14,7 @@ using u64 = unsigned long long;
 
 struct alignas(64) TensorMap { u64 opaque[16]; };
 struct Corner { int row, head, outer; };
+constexpr int FAR = 1 << 30;  // the last coordinate of every box, and the rows of a ragged map: see nvrtc.tensor_map
 
 // Shared memory is addressed by 32-bit offsets. In a cluster, the top byte names the block.
 extern __shared__ __align__(1024) char shared_memory[];
@@ -105,16 +106,16 @@ INLINE void fence_global() { asm volatile("fence.proxy.async.global;" ::: "memor
 // The box reaches the same place, and the same barrier, in each of a cluster's BLOCKS.
 template <int BLOCKS> INLINE void load_box(u32 to, const TensorMap& map, int column, Corner at, u32 barrier) {
 #define LOAD(kind, blocks) \
-    asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes" kind \
-                 " [%0], [%1, {%2, %3, %4, %5}], [%6]" blocks ";" \
+    asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes" kind \
+                 " [%0], [%1, {%2, %3, %4, %5, %8}], [%6]" blocks ";" \
                  ::"r"(to), "l"(&map), "r"(column), "r"(at.row), "r"(at.head), "r"(at.outer), "r"(barrier), \
-                   "n"((1 << BLOCKS) - 1) : "memory")
+                   "n"((1 << BLOCKS) - 1), "r"(FAR) : "memory")
     if constexpr (BLOCKS == 1) LOAD("", "");
     else LOAD(".multicast::cluster", ", %7");
 }
 INLINE void store_box(const TensorMap& map, int column, Corner at, u32 from) {
-    asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%1, {%2, %3, %4, %5}], [%0];"
-                 ::"r"(from), "l"(&map), "r"(column), "r"(at.row), "r"(at.head), "r"(at.outer) : "memory");
+    asm volatile("cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%1, {%2, %3, %4, %5, %6}], [%0];"
+                 ::"r"(from), "l"(&map), "r"(column), "r"(at.row), "r"(at.head), "r"(at.outer), "r"(FAR) : "memory");
 }
 INLINE void load_bytes(u32 to, const void* from, int bytes, u32 barrier) {
     asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
