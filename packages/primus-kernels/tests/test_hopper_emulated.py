@@ -19,7 +19,9 @@ from primus_kernels import attention, moe_experts, swiglu_mlp
 from primus_kernels._runtime import chips, nvrtc
 
 HERE = Path(__file__).parent
-ATTENTION, EXPERTS = (runpy.run_path(str(HERE / f"test_{op}.py")) for op in ("attention", "experts"))
+ATTENTION, EXPERTS, MOE = (
+    runpy.run_path(str(HERE / f"test_{op}.py")) for op in ("attention", "experts", "moe_mlp")
+)
 ENTRY = """
 #include "{source}"
 extern "C" const char* launch(int blocks, int threads, const char* bytes, size_t count) {{
@@ -106,7 +108,18 @@ def test_experts(emulated, assert_matches):
     offsets = torch.tensor([150, 150, 151, 280], dtype=torch.int32)
     ours = partial(moe_experts, impl="triton")
     assert_matches(ours, EXPERTS["oracle"], *inputs, offsets, tolerance=1.5e-3)
-    assert len(emulated) == 4
+    assert len(emulated) == 6
+
+
+@pytest.mark.parametrize(("fp8", "width", "ffn"), [(False, 264, 264), (False, 72, 136), (True, 144, 80)])
+def test_gathering_experts(fp8, width, ffn, assert_matches, assert_close):
+    inputs, options = (
+        MOE["problem"]("cpu", torch.float16, 150, 3, 3, width, ffn),
+        {"impl": "triton", "fp8": fp8},
+    )
+    tolerance = MOE["FP8_TOLERANCE"] if fp8 else 1.5e-3
+    assert_matches(partial(MOE["ours"], align=8, **options), MOE["oracle"], *inputs, tolerance=tolerance)
+    MOE["check_buffers"](inputs, assert_close, tolerance, **options)
 
 
 def test_an_epilogue_between_the_steps_of_a_long_sum(assert_matches):

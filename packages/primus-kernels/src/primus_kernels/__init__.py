@@ -10,7 +10,7 @@ from primus_kernels._attention.op import attention, has_hopper_attention
 from primus_kernels._causal_conv1d.op import causal_conv1d
 from primus_kernels._cross_entropy.op import linear_cross_entropy, linear_cross_entropy_into, linear_log_probs
 from primus_kernels._embedding_grad.op import accumulate_embedding_grad
-from primus_kernels._experts.op import has_hopper_mlp, moe_experts, swiglu_mlp
+from primus_kernels._experts.op import has_fp8_experts, has_hopper_mlp, moe_experts, moe_mlp, swiglu_mlp
 from primus_kernels._fp8.op import fp8_linear, fp8_swiglu_mlp
 from primus_kernels._gated_conv1d.op import gated_conv1d
 from primus_kernels._gated_norm.op import gated_rms_norm
@@ -50,6 +50,7 @@ __all__ = [
     "gated_delta_rule",
     "gated_rms_norm",
     "geglu",
+    "has_fp8_experts",
     "has_hopper_attention",
     "has_hopper_mlp",
     "kimi_delta_attention",
@@ -60,6 +61,7 @@ __all__ = [
     "mamba2_mix",
     "mamba2_scan",
     "moe_experts",
+    "moe_mlp",
     "moe_permute",
     "moe_plan",
     "moe_reorder_chunks",

@@ -2,7 +2,16 @@ from functools import partial
 
 import torch
 
-from primus_kernels import moe_experts, moe_permute, moe_plan, moe_reorder_chunks, moe_route, moe_unpermute
+from primus_kernels import (
+    has_fp8_experts,
+    moe_experts,
+    moe_mlp,
+    moe_permute,
+    moe_plan,
+    moe_reorder_chunks,
+    moe_route,
+    moe_unpermute,
+)
 
 
 def leaves(device, real, *shapes):
@@ -48,13 +57,25 @@ def experts(device, tokens, real):
     return partial(moe_experts, impl="triton"), [*tensors, offsets]
 
 
+def whole_block(fp8, device, tokens, real):
+    width, ffn = (256, 128) if real else (8, 8)
+    chosen = torch.randint(-1, 3, (tokens, 2), device=device)
+    tensors = leaves(device, real, (tokens, width), (tokens, 2), (3, 2 * ffn, width), (3, width, ffn))
+    fp8 = fp8 and has_fp8_experts(device, tensors[0].dtype, width, ffn)
+
+    def function(chosen, x, *rest):
+        return moe_mlp(x, moe_plan(chosen, 3, impl="triton"), *rest, fp8=fp8, impl="triton")
+
+    return function, [chosen, *tensors]
+
+
 def expert_grads(device, tokens, real):
     """The kernel behind `weight_grads`, which writes during the backward and so returns nothing to compare."""
     outputs, inputs, dtype = (1536, 2048, torch.bfloat16) if real else (8, 8, torch.float32)
 
     def function(dy, x, offsets):
         total = torch.ones(3, outputs, inputs, device=device)
-        torch.ops.primus_kernels.add_expert_grads(total, dy, x, offsets)
+        torch.ops.primus_kernels.add_expert_grads(total, dy, x, offsets, None, None)
         return total
 
     dy, x = (torch.randn(tokens, width, device=device, dtype=dtype) for width in (outputs, inputs))
@@ -68,5 +89,7 @@ CALLS = {
     "moe_permute_masked": partial(permute, True),
     "moe_reorder_chunks": reorder,
     "moe_experts": experts,
+    "moe_mlp": partial(whole_block, False),
+    "moe_mlp_fp8": partial(whole_block, True),
     "moe_expert_grads": expert_grads,
 }

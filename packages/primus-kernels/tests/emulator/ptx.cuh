@@ -62,6 +62,13 @@ INLINE void wait(u32 barrier, u32 phase) {
 INLINE int load_acquire(const int* from) { return yield(), *from; }
 INLINE void store_release(int* to, int value) { *to = value, ++events; }
 
+INLINE void add_pair(float* to, float first, float second) { to[0] += first, to[1] += second; }
+INLINE void copy_or_clear(u32 to, const void* from, bool copies) {
+    copies ? memcpy(&shared_at<char>(to), from, 16) : memset(&shared_at<char>(to), 0, 16);
+}
+INLINE void arrive_after_copies(u32 barrier) { arrive(barrier); }
+INLINE void wait_copies() {}
+
 // Calls `copy` with each element of a box in shared memory and in the tensor, where it is null if out of bounds.
 template <class Copy> void for_box(const TensorMap& map, int column, Corner at, u32 box, Block* block, Copy copy) {
     require(box % 1024 == 0, "a box that does not start a swizzle pattern");
@@ -108,7 +115,7 @@ template <class Copy> void for_matrices(u32 row, Copy copy) {
 INLINE void store_matrices(u32 row, const u32* pairs) { for_matrices(row, [&](int i, u32& pair) { pair = pairs[i]; }); }
 INLINE void load_matrices(u32* pairs, u32 row) { for_matrices(row, [&](int i, u32& pair) { pairs[i] = pair; }); }
 
-INLINE float described(u64 descriptor, bool by_rows, int index, int term) {
+INLINE _Float16& described(u64 descriptor, bool by_rows, int index, int term) {
     const auto field = [&](int bit) { return u32(descriptor >> bit) % (1 << 14) * 16; };
     if (by_rows)
         return swizzled(field(0) + index / 64 * field(16) + index % 64 * 2 + term / 8 * field(32) + term % 8 * 128);
@@ -120,7 +127,7 @@ template <int N, class Left> void multiply_later(float (&d)[N], bool add, Left l
         for (int i = 0; i < N; ++i) {
             if (!add) d[i] = 0;
             for (int term = 0; term < 16; ++term)
-                d[i] += left(i / 2 % 2, term) * described(b, by_rows, i / 4 * 8 + lane() % 4 * 2 + i % 2, term);
+                d[i] += float(left(i / 2 % 2, term)) * described(b, by_rows, i / 4 * 8 + lane() % 4 * 2 + i % 2, term);
         }
     });
 }
@@ -136,6 +143,20 @@ template <bool ADD, bool, bool B_BY_ROWS, int N> void wgmma(float (&d)[N], const
             rows[i] = Pair{lanes[lane() / 4 * 4 + i % 8 / 2][i / 16 + i % 16 / 8 * 2]}.values[i % 2];
     });
     multiply_later(d, ADD, [=](int half, int term) { return rows[16 * half + term]; }, b, B_BY_ROWS);
+}
+INLINE float described_fp8(u64 descriptor, int index, int term) {
+    const u32 bits = reinterpret_cast<unsigned char*>(&described(descriptor, false, index, term / 2))[term % 2];
+    return 256 * float(Pair{(bits & 0x80) << 8 | (bits & 0x7f) << 7}.values[0]);
+}
+template <bool ADD> void wgmma_fp8(float (&d)[64], u64 a, u64 b) {
+    self->matmuls.open.push_back([=, &d] {
+        for (int i = 0; i < 64; ++i) {
+            const int row = threadIdx.x % 128 / 32 * 16 + lane() / 4 + i / 2 % 2 * 8;
+            if (!ADD) d[i] = 0;
+            for (int term = 0; term < 32; ++term)
+                d[i] += described_fp8(a, row, term) * described_fp8(b, i / 4 * 8 + lane() % 4 * 2 + i % 2, term);
+        }
+    });
 }
 INLINE void commit_mma() { self->matmuls.commit(); }
 template <int PENDING> void wait_mma() { self->matmuls.wait(PENDING), __syncwarp(); }

@@ -1,46 +1,46 @@
-// A grouped GEMM on Hopper, with SwiGLU or its gradient as the epilogue. The host defines:
+// A grouped GEMM on Hopper, with SwiGLU or its gradient as the epilogue. The host also defines:
 //
-//     DEPTH, COLUMNS   the length of each sum, and the result's width (of the gate alone, for SWIGLU)
+//     DEPTH, COLUMNS   the length of each sum in 16-bit units, and the result's width (of the gate alone, for SWIGLU)
 //     TRANSPOSED       whether a weight is [DEPTH, COLUMNS], and not [COLUMNS, DEPTH]
-//     EPILOGUE         one of those below
-//     CLUSTER          1, or 2 for pairs of blocks that each load half of the weight's tile for both
+//     EPILOGUE         one of those below. SCALED takes FP8 operands
 //
-// One thread loads by TMA, and two warpgroups each sum 64 x 256 values of a tile. They round the finished sums, keep
-// them in registers and start the next tile at once. The epilogue runs in slices between that tile's matmuls, so
-// the tensor cores never wait for it.
-#include "hopper.cuh"
+// With GATHER, the router's weight of a row multiplies its activation, so that the experts' output is never needed
+// again. The blocks of a cluster take different rows, and each loads half of the weight's tile for both.
+#include "hopper_pipeline.cuh"
 
-enum { PLAIN, SWIGLU, SWIGLU_GRADIENT };
+enum { PLAIN, SWIGLU, SWIGLU_GRADIENT, SCALED };
 
-constexpr int STAGES = 4, STEPS = (DEPTH + 63) / 64, SLICES = 16;
+constexpr int STEPS = (DEPTH + 63) / 64;
 constexpr int TILE_ROWS = 128 * CLUSTER, TILE_COLUMNS = EPILOGUE == SWIGLU ? 128 : 256;
 constexpr int ACROSS = (COLUMNS + TILE_COLUMNS - 1) / TILE_COLUMNS;
 // Tiles go down a band of rows first, so that those in flight share their inputs.
 constexpr int BAND = 2048 / TILE_ROWS;
-constexpr int HALF_BYTES = 128 * ROW_BYTES, STAGE_BYTES = 3 * HALF_BYTES, PANEL_BYTES = 16 * ROW_BYTES;
-constexpr u32 STAGING = STAGES * STAGE_BYTES, RING = STAGING + 16 * PANEL_BYTES, LOADED = RING + Ring<STAGES>::BYTES;
 
 // In the maps, gate and up are two heads. Those of `out` and `extra` end where an expert's rows do.
 struct Arguments {
     TensorMap x, weight, out;
-    TensorMap extra;     // the activation that SWIGLU writes, or the gate and up that SWIGLU_GRADIENT reads
-    const int* offsets;  // or null, for one expert with all the rows
-    int experts, rows;
+    TensorMap extra;  // the activation that SWIGLU writes, or the gate and up that SWIGLU_GRADIENT reads
+    Routing routing;
+    const float* factors;  // the router's weight of each row, or for SCALED the scale of each row of x
+    float* dfactors;       // [rows, ACROSS]: each tile's share of their gradient
+    const float* weight_scale;
 };
-
-struct Tile { int expert, row, end, column; };
 
 // Each warp walks through the experts by itself, and finds the same tiles.
 struct Tiles {
+    struct Tile {
+        int expert, row, end, column;
+        INLINE int steps() const { return STEPS; }
+    };
     int index = int(blockIdx.x / CLUSTER) - int(gridDim.x / CLUSTER), expert = -1, first = 0, end = 0, down = 0;
 
-    INLINE bool next(const Arguments& a, Tile& tile) {
+    INLINE bool next(const Routing& routing, Tile& tile) {
         index += gridDim.x / CLUSTER;
         while (index >= down * ACROSS) {
-            if (++expert >= a.experts) return false;
+            if (++expert >= routing.experts) return false;
             index -= down * ACROSS;
             first = end;
-            end = a.offsets ? min(max(a.offsets[expert], first), a.rows) : a.rows;
+            end = routing.end(expert, first);
             down = u32(end - first + TILE_ROWS - 1) / TILE_ROWS;
         }
         const u32 top = u32(index) / (BAND * ACROSS) * BAND, within = index - top * ACROSS;
@@ -50,28 +50,33 @@ struct Tiles {
         return true;
     }
 };
+using Tile = Tiles::Tile;
+
+INLINE void load_weight(const Arguments& a, const Tile& tile, int depth, u32 stage, u32 barrier) {
+    UNROLL for (int each = 0; each < 2 / CLUSTER; ++each) {
+        const int half = each + blockIdx.x % CLUSTER, column = tile.column + 128 * half;
+        const u32 to = stage + (1 + half) * HALF_BYTES;
+        if constexpr (TRANSPOSED) load_tile<64, 128, CLUSTER>(to, a.weight, {depth, 0, tile.expert}, barrier, column);
+        else if constexpr (EPILOGUE == SWIGLU)
+            load_tile<128, 64, CLUSTER>(to, a.weight, {tile.column, half, tile.expert}, barrier, depth);
+        else load_tile<128, 64, CLUSTER>(to, a.weight, {column, 0, tile.expert}, barrier, depth);
+    }
+}
 
 INLINE void load(const Arguments& a, u32 base) {
     Ring<STAGES> ring{base + RING};
     Tiles tiles;
-    for (Tile tile; tiles.next(a, tile);) {
+    for (Tile tile; tiles.next(a.routing, tile);) {
+        const Gather<128> gather(a.routing, tile.row, GATHER ? tile.end : 0);
         ROLLED for (int depth = 0; depth < DEPTH; depth += 64) {
             const u32 stage = base + ring.stage * STAGE_BYTES;
             ring.wait_empty();
-            arrive_expecting(ring.full(), STAGE_BYTES);
-            load_tile<128, 64>(stage, a.x, {tile.row, 0, 0}, ring.full(), depth);
-            UNROLL for (int each = 0; each < 2 / CLUSTER; ++each) {
-                const int half = each + blockIdx.x % CLUSTER;
-                const u32 to = stage + (1 + half) * HALF_BYTES;
-                if constexpr (TRANSPOSED)
-                    load_tile<64, 128, CLUSTER>(to, a.weight, {depth, 0, tile.expert},
-                                                ring.full(), tile.column + 128 * half);
-                else if constexpr (EPILOGUE == SWIGLU)
-                    load_tile<128, 64, CLUSTER>(to, a.weight, {tile.column, half, tile.expert}, ring.full(), depth);
-                else
-                    load_tile<128, 64, CLUSTER>(to, a.weight, {tile.column + 128 * half, 0,
-                                                tile.expert}, ring.full(), depth);
+            if (threadIdx.x == 0) {
+                arrive_expecting(ring.full(), STAGE_BYTES - GATHER * HALF_BYTES);
+                if (!GATHER) load_tile<128, 64>(stage, a.x, {tile.row, 0, 0}, ring.full(), depth);
+                load_weight(a, tile, depth, stage, ring.full());
             }
+            if (GATHER) gather.copy<1, DEPTH>(stage, a.routing, depth, ring.full());
             ring.advance();
         }
     }
@@ -79,44 +84,26 @@ INLINE void load(const Arguments& a, u32 base) {
 
 INLINE float sigmoid(float x) { return reciprocal_approx(1.0f + exp2_approx(x * -1.44269504f)); }
 
-template <int N> INLINE u32 (&part(u32 (&pairs)[64], int first))[N] {
-    return *reinterpret_cast<u32(*)[N]>(pairs + first);
-}
-
-// A warp's 16 rows of a finished tile, as four panels of 16 pairs a lane. Two panels of shared memory are its own.
-struct Epilogue {
+struct Epilogue : Results {
+    static constexpr int COUNT = 16;
     const Arguments& a;
-    u32 staging, loaded;
-    int row, end, column;
-    u32 held[64];
+    u32 loaded;
+    float factor[2], dfactor[2];  // of the lane's two rows
 
-    INLINE Corner corner(int head) const { return {FAR - end + row, head, end}; }
-    INLINE void reclaim() const {
-        wait_stores_read();
-        __syncwarp();
+    INLINE void take(const float (&sums)[128], const Tile& tile, int warp) {
+        round_pairs(held, sums);
+        at = {FAR - tile.end + tile.row + 16 * warp, 0, tile.end}, column = tile.column;
     }
-    // The second panel is the first one's `up`, or else the next 64 columns.
-    INLINE void send(const TensorMap& map, int panel, bool gate_and_up) const {
-        fence_shared();
-        __syncwarp();
-        if (lane() == 0) {
-            store_tile<16, 64>(map, corner(0), staging, column + 64 * panel);
-            store_tile<16, 64>(map, corner(gate_and_up), staging + PANEL_BYTES, column + 64 * (panel + !gate_and_up));
-        }
-        commit_stores();
-    }
-    INLINE void store(const TensorMap& map, int panel, bool gate_and_up) {
-        reclaim();
-        store_fragment<16>(staging, part<16>(held, 16 * panel));
-        store_fragment<16>(staging + PANEL_BYTES, part<16>(held, 16 * (panel + 1 + gate_and_up)));
-        send(map, panel, gate_and_up);
-    }
+    INLINE bool has_row(int half) const { return at.row + int(lane() / 4) + 8 * half < FAR; }
+    INLINE int row(int half) const { return at.row - FAR + at.outer + lane() / 4 + 8 * half; }
+    INLINE float weighed(float value, int i) const { return GATHER ? value * factor[fragment_half(i)] : value; }
+
     // The activation takes the gate's place.
     INLINE void activate(int first) {
         float gate[8], up[8];
         widen_pairs(gate, part<4>(held, first));
         widen_pairs(up, part<4>(held, 32 + first));
-        UNROLL for (int i = 0; i < 8; ++i) gate[i] = gate[i] * sigmoid(gate[i]) * up[i];
+        UNROLL for (int i = 0; i < 8; ++i) gate[i] = weighed(gate[i] * sigmoid(gate[i]) * up[i], i);
         round_pairs(part<4>(held, first), gate);
     }
     INLINE void fetch(int panel) const {
@@ -139,16 +126,28 @@ struct Epilogue {
         widen_pairs(upstream, part<4>(held, 4 * step));
         UNROLL for (int i = 0; i < 8; ++i) {
             const float s = sigmoid(gate[i]), scaled = upstream[i] * s, dup = scaled * gate[i];
-            gate[i] = up[i] * fmaf(dup, 1.0f - s, scaled);
-            up[i] = dup;
+            dfactor[fragment_half(i)] += dup * up[i];
+            gate[i] = weighed(up[i] * fmaf(dup, 1.0f - s, scaled), i);
+            up[i] = weighed(dup, i);
         }
         round_pairs(gates, gate);
         round_pairs(ups, up);
         store_fragment<16>(staging, gates, step % 4);
         store_fragment<16>(staging + PANEL_BYTES, ups, step % 4);
     }
+    INLINE void store_dfactors() const {
+        UNROLL for (int half = 0; half < 2; ++half) {
+            float sum = dfactor[half] + __shfl_xor_sync(ALL_LANES, dfactor[half], 1);
+            sum += __shfl_xor_sync(ALL_LANES, sum, 2);
+            if (has_row(half) && lane() % 4 == 0) a.dfactors[u64(row(half)) * ACROSS + u32(column) / 256] = sum;
+        }
+    }
 
     INLINE void run(int slice) {
+        if (slice == 0) {
+            UNROLL for (int half = 0; half < 2; ++half)
+                factor[half] = GATHER && has_row(half) ? a.factors[row(half)] : 0.0f, dfactor[half] = 0.0f;
+        }
         if constexpr (EPILOGUE == PLAIN) {
             if (slice % 8 == 0) store(a.out, slice / 4, false);
         } else if constexpr (EPILOGUE == SWIGLU) {
@@ -163,71 +162,49 @@ struct Epilogue {
             differentiate(step);
             differentiate(step + 1);
             if (slice % 4 == 3) send(a.out, slice / 4, true);
+            if (GATHER && slice == 15) store_dfactors();
         }
     }
 };
 
-INLINE void multiply(const Arguments& a, u32 base, int warp) {
+// The tensor cores sum FP8 products in about 14 bits, so each 128 terms go into fp32 sums of ours. That leaves no
+// registers for a finished tile: one warpgroup's additions and epilogue hide behind the other's matmuls instead.
+INLINE void multiply_scaled(const Arguments& a, Epilogue& epilogue, u32 base, int warp) {
     Ring<STAGES> ring{base + RING};
-    Epilogue epilogue{a, base + STAGING + warp * 2 * PANEL_BYTES, base + LOADED + 8 * warp};
     Tiles tiles;
-    bool pending = false;
-    Tile tile, following;
-    for (bool more = tiles.next(a, tile); more; tile = following) {
-        float sums[128];
-        u32 used;
-        const auto start = [&](auto adds) {
-            const u32 stage = SHARED_BASE + ring.stage * STAGE_BYTES;
-            ring.wait_full();
-            start_mma<64, adds.value>(sums, Operand<128, false>{stage + warp / 4 * 64 * ROW_BYTES},
-                                          Operand<TRANSPOSED ? 64 : 256, TRANSPOSED>{stage + HALF_BYTES});
-            if constexpr (adds.value) {
-                finish_mma<1>();
-                arrive_as_warp<CLUSTER>(used);
-            }
-            used = ring.empty();
-            ring.advance();
-        };
-        start(Flag<false>{});
-        more = tiles.next(a, following);
-        UNROLL for (int slice = 0; slice < SLICES; ++slice) {
-            ROLLED for (int step = slice * (STEPS - 1) / SLICES; step < (slice + 1) * (STEPS - 1) / SLICES; ++step)
-                start(Flag<true>{});
-            if (pending) epilogue.run(slice);
+    for (Tile tile; tiles.next(a.routing, tile);) {
+        float sums[128] = {}, scale[2];
+        UNROLL for (int half = 0; half < 2; ++half) {
+            const int row = min(tile.row + 16 * warp + int(lane() / 4) + 8 * half, tile.end - 1);
+            scale[half] = a.factors[GATHER ? max(a.routing.tokens[row], 0) : row];
         }
-        finish_mma<0>(sums);
-        arrive_as_warp<CLUSTER>(used);
-        round_pairs(epilogue.held, sums);
-        epilogue.row = tile.row + 16 * warp, epilogue.end = tile.end, epilogue.column = tile.column;
-        pending = true;
+        ROLLED for (int step = 0; step < STEPS; ++step) {
+            const u32 stage = SHARED_BASE + ring.stage * STAGE_BYTES;
+            const Operand<128, false> rows{stage + warp / 4 * 64 * ROW_BYTES};
+            ring.wait_full();
+            if constexpr (GATHER != 0) fence_shared();
+            UNROLL for (int half = 0; half < 2; ++half) {
+                float some[64];
+                start_fp8_mma(some, rows, Operand<128, false>{stage + (1 + half) * HALF_BYTES});
+                finish_mma<0>(some);
+                if (half) arrive_as_warp<CLUSTER>(ring.empty());
+                UNROLL for (int i = 0; i < 64; ++i) sums[64 * half + i] += some[i];
+            }
+            ring.advance();
+        }
+        UNROLL for (int half = 0; half < 2; ++half) scale[half] *= *a.weight_scale;
+        UNROLL for (int i = 0; i < 128; ++i) sums[i] *= scale[fragment_half(i)];
+        epilogue.take(sums, tile, warp);
+        epilogue.store(a.out, 0, false);
+        epilogue.store(a.out, 2, false);
     }
-    if (pending) {
-        UNROLL for (int slice = 0; slice < SLICES; ++slice) epilogue.run(slice);
-    }
-    wait_stores<0>();
 }
 
-extern "C" __global__ void __launch_bounds__(384, 1)
-#if CLUSTER > 1
-__cluster_dims__(CLUSTER, 1, 1)
-#endif
-grouped_gemm_hopper(const __grid_constant__ Arguments a) {
-    const u32 base = own_shared_base();
-    if (threadIdx.x == 0) {
-        check_shared_base();
-        Ring<STAGES>{base + RING}.init(1, 8 * CLUSTER);
-        for (int warp = 0; warp < 8; ++warp) init_barrier(base + LOADED + 8 * warp, 1);
-        fence_shared();
-    }
-    sync_cluster<CLUSTER>();
-    const int warp = uniform(threadIdx.x / 32);
-    if (warp < 4) {
-        give_up_registers<40>();
-        if (threadIdx.x == 0) load(a, base);
-        __syncwarp();
-    } else {
-        take_registers<232>();
-        multiply(a, base, warp - 4);
-    }
-    if constexpr (CLUSTER > 1) sync_cluster<CLUSTER>();  // a block's barriers must outlive its neighbour's arrivals
+GEMM_KERNEL grouped_gemm_hopper(const __grid_constant__ Arguments a) {
+    using Right = Operand<TRANSPOSED ? 64 : 256, TRANSPOSED>;
+    run_roles([&](u32 base) { load(a, base); }, [&](u32 base, int warp) {
+        Epilogue epilogue{{base + STAGING + warp * 2 * PANEL_BYTES}, a, base + LOADED + 8 * warp};
+        if constexpr (EPILOGUE == SCALED) multiply_scaled(a, epilogue, base, warp);
+        else multiply<Tiles, Operand<128, false>, Right>(a.routing, epilogue, base, warp);
+    });
 }

@@ -4,6 +4,9 @@ import torch
 from torch import Tensor
 
 from primus_kernels._experts import gemms, hopper, reference
+from primus_kernels._experts.routed import Bf16, Fp8, routed
+from primus_kernels._permute.op import moe_permute, moe_unpermute
+from primus_kernels._permute.plan import MoePlan
 from primus_kernels._runtime.checks import (
     FP32,
     check_dtype,
@@ -12,9 +15,9 @@ from primus_kernels._runtime.checks import (
     check_shape,
     check_tensor,
 )
+from primus_kernels._runtime.chips import chip_at
 from primus_kernels._runtime.dispatch import Impl, use_triton
 from primus_kernels._runtime.library import quick_apply
-from primus_kernels._weight_grad.op import accumulate_weight_grad
 
 
 def moe_experts(
@@ -47,6 +50,61 @@ def moe_experts(
     return _mlp(op, x, gate_up_weight, down_weight, offsets, weight_grads, impl)
 
 
+def moe_mlp(
+    x: Tensor,
+    plan: MoePlan,
+    probs: Tensor,
+    gate_up_weight: Tensor,
+    down_weight: Tensor,
+    *,
+    weight_grads: tuple[Tensor, Tensor] | None = None,
+    fp8: bool = False,
+    weight_cache: dict[Any, Any] | None = None,
+    impl: Impl = "auto",
+) -> Tensor:
+    """`moe_permute`, `moe_experts` and `moe_unpermute`, whose arguments these are.
+
+    On Hopper in 16 bits the GEMMs gather the tokens themselves, and neither the permuted tokens nor the experts'
+    outputs are saved for the backward.
+
+    Args:
+        fp8: the forward's GEMMs and those of the input's gradient take E4M3, with a scale for each row. The weights'
+            gradients stay in 16 bits. It needs `has_fp8_experts`.
+        weight_cache: as for `fp8_linear`.
+    """
+    op = "moe_mlp"
+    check_shape(op, "x", x, [len(plan.rows), "width"])
+    check_shape(op, "down_weight", down_weight, [len(plan.offsets), x.shape[1], "ffn"])
+    x, *weights, totals = _checked(op, x, gate_up_weight, down_weight, weight_grads)
+    width, ffn = down_weight.shape[1:]
+    fused = use_triton(op, impl, x) and _has_kernel(x.device, x.dtype, width, ffn)
+    if fp8 and not (fused and has_fp8_experts(x.device, x.dtype, width, ffn)):
+        raise ValueError(
+            f"{op}: fp8 needs the kernels for Hopper, 16-bit inputs, and a width ({width}) and ffn ({ffn}) that are "
+            "multiples of 16"
+        )
+    if fused and len(x) and plan.num_rows:
+        check_same_device(op, x=x, plan=plan.rows)
+        steps = Fp8(weight_cache) if fp8 else Bf16()
+        y: Tensor = routed(x, plan.by_slot(op, probs), *weights, *totals, plan, steps)
+        return y
+    rows = moe_experts(
+        moe_permute(x, plan, impl=impl), *weights, plan.offsets, weight_grads=weight_grads, impl=impl
+    )
+    return moe_unpermute(rows, plan, probs, impl=impl)
+
+
+def has_fp8_experts(device: torch.device, dtype: torch.dtype, width: int, ffn: int) -> bool:
+    """Whether `moe_mlp` can run in FP8 there."""
+    answer: bool = width % 16 == ffn % 16 == 0 and _has_kernel(device, dtype, width, ffn)
+    return answer
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _has_kernel(device: torch.device, dtype: torch.dtype, width: int, ffn: int) -> bool:
+    return hopper.has_kernel(chip_at(device), dtype, width, ffn)
+
+
 def swiglu_mlp(
     x: Tensor,
     gate_up_weight: Tensor,
@@ -75,15 +133,14 @@ def has_hopper_mlp(x: Tensor, down_weight: Tensor) -> bool:
     return x.is_cuda and hopper.takes(x.flatten(0, -2), down_weight.mT, None)
 
 
-def _mlp(
+def _checked(
     op: str,
     x: Tensor,
     gate_up_weight: Tensor,
     down_weight: Tensor,
-    offsets: Tensor | None,
     weight_grads: tuple[Tensor, Tensor] | None,
-    impl: Impl,
-) -> Tensor:
+) -> tuple[Tensor, Tensor, Tensor, tuple[Tensor | None, Tensor | None]]:
+    """The operands in autocast's dtype, and the two gradient buffers."""
     if torch.is_autocast_enabled(x.device.type):
         dtype = torch.get_autocast_dtype(x.device.type)
         x, gate_up_weight, down_weight = x.to(dtype), gate_up_weight.to(dtype), down_weight.to(dtype)
@@ -94,16 +151,29 @@ def _mlp(
     check_same_device(op, x=x, gate_up_weight=gate_up_weight, down_weight=down_weight)
     if down_weight.numel() == 0:
         raise ValueError(f"{op}: down_weight is empty, with shape {list(down_weight.shape)}")
-    triton = use_triton(op, impl, x)
-    multiple = 16 // x.element_size()
-    if triton and experts and (width % multiple or ffn % multiple):
-        raise ValueError(
-            f"{op}: the width ({width}) and ffn ({ffn}) must be multiples of {multiple} in {x.dtype}"
-        )
     totals = weight_grads or (None, None)
     for total, weight in zip(totals, (gate_up_weight, down_weight), strict=True):
         check_tensor(op, "weight_grads", total, weight.shape, FP32, contiguous=True)
         check_same_device(op, x=x, weight_grads=total)
+    return x, gate_up_weight, down_weight, totals
+
+
+def _mlp(
+    op: str,
+    x: Tensor,
+    gate_up_weight: Tensor,
+    down_weight: Tensor,
+    offsets: Tensor | None,
+    weight_grads: tuple[Tensor, Tensor] | None,
+    impl: Impl,
+) -> Tensor:
+    x, gate_up_weight, down_weight, totals = _checked(op, x, gate_up_weight, down_weight, weight_grads)
+    (*experts, width, ffn), multiple = down_weight.shape, 16 // x.element_size()
+    triton = use_triton(op, impl, x)
+    if triton and experts and (width % multiple or ffn % multiple):
+        raise ValueError(
+            f"{op}: the width ({width}) and ffn ({ffn}) must be multiples of {multiple} in {x.dtype}"
+        )
     if triton:
         y: Tensor = _fused(x, gate_up_weight, down_weight, offsets, *totals)
         return y
@@ -132,22 +202,10 @@ class _Fused(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         x, activation, gate_up, gate_up_weight, down_weight, offsets = ctx.saved_tensors
-        ddown = _weight_grad(ctx.totals[1], dy, activation, offsets)
+        ddown = gemms.weight_gradient(ctx.totals[1], dy, activation, offsets)
         dgate_up = gemms.gated_gradient(dy, down_weight, gate_up, offsets)
         dx = gemms.gemm(dgate_up, gate_up_weight, offsets, False) if ctx.needs_input_grad[0] else None
-        return dx, _weight_grad(ctx.totals[0], dgate_up, x, offsets), ddown, None, None, None
-
-
-def _weight_grad(total: Tensor | None, dy: Tensor, x: Tensor | None, offsets: Tensor | None) -> Tensor | None:
-    if x is None:
-        return None
-    if total is None:
-        return dy.T @ x if offsets is None else gemms.weight_grad(dy, x, offsets)
-    if offsets is None:
-        accumulate_weight_grad(total, dy, x)
-    else:
-        gemms.add_grads(total, dy, x, offsets)
-    return None
+        return dx, gemms.weight_gradient(ctx.totals[0], dgate_up, x, offsets), ddown, None, None, None
 
 
 _fused = quick_apply(_Fused)

@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.nn.functional import linear, pad
 
 from primus_kernels._swiglu.reference import swiglu
+from primus_kernels._weight_grad.op import accumulate_weight_grad
 
 
 def mlp(
@@ -44,5 +45,5 @@ class _LinearInto(torch.autograd.Function):
         x, weight = ctx.saved_tensors
         if ctx.needs_input_grad[1]:
             for rows, total in _by_expert(ctx.ends, ctx.total):
-                total.addmm_(dy[rows].float().t(), x[rows].float())
+                accumulate_weight_grad(total, dy[rows], x[rows])
         return _linear(dy, weight.mT, ctx.ends, None), None, None, None

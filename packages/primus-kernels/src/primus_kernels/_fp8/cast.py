@@ -1,6 +1,7 @@
 """Rounding one operand to FP8, in the layouts that its matmuls need."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -59,6 +60,26 @@ def cast(
             for each, wanted in ((by_row, rows), (by_column, columns))
         )
     return Rounded(by_row.view(form[0]), by_column.view(form[0]), scale)
+
+
+def cast_weight(
+    parts: Sequence[Tensor], triton: bool, cache: dict[Any, Any] | None, *, rows: bool
+) -> Rounded:
+    """Without a cache, each matmul rounds it again: a saved copy would outlive a sharded weight."""
+
+    def rounded(rows: bool, columns: bool) -> Rounded:
+        joined = parts[0] if len(parts) == 1 else torch.cat(list(parts))
+        return cast(joined, "weight", parts[0], triton, rows=rows, columns=columns)
+
+    if cache is None:
+        return rounded(rows, not rows)
+    key = tuple((part.data_ptr(), part.shape, part.stride()) for part in parts)
+    versions = [None if part.is_inference() else part._version for part in parts]
+    if key not in cache or cache[key][1] != versions:
+        # The weights are held too, so that no other tensor takes their addresses.
+        cache[key] = rounded(True, True), versions, [part.detach() for part in parts]
+    kept: Rounded = cache[key][0]
+    return kept
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]

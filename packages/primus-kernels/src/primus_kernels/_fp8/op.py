@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from primus_kernels._fp8.cast import Rounded, cast
+from primus_kernels._fp8.cast import Rounded, cast, cast_weight
 from primus_kernels._runtime.checks import (
     FP32,
     check_dtype,
@@ -13,6 +13,7 @@ from primus_kernels._runtime.checks import (
     check_tensor,
 )
 from primus_kernels._runtime.dispatch import Impl, use_triton
+from primus_kernels._weight_grad.deferred import now_or_later
 
 
 class _Mode(NamedTuple):
@@ -119,42 +120,27 @@ def _matmul(a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, dtype: torch
     return torch._scaled_mm(a, b.t(), a_scale, b_scale, out_dtype=dtype, use_fast_accum=False)
 
 
-def _rounded_weight(parts: Sequence[Tensor], mode: _Mode, *, rows: bool) -> Rounded:
-    """Without a cache, each matmul rounds it again: a saved copy would outlive a sharded weight."""
-
-    def rounded(rows: bool, columns: bool) -> Rounded:
-        joined = parts[0] if len(parts) == 1 else torch.cat(list(parts))
-        return cast(joined, "weight", parts[0], mode.triton, rows=rows, columns=columns)
-
-    if mode.cache is None:
-        return rounded(rows, not rows)
-    key = tuple((part.data_ptr(), part.shape, part.stride()) for part in parts)
-    versions = [None if part.is_inference() else part._version for part in parts]
-    if key not in mode.cache or mode.cache[key][1] != versions:
-        # The weights are held too, so that no other tensor takes their addresses.
-        mode.cache[key] = rounded(True, True), versions, [part.detach() for part in parts]
-    kept: Rounded = mode.cache[key][0]
-    return kept
-
-
 def _forward(x: Rounded, parts: Sequence[Tensor], dtype: torch.dtype, mode: _Mode) -> Tensor:
-    weight = _rounded_weight(parts, mode, rows=True)
+    weight = cast_weight(parts, mode.triton, mode.cache, rows=True)
     return _matmul(x.rows, x.scale, weight.rows, weight.scale, dtype)
 
 
 def _input_grad(dy: Rounded, parts: Sequence[Tensor], dtype: torch.dtype, mode: _Mode) -> Tensor:
-    weight = _rounded_weight(parts, mode, rows=False)
+    weight = cast_weight(parts, mode.triton, mode.cache, rows=False)
     return _matmul(dy.rows, dy.scale, weight.columns, weight.scale, dtype)
 
 
 def _weight_grad(
     dy: Rounded, columns: Tensor, scale: Tensor, weight: Tensor, total: Tensor | None
 ) -> Tensor | None:
-    gradient = _matmul(dy.columns, dy.scale, columns, scale, weight.dtype if total is None else total.dtype)
     if total is None:
-        return gradient
-    total.add_(gradient)
+        return _matmul(dy.columns, dy.scale, columns, scale, weight.dtype)
+    now_or_later(_add_weight_grad, total, dy.columns, dy.scale, columns, scale)
     return None
+
+
+def _add_weight_grad(total: Tensor, a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor) -> None:
+    total.add_(_matmul(a, a_scale, b, b_scale, total.dtype))
 
 
 class _Linear(torch.autograd.Function):

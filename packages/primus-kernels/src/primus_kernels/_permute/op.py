@@ -42,12 +42,7 @@ def moe_unpermute(y: Tensor, plan: MoePlan, probs: Tensor | None = None, *, impl
     op = "moe_unpermute"
     _check(op, "y", y, plan.num_rows, plan)
     if probs is not None:
-        check_same_device(op, y=y, probs=probs)
-        if plan._mask_experts is None:
-            check_tensor(op, "probs", probs, plan.rows.shape)
-        else:
-            check_tensor(op, "probs", probs, [plan.rows.shape[0], plan.offsets.shape[0]])
-            probs = probs.gather(1, plan._mask_experts.clamp(min=0))
+        probs = plan.by_slot(op, probs)
     if use_triton(op, impl, y):
         return _unpermute(y, probs, plan.rows, plan.tokens_per_expert, plan.offsets)
     return reference.unpermute(y, plan.rows, probs)

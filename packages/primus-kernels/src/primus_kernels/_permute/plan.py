@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from primus_kernels._permute import kernel, reference
-from primus_kernels._runtime.checks import INTEGERS, check_dtype, check_shape
+from primus_kernels._runtime.checks import INTEGERS, check_dtype, check_same_device, check_shape, check_tensor
 from primus_kernels._runtime.chips import cdiv, chip_of, next_power_of_2
 from primus_kernels._runtime.dispatch import Impl, use_triton
 from primus_kernels._runtime.library import define_op
@@ -22,6 +22,15 @@ class MoePlan:
     rows: Tensor  # [tokens, top_k]: the row of each choice, or -1
     num_rows: int
     _mask_experts: Tensor | None  # [tokens, top_k]: the expert of each choice, if they came from a mask
+
+    def by_slot(self, op: str, probs: Tensor) -> Tensor:
+        """`probs` as [tokens, top_k], from the shape that the routing had."""
+        check_same_device(op, plan=self.rows, probs=probs)
+        if self._mask_experts is None:
+            check_tensor(op, "probs", probs, self.rows.shape)
+            return probs
+        check_tensor(op, "probs", probs, [self.rows.shape[0], self.offsets.shape[0]])
+        return probs.gather(1, self._mask_experts.clamp(min=0))
 
 
 def moe_plan(

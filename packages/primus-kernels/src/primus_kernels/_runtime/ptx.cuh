@@ -101,6 +101,21 @@ INLINE void store_release(int* to, int value) {
 INLINE void fence_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 INLINE void fence_global() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
 
+// Without waiting for the result.
+INLINE void add_pair(float* to, float first, float second) {
+    asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(to), "f"(first), "f"(second) : "memory");
+}
+
+// Asynchronous copies of 16 bytes
+
+INLINE void copy_or_clear(u32 to, const void* from, bool copies) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(16 * copies) : "memory");
+}
+INLINE void arrive_after_copies(u32 barrier) {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(barrier) : "memory");
+}
+INLINE void wait_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
 // TMA
 
 // The box reaches the same place, and the same barrier, in each of a cluster's BLOCKS.
@@ -164,7 +179,8 @@ template <int PENDING> INLINE void wait_mma() {
 #define NAMES_30 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9" TEN(1) TEN(2)
 #define WGMMA(n) "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." ELEMENT "." ELEMENT
 #define WGMMA_64 WGMMA(64) " {" NAMES_30 ",%30,%31}, "
-#define WGMMA_128 WGMMA(128) " {" NAMES_30 TEN(3) TEN(4) TEN(5) ",%60,%61,%62,%63}, "
+#define NAMES_64 " {" NAMES_30 TEN(3) TEN(4) TEN(5) ",%60,%61,%62,%63}, "
+#define WGMMA_128 WGMMA(128) NAMES_64
 #define WGMMA_256 WGMMA(256) " {" NAMES_30 TEN(3) TEN(4) TEN(5) TEN(6) TEN(7) TEN(8) TEN(9) TEN(10) TEN(11) \
     ",%120,%121,%122,%123,%124,%125,%126,%127}, "
 // An accumulator that is not added to is only written, or it would count as live from the kernel's start.
@@ -185,4 +201,9 @@ template <bool ADD, bool, bool B_BY_ROWS, int N> INLINE void wgmma(float (&d)[N]
     MULTIPLY("{%32,%33,%34,%35}, %36, %37, 1, 1, %38;", "{%64,%65,%66,%67}, %68, %69, 1, 1, %70;",
              "{%128,%129,%130,%131}, %132, %133, 1, 1, %134;",
              "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int(ADD)), "n"(int(B_BY_ROWS)));
+}
+// The same for 32 terms in E4M3, which run along the columns of both operands.
+template <bool ADD> INLINE void wgmma_fp8(float (&d)[64], u64 a, u64 b) {
+    MULTIPLY_AS("wgmma.mma_async.sync.aligned.m64n128k32.f32.e4m3.e4m3" NAMES_64 "%64, %65, %66, 1, 1;", VALUES_64,
+                "l"(a), "l"(b), "n"(int(ADD)));
 }

@@ -1,0 +1,146 @@
+// What the experts' GEMMs share. One warpgroup loads, and two each sum 64 x 256 values of a tile.
+//
+// Those two round the finished sums, keep them in registers and start the next tile at once. The epilogue runs in
+// slices between that tile's matmuls, so the tensor cores never wait for it. The host defines GATHER, which is not 0
+// when an operand's rows are tokens to look up, and CLUSTER: 1, or 2 for pairs of blocks that share an operand.
+#pragma once
+#include "hopper.cuh"
+
+constexpr int STAGES = 4;
+constexpr int HALF_BYTES = 128 * ROW_BYTES, STAGE_BYTES = 3 * HALF_BYTES, PANEL_BYTES = 16 * ROW_BYTES;
+constexpr u32 STAGING = STAGES * STAGE_BYTES, RING = STAGING + 16 * PANEL_BYTES, LOADED = RING + Ring<STAGES>::BYTES;
+
+struct Routing {
+    const int* offsets;  // or null, for one expert with all the rows
+    const int* tokens;   // of each row, or -1
+    const char* source;  // the dense matrix that holds those tokens
+    int experts, rows;
+
+    INLINE int end(int expert, int first) const { return offsets ? min(max(offsets[expert], first), rows) : rows; }
+};
+
+// Hopper's TMA cannot gather, so all the loading threads copy: eight to each row of a panel.
+template <int ROWS> struct Gather {
+    int token[ROWS / 16];
+
+    INLINE Gather(const Routing& routing, int first, int end) {
+        UNROLL for (int i = 0; i < ROWS / 16; ++i) {
+            const int row = first + 16 * i + threadIdx.x / 8;
+            token[i] = row < end ? routing.tokens[row] : -1;
+        }
+    }
+    template <int PANELS, int WIDTH> INLINE void copy(u32 to, const Routing& routing, int column, u32 barrier) const {
+        to += threadIdx.x / 8 * ROW_BYTES + (threadIdx.x ^ threadIdx.x / 8) % 8 * 16;
+        column += threadIdx.x % 8 * 8;
+        const char* from = routing.source + 2 * column;
+        UNROLL for (int i = 0; i < ROWS / 16; ++i)
+            UNROLL for (int panel = 0; panel < PANELS; ++panel)
+                copy_or_clear(to + (panel * ROWS + 16 * i) * ROW_BYTES,
+                              from + u64(u32(max(token[i], 0))) * (2 * WIDTH) + panel * ROW_BYTES,
+                              token[i] >= 0 && column + 64 * panel < WIDTH);
+        arrive_after_copies(barrier);
+    }
+};
+
+template <int N> INLINE u32 (&part(u32 (&pairs)[64], int first))[N] {
+    return *reinterpret_cast<u32(*)[N]>(pairs + first);
+}
+
+// A warp's 16 rows of a finished tile, as four panels of 16 pairs a lane. Two panels of shared memory are its own.
+struct Results {
+    u32 staging;
+    Corner at;
+    int column;
+    u32 held[64];
+
+    INLINE Corner corner(int head) const { return {at.row, head, at.outer}; }
+    INLINE void reclaim() const {
+        wait_stores_read();
+        __syncwarp();
+    }
+    // The second panel is the first one's `up`, or else the next 64 columns.
+    INLINE void send(const TensorMap& map, int panel, bool gate_and_up) const {
+        fence_shared();
+        __syncwarp();
+        if (lane() == 0) {
+            store_tile<16, 64>(map, corner(0), staging, column + 64 * panel);
+            store_tile<16, 64>(map, corner(gate_and_up), staging + PANEL_BYTES, column + 64 * (panel + !gate_and_up));
+        }
+        commit_stores();
+    }
+    INLINE void store(const TensorMap& map, int panel, bool gate_and_up) {
+        reclaim();
+        store_fragment<16>(staging, part<16>(held, 16 * panel));
+        store_fragment<16>(staging + PANEL_BYTES, part<16>(held, 16 * (panel + 1 + gate_and_up)));
+        send(map, panel, gate_and_up);
+    }
+};
+
+// `Left` and `Right` are the operands' layouts. The epilogue can `take` a tile's sums, and `run` one of its slices.
+template <class Tiles, class Left, class Right, class Epilogue>
+INLINE void multiply(const Routing& routing, Epilogue& epilogue, u32 base, int warp) {
+    Ring<STAGES> ring{base + RING};
+    Tiles tiles;
+    bool pending = false;
+    typename Tiles::Tile tile, following;
+    for (bool more = tiles.next(routing, tile); more; tile = following) {
+        float sums[128];
+        u32 used;
+        const auto start = [&](auto adds) {
+            const u32 stage = SHARED_BASE + ring.stage * STAGE_BYTES;
+            ring.wait_full();
+            if constexpr (GATHER != 0) fence_shared();
+            start_mma<64, adds.value>(sums, Left{stage + warp / 4 * 64 * ROW_BYTES}, Right{stage + HALF_BYTES});
+            if constexpr (adds.value) {
+                finish_mma<1>();
+                arrive_as_warp<CLUSTER>(used);
+            }
+            used = ring.empty();
+            ring.advance();
+        };
+        start(Flag<false>{});
+        more = tiles.next(routing, following);
+        const u32 later = tile.steps() - 1;
+        UNROLL for (int slice = 0; slice < Epilogue::COUNT; ++slice) {
+            ROLLED for (u32 step = slice * later / Epilogue::COUNT; step < (slice + 1) * later / Epilogue::COUNT; ++step)
+                start(Flag<true>{});
+            if (pending) epilogue.run(slice);
+        }
+        finish_mma<0>(sums);
+        arrive_as_warp<CLUSTER>(used);
+        epilogue.take(sums, tile, warp);
+        pending = true;
+    }
+    if (pending) {
+        UNROLL for (int slice = 0; slice < Epilogue::COUNT; ++slice) epilogue.run(slice);
+    }
+}
+
+template <class Load, class Multiply> INLINE void run_roles(Load load, Multiply multiply) {
+    const u32 base = own_shared_base();
+    if (threadIdx.x == 0) {
+        check_shared_base();
+        Ring<STAGES>{base + RING}.init(GATHER ? 129 : 1, 8 * CLUSTER);
+        for (int warp = 0; warp < 8; ++warp) init_barrier(base + LOADED + 8 * warp, 1);
+        fence_shared();
+    }
+    sync_cluster<CLUSTER>();
+    const int warp = uniform(threadIdx.x / 32);
+    if (warp < 4) {
+        give_up_registers<40>();
+        if (GATHER || threadIdx.x == 0) load(base);
+        if constexpr (GATHER != 0) wait_copies();
+        __syncwarp();
+    } else {
+        take_registers<232>();
+        multiply(base, warp - 4);
+        wait_stores<0>();
+    }
+    if constexpr (CLUSTER > 1) sync_cluster<CLUSTER>();  // a block's barriers must outlive its neighbour's arrivals
+}
+
+#if CLUSTER > 1
+#define GEMM_KERNEL extern "C" __global__ void __launch_bounds__(384, 1) __cluster_dims__(CLUSTER, 1, 1)
+#else
+#define GEMM_KERNEL extern "C" __global__ void __launch_bounds__(384, 1)
+#endif

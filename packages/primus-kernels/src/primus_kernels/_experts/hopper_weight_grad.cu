@@ -1,0 +1,101 @@
+// The experts' weight gradients on Hopper: dy' x over each expert's rows. The host also defines OUTPUTS and INPUTS,
+// the widths of dy and x, and ACCUMULATE, which adds the sums to an fp32 tensor in place of rounding them.
+//
+// GATHER names the operand whose rows are tokens. The blocks of a cluster share the other one.
+#include "hopper_pipeline.cuh"
+
+enum { GATHERS_DY = 1, GATHERS_X };
+
+constexpr bool SHARES_DY = GATHER == GATHERS_X;
+constexpr int TILE_OUTPUTS = SHARES_DY ? 128 : 128 * CLUSTER, TILE_INPUTS = SHARES_DY ? 256 * CLUSTER : 256;
+constexpr int DOWN = (OUTPUTS + TILE_OUTPUTS - 1) / TILE_OUTPUTS, ACROSS = (INPUTS + TILE_INPUTS - 1) / TILE_INPUTS;
+// Tiles go down a band of outputs first, so that those in flight share their inputs.
+constexpr int BAND = 2048 / TILE_OUTPUTS, STEP_BYTES = 64 * ROW_BYTES;
+
+struct Arguments {
+    TensorMap dy, x, out;  // the first two end where an expert's rows do
+    Routing routing;
+    float* total;
+};
+
+struct Tiles {
+    struct Tile {
+        int expert, first, end, output, input;
+        INLINE int steps() const { return max(u32(end - first + 63) / 64, 1u); }
+    };
+    int index = int(blockIdx.x / CLUSTER) - int(gridDim.x / CLUSTER), expert = -1, first = 0, end = 0, count = 0;
+
+    INLINE bool next(const Routing& routing, Tile& tile) {
+        index += gridDim.x / CLUSTER;
+        while (index >= count) {
+            if (++expert >= routing.experts) return false;
+            index -= count;
+            first = end;
+            end = routing.end(expert, first);
+            count = ACCUMULATE && end == first ? 0 : DOWN * ACROSS;
+        }
+        const u32 top = u32(index) / (BAND * ACROSS) * BAND, within = index - top * ACROSS;
+        const u32 height = min(BAND, DOWN - top), own = blockIdx.x % CLUSTER;
+        tile = {expert, first, end, int((top + within % height) * TILE_OUTPUTS + !SHARES_DY * 128 * own),
+                int(within / height * TILE_INPUTS + SHARES_DY * 256 * own)};
+        return true;
+    }
+};
+using Tile = Tiles::Tile;
+
+// Each of the BLOCKS that share an operand loads its part of the panels for all.
+template <int WIDTH, int BLOCKS> INLINE void load_part(u32 to, const TensorMap& map, Corner at, u32 barrier, int column) {
+    const int skipped = blockIdx.x % BLOCKS * (WIDTH / BLOCKS);
+    load_tile<64, WIDTH / BLOCKS, BLOCKS>(to + skipped / 64 * STEP_BYTES, map, at, barrier, column + skipped);
+}
+
+INLINE void load(const Arguments& a, u32 base) {
+    Ring<STAGES> ring{base + RING};
+    Tiles tiles;
+    for (Tile tile; tiles.next(a.routing, tile);) {
+        ROLLED for (int step = 0; step < tile.steps(); ++step) {
+            const int row = tile.first + 64 * step;
+            const Gather<64> gather(a.routing, row, GATHER ? tile.end : 0);
+            const u32 left = base + ring.stage * STAGE_BYTES, right = left + HALF_BYTES, full = ring.full();
+            ring.wait_empty();
+            if (threadIdx.x == 0) {
+                const Corner at{FAR - tile.end + row, 0, tile.end};
+                arrive_expecting(full, STAGE_BYTES - GATHER * HALF_BYTES);
+                if (GATHER != GATHERS_DY) load_part<128, SHARES_DY ? CLUSTER : 1>(left, a.dy, at, full, tile.output);
+                if (GATHER != GATHERS_X) load_part<256, CLUSTER>(right, a.x, at, full, tile.input);
+            }
+            if (GATHER == GATHERS_DY) gather.copy<2, OUTPUTS>(left, a.routing, tile.output, full);
+            if (GATHER == GATHERS_X) gather.copy<4, INPUTS>(right, a.routing, tile.input, full);
+            ring.advance();
+        }
+    }
+}
+
+struct Epilogue : Results {
+    static constexpr int COUNT = ACCUMULATE ? 1 : 2;
+    const Arguments& a;
+
+    INLINE void take(const float (&sums)[128], const Tile& tile, int warp) {
+        at = {tile.output + 16 * warp, 0, tile.expert}, column = tile.input;
+        if constexpr (!ACCUMULATE) return round_pairs(held, sums);
+        // Each element has one writer. A reduction adds in the cache, so nothing waits for the old values.
+        const int output = at.row + lane() / 4, input = column + lane() % 4 * 2;
+        float* corner = a.total + (u64(tile.expert) * OUTPUTS + output) * INPUTS + input;
+        UNROLL for (int half = 0; half < 2; ++half) {
+            if (output + 8 * half >= OUTPUTS) continue;
+            UNROLL for (int i = 2 * half; i < 128; i += 4)
+                if (INPUTS % TILE_INPUTS == 0 || input + fragment_column(i) < INPUTS)
+                    add_pair(corner + 8 * half * INPUTS + fragment_column(i), sums[i], sums[i + 1]);
+        }
+    }
+    INLINE void run(int slice) {
+        if constexpr (!ACCUMULATE) store(a.out, 2 * slice, false);
+    }
+};
+
+GEMM_KERNEL weight_grad_hopper(const __grid_constant__ Arguments a) {
+    run_roles([&](u32 base) { load(a, base); }, [&](u32 base, int warp) {
+        Epilogue epilogue{{base + STAGING + warp * 2 * PANEL_BYTES}, a};
+        multiply<Tiles, Operand<64, true>, Operand<64, true>>(a.routing, epilogue, base, warp);
+    });
+}
