@@ -1,12 +1,23 @@
 """The mixture-of-experts block. Tensor ranks each route their own part of the sequence through whole experts."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from primus_kernels import moe_experts, moe_permute, moe_plan, moe_reorder_chunks, moe_unpermute
+from primus_kernels import (
+    MoePlan,
+    has_fp8_experts,
+    moe_experts,
+    moe_mlp,
+    moe_permute,
+    moe_plan,
+    moe_reorder_chunks,
+    moe_unpermute,
+)
 from primus_kernels.layers.exchange import Exchange
 from primus_kernels.layers.host import Scope
 from primus_kernels.layers.linear import GroupedLinear
@@ -37,22 +48,18 @@ class MoE:
         self._fused = activation == "swiglu" and not (swiglu_limit or linear_bias or self._down.adapter)
         self._branches = Branches(scope, router.experts, shared_expert, latent_size, branch_norms)
         self._shared = self._branches.shared if shared_expert else None
-        if host.fp8:
-            host.report("experts", "bf16", "PyTorch's grouped GEMM is slower in FP8")
+        self._in_one_op = self._fused and host.expert.size == 1 and not weigh_inputs
+        kernel = host.impl != "reference" and has_fp8_experts(host.device, host.dtype, outer, width)
+        self._fp8 = host.fp8 and self._in_one_op and kernel
+        if host.fp8 and not self._fp8:
+            reason = "FP8 experts need Hopper's kernels, plain SwiGLU experts, and no expert parallelism"
+            host.report("experts", "bf16", reason)
 
     def __call__(self, x: Tensor, batch: MicroBatch) -> Tensor:
         impl, (weights, chosen) = self._host.impl, self._branches.route(self.router, x, batch)
         routed = self._branches.before_experts(x)
         plan = moe_plan(chosen, self.router.experts, impl=impl)
-        rows = moe_permute(routed.flatten(0, 1), plan, impl=impl)
-        if self._weigh_inputs:
-            by_row = weights.new_zeros(len(rows)).index_put((plan.rows.flatten().long(),), weights.flatten())
-            rows = rows * by_row[:, None].to(rows.dtype)
-        if self._host.expert.size == 1:
-            rows, shared = self._experts(rows, plan.offsets), None
-        else:
-            rows, shared = self._dispatched(rows, plan.tokens_per_expert, x)
-        output = moe_unpermute(rows, plan, None if self._weigh_inputs else weights, impl=impl)
+        output, shared = self._routed(routed.flatten(0, 1), plan, weights, x)
         output = self._branches.after_experts(output.view_as(routed))
         if not self._shared:
             return output
@@ -60,6 +67,33 @@ class MoE:
         if not self._shared_gate:
             return output + shared
         return torch.addcmul(output, shared, linear(x, self._shared_gate()).sigmoid())
+
+    def _routed(
+        self, tokens: Tensor, plan: MoePlan, weights: Tensor, x: Tensor
+    ) -> tuple[Tensor, Tensor | None]:
+        host, impl = self._host, self._host.impl
+        if self._in_one_op:
+            cache = host.fp8_cache if torch.is_grad_enabled() else None
+            with self._matrices() as (gate_up, down, buffers):
+                options: dict[str, Any] = {"weight_grads": buffers, "fp8": self._fp8, "weight_cache": cache}
+                return moe_mlp(tokens, plan, weights, gate_up, down, **options, impl=impl), None
+        rows = moe_permute(tokens, plan, impl=impl)
+        if self._weigh_inputs:
+            by_row = weights.new_zeros(len(rows)).index_put((plan.rows.flatten().long(),), weights.flatten())
+            rows = rows * by_row[:, None].to(rows.dtype)
+        if host.expert.size == 1:
+            rows, shared = self._experts(rows, plan.offsets), None
+        else:
+            rows, shared = self._dispatched(rows, plan.tokens_per_expert, x)
+        return moe_unpermute(rows, plan, None if self._weigh_inputs else weights, impl=impl), shared
+
+    @contextmanager
+    def _matrices(self) -> Iterator[tuple[Tensor, Tensor, tuple[Tensor, Tensor] | None]]:
+        with (
+            self._gate_up.weights.matrix() as (gate_up, first),
+            self._down.weights.matrix() as (down, second),
+        ):
+            yield gate_up, down, None if first is None or second is None else (first, second)
 
     def _dispatched(self, rows: Tensor, counts: Tensor, x: Tensor) -> tuple[Tensor, Tensor | None]:
         """The rows, back from the ranks that hold their experts, and the shared expert's output if it ran meanwhile."""
@@ -82,11 +116,7 @@ class MoE:
     def _experts(self, rows: Tensor, offsets: Tensor) -> Tensor:
         impl, limit = self._host.impl, self._limit
         if self._fused:
-            with (
-                self._gate_up.weights.matrix() as (gate_up, first),
-                self._down.weights.matrix() as (down, second),
-            ):
-                buffers = None if first is None or second is None else (first, second)
+            with self._matrices() as (gate_up, down, buffers):
                 return moe_experts(rows, gate_up, down, offsets, weight_grads=buffers, impl=impl)
         inner = self._gate_up(rows, offsets)
         if not limit:
