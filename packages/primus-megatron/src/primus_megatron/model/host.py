@@ -5,8 +5,8 @@ Parameters are registered under Megatron's names, which its optimizers and check
 """
 
 import os
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -29,6 +29,8 @@ from primus_megatron.model.names import adjacent_channels, parameter_path
 class MegatronHost(Host):
     adapters: Any
     """Those of the stage that is being built."""
+    aliases: dict[Tensor, Tensor] | None = None
+    """While a CUDA graph is captured: what the layers get in each parameter's place."""
 
     def __init__(self, run: Run, config: TransformerConfig, groups: Any) -> None:
         self.config, self.groups = config, groups
@@ -101,14 +103,27 @@ class MegatronHost(Host):
     def weights(self, owner: nn.Module, projection: Projection) -> "_Weights":
         return _Weights(self, owner, projection)
 
+    @contextmanager
+    def capturing(self) -> Iterator[dict[Tensor, Tensor]]:
+        """A replay runs neither Megatron's hooks on the parameters, nor the lookup in the FP8 weight cache."""
+        self.aliases, cache, self.fp8_cache = {}, self.fp8_cache, None
+        try:
+            yield self.aliases
+        finally:
+            self.aliases, self.fp8_cache = None, cache
+
     def local(self, parameter: Tensor) -> Tensor:
+        if self.aliases is not None:
+            return self.aliases.setdefault(
+                parameter, parameter.detach().requires_grad_(parameter.requires_grad)
+            )
         ensure_params_ready([parameter])  # the module's hook, which waits for the gather, never runs
         return parameter
 
     def with_buffer(self, parameter: Any) -> tuple[Tensor, Tensor | None]:
         weight = self.local(parameter)
         if self.config.gradient_accumulation_fusion and torch.is_grad_enabled() and weight.requires_grad:
-            return AlreadyAdded.apply(weight), parameter.main_grad
+            return AlreadyAdded.apply(weight) if self.aliases is None else weight, parameter.main_grad
         return weight, None
 
     def gather(self, x: Tensor) -> Tensor:
@@ -144,7 +159,7 @@ class _Weights:
     """A projection's parts in one tensor: one of Megatron's linears, or a stack of experts."""
 
     def __init__(self, host: MegatronHost, owner: nn.Module, projection: Projection) -> None:
-        self._host, self.module, config = host, None, host.config
+        self._host, self._module, config = host, None, host.config
         names, outputs = [f"{name}.weight" for name in projection.parts], sum(projection.parts.values())
         path = parameter_path(names, reordered=projection.order is not None)
         shared = {"config": config, "bias": projection.bias, "tp_group": host.groups.tp}
@@ -153,11 +168,11 @@ class _Weights:
         if projection.split == "column":
             outputs = outputs if projection.order is None else len(projection.order)
             stride = 2 if "linear_fc1" in path else 1
-            self.module = ColumnParallelLinear(
+            self._module = ColumnParallelLinear(
                 projection.inputs, outputs, init_method=init, stride=stride, **shared
             )
         elif projection.split == "row":
-            self.module = RowParallelLinear(
+            self._module = RowParallelLinear(
                 projection.inputs,
                 outputs,
                 init_method=init,
@@ -166,10 +181,10 @@ class _Weights:
                 **shared,
             )
         if projection.sections and host.tensor.size > 1:
-            vars(self.module.weight).update(sections=projection.sections)
-        if self.module:
+            vars(self._module.weight).update(sections=projection.sections)
+        if self._module:
             parent, name = holder(owner, path.removesuffix(".weight"), _Holder)
-            parent.add_module(name, self.module)
+            parent.add_module(name, self._module)
         else:
             stack = (projection.experts,) if projection.experts else ()
             host.register(owner, path, (*stack, outputs, projection.inputs), projection.split)
@@ -185,12 +200,16 @@ class _Weights:
                 weight.data.copy_(init(torch.empty_like(weight, device=host.device)))
             weight.needs_value = False
 
+    @property
+    def module(self) -> Any:
+        return self._module if self._host.aliases is None else None
+
     def matrix(self, *, accumulate: bool = True) -> AbstractContextManager[tuple[Tensor, Tensor | None]]:
         weight = getattr(self._holder, self._leaf)
         return nullcontext(self._host.with_buffer(weight) if accumulate else (self._host.local(weight), None))
 
     def bias(self) -> Tensor:
-        return self._host.local(getattr(self._holder, "bias" if self.module else f"{self._leaf}_bias"))
+        return self._host.local(getattr(self._holder, "bias" if self._module else f"{self._leaf}_bias"))
 
 
 class _Holder(nn.Module):
