@@ -15,9 +15,14 @@ def problem(tokens, vocab, dtype, device, spread=1.0):
     return *operands, target
 
 
-def exact(hidden, weight, teacher_hidden, teacher_weight, target, temperature=1.0, label_weight=0.0):
+def capped(logits, cap):
+    return cap * (logits / cap).tanh() if cap else logits
+
+
+def exact(hidden, weight, teacher_hidden, teacher_weight, target, temperature=1.0, label_weight=0.0, **caps):
     hidden, weight = (each.double().requires_grad_() for each in (hidden, weight))
     logits, teachers = hidden @ weight.T, teacher_hidden.double() @ teacher_weight.double().T
+    logits, teachers = capped(logits, caps.get("softcap")), capped(teachers, caps.get("teacher_softcap"))
     q, p = ((each[target != -100] / temperature).log_softmax(1) for each in (logits, teachers))
     kl, labels = (
         kl_div(q, p, reduction="sum", log_target=True),
@@ -33,6 +38,7 @@ def exact(hidden, weight, teacher_hidden, teacher_weight, target, temperature=1.
         (1100, torch.float32, 1, {}),
         (77, torch.float32, 1, {"temperature": 2.5, "label_weight": 0.3}),
         (77, torch.float32, 8, {"temperature": 0.5}),
+        (77, torch.float32, 2, {"label_weight": 0.3, "softcap": 5.0, "teacher_softcap": 3.0}),
         (256, torch.float16, 1, {"label_weight": 0.5}),
         pytest.param(128256, torch.bfloat16, 0.7, {"temperature": 2.0}, marks=pytest.mark.gpu),
         pytest.param(50257, torch.bfloat16, 0.7, {"label_weight": 0.1}, marks=pytest.mark.gpu),

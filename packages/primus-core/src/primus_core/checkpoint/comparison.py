@@ -20,6 +20,7 @@ from primus_core.settings.dotted import flatten
 _BY_CONTENT = (
     "model.from",
     "lora.from",
+    "distill.teacher",
     "data.files",
     "data.dataset",
     "data.tokenizer",
@@ -109,6 +110,8 @@ def tensor_changes(before: Experiment, after: Experiment) -> list[str]:
             "alpha": lora.scale * lora.rank,
             "targets": sorted(set(lora.targets)),
             "tokens": lora.tokens or (),
+            "train": lora.train,
+            "quantize": lora.quantize,
         }
         # A LoRA checkpoint holds no frozen weights, so these must come out the same again.
         drawn = {"train.seed": experiment.train.seed} if lora and not model.from_ else {}

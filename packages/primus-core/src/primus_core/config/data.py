@@ -16,6 +16,7 @@ FIELDS = (
     *("system", "reasoning", "tools", "documents", "chat_template_kwargs", "label"),
     *("input_ids", "labels", "position_ids"),
 )
+_NAMEABLE = (*FIELDS, "chosen", "rejected")
 PRETRAINING_KEYS = ("text_field", "mask_eos", "document_masking")
 CONVERSATION_KEYS = ("packing", "fields", "chat_template", "template_options", "overlong")
 
@@ -142,11 +143,11 @@ class Data(Section):
 def _check_fields(fields: dict[str, Any], entries: str | None) -> None:
     for name, column in fields.items():
         place = entries or f"fields.{name}"
-        if name not in (*FIELDS, "metadata"):
+        if name not in (*_NAMEABLE, "metadata"):
             hint = (
                 f" Write Primus's name first: `{column}: {name}`."
-                if column in FIELDS
-                else suggest(name, (*FIELDS, "metadata")) or f" It has: {', '.join(FIELDS)}."
+                if column in _NAMEABLE
+                else suggest(name, (*_NAMEABLE, "metadata")) or f" It has: {', '.join(_NAMEABLE)}."
             )
             raise Conflict(f"a record has no field {name!r}.{hint}", place)
         columns = column if name == "metadata" and isinstance(column, list) else [column]

@@ -25,9 +25,18 @@ class Objective:
     """A function of `primus_kernels.layers.objectives`, or another as `module:function`."""
     optimizer: Mapping[str, float] = field(default_factory=lambda: {"lr": 1e-5, "weight_decay": 0})
     """Defaults in place of the schema's, which suit pretraining."""
+    lora_lr: float | None = None
+    """The default rate with LoRA, where the schema's is too high."""
+    reference: bool = False
+    """Whether `per_sample` also has each sample's `reference`, its log-probability under the initial weights, and
+    its `row` in the micro-batch."""
+    preferences: Literal["pairs", "labels"] | None = None
+    """Records are read as for DPO or as for KTO, in the place of `split`. Either gives groups of two."""
 
     def __post_init__(self) -> None:
-        if not self.conversations and (self.group_size > 1 or self.per_token or self.per_sample):
+        if not self.conversations and (
+            self.group_size > 1 or self.per_token or self.per_sample or self.reference
+        ):
             raise ValueError("only an objective that reads conversations can have groups or further arrays")
 
 

@@ -151,12 +151,12 @@ def _preferences(record: Record, columns: Columns) -> ConfigError:
     if better:
         prompt = next(filter(record.has, ("messages", "conversations", *QUESTIONS)), None)
         chosen = record.fields[better[0]]
-        listed = not isinstance(chosen, dict) and _holds_messages(chosen, answer=False)
+        listed = not isinstance(chosen, dict) and holds_messages(chosen, answer=False)
         whole = not prompt or (listed and len(record.listed(better[0])) > 1)
         fields = f"messages: {better[0]}" if whole else f"prompt: {prompt}, completion: {better[0]}"
         advice = f"set data.fields to {{{fields}, metadata: [{', '.join(worse)}]}}"
     return record.error(
-        f"this is a preference pair ({' and '.join(map(repr, names))}), which is for DPO, and train.task is sft. "
+        f"this is a preference pair ({' and '.join(map(repr, names))}), which is for DPO (train.task dpo). "
         f"To train on the better answer alone, {advice}."
     )
 
@@ -180,19 +180,19 @@ def _read_form(record: Record, form: Form, columns: Columns, used: set[str]) -> 
     if len(form) == 1:
         return messages(form[0])
     *_, asked, answer = form
-    if _holds_messages(record.fields[asked], answer=False):
+    if holds_messages(record.fields[asked], answer=False):
         before = [each | {"weight": 0} if each["role"] == "assistant" else each for each in messages(asked)]
     else:
         before = [*_history(record), said("user", _question(record, asked))]
         used.update(("history", "input", "context"))
     if answer == "answers":
         return [*before, said("assistant", _first_answer(record))]
-    if _holds_messages(record.fields[answer], answer=True):
+    if holds_messages(record.fields[answer], answer=True):
         return before + messages(answer, len(before))
     return [*before, said("assistant", record.text(answer))]
 
 
-def _holds_messages(value: Any, *, answer: bool) -> bool:
+def holds_messages(value: Any, *, answer: bool) -> bool:
     """Messages may be stored as JSON text. An answer that is a whole dialogue in JSON is just text."""
     if not isinstance(value, str):
         return isinstance(value, list) or (isinstance(value, dict) and bool(value.keys() & {"role", "from"}))

@@ -5,6 +5,7 @@ trained), `.pos` three int32 positions for each token when the model has three a
 `.per_sample` a float32 for each of the objective's further fields, and `.json` the counts.
 """
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
@@ -15,6 +16,7 @@ from numpy.typing import NDArray
 
 from primus_core.config.experiment import Experiment
 from primus_core.config.objective import SFT, Objective
+from primus_core.data import preferences
 from primus_core.data.batch import Sample
 from primus_core.data.cache import Counts
 from primus_core.data.chat import Chat
@@ -71,7 +73,7 @@ def write_samples(
 ) -> None:
     prefix, model, objective = source.tokens.prefix, experiment.model, experiment.objective
     columns = Columns(source.fields)
-    header = columns.header([*FORMS, ("input_ids",)])
+    header = columns.header([*FORMS, ("input_ids",), *preferences.FORMS * (objective.preferences == "pairs")])
     records = (
         columns.renamed(each)
         for path in source.texts
@@ -91,6 +93,8 @@ def write_samples(
         with ExitStack() as stack:
             files = {suffix: stack.enter_context(replacing(Path(prefix + suffix))) for suffix in parts}
             for group in _encoded(_read(records, columns, chat, experiment, counts), chat):
+                if objective.preferences == "labels":
+                    _add_mismatched(group, experiment)
                 fitted = [each for found in group for each in _fit(*found, experiment, counts)]
                 for suffix, part in parts.items():
                     files[suffix].writelines(part(each).tobytes() for each in fitted)
@@ -121,6 +125,15 @@ def _read(
 ) -> Iterator[_Read]:
     objective, model = experiment.objective, experiment.model
     further = {*objective.per_token, *objective.per_sample}
+    columns = preferences.after_splitting(columns) if objective.preferences else columns
+
+    def split(record: Record) -> list[dict[str, Any]]:
+        if objective.preferences:
+            return (preferences.pair if objective.preferences == "pairs" else preferences.labelled)(record)
+        try:
+            return objective.split(record.fields)
+        except ValueError as error:
+            raise record.error(str(error)) from error
 
     def read(whole: Record, record: Record) -> _Conversation:
         per_sample = {name: numbers(whole, name) for name in objective.per_sample}
@@ -137,10 +150,7 @@ def _read(
         return _Conversation([], [sample], per_sample)
 
     for record in records:
-        try:
-            wholes = [Record(record.place, fields) for fields in objective.split(record.fields)]
-        except ValueError as error:
-            raise record.error(str(error)) from error
+        wholes = [Record(record.place, fields) for fields in split(record)]
         rests = [
             Record(place, {k: v for k, v in fields.items() if k not in further}) for place, fields in wholes
         ]
@@ -184,10 +194,25 @@ def _encoded(records: Iterable[_Read], chat: Chat) -> Iterator[list[_Read]]:
     yield finished()
 
 
+def _add_mismatched(group: list[_Read], experiment: Experiment) -> None:
+    """KTO's second sample of each record."""
+    answers, numbers = [found[0].samples[0] for _, found in group if found[0].samples], itertools.count()
+    for _, found in group:
+        other = [
+            preferences.mismatched(answers, next(numbers), _room(experiment)) for _ in found[0].samples[:1]
+        ]
+        found.append(found[0]._replace(samples=other))
+
+
+def _room(experiment: Experiment) -> int:
+    """For a sample's tokens, of which the last takes no place in the row."""
+    return experiment.data.seq_length // experiment.objective.group_size + 1
+
+
 def _fit(place: str, read: list[_Conversation], experiment: Experiment, counts: Counts) -> list[Sample]:
     """Cut each sample after the last trained token that a row has room for, and count the record."""
     together = experiment.objective.group_size
-    fitted, cut, room = [], False, experiment.data.seq_length // together + 1
+    fitted, cut, room = [], False, _room(experiment)
     samples = [sample._replace(per_sample=each.per_sample) for each in read for sample in each.samples]
     if together > 1 and (len(read) != together or any(len(each.samples) > 1 for each in read)):
         problem = f"train.task {experiment.train.task} takes one sample from each of {together} conversations"
@@ -197,12 +222,15 @@ def _fit(place: str, read: list[_Conversation], experiment: Experiment, counts: 
         cut |= bool(sample.trained[room:].any())
         if (inside := np.flatnonzero(sample.trained[:room])).size:
             fitted.append(sample.select(slice(inside[-1] + 1)))
+    limit = "half of data.seq_length" if experiment.objective.preferences else "data.seq_length"
     if cut and experiment.data.overlong == "drop":
-        counts.drop("longer than data.seq_length", place)
+        counts.drop(f"longer than {limit}", place)
         return []
     if len(fitted) < together:
-        counts.drop("the prompt fills data.seq_length" if cut else "no answer to train on", place)
+        counts.drop(f"the prompt fills {limit}" if cut else "no answer to train on", place)
         return []
+    if experiment.objective.preferences == "pairs" and np.array_equal(*(each.tokens for each in fitted)):
+        counts.remark("whose two answers are the same" + " as far as they fit" * cut, place)
     if cut:
         counts.truncated += 1
         counts.first.setdefault("truncated", place)

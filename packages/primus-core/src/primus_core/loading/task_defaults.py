@@ -14,9 +14,8 @@ def task_layer(values: Mapping[str, Raw]) -> Layer:
     if not (objective := objectives().get(str(values.get("train.task")))):
         return {}
     lora = any(key.startswith("lora.") for key in values)  # an adapter starts at zero, and needs a high rate
-    defaults = {
-        f"optimizer.{name}": value for name, value in objective.optimizer.items() if name != "lr" or not lora
-    }
+    given = {**objective.optimizer, **({"lr": objective.lora_lr} if lora else {})}
+    defaults = {f"optimizer.{name}": value for name, value in given.items() if value is not None}
     return {key: Setting(str(value), _WHERE, Path.cwd(), key) for key, value in defaults.items()}
 
 

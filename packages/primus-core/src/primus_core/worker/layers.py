@@ -3,13 +3,23 @@
 from typing import Any
 
 from primus_core.errors import ConfigError
+from primus_core.model.description import Model
 from primus_core.worker.run import Run
 
 
 def layer_settings(run: Run) -> dict[str, Any]:
     """Keywords for the `Host` of `primus_kernels.layers`."""
-    model, train, lora = run.experiment.model, run.experiment.train, run.experiment.lora
-    settings: dict[str, Any] = {
+    model, lora = run.experiment.model, run.experiment.lora
+    settings = _model_settings(run, model)
+    if lora:
+        settings |= {"lora": lora.shapes(model), "lora_scale": lora.scale, "lora_dropout": lora.dropout}
+        settings["quantized"] = bool(lora.quantize)
+    return settings
+
+
+def _model_settings(run: Run, model: Model) -> dict[str, Any]:
+    train = run.experiment.train
+    return {
         "hidden_size": model.hidden_size,
         "norm_eps": model.norm_eps,
         "zero_centered_norms": model.zero_centered_norms,
@@ -22,6 +32,3 @@ def layer_settings(run: Run) -> dict[str, Any]:
         "deterministic": train.deterministic,
         "fp8": run.plan.precision == "fp8",
     }
-    if lora:
-        settings |= {"lora": lora.shapes(model), "lora_scale": lora.scale, "lora_dropout": lora.dropout}
-    return settings

@@ -3,7 +3,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from primus_kernels._cross_entropy.chunks import _aligned_parts, _chunk_sizes, _hidden_gradient
-from primus_kernels._cross_entropy.op import _check
+from primus_kernels._cross_entropy.op import _cap, _check
 from primus_kernels._kl_divergence import kernel, reference
 from primus_kernels._runtime.checks import check_same_device, check_tensor
 from primus_kernels._runtime.chips import cdiv, chip_of, next_power_of_2
@@ -29,6 +29,8 @@ def linear_kl_divergence_into(
     temperature: float = 1.0,
     label_weight: float = 0.0,
     hidden_grad: bool = False,
+    softcap: float | None = None,
+    teacher_softcap: float | None = None,
     vocab_size: int | None = None,
     group: "dist.ProcessGroup | None" = None,
     impl: Impl = "auto",
@@ -42,7 +44,9 @@ def linear_kl_divergence_into(
     Args:
         teacher_hidden: [..., teacher width], for the same tokens as `hidden`.
         teacher_weight: [rows, teacher width], for the same tokens as `weight`. It need not have the padding.
-        hidden, weight, target, weight_grad, hidden_grad, vocab_size, group: as for `linear_cross_entropy_into`.
+        teacher_softcap: as `softcap`, for the teacher's logits.
+        hidden, weight, target, weight_grad, hidden_grad, softcap, vocab_size, group: as for
+            `linear_cross_entropy_into`.
 
     Returns:
         The fp32 sums of KL and of CE, and the loss's gradient for `hidden` (None unless asked for).
@@ -67,6 +71,7 @@ def linear_kl_divergence_into(
             float(temperature),
             float(label_weight),
             vocab_size,
+            [_cap(op, softcap), _cap(op, teacher_softcap)],
             use_triton(op, impl, hidden),
         )
         # A custom op cannot take a process group.
@@ -83,7 +88,7 @@ def _own_ids(rows: int, vocab_size: int, group: "dist.ProcessGroup | None") -> t
 def _walk(
     hidden: Tensor, weight: Tensor, teacher_hidden: Tensor, teacher_weight: Tensor, target: Tensor,
     weight_grad: Tensor | None, for_hidden: bool, temperature: float, label_weight: float, vocab_size: int,
-    triton: bool, group: "dist.ProcessGroup | None",
+    caps: list[float], triton: bool, group: "dist.ProcessGroup | None",
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     first_id, valid = _own_ids(len(weight), vocab_size, group)
     stride = cdiv(len(weight), 64) * 64
@@ -98,7 +103,7 @@ def _walk(
         for part in _aligned_parts(valid) if valid else ():
             torch.mm(hidden[chunk], weight[part].t(), out=student[:, part])
             torch.mm(teacher_hidden[chunk], teacher_weight[part].t(), out=teacher[:, part])
-        arguments = student, teacher, target[chunk], statistics[chunk], first_id, valid, temperature
+        arguments = student, teacher, target[chunk], statistics[chunk], first_id, valid, caps, temperature
         measure(*arguments)
         if group is not None:
             _combine_ranks(statistics[chunk], group)
@@ -133,33 +138,34 @@ def _tiling(logits: Tensor) -> tuple[int, int]:
 
 
 def _launch_statistics(
-    student: Tensor, teacher: Tensor, target: Tensor, statistics: Tensor, first_id: int, valid: int, temperature: float
+    student: Tensor, teacher: Tensor, target: Tensor, statistics: Tensor, first_id: int, valid: int,
+    caps: list[float], temperature: float,
 ) -> None:  # fmt: skip
     (rows, stride), (block, warps), run = student.shape, _tiling(student), 16 // student.itemsize
     kernel.kl_statistics[(rows,)](
-        student, teacher, target, statistics, first_id, 1 / temperature, stride, valid, temperature != 1,
+        student, teacher, target, statistics, first_id, 1 / temperature, stride, valid, *caps, temperature != 1,
         block // run, run, num_warps=warps,
     )  # fmt: skip
 
 
 def _launch_gradient(
-    student: Tensor, teacher: Tensor, target: Tensor, statistics: Tensor, first_id: int, valid: int, temperature: float,
-    soft: float, hard: float,
+    student: Tensor, teacher: Tensor, target: Tensor, statistics: Tensor, first_id: int, valid: int,
+    caps: list[float], temperature: float, soft: float, hard: float,
 ) -> None:  # fmt: skip
     (rows, stride), (block, warps) = student.shape, _tiling(student)
     kernel.kl_gradient[(cdiv(stride, block), rows)](
-        student, teacher, target, statistics, first_id, 1 / temperature, soft, hard, stride, valid, hard != 0, block,
-        num_warps=warps,
+        student, teacher, target, statistics, first_id, 1 / temperature, soft, hard, stride, valid, *caps,
+        hard != 0, block, num_warps=warps,
     )  # fmt: skip
 
 
 def _launch(
     hidden: Tensor, weight: Tensor, teacher_hidden: Tensor, teacher_weight: Tensor, target: Tensor,
     weight_grad: Tensor | None, for_hidden: bool, temperature: float, label_weight: float, vocab_size: int,
-    triton: bool,
+    caps: list[float], triton: bool,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     operands = hidden, weight, teacher_hidden, teacher_weight, target, weight_grad
-    return _walk(*operands, for_hidden, temperature, label_weight, vocab_size, triton, None)
+    return _walk(*operands, for_hidden, temperature, label_weight, vocab_size, caps, triton, None)
 
 
 _into = define_op(

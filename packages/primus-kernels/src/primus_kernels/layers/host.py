@@ -93,6 +93,10 @@ class Host(ABC):
     """The shapes of the adapter's tensors, by name."""
     lora_scale: float = 1.0
     lora_dropout: float = 0.0
+    quantized: bool = False
+    """Whether the linear layers are frozen in NF4. The engine then has none of their weights."""
+    loss_options: dict[str, Any] = field(default_factory=dict)
+    """Keywords for the objective's loss."""
     recomputes: Collection[str] = ()
     """Selective activation checkpointing: some of `activation`, `layernorm`, `core_attn` and `mlp`."""
     compiled: bool = False
@@ -110,6 +114,7 @@ class Host(ABC):
     """The engine's own, in the place of ours. It takes whether this is training, then q, k and v."""
     overlaps_shared_expert: bool = False
     fuses_delta_rule_inputs: bool = True
+    _unsaved: dict[int, Getter] = field(default_factory=dict, init=False)
 
     @abstractmethod
     def parameter(self, owner: nn.Module, name: str, shape: tuple[int, ...], split: Split) -> Getter:
@@ -168,18 +173,23 @@ class Host(ABC):
         if self.checkpointed:
             yield made
             return
-        address = made.untyped_storage().data_ptr()
+        # Only the innermost hooks run, so they serve the blocks around them too.
+        outer = self._unsaved
+        makers = self._unsaved = outer | {made.untyped_storage().data_ptr(): make}
 
         def pack(saved: Tensor) -> Any:
-            if saved.untyped_storage().data_ptr() == address:
-                return saved.shape, saved.stride(), saved.storage_offset()
+            if maker := makers.get(saved.untyped_storage().data_ptr()):
+                return maker, (saved.shape, saved.stride(), saved.storage_offset())
             return saved.detach()
 
         def unpack(kept: Any) -> Tensor:
-            return kept if isinstance(kept, Tensor) else make().as_strided(*kept)
+            return kept if isinstance(kept, Tensor) else kept[0]().as_strided(*kept[1])
 
-        with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
-            yield made
+        try:
+            with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
+                yield made
+        finally:
+            self._unsaved = outer
 
 
 @dataclass(frozen=True)

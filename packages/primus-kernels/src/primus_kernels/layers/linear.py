@@ -8,8 +8,18 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from primus_kernels import accumulate_weight_grad, fp8_linear
-from primus_kernels.layers.host import Projection, Scope, Split
+from primus_kernels.layers.frozen_weights import FrozenWeights
+from primus_kernels.layers.host import Projection, Scope, Split, Weights
 from primus_kernels.layers.lora import Adapters, ExpertAdapters, grouped_linear
+
+
+def _weights(scope: Scope, projection: Projection) -> Weights:
+    host = scope.host
+    return (
+        FrozenWeights(host, scope.owner, projection)
+        if host.quantized
+        else host.weights(scope.owner, projection)
+    )
 
 
 class Linear:
@@ -20,7 +30,7 @@ class Linear:
         host = self.host = scope.host
         named = {scope.prefix + name: outputs for name, outputs in parts.items()}
         self.projection = projection = Projection(named, inputs, split, **options)
-        self.weights = host.weights(scope.owner, projection)
+        self.weights = _weights(scope, projection)
         self.adapter = (
             Adapters(scope, projection) if any(f"{name}.lora_A" in host.lora for name in named) else None
         )
@@ -81,7 +91,7 @@ class GroupedLinear:
     ) -> None:
         named = {scope.prefix + part: outputs for part, outputs in parts.items()}
         self.projection = Projection(named, inputs, "expert", **options)
-        self.weights = scope.host.weights(scope.owner, self.projection)
+        self.weights = _weights(scope, self.projection)
         adapted = f"{scope.prefix}{name}.lora_A" in scope.host.lora
         self.adapter = ExpertAdapters(scope, name) if adapted else None
 

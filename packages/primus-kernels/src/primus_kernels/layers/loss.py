@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from primus_kernels._cross_entropy.op import linear_cross_entropy_into, linear_log_probs
+from primus_kernels._kl_divergence.op import linear_kl_divergence_into
 from primus_kernels.layers.host import Host
 from primus_kernels.layers.micro_batch import MicroBatch, pick
 from primus_kernels.layers.token_rows import TokenRows
@@ -33,7 +34,7 @@ class FusedHead(Head):
 
     def __init__(self, host: Host, vocab_size: int, weight: WithBuffer, rows: TokenRows | None) -> None:
         """`weight` gives this rank's part of the vocabulary and its buffer, as `Host.with_buffer` does."""
-        self._host, self._weight, self._rows = host, weight, rows
+        self._host, self._vocab_size, self._weight, self._rows = host, vocab_size, weight, rows
         group, impl, softcap = host.tensor.handle, host.impl, host.logit_softcap
         self._log_probs = partial(
             linear_log_probs, vocab_size=vocab_size, softcap=softcap, group=group, impl=impl
@@ -55,11 +56,40 @@ class FusedHead(Head):
 
     def whole_loss(self, hidden: Tensor, batch: MicroBatch) -> Tensor:
         hidden, weight, targets, buffer = self._operands(hidden, batch)
+        return self._in_one_pass(partial(self._loss_into, hidden, weight, targets), hidden, weight, buffer)
+
+    def distillation_loss(
+        self, hidden: Tensor, batch: MicroBatch, teacher: "FusedHead", teacher_hidden: Tensor, *, temperature: float,
+        label_weight: float,
+    ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+        """As `whole_loss`, followed by the sums of the KL divergence and of the cross-entropy.
+
+        The teacher's head has the whole vocabulary on each tensor rank.
+        """
+        host, (hidden, weight, targets, buffer) = self._host, self._operands(hidden, batch)
+        teacher_hidden, teacher_weight, _, _ = teacher._operands(teacher_hidden, batch)
+        own, sums = teacher_weight[host.tensor.rank * len(weight) :][: len(weight)], list[Tensor]()
+
+        def run(into: Tensor | None, *, hidden_grad: bool = False) -> tuple[Tensor, Tensor | None]:
+            kl, labels, for_hidden = linear_kl_divergence_into(
+                hidden, weight, teacher_hidden, own, targets, into, temperature=temperature, label_weight=label_weight,
+                hidden_grad=hidden_grad, softcap=host.logit_softcap, teacher_softcap=teacher._host.logit_softcap,
+                vocab_size=self._vocab_size, group=host.tensor.handle, impl=host.impl,
+            )  # fmt: skip
+            sums.extend([kl, labels])
+            return (1 - label_weight) * temperature**2 * kl + label_weight * labels, for_hidden
+
+        return self._in_one_pass(run, hidden, weight, buffer), sums[0], sums[1]
+
+    def _in_one_pass(
+        self, run: Callable[..., tuple[Tensor, Tensor | None]], hidden: Tensor, weight: Tensor, buffer: Tensor | None
+    ) -> Tensor:  # fmt: skip
+        """`run` adds the weight's gradient to its argument, and returns the loss and the gradient for `hidden`."""
         if not torch.is_grad_enabled():
-            return self._loss_into(hidden, weight, targets, None)[0]
+            return run(None)[0]
         returned = weight.requires_grad and buffer is None
         into = torch.zeros_like(weight, dtype=torch.float32) if returned else buffer
-        total, for_hidden = self._loss_into(hidden, weight, targets, into, hidden_grad=True)
+        total, for_hidden = run(into, hidden_grad=True)
         for_weight = into.to(weight.dtype) if returned and into is not None else None
         if self._host.splits_backward:  # as above
             zero = _known(torch.zeros_like(total), None, weight, None, for_weight)

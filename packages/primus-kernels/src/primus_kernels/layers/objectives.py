@@ -2,6 +2,7 @@
 
 import pkgutil
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,9 +18,10 @@ def cross_entropy(head: Head, hidden: Tensor, batch: MicroBatch) -> Loss:
     return head.whole_loss(hidden, batch), {}
 
 
-def loss_sum(name: str, head: Head, hidden: Tensor, batch: MicroBatch) -> Tensor:
+def loss_sum(name: str, head: Head, hidden: Tensor, batch: MicroBatch, **options: Any) -> Tensor:
     """Run the function that `Objective.loss` names. A stage returns one tensor, so `batch` gets the metrics."""
-    loss: Loss = pkgutil.resolve_name(name if ":" in name else f"{__name__}:{name}")(head, hidden, batch)
+    function = pkgutil.resolve_name(name if ":" in name else f"{__name__}:{name}")
+    loss: Loss = function(head, hidden, batch, **options)
     total, metrics = loss
     for metric, (value, count) in metrics.items():
         batch.metrics[metric] = torch.stack([value.detach().float(), total.new_zeros(()) + count])

@@ -15,6 +15,7 @@ from megatron.training import get_args
 from torch import Tensor
 
 from primus_core.training import Run, layer_specs, rotary_frequencies
+from primus_kernels.layers.frozen_weights import load_frozen
 from primus_megatron.model.host import MegatronHost
 from primus_megatron.model.layer import FinalNorm, MegatronLayer
 from primus_megatron.model.lora import StageAdapters
@@ -101,6 +102,7 @@ def build_stage(
         vars(stage.embedding.word_embeddings.weight).pop("zero_out_wgrad", None)
     weights = run.initial_weights()
     if weights and run.experiment.lora:
+        load_frozen(stage, weights)
         weights = host.adapters.over(weights)
     if weights and run.experiment.parallel.shard == "weights":
         # Left for `ShardedStage`, so that the whole model is never written to memory.

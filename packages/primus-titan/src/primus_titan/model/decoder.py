@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from primus_core.backend import Experiment
 from primus_core.training import layer_specs
 from primus_kernels import accumulate_embedding_grad
-from primus_kernels.layers.host import Getter, Scope
+from primus_kernels.layers.host import Getter, Scope, holder
 from primus_kernels.layers.layer import Layer
 from primus_kernels.layers.loss import FusedHead
 from primus_kernels.layers.micro_batch import MicroBatch
@@ -19,7 +19,7 @@ from primus_kernels.layers.norm import RMSNorm
 from primus_kernels.layers.objectives import loss_sum
 from primus_kernels.layers.token_rows import TokenRows
 from primus_titan.config.layout import padded_vocabulary
-from primus_titan.model.host import TitanHost
+from primus_titan.model.host import TitanHost, Unit
 
 
 @dataclass
@@ -81,12 +81,17 @@ class Decoder(nn.Module):
             buffer.zero_()
 
     def _layer(self, number: int, spec: Any) -> Any:
-        return _Layer(self.host, number, **vars(spec))
+        layer = _Layer(self.host, number, **vars(spec))
+        if layer.router:  # quantized experts register nothing
+            holder(layer, "moe.experts.weight", Unit)
+        return layer
 
     def _loss(self, hidden: Tensor, batch: MicroBatch) -> Tensor:
         weight = partial(self.host.with_buffer, self.head())
         head = FusedHead(self.host, self.experiment.model.vocab_size, weight, self.head_rows)
-        return loss_sum(self.experiment.objective.loss, head, self._norm(hidden), batch)
+        return loss_sum(
+            self.experiment.objective.loss, head, self._norm(hidden), batch, **self.host.loss_options
+        )
 
     def _matrix(self, name: str) -> tuple[Getter, TokenRows | None]:
         host, lora, rows = self.host, self.experiment.lora, f"{name}.token_rows"

@@ -11,6 +11,7 @@ from torch.distributed.tensor._utils import compute_local_shape_and_global_offse
 
 from primus_core.backend import Model
 from primus_core.training import Run, Weights, tensor_shapes
+from primus_kernels.layers.frozen_weights import load_frozen
 from primus_titan.model.names import StoredKey, stored_key, stored_tensors
 
 # From a tensor's key and a range on each axis, to that part of it.
@@ -33,6 +34,8 @@ def fill_initial_weights(stages: list[nn.Module], run: Run) -> None:
     model, lora, weights = run.experiment.model, run.experiment.lora, run.initial_weights()
     if not weights and run.plan.resume:
         return
+    if weights:
+        load_frozen(nn.ModuleList(stages), weights)
     shapes = lora.shapes(model) if lora else {}
     base, adapter = _by_name(weights or run.portable_weights(), tensor_shapes(model)), None
     if lora:

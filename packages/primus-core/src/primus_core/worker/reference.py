@@ -1,0 +1,104 @@
+"""Each answer's log-probability under the initial weights, found before the engine starts and kept with the run."""
+
+import hashlib
+import math
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
+from itertools import batched
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from primus_core.data.batch import Batch
+from primus_core.digests import digest_of
+from primus_core.events import append_event
+from primus_core.files import replacing
+from primus_core.plan import Plan
+
+type Scores = dict[int, NDArray[np.float32]]  # a row's samples, by the row's content
+type Scorer = Callable[[Sequence[Batch], Callable[[], None]], list[NDArray[np.float32]]]
+
+_SECONDS_BETWEEN_NOTES = 30
+
+
+class ReferenceScores:
+    """The ranks share the rows whatever the layout. Each writes one file, and reads the others' once it trains."""
+
+    def __init__(self, plan: Plan, rank: int, ranks: int) -> None:
+        settings = plan.experiment
+        what = (
+            settings["model"] | {"from": None},
+            (settings["lora"] or {}) | {"from": None},
+            settings["train"]["seed"],
+        )
+        folder = plan.output / "reference" / digest_of([plan.identity.weights, *what, plan.precision])[:16]
+        self._files = [folder / f"rank-{each}-of-{ranks}.npz" for each in range(ranks)]
+        self._output, self._rank, self._layers = plan.output, rank, settings["model"]["num_layers"]
+
+    def find(self, rows: Iterable[Callable[[], Batch]], scorer: Scorer, at_once: int) -> None:
+        """Scores this rank's share of `rows`, except those that an earlier attempt has. Each makes a batch of one."""
+        path, ranks = self._files[self._rank], len(self._files)
+        known = _read(path.parent.glob("rank-*.npz"))
+        own = {key: values for key, values in known.items() if key % ranks == self._rank}
+        missing = {}
+        for make in rows:
+            if (row := make()).count and (key := _key(row, 0)) % ranks == self._rank and key not in own:
+                missing[key] = make
+        progress = self._progress(len(missing), math.ceil(len(missing) / at_once) * self._layers)
+        for keys in batched(missing, at_once):
+            own |= zip(keys, scorer([missing[key]() for key in keys], lambda: next(progress)), strict=True)
+            _write(path, own)
+        if not missing:
+            _write(path, own)
+
+    def added_to(self, batch: Batch) -> Batch:
+        """With each sample's `reference`, and its `row` in the batch."""
+        rows = np.flatnonzero(batch.loss_mask.any(1))
+        found = [self._scores[_key(batch, row)] for row in rows]
+        arrays = {
+            "reference": np.concatenate([*found, np.zeros(0, np.float32)]),
+            "row": rows.repeat([len(each) for each in found]) if found else rows,
+        }
+        return replace(batch, per_sample={**batch.per_sample, **arrays})
+
+    @cached_property
+    def _scores(self) -> Scores:
+        """No rank asks for a batch before the rendezvous, by which all have written theirs."""
+        return _read(self._files)
+
+    def _progress(self, rows: int, layers: int) -> Iterator[None]:
+        """The notes also show the launcher that the ranks have not hung."""
+        last, speaks = time.monotonic(), self._rank == 0
+        if speaks:
+            each = " on each rank" * (len(self._files) > 1)
+            append_event(self._output, "note", text=f"the reference model scores {rows:,} rows{each} first")
+        for done in range(1, layers + 1):
+            if speaks and time.monotonic() - last > _SECONDS_BETWEEN_NOTES:
+                append_event(self._output, "note", text=f"the reference model is {done / layers:.0%} done")
+                last = time.monotonic()
+            yield
+
+
+def _key(batch: Batch, row: int) -> int:
+    digest = hashlib.blake2b(digest_size=8)
+    for array in (batch.tokens, batch.targets, batch.loss_mask, batch.positions):
+        digest.update(array[..., row, :].tobytes())
+    return int.from_bytes(digest.digest())
+
+
+def _read(paths: Iterable[Path]) -> Scores:
+    scores: Scores = {}
+    for path in sorted(paths):
+        with np.load(path) as stored:
+            scores |= zip(stored["keys"].tolist(), np.split(stored["values"], stored["ends"]), strict=False)
+    return scores
+
+
+def _write(path: Path, scores: Scores) -> None:
+    values = np.concatenate([*scores.values(), np.zeros(0, np.float32)])
+    ends = np.cumsum([len(each) for each in scores.values()], dtype=np.int64)
+    with replacing(path) as stream:
+        np.savez(stream, keys=np.array(list(scores), np.uint64), ends=ends, values=values)
