@@ -5,7 +5,7 @@ import json
 import pytest
 
 from primus_core import ConfigError, load_experiment, read_events
-from primus_core.checkpoint.store import Checkpoint, complete_checkpoints, mark_complete
+from primus_core.checkpoint.store import Checkpoint, complete_checkpoints, mark_complete, remove_old
 from primus_core.events import append_event
 from primus_core.launch.start import find_start
 
@@ -24,11 +24,9 @@ def save(run, step, keep=0, complete=True):
     path = run / "checkpoints" / f"step-{step}"
     path.mkdir(parents=True)
     if complete:
-        mark_complete(
-            Checkpoint(path, step, 16 * step),
-            {"identity": {"run": "one"}, "experiment": load_experiment().to_dict()},
-            keep,
-        )
+        checkpoint = Checkpoint(path, step, 16 * step)
+        mark_complete(checkpoint, {"identity": {"run": "one"}, "experiment": load_experiment().to_dict()})
+        remove_old(checkpoint, keep)
     return path
 
 

@@ -4,8 +4,9 @@ import fcntl
 import json
 import math
 import os
+import re
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,16 @@ def metrics_of(event: Event) -> dict[str, float | None]:
     return {name: value for name, value in event.items() if name not in RESERVED}
 
 
+def layer_figures(event: Event) -> Iterator[tuple[str, str, float]]:
+    """The figure, layer and value of each number of a `layers` event. The busiest expert stands for its layer."""
+    for figure in ("weight_norm", "grad_norm"):
+        yield from (
+            (figure, layer, norm) for layer, norm in event.get(figure, {}).items() if norm is not None
+        )
+    for layer, shares in event.get("expert_load", {}).items():
+        yield "peak_expert_load", layer, max(shares) * len(shares)  # 1 is an even load
+
+
 def append_event(folder: Path, kind: str, **fields: Any) -> None:
     # JSON has no NaN or infinity, and strict readers refuse Python's spelling of them.
     finite = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in fields.items()}
@@ -42,11 +53,14 @@ def read_events(run: str | os.PathLike[str]) -> list[Event]:
     return list(iter_events(run))
 
 
-def iter_events(run: str | os.PathLike[str]) -> Iterator[Event]:
+def iter_events(run: str | os.PathLike[str], kinds: Collection[str] = ()) -> Iterator[Event]:
+    """Of all kinds, unless `kinds` names some. The lines of the others are not even parsed."""
     if not Path(run, FILE).is_file():
         raise ConfigError(f"{shown(Path(run))} is not a run folder: it has no {FILE}")
+    named = re.compile("|".join(f'"{kind}"' for kind in kinds).encode())
     with Path(run, FILE).open("rb") as stream:
-        yield from (event for line in stream if line.endswith(b"\n") and (event := _parse(line)))
+        events = (_parse(line) for line in stream if line.endswith(b"\n") and named.search(line))
+        yield from (event for event in events if event and (not kinds or event["kind"] in kinds))
 
 
 class EventFollower:

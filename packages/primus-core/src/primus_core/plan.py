@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from primus_core.checkpoint.identity import Identity
+from primus_core.checkpoint.scores import Scores
 from primus_core.checkpoint.store import Checkpoint
 from primus_core.config.experiment import Experiment
 from primus_core.config.layout import Layout
@@ -75,6 +76,7 @@ class Plan(Section):
     tokens: int = 0
     """Trained on before the first step."""
     identity: Identity = Identity()
+    scores: Scores = Scores()
     train_tokens: tuple[Tokens, ...]
     eval_tokens: tuple[Tokens, ...]
     eos_token: int | None

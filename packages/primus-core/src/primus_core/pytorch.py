@@ -45,6 +45,12 @@ def peak_memory(run: Run) -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
 
+def on_any_rank(value: bool) -> bool:
+    found = torch.tensor(int(value), device="cuda" if "nccl" in dist.get_backend() else "cpu")
+    dist.all_reduce(found, dist.ReduceOp.MAX)
+    return bool(found)
+
+
 def gather_checksums(path: Path, group: Any = None) -> dict[str, str]:
     """Each rank checksums the files that it wrote, while they are still in its node's page cache."""
     shares: list[Any] = [{}] * dist.get_world_size()

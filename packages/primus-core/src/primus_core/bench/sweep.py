@@ -68,9 +68,9 @@ def _run(case: Case, sweep: Path, number: int) -> Result:
     result = Result(case.name, "ok", device=history.device, folder=folder.name, fingerprint=case.fingerprint)
     ended, speed = history.ended or {}, history.speed()
     # Only a run that finished is given figures.
-    if ended.get("status") == "ok" and speed and not stopped:
+    if ended.get("status") == "ok" and speed and history.last_step and not stopped:
         return replace(
-            result, **asdict(speed), peak_memory=history.peak_memory, loss=history.steps[-1]["loss"]
+            result, **asdict(speed), peak_memory=history.peak_memory, loss=history.last_step["loss"]
         )
     if stopped:
         return replace(result, status="interrupted")

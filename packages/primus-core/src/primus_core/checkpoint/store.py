@@ -5,7 +5,7 @@ The engine writes a checkpoint in its own format. It counts once `primus.json` s
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -82,9 +82,9 @@ def read_record(folder: Path) -> dict[str, Any]:
 
 
 def mark_complete(
-    checkpoint: Checkpoint, contents: dict[str, Any], keep: int, known: Mapping[str, str] | None = None
+    checkpoint: Checkpoint, contents: dict[str, Any], known: Mapping[str, str] | None = None
 ) -> None:
-    """Record a finished save, and only then remove what it makes unnecessary."""
+    """Record a finished save."""
     path = checkpoint.path
     files = checksums(path, known=known)
     files.pop(RECORD, None)
@@ -95,15 +95,20 @@ def mark_complete(
         "samples": checkpoint.samples,
     }
     write_whole(path / RECORD, json.dumps(head | contents | {"files": files}, indent=1))
+
+
+def remove_old(
+    last: Checkpoint, keep: int, best: Callable[[list[int]], Collection[int]] = lambda steps: ()
+) -> None:
+    """Leaves the `keep` latest of that run, its milestones, and the steps that `best` picks from them all."""
+    folder = last.path.parent
     # A link, and the checkpoint that it leads to, are the user's way to set one aside.
-    linked = {each.resolve() for each in path.parent.iterdir() if each.is_symlink()}
-    removable = [
-        each
-        for each in _own(path.parent)
-        if each.path.resolve() not in linked and run_id(each) == run_id(checkpoint)
-    ]
+    linked = {each.resolve() for each in folder.iterdir() if each.is_symlink()}
+    own = [each for each in _own(folder) if run_id(each) == run_id(last)]
+    spared, removable = best([each.step for each in own]), [e for e in own if e.path.resolve() not in linked]
     for old in removable[:-keep] if keep else []:
-        _remove(old.path)
+        if old.step not in spared and not read_record(old.path).get("milestone"):
+            _remove(old.path)
 
 
 def complete_checkpoints(run: Path) -> list[Checkpoint]:

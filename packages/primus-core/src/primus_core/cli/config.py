@@ -56,7 +56,7 @@ def _checked(file: str | None, arguments: Namespace) -> dict[str, Any]:
         lay_out(experiment, world_size(experiment, machine))
         notes.append(f"primus-{experiment.backend} is not installed, so only the neutral keys were checked")
     # A dataset may be a download, and a check needs no network.
-    for key in ("data.eval_files",) if experiment.data.dataset else ("data.files", "data.eval_files"):
+    for key in ["data.files"] * (not experiment.data.dataset) + experiment.eval_keys:
         try:
             list_entries(experiment, key, urls=False)
         except ConfigError as error:

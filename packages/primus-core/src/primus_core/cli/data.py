@@ -57,7 +57,9 @@ def prepare(arguments: Namespace) -> int:
 
 
 def _reads_urls(experiment: Experiment) -> bool:
-    return any(is_url(each.path) for key in ("files", "eval_files") for each in experiment.data.entries(key))
+    return any(
+        is_url(each.path) for key in ("data.files", *experiment.eval_keys) for each in experiment.entries(key)
+    )
 
 
 def _submit(experiment: Experiment, arguments: Namespace) -> int:

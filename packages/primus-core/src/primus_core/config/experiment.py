@@ -5,7 +5,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PrivateAttr, field_validator, model_validator
 
-from primus_core.config.data import CONVERSATION_KEYS, PRETRAINING_KEYS, Data
+from primus_core.config.data import CONVERSATION_KEYS, PRETRAINING_KEYS, Data, FilesEntry
+from primus_core.config.evaluation import Eval
 from primus_core.config.launch import Launch
 from primus_core.config.objective import Objective, objectives
 from primus_core.config.verdicts import Verdict
@@ -166,21 +167,18 @@ class Checkpoints(Section):
     """Save every `every` steps, at the last step, and when interrupted."""
     every: Count = 1000
     """Steps between saves; 0 saves only at the end."""
+    every_minutes: Positive | None = None
+    """Also save after the first step that ends this long after the last save."""
     keep: Count = 2
-    """Complete checkpoints to keep; 0 keeps all."""
+    """The latest complete checkpoints to keep; 0 keeps all."""
+    keep_every: Count = 0
+    """Save at each multiple of this many steps, and never remove those checkpoints."""
+    keep_best: Count = 0
+    """Save and keep this many checkpoints with the best `eval.metric`, beside the latest."""
     from_: str | None = Field(None, alias="from")
     """Another run's folder to continue from, while `output` has no checkpoint of its own."""
     step: Size | None = None
     """The step to continue from. Default: the last complete one."""
-
-
-class Eval(Section):
-    """Loss on held-out data. Each evaluation reads the same rows, and one follows the last step."""
-
-    every: Count = 0
-    """Steps between evaluations; 0 evaluates only at the end."""
-    steps: Count = 4
-    """Global batches in an evaluation; 0 turns it off."""
 
 
 class Profile(Section):
@@ -207,6 +205,10 @@ class Log(Section):
     """Write TensorBoard files into the run folder. Needs the `tensorboard` extra."""
     wandb: str | None = None
     """A Weights & Biases project to log to. Needs the `wandb` extra."""
+    mlflow: str | None = None
+    """An MLflow experiment to log to, at `MLFLOW_TRACKING_URI`. Needs the `mlflow` extra."""
+    name: str | None = None
+    """The run's name in Weights & Biases and MLflow. Default: that of its folder when it started."""
 
 
 class Experiment(Section):
@@ -240,20 +242,38 @@ class Experiment(Section):
     @model_validator(mode="after")
     def _check(self) -> Self:
         data = self.data
-        if self.eval.steps and not (data.mock or data.eval_files or data.held_out):
+        if data.mock and self.eval.sets:
+            raise Conflict("mock data and files exclude each other", *self.eval_keys[1:], "data.mock")
+        if self.eval.steps and not (data.mock or data.eval_files or data.held_out or self.eval.sets):
             raise Conflict(
                 "nothing is held out to evaluate on. Raise data.held_out, give data.eval_files, "
                 "or set eval.steps to 0",
                 "data.held_out",
             )
         self._check_task()
+        self._check_ranking()
         return self
+
+    def _check_ranking(self) -> None:
+        settings, checkpoint = self.eval, self.checkpoint
+        if settings.patience and not settings.every:
+            raise Conflict("this needs evaluations to compare. Set eval.every.", "eval.patience")
+        if checkpoint.keep_best and checkpoint.enabled and not (settings.every and settings.steps):
+            problem = "this needs evaluations to compare. Set eval.every, with eval.steps above 0."
+            raise Conflict(problem, "checkpoint.keep_best")
+        if settings.only and not settings.steps:
+            raise Conflict("eval.only needs at least one batch", "eval.steps", "eval.only")
+        # Another objective's metrics are known only once it runs.
+        if self.objective.loss == "cross_entropy" and settings.metric.rpartition("/")[2] != "loss":
+            raise Conflict(f"an evaluation of {self.train.task} has only a `loss`", "eval.metric")
 
     def _check_task(self) -> None:
         data, task, conversations = self.data, self.train.task, self.objective.conversations
-        if conversations and not (data.files or data.dataset):
+        if conversations and not (data.files or data.dataset) and self.reads_training_data:
             raise Conflict(f"{task} needs records in data.files or data.dataset", "data.mock", "train.task")
-        data.check_unset(PRETRAINING_KEYS if conversations else CONVERSATION_KEYS, task)
+        foreign = PRETRAINING_KEYS if conversations else CONVERSATION_KEYS
+        data.check_unset(foreign, task)
+        self.eval.check_unset(foreign, task)
         if self.train.epochs and (data.mock or data.weighted):
             raise Conflict(
                 "mock data and weighted blends have no end. Set train.steps or train.tokens.", "train.epochs"
@@ -265,6 +285,21 @@ class Experiment(Section):
     @property
     def objective(self) -> Objective:
         return objectives()[self.train.task]
+
+    @property
+    def eval_keys(self) -> list[str]:
+        """Those that name files to evaluate on."""
+        return ["data.eval_files", *(f"eval.sets.{name}" for name in self.eval.sets)]
+
+    def entries(self, key: str) -> list[FilesEntry]:
+        """Those of `data.files`, or of one of `eval_keys`."""
+        name = key.rpartition(".")[2]
+        return self.data.entries(name) if key.startswith("data.") else self.eval.entries(name)
+
+    @property
+    def reads_training_data(self) -> bool:
+        """`eval.only` needs it only for the share that is held out."""
+        return not self.eval.only or self.data.mock or bool(self.data.held_out and not self.data.eval_files)
 
     @property
     def packed(self) -> bool:

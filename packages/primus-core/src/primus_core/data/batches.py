@@ -40,21 +40,35 @@ class Batches:
         self._heads: dict[str, Any] = {}
         every = list(dict.fromkeys([*train, *held])) if not self._whole_samples else []
         self._spans = dict(zip(every, open_tokens(every, data), strict=True))
-        tails = [self._split(each, 1)[1] for each in held]
+        tails: dict[str | None, list[Any]] = {None: []}
+        for each in held:
+            tails.setdefault(each.eval_set, []).append(self._split(each, 1)[1])
+        share = 0 if tails[None] else data.held_out
         for number, each in enumerate(train):
-            self._heads[each.content or str(number)], tail = self._split(each, 0 if held else data.held_out)
-            tails.append(tail)
+            self._heads[each.content or str(number)], tail = self._split(each, share)
+            tails[None].append(tail)
         self._weights = [each.weight for each in train if each.weight]
-        streams = self._streams(start)
-        self._train, self._held = list(streams.values()), self._rows(tails)
+        if experiment.eval.sets and not (data.eval_files or data.held_out):
+            del tails[None]
+        streams = self._streams(start) if train else {}
+        self._train = list(streams.values())
+        self._held = {name: self._rows(parts) for name, parts in tails.items()}
         whole = [self._rows([head]).tokens for head in self._heads.values() if not self._whole_samples]
         self.train_tokens = sum(whole or (rows.tokens for rows in self._train))
         self.train_rows = sum(rows.training_rows for rows in self._train)
-        self.eval_tokens = self._held.tokens
+        self.eval_tokens = sum(rows.tokens for rows in self._held.values())
+        mock_rows = experiment.eval.steps * experiment.train.global_batch_size if data.mock else 0
+        self.eval_rows: dict[str | None, int] = {
+            name: mock_rows or rows.rows for name, rows in self._held.items()
+        }
+        """Of the held-out data, under None, and of each of `eval.sets`."""
         self._ahead = ReadAhead(data.seq_length) if self.remote_files() else None
         self.notes: list[str] = []
-        if not data.mock:
+        if train:
             self._check(experiment)
+        if not data.mock:
+            self._check_held_out(experiment)
+        if train:
             sizes = {sources: rows.training_rows for sources, rows in streams.items()}
             self._mix = Mix(sizes, self._weights, self._seed, start)
             if self._mix.cut_again:
@@ -66,11 +80,13 @@ class Batches:
     @cached_property
     def most_segments(self) -> int:
         """In any row, padding included. For engines that need shapes that never change."""
-        return 1 + max(rows.most_samples if self._packed else 0 for rows in (*self._train, self._held))
+        return 1 + max(
+            rows.most_samples if self._packed else 0 for rows in (*self._train, *self._held.values())
+        )
 
     def cursor(self, samples: int) -> Cursor:
         """Where the data stands once this many rows have been trained on."""
-        return Cursor(samples, samples) if self._mock else self._mix.cursor(samples)
+        return Cursor(samples, samples) if not self._train else self._mix.cursor(samples)
 
     def pooled_cursor(self, samples: int) -> Cursor:
         """As `cursor`, in the order of version 1 checkpoints: entries without weights were shuffled as one."""
@@ -84,15 +100,16 @@ class Batches:
             return self._batch([self._random_row(self._seed, 0, sample) for sample in samples])
         return self._batch([self._row(*self._locate(sample)) for sample in samples])
 
-    def eval(self, samples: Sequence[int]) -> Batch:
+    def eval(self, samples: Sequence[int], name: str | None = None) -> Batch:
         """Each held-out row comes once, whatever the seed. Past the last, rows are empty and masked."""
-        return self._batch([self._eval_row(sample) for sample in samples])
+        return self._batch([self._eval_row(self._held[name], sample) for sample in samples])
 
-    def read_ahead(self, samples: Iterable[int], *, held_out: bool = False) -> None:
+    def read_ahead(self, samples: Iterable[int], *, held_out: bool = False, name: str | None = None) -> None:
         """Name the samples that are asked for next, so that those in an object store are here by then."""
         if self._ahead and held_out:
-            present = itertools.takewhile(lambda sample: sample < self._held.rows, samples)
-            self._ahead.expect((self._held, shuffled(sample, self._held.rows, 0)) for sample in present)
+            held = self._held[name]
+            present = itertools.takewhile(lambda sample: sample < held.rows, samples)
+            self._ahead.expect((held, shuffled(sample, held.rows, 0)) for sample in present)
         elif self._ahead:
             self._ahead.expect(map(self._locate, samples))
 
@@ -109,7 +126,7 @@ class Batches:
 
     def mean_context(self) -> int:
         """The length of the row or sample that the average token lies in."""
-        if not self._whole_samples:
+        if not (self._whole_samples and self._train):
             return self._length
         return sum(int(rows.lengths @ rows.lengths) for rows in self._train) // self.train_tokens
 
@@ -152,11 +169,11 @@ class Batches:
         found: list[Sample] = self._ahead.row(rows, index) if self._ahead else rows.row(index)
         return found
 
-    def _eval_row(self, sample: int) -> list[Sample]:
+    def _eval_row(self, held: Any, sample: int) -> list[Sample]:
         if self._mock:
             return self._random_row(0, 1, sample)
         # Shuffled, so that a short evaluation still sees every file.
-        return self._row(self._held, shuffled(sample, self._held.rows, 0)) if sample < self._held.rows else []
+        return self._row(held, shuffled(sample, held.rows, 0)) if sample < held.rows else []
 
     def _random_row(self, *key: int) -> list[Sample]:
         return [Sample.whole(np.random.default_rng(key).integers(self._vocab_size, size=self._length + 1))]
@@ -216,8 +233,13 @@ class Batches:
                     f"{self._length + 1:,}. Add data, or lower data.seq_length.",
                     *("data.files", "data.seq_length"),
                 )
-        if experiment.eval.steps and not self._held.rows:
-            raise experiment.error(
-                "too few tokens are held out to evaluate on. Raise data.held_out, or set eval.steps to 0.",
-                *("data.eval_files", "data.held_out"),
-            )
+
+    def _check_held_out(self, experiment: Experiment) -> None:
+        for name, rows in self._held.items():
+            if name and not rows.rows:
+                raise experiment.error("this set has nothing to evaluate on", f"eval.sets.{name}")
+            if experiment.eval.steps and not rows.rows:
+                raise experiment.error(
+                    "too few tokens are held out to evaluate on. Raise data.held_out, or set eval.steps to 0.",
+                    *("data.eval_files", "data.held_out"),
+                )

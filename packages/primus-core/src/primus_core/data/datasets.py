@@ -33,12 +33,10 @@ def dataset_files(experiment: Experiment, evaluated: list[Path]) -> list[Path]:
         problem = f"{shown(data.dataset)} has no split {data.split!r}, only {', '.join(splits)}."
         raise experiment.error(problem + suggest(data.split, splits), "data.split", "data.dataset")
     # The library reads a folder by its own rules, so a file in it cannot be passed over.
-    read = (
-        {Path(name).resolve() for name in _files_of_split(data)} if data.eval_files and not saved else set()
-    )
+    read = {Path(name).resolve() for name in _files_of_split(data)} if evaluated and not saved else set()
     if both := [path for path in evaluated if path.resolve() in read]:
         problem = f"{shown(both[0])} is part of the split to train on. Name the folder in data.files instead."
-        raise experiment.error(problem, "data.eval_files")
+        raise experiment.error(problem, *experiment.eval_keys)
     return [Path(each["filename"]) for each in splits[data.split].cache_files]
 
 

@@ -1,4 +1,4 @@
-"""The files that the entries of `data.files` and `data.eval_files` name, and what to read from them."""
+"""The files that the entries of `data.files`, `data.eval_files` and `eval.sets` name, and what to read from them."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -32,6 +32,12 @@ class Entry:
     """With the reason for each."""
     remote: dict[Path, RemoteFile] = field(default_factory=dict)
     """For an entry that is a URL, the file that each of its paths stands for."""
+    key: str = "data.files"
+    """The key that names it."""
+
+    @property
+    def eval_set(self) -> str | None:
+        return self.key.removeprefix("eval.sets.") if self.key.startswith("eval.") else None
 
     @property
     def texts(self) -> tuple[Path, ...]:
@@ -63,14 +69,17 @@ class Entry:
 
 
 def list_entries(experiment: Experiment, key: str, *, urls: bool = True) -> list[Entry]:
-    """Those of `data.files` or `data.eval_files`. Without `urls`, only the local ones."""
+    """Those of `data.files`, `data.eval_files` or `eval.sets.NAME`. Without `urls`, only the local ones."""
     data = experiment.data
     if data.dataset and key == "data.files":
-        evaluated = [path for entry in list_entries(experiment, "data.eval_files") for path in entry.paths]
+        evaluated = [path for entry in list_eval_entries(experiment) for path in entry.paths]
         paths = dataset_files(experiment, evaluated)
         return [Entry(shown(data.dataset), paths, None, data.text_field, data.fields)]
-    given = data.entries(key.removeprefix("data."))
-    return [_find(experiment, key, each) for each in given if urls or not is_url(each.path)]
+    return [_find(experiment, key, each) for each in experiment.entries(key) if urls or not is_url(each.path)]
+
+
+def list_eval_entries(experiment: Experiment) -> list[Entry]:
+    return [entry for key in experiment.eval_keys for entry in list_entries(experiment, key)]
 
 
 def _find(experiment: Experiment, key: str, given: FilesEntry) -> Entry:
@@ -102,7 +111,14 @@ def _find(experiment: Experiment, key: str, given: FilesEntry) -> Entry:
     if given.fields is not None:
         fields = given.fields | {"metadata": sorted(left_out_by(given.fields) | left_out_by(data.fields))}
     entry = Entry(
-        shown(path), found, given.weight, given.text_field or data.text_field, fields, root, remote=remote
+        shown(path),
+        found,
+        given.weight,
+        given.text_field or data.text_field,
+        fields,
+        root,
+        remote=remote,
+        key=key,
     )
     if root:
         entry.pass_over(
@@ -115,7 +131,7 @@ def _find(experiment: Experiment, key: str, given: FilesEntry) -> Entry:
             if path.exists() or remote
             else suggest(path.name, near)
         )
-        raise experiment.error(f"no data file matches {entry.name}.{hint}", key)
+        raise experiment.error(f"no data file matches {entry.name}.{hint}", key, f"{key}.path")
     for each in entry.paths:
         if not format_of(each):
             raise experiment.error(f"cannot tell the format of {shown(each)}. Expected {FORMATS}.", key)

@@ -5,7 +5,7 @@ import inspect
 import json
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from primus_core.config.objective import SFT, Objective
 from primus_core.data.cache import Counts, TokenCache
 from primus_core.data.chat import Chat, load_chat
 from primus_core.data.columns import choices_in
-from primus_core.data.entries import Entry, list_entries
+from primus_core.data.entries import Entry, list_entries, list_eval_entries
 from primus_core.data.records import format_of
 from primus_core.data.remote import RemoteFile, export_storage_variables
 from primus_core.data.shards import describe
@@ -128,10 +128,12 @@ def open_cache(experiment: Experiment) -> TokenCache:
 def find_entries(experiment: Experiment, cache: TokenCache) -> tuple[list[Entry], list[Entry]]:
     """Those to train on, and those to evaluate on."""
     field = experiment.data.text_field
+    held = list_eval_entries(experiment)
+    if not experiment.reads_training_data:
+        return [], held
     train = list_entries(experiment, "data.files") or [
         Entry("Python's documentation", [_builtin_text(cache.folder, field)], None, field)
     ]
-    held = list_entries(experiment, "data.eval_files")
     for entry in held:
         entry.name += " (to evaluate on)" * any(each.name == entry.name for each in train)
     return train, held
@@ -160,7 +162,11 @@ def find_sources(experiment: Experiment) -> Sources:
 
     return Sources(
         [source for entry in train for source in sources(entry)],
-        [source for entry in held for source in sources(entry)],
+        [
+            replace(source, tokens=replace(source.tokens, eval_set=entry.eval_set))
+            for entry in held
+            for source in sources(entry)
+        ],
         tokenization.tokenizer,
         tokenization.chat,
         train + held,
@@ -204,16 +210,18 @@ def _keep_apart(
     def identity(path: Path) -> str | Path:
         return digests.get(path) or path.resolve()
 
-    evaluated = {identity(path) for entry in held for path in entry.paths}
+    evaluated = {identity(path): entry.key for entry in held for path in entry.paths}
     for entry in train:
-        entry.pass_over({path: "in data.eval_files" for path in entry.paths if identity(path) in evaluated})
+        keys = {path: key for path in entry.paths if (key := evaluated.get(identity(path)))}
+        entry.pass_over({path: f"in {key}" for path, key in keys.items()})
         if not entry.paths and (entry.weight or not any(each.paths for each in train)):
+            key = next(iter(keys.values()), "data.eval_files")
             raise experiment.error(
-                f"all of {entry.name} is in data.eval_files, and so cannot be trained on. Name other files "
+                f"all of {entry.name} is in {key}, and so cannot be trained on. Name other files "
                 "there, or none to hold out a share.",
-                *("data.eval_files", "data.files"),
+                *(key, "data.files"),
             )
-    if held or not (experiment.data.held_out and experiment.eval.steps):
+    if experiment.data.eval_files or not (experiment.data.held_out and experiment.eval.steps):
         return
     # Each entry holds out its own end, which another entry with that file among others would train on.
     ends = {entry.paths[-1]: entry for entry in train if entry.paths[-1] in digests}

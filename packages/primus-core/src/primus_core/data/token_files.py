@@ -37,6 +37,8 @@ class Tokens:
     """What its position is recorded under."""
     shards: tuple[Shard, ...] = ()
     """End to end."""
+    eval_set: str | None = None
+    """The one of `eval.sets` that they belong to."""
 
     @property
     def all_shards(self) -> tuple[Shard, ...]:

@@ -2,7 +2,8 @@
 
 import platform
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -27,6 +28,7 @@ class Attempt:
     experiment: Experiment
     launcher: Launcher
     env: dict[str, str]
+    listeners: Sequence[Sink] = ()
 
     def lead(
         self, plan: Plan, backend: Backend, batches: Batches, advice: list[str], may_restart: bool
@@ -36,7 +38,9 @@ class Attempt:
         write_whole(rendezvous.plan_file(folder), plan.model_dump_json(indent=2))
         rendezvous.gather(folder, self.launcher, self.experiment.launch.join_timeout)
         events, progress = EventFollower(folder), self._progress(plan)
-        sinks: list[Sink] = [console]
+        sinks: list[Sink] = [console, *self.listeners]
+        opened = ExitStack()
+        opened.callback(console.close)
 
         def read() -> list[Event]:
             new = events.poll()
@@ -48,21 +52,21 @@ class Attempt:
         _announce(plan, backend, batches)
         ending, again = Ending("failed", 1, "the launcher itself failed"), False
         try:
-            sinks += open_sinks(self.experiment, plan)
+            sinks += open_sinks(self.experiment, plan, opened)
             self._run(plan, progress, read, console.say)
             ending = progress.ending()
             unfinished = progress.saved != progress.last_step
             again = may_restart and ending.worth_restarting and unfinished and not progress.stop
-            for name in progress.never_called() if ending.status == "ok" else []:
+            trained = ending.status == "ok" and not self.experiment.eval.only
+            for name in progress.never_called() if trained else []:
                 append_event(folder, "patch", id=name, status="never_called", reason="no rank called it")
                 append_event(folder, "note", text=f"the patch {name} was applied but never called")
             for warning in progress.warnings():
                 append_event(folder, "note", text=warning)
         finally:
-            append_event(folder, "run_ended", **asdict(ending), step=progress.step, restarting=again)
-            read()
-            for sink in sinks:
-                sink.close()
+            with opened:
+                append_event(folder, "run_ended", **asdict(ending), step=progress.step, restarting=again)
+                read()
         return ending, again
 
     def follow(self, own: Plan) -> tuple[Ending, bool]:
@@ -86,7 +90,8 @@ class Attempt:
 
     def _progress(self, plan: Plan) -> Progress:
         done = plan.resume.step if plan.resume else 0
-        return Progress(plan.output, self.launcher.count, self.experiment.train.steps, done)
+        last = done if self.experiment.eval.only else self.experiment.train.steps
+        return Progress(plan.output, self.launcher.count, last, done)
 
     def _run(
         self, plan: Plan, progress: Progress, read: Callable[[], list[Event]], say: Callable[[str], None]
@@ -107,7 +112,8 @@ def _announce(plan: Plan, backend: Backend, batches: Batches) -> None:
         "run_started",
         versions=versions(backend) | {"python": platform.python_version()},
         hardware=asdict(plan.machine) | {"host": platform.node()},
-        data={name: getattr(batches, name) for name in ("train_tokens", "train_rows", "eval_tokens")},
+        data={name: getattr(batches, name) for name in ("train_tokens", "train_rows", "eval_tokens")}
+        | {"eval_rows": {name or "": rows for name, rows in batches.eval_rows.items()}},
         plan=plan.model_dump(mode="json"),
     )
     for patch in backend.patches():

@@ -13,7 +13,7 @@ from primus_core.config.experiment import Experiment
 from primus_core.config.launch import Container
 from primus_core.config.secrets import STORAGE_VARIABLES, take_private
 from primus_core.files import cache_root, is_url
-from primus_core.loading.assemble import PATHS, PATHS_OR_IDS
+from primus_core.loading.assemble import PATHS_OR_IDS, takes_paths
 from primus_core.settings.dotted import flatten
 
 _FORWARDED = (
@@ -107,7 +107,7 @@ def _mounts(experiment: Experiment, container: Container, folder: Path) -> list[
 def _locations(experiment: Experiment) -> list[str]:
     """The paths, URLs and ids of the experiment's inputs."""
     values = flatten(experiment.to_dict() | {"output": None})
-    given = [values.get(key) or [] for key in (*PATHS, *PATHS_OR_IDS)]
+    given = [value or [] for key, value in values.items() if takes_paths(key) or key in PATHS_OR_IDS]
     entries = [each for value in given for each in (value if isinstance(value, list) else [value])]
     return [each if isinstance(each, str) else each["path"] for each in entries]
 

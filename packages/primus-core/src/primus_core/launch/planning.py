@@ -5,15 +5,18 @@ from typing import TYPE_CHECKING
 
 from primus_core.backends.protocol import Backend
 from primus_core.backends.registry import versions
+from primus_core.checkpoint.scores import scores_so_far
 from primus_core.checkpoint.store import Checkpoint
 from primus_core.config.experiment import Experiment
 from primus_core.config.layout import lay_out, smallest_world
+from primus_core.digests import digest_of
 from primus_core.launch.environment import worker_environment
 from primus_core.loading.writer import masked, masked_env
 from primus_core.patches.patch import decide, unselected
 from primus_core.plan import Machine, Plan, Request
 
 if TYPE_CHECKING:
+    from primus_core.data.batches import Batches
     from primus_core.launch.start import Start
 
 
@@ -76,3 +79,19 @@ def make_plan(
         notes=(*experiment._notes, *sources.notes, *start.notes, *translation.notes),
     )
     return plan, env, start
+
+
+def with_scores(plan: Plan, experiment: Experiment, batches: "Batches") -> Plan:
+    settings = experiment.eval
+    name = settings.metric.rpartition("/")[0] or None
+    judged = [name] if name in batches.eval_rows else list(batches.eval_rows)
+    rows = [
+        min(settings.steps * experiment.train.global_batch_size, batches.eval_rows[each]) for each in judged
+    ]
+    held = [Path(each.prefix).name for each in plan.eval_tokens if each.eval_set in judged]
+    basis = digest_of([settings.metric, settings.maximized, held, rows, experiment.data.seq_length])[:16]
+    scores, notes = scores_so_far(plan.output, experiment, plan.resume, basis)
+    notes += ["eval.steps is 0, so eval.patience has no effect"] * bool(
+        settings.patience and not settings.steps
+    )
+    return plan.model_copy(update={"scores": scores, "notes": (*plan.notes, *notes)})

@@ -18,7 +18,8 @@ class Ending:
     exit_code: int
     cause: str | None = None
     reason: str | None = None
-    """The kind of failure: `refused`, `memory`, `crashed`, `died` or `hung`."""
+    """The kind of failure: `refused`, `memory`, `crashed`, `died` or `hung`. A run that ended well before its
+    last step has `patience`."""
 
     @property
     def worth_restarting(self) -> bool:
@@ -34,6 +35,8 @@ class Progress:
     saved: int | None = None
     """The last step that this attempt saved."""
     training: bool = False
+    stopped_early: bool = False
+    """Whether `eval.patience` has made the latest step the last."""
     over: bool = False
     """Whether the leader has recorded the end."""
     stop: Event | None = None
@@ -51,6 +54,8 @@ class Progress:
                 self.step = event["step"]
             case "checkpoint":
                 self.saved = event["step"]
+            case "stopped_early":
+                self.stopped_early, self.last_step = True, event["step"]
             case "stop_requested" if not self.abandoned:
                 self.stop = event
             case "rank_ended":
@@ -83,7 +88,9 @@ class Progress:
         if failures := self.failures():
             # A rank that raises stays until it is killed, so a death is never the result of another's error.
             return self._failed(next((each for each in failures if each.get("unreported")), failures[0]))
-        return self._interrupted() if self.step < self.last_step else Ending("ok", 0)
+        if self.step < self.last_step:
+            return self._interrupted()
+        return Ending("ok", 0, reason="patience" if self.stopped_early else None)
 
     def _failed(self, event: Event) -> Ending:
         if event.get("exit_code") == 2 or "rank" not in event:

@@ -6,7 +6,7 @@ from pathlib import Path
 from primus_core.checkpoint import comparison
 from primus_core.checkpoint.comparison import Described, identified_sources, initial_digests
 from primus_core.checkpoint.identity import Identity
-from primus_core.checkpoint.recorded import Recorded, recorded, recorded_identity, same_tokens
+from primus_core.checkpoint.recorded import Recorded, check_base, recorded, recorded_identity, same_tokens
 from primus_core.checkpoint.store import (
     Checkpoint,
     check_nothing_is_overwritten,
@@ -14,6 +14,7 @@ from primus_core.checkpoint.store import (
     is_origin,
     origin,
     pick,
+    read_record,
     run_id,
     verify,
 )
@@ -28,6 +29,7 @@ from primus_core.loading.initial import resolve_sources, resolve_tokenizer
 from primus_core.loading.published import with_saved_fit
 from primus_core.loading.stages import InitialWeights, is_run
 from primus_core.loading.task_defaults import with_saved_defaults
+from primus_core.settings.dotted import with_settings
 
 _RESULT = ("model", "data", "train", "lora", "optimizer")
 _NOT_THE_RESULT = ("train.micro_batch_size ", "train.recompute ", "train.kernels ", "train.deterministic ")
@@ -50,6 +52,8 @@ class Start:
 def find_start(experiment: Experiment, output: Path) -> Start:
     """Raises ConfigError rather than go on from another experiment's checkpoint."""
     resume, branch = _starting_point(experiment, output)
+    if experiment.eval.only:
+        experiment = _for_evaluation(experiment, output, resume)
     if resume:
         verify(resume, content=False)  # the ranks share the reading of the content
     known = recorded_identity(resume).resolved if resume else {}
@@ -59,7 +63,12 @@ def find_start(experiment: Experiment, output: Path) -> Start:
     if sources.tokenizer:
         experiment, resolved = resolve_tokenizer(experiment, resolved)
     identity = replace(identity, resolved=resolved, run=run_id(resume) if resume and not branch else "")
-    if resume:
+    if resume and experiment.eval.only:
+        _check_it_loads(resume, experiment)
+        check_base(resume)
+        tokens = read_record(resume.path).get("tokens", 0)
+        start = Start(experiment, sources, identity, initial, resume, tokens=tokens)
+    elif resume:
         start = _continuing(
             Start(experiment, sources, identity, initial, resume), resume, output, branch=branch
         )
@@ -74,6 +83,15 @@ def find_start(experiment: Experiment, output: Path) -> Start:
     if experiment.checkpoint.enabled:
         check_nothing_is_overwritten(output, resume.step if resume else 0, start.experiment.train.steps)
     return start
+
+
+def _for_evaluation(experiment: Experiment, output: Path, resume: Checkpoint | None) -> Experiment:
+    """The engines start only a run that has a step left."""
+    if (output / "checkpoints").exists():
+        problem = f"{shown(output)} holds a training run. Choose another output, or use `primus eval {shown(output)}`."
+        raise experiment.error(problem, "output", "eval.only")
+    length = {"train.steps": resume.step + 1 if resume else 1, "train.epochs": None, "train.tokens": None}
+    return with_settings(experiment, length | {"checkpoint.enabled": False})
 
 
 def with_saved_values(experiment: Experiment, output: Path) -> Experiment:

@@ -3,6 +3,7 @@
 import itertools
 import sys
 import uuid
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -19,18 +20,20 @@ from primus_core.files import shown
 from primus_core.launch.attempt import Attempt
 from primus_core.launch.folder import holding, record_experiment
 from primus_core.launch.from_weights import settings_from_weights
-from primus_core.launch.planning import make_plan
+from primus_core.launch.planning import make_plan, with_scores
 from primus_core.launch.rendezvous import heartbeat
 from primus_core.loading.stages import copy_weights
 from primus_core.model.hub import fetch_weights
 from primus_core.model.weights import stored_weights
-from primus_core.monitor.sinks import check_sinks
+from primus_core.monitor.sinks import Sink, check_sinks
 from primus_core.plan import Plan
 from primus_core.projection.advice import fit_warning, out_of_memory_advice
 from primus_core.settings.dotted import with_settings
 
 
-def train(asked: Experiment, backend: Backend, folder: Path, advice: list[str]) -> int:
+def train(
+    asked: Experiment, backend: Backend, folder: Path, advice: list[str], listeners: Sequence[Sink] = ()
+) -> int:
     """Returns the exit code of a run that completed or was interrupted, and raises for one that failed."""
     launcher, restarts = find_launcher(asked), asked.launch.restarts
     check_sinks(asked)
@@ -50,7 +53,12 @@ def train(asked: Experiment, backend: Backend, folder: Path, advice: list[str]) 
                     f"Raise {experiment.train.length_key} to go on, or choose a new output."
                 )
                 return 0
-            if launcher.index == 0 and number == 1 and (warning := fit_warning(experiment, plan, backend)):
+            if (
+                launcher.index == 0
+                and number == 1
+                and not asked.eval.only
+                and (warning := fit_warning(experiment, plan, backend))
+            ):
                 print(f"warning: {warning}", file=sys.stderr, flush=True)
             batches = prepared_batches(start.sources, experiment, start.cursor)
             if experiment.model.from_ and (experiment.lora or not plan.resume):
@@ -65,7 +73,14 @@ def train(asked: Experiment, backend: Backend, folder: Path, advice: list[str]) 
                 identity = replace(plan.identity, run=uuid.uuid4().hex[:12], weights=weights)
                 plan = plan.model_copy(update={"identity": identity})
             plan = plan.model_copy(update={"cursor": batches.cursor(plan.cursor.samples)})
-            attempt = Attempt(experiment, launcher, env)
+            plan = with_scores(plan, experiment, batches)
+            if plan.resume and plan.scores.exhausted(experiment.eval):
+                print(
+                    f"Training stopped early at step {plan.resume.step}, after {plan.scores.waited} evaluations "
+                    f"without a better {experiment.eval.metric}. Raise eval.patience to go on, or set it to 0."
+                )
+                return 0
+            attempt = Attempt(experiment, launcher, env, listeners)
             downloading = Downloads(experiment.data).filling(batches.remote_files())
             if launcher.index:
                 with downloading:

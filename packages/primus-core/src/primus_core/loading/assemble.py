@@ -29,7 +29,7 @@ from primus_core.settings.setting import Layer, Raw, Setting, raise_all
 type History = dict[str, list[Setting]]
 
 _LOCAL_PATHS = ("output", "data.chat_template", "data.download_cache", "checkpoint.from")
-PATHS = (*_LOCAL_PATHS, "data.files", "data.eval_files", "data.cache")
+_PATHS = (*_LOCAL_PATHS, "data.files", "data.eval_files", "data.cache")
 PATHS_OR_IDS = ("model.from", "lora.from", "data.tokenizer", "data.dataset")
 
 
@@ -73,6 +73,10 @@ def assemble(files: list[Layer], flags: list[Layer], backend: str | None) -> Exp
         return experiment
     # As for a run that starts afresh, so that every command has the steps without reading any data.
     return with_settings(experiment, {"train.steps": -(-tokens // experiment.tokens_per_step)})
+
+
+def takes_paths(key: str) -> bool:
+    return key in _PATHS or bool(re.fullmatch(r"eval\.sets\.[^.]+(\.path)?", key))
 
 
 def load_preset(name: str) -> Model:
@@ -182,7 +186,7 @@ def _anchored(key: str, setting: Setting) -> Raw:
     if key in PATHS_OR_IDS and isinstance(value, str) and value != "bytes":
         is_path = value.startswith((".", "~")) or absolute(value, setting.folder).exists()
         return anchor(value) if is_path else value
-    return anchor(value) if key in PATHS else value
+    return anchor(value) if takes_paths(key) else value
 
 
 def _checked_url(url: str, key: str, setting: Setting) -> str:

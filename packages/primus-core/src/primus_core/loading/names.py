@@ -64,7 +64,7 @@ class KeyResolver:
         if (
             key in keys.fields()
             or head == "env"
-            or key.startswith(("data.fields.", "data.template_options."))
+            or key.startswith(("data.fields.", "data.template_options.", "eval.sets."))
         ):
             return key, setting
         if head == self.name and self.backend:

@@ -12,7 +12,7 @@ from primus_core.config import keys
 from primus_core.config.experiment import Experiment
 from primus_core.config.secrets import rewrite_options, shown_value, stored_value, write_private
 from primus_core.files import write_whole
-from primus_core.loading.assemble import PATHS, PATHS_OR_IDS, load_preset
+from primus_core.loading.assemble import PATHS_OR_IDS, load_preset, takes_paths
 from primus_core.settings.dotted import flatten, nest
 from primus_core.settings.variables import as_written
 
@@ -78,7 +78,7 @@ def to_short_yaml(experiment: Experiment, folder: Path, hide: Hide = shown_value
             optional = key.startswith(("lora.", "model.")) and key.count(".") > key.startswith("model.")
             same = field is not None and not optional and value == field.default
         if key == "backend" or (history and not same):
-            kept[key] = _relative(value, folder) if key in (*PATHS, *PATHS_OR_IDS) else value
+            kept[key] = _relative(value, folder) if takes_paths(key) or key in PATHS_OR_IDS else value
     return _dump(hidden(nest(kept), hide))
 
 

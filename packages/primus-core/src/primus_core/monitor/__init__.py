@@ -1,1 +1,1 @@
-"""Following a run's events: the console, TensorBoard and Weights & Biases."""
+"""Following a run's events: the console and the experiment trackers."""

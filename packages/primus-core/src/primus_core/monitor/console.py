@@ -7,6 +7,7 @@ from contextlib import suppress
 from rich import progress
 from rich.console import Console
 
+from primus_core.checkpoint.scores import best_checkpoints
 from primus_core.config.experiment import Experiment
 from primus_core.events import Event, metrics_of
 from primus_core.files import shown
@@ -51,9 +52,20 @@ class RunConsole:
                 self._kernels.setdefault(event["impl"], []).append(event["op"])
             case "step":
                 self._step(event)
+            case "eval_progress" if self._bar.live.is_started:
+                self._bar.update(self._task, description=f"evaluating: {event['done']:.0%}")
+            case "eval_progress":
+                self.say(f"evaluating {event['set'] or 'the held-out data'}: {event['done']:.0%}")
             case "eval":
                 self._eval = event
                 self.say(f"eval at step {event['step']}: {_loss_and_metrics(event)}", "cyan")
+            case "stopped_early":
+                settings = self._experiment.eval
+                self.say(
+                    f"Stopping early: {settings.patience} evaluations have not beaten the {settings.metric} of "
+                    f"step {event['best_step']}",
+                    "yellow",
+                )
             case "checkpoint":
                 self._saved = event["step"]
                 self.say(f"saved step {event['step']} to {shown(event['path'])}", "cyan")
@@ -81,11 +93,17 @@ class RunConsole:
         ways = {"tensor", "pipeline", "virtual_stages", "context", "expert"}
         sizes = {"data": layout.data_parallel, **experiment.parallel.model_dump(include=ways)}
         split = "".join(f", {name.replace('_', ' ')} {size}" for name, size in sizes.items() if size > 1)
+        verb = "Evaluating" if experiment.eval.only else "Training"
         self.say(
-            f"Training {model.name} ({count(count_parameters(model))} parameters) on {engine} {version}",
+            f"{verb} {model.name} ({count(count_parameters(model))} parameters) on {engine} {version}",
             "bold",
         )
         self.say(f"  device  {layout.world_size} x {plan.machine.name}, {plan.precision}{split}")
+        if experiment.eval.only:
+            self.say(
+                f"  data    {count(event['data']['eval_tokens'])} tokens, in rows of {experiment.data.seq_length}"
+            )
+            return
         self.say(
             f"  batch   {train.global_batch_size} rows of {experiment.data.seq_length} tokens, "
             f"{layout.micro_batch_size} at a time, for {train.steps:,} steps"
@@ -158,6 +176,11 @@ class RunConsole:
         elif event["status"] == "ok" and self._first and self._last:
             if self._advice:
                 self.say("\n".join(["", *self._advice, ""]))
+            if self._experiment.checkpoint.keep_best and self._experiment.checkpoint.enabled:
+                (best,) = best_checkpoints(self._plan.output)
+                self.say(
+                    f"The best {self._experiment.eval.metric} is at step {best.step}: {shown(best.path)}"
+                )
             facts = [f"loss {self._first['loss']:.3f} -> {self._last['loss']:.3f}"]
             if self._eval:
                 facts.append(f"held-out loss {_number(self._eval['loss']):.3f}")

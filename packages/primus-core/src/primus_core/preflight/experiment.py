@@ -10,7 +10,7 @@ from primus_core.backends.protocol import Backend
 from primus_core.backends.registry import require_backend
 from primus_core.checkpoint.store import complete_checkpoints
 from primus_core.config.experiment import Experiment
-from primus_core.data.entries import list_entries
+from primus_core.data.entries import list_entries, list_eval_entries
 from primus_core.errors import PrimusError
 from primus_core.files import shown
 from primus_core.launch.folder import choose_folder
@@ -64,7 +64,7 @@ def _fit(request: Request, backend: Backend) -> Check:
 def _data(experiment: Experiment) -> Check:
     size, mend = 0, "Mount the data on this node, and let this user read it."
     try:
-        entries = list_entries(experiment, "data.files") + list_entries(experiment, "data.eval_files")
+        entries = list_entries(experiment, "data.files") + list_eval_entries(experiment)
         paths = [path for entry in entries for path in entry.paths]
         for entry in entries:
             for file in list(entry.remote.values())[:1]:  # the right to list is not the right to read

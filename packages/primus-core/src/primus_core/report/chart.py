@@ -1,35 +1,36 @@
 """A line chart as SVG."""
 
-import itertools
 import json
 import math
-from collections.abc import Iterable
 from dataclasses import dataclass
 from html import escape
+from typing import Literal
 
+from primus_core.report.summaries import Point
 from primus_core.terminal import count
 
-type Points = list[tuple[int, float]]
+type Axis = Literal["step", "tokens"]
 
 _WIDTH, _HEIGHT = 560, 280
 _LEFT, _RIGHT, _TOP, _BOTTOM = 56, 544, 10, 250
-_MOST_POINTS = 1200
 
 
 @dataclass(frozen=True)
 class Line:
     run: int
-    points: Points
+    points: list[Point]
     dots: bool = False
+    layer: tuple[str, float] | None = None
+    """Its name and depth from 0 to 1, where one run has a line for each layer."""
 
 
-def chart(title: str, lines: list[Line], *, from_zero: bool) -> str:
+def chart(title: str, lines: list[Line], axis: Axis, *, from_zero: bool) -> str:
     """Nothing, when no run has such values."""
     lines = [line for line in lines if line.points]
     if not lines:
         return ""
-    values = [value for line in lines for _, value in line.points]
-    last = max(line.points[-1][0] for line in lines)
+    values = [point.value for line in lines for point in line.points]
+    last = max(getattr(line.points[-1], axis) for line in lines)
     levels = _ticks(0 if from_zero else min(values), max(values))
     steps = [step for step in _ticks(0, max(last, 5)) if step <= max(last, 5) and step == int(step)]
     span = max(last, 5)
@@ -47,17 +48,25 @@ def chart(title: str, lines: list[Line], *, from_zero: bool) -> str:
     ]
     parts += [f'<text x="{x(s)}" y="{_BOTTOM + 20}" text-anchor="middle">{count(s)}</text>' for s in steps]
     for line in lines:
-        places = [(x(step), y(value)) for step, value in line.points]
+        pairs = [(getattr(point, axis), point.value) for point in line.points]
+        places = [(x(step), y(value)) for step, value in pairs]
         if line.dots or len(places) == 1:
             shape = "".join(f'<circle cx="{across}" cy="{down}" r="3.5"/>' for across, down in places)
         else:
             shape = f'<polyline points="{" ".join(f"{across},{down}" for across, down in places)}"/>'
+        if line.layer:
+            name, depth = line.layer
+            colour = f"color:hsl({240 * (1 - depth):.0f} 70% 48%)"
+            parts.append(
+                f'<g data-run="{line.run}" style="{colour}"><title>{escape(name)}</title>{shape}</g>'
+            )
+            continue
         # For the read-out under the pointer.
-        data = "" if line.dots else json.dumps([[x(s), s, float(f"{v:.5g}")] for s, v in line.points])
+        data = "" if line.dots else json.dumps([[x(s), s, float(f"{v:.5g}")] for s, v in pairs])
         parts.append(f'<g {run_style(line.run)} data-points="{data}">{shape}</g>')
     return (
-        f'<figure><figcaption><b>{escape(title)}</b><output></output></figcaption><svg role="img" '
-        f'aria-label="{escape(title)} by step" viewBox="0 0 {_WIDTH} {_HEIGHT}">'
+        f'<figure data-axis="{axis}"><figcaption><b>{escape(title)}</b><output></output></figcaption><svg role="img" '
+        f'aria-label="{escape(title)} by {axis}" viewBox="0 0 {_WIDTH} {_HEIGHT}">'
         f"{''.join(parts)}</svg></figure>"
     )
 
@@ -65,17 +74,6 @@ def chart(title: str, lines: list[Line], *, from_zero: bool) -> str:
 def run_style(run: int) -> str:
     """Ten colours, and then the same ones dashed."""
     return f'data-run="{run}" style="color:var(--c{run % 10})" class="{"dashed" if run >= 10 else ""}"'
-
-
-def thinned(points: Iterable[tuple[int, float]], count: int) -> Points:
-    """Of at most `count` points. Each stretch keeps its lowest and highest, so that no spike is lost."""
-    if count <= _MOST_POINTS:
-        return list(points)
-    kept, ends = set(), list[tuple[int, float]]()
-    for stretch in itertools.batched(points, math.ceil(2 * count / _MOST_POINTS)):
-        kept |= {pick(stretch, key=lambda point: point[1]) for pick in (min, max)}
-        ends = [ends[0] if ends else stretch[0], stretch[-1]]
-    return sorted(kept.union(ends))
 
 
 def _ticks(low: float, high: float) -> list[float]:

@@ -1,66 +1,20 @@
 """A run's story from its events, whether it ended, crashed or is still going."""
 
+import itertools
 import math
-import statistics
-from array import array
-from bisect import bisect_right
-from collections.abc import Iterator
+from collections import defaultdict
 from dataclasses import dataclass, field
-from itertools import compress
 from pathlib import Path
 from typing import Any, Self
 
 from primus_core.config.secrets import redact, withheld
-from primus_core.events import STEP_FIELDS, Event, iter_events, metrics_of
+from primus_core.events import STEP_FIELDS, Event, iter_events, layer_figures, metrics_of
 from primus_core.loading.writer import hidden
+from primus_core.report.summaries import Curve, Point, Speed, StepTimes
 
+type Curves = defaultdict[str, Curve]
 
-class Steps:
-    """The numbers of the step events, by column: a twentieth of the memory that the events would take."""
-
-    def __init__(self) -> None:
-        self.columns = {name: array("d") for name in ("step", *STEP_FIELDS)}
-        self.warm = bytearray()
-        """Whether each is past its attempt's warm-up."""
-
-    def __len__(self) -> int:
-        return len(self.warm)
-
-    def __getitem__(self, index: int) -> Event:
-        values = {name: column[index] for name, column in self.columns.items()}
-        finite = {name: None if math.isnan(value) else value for name, value in values.items()}
-        return finite | {"step": int(values["step"])}
-
-    def append(self, event: Event, warm: bool) -> None:
-        for name in metrics_of(event):
-            if name not in self.columns:
-                self.columns[name] = array("d", [math.nan]) * len(self)
-        self.warm.append(warm)
-        for name, column in self.columns.items():
-            column.append(math.nan if event.get(name) is None else event[name])
-
-    def forget_after(self, step: int) -> None:
-        kept = bisect_right(self.columns["step"], step)
-        del self.warm[kept:]
-        for column in self.columns.values():
-            del column[kept:]
-
-    def curve(self, name: str) -> Iterator[tuple[int, float]]:
-        pairs = zip(self.columns["step"], self.columns.get(name, ()), strict=False)
-        return ((int(step), value) for step, value in pairs if not math.isnan(value))
-
-
-@dataclass(frozen=True)
-class Speed:
-    """That of the median step."""
-
-    step_seconds: float
-    spread: float | None
-    """The standard deviation of the steps' times over their median."""
-    tokens_per_second: float
-    tflops: float
-    mfu: float | None
-    timed_steps: int
+_STRETCHES_OF_A_LAYER = 50
 
 
 @dataclass
@@ -68,33 +22,50 @@ class History:
     started: Event | None = None
     ended: Event | None = None
     attempts: int = 0
-    steps: Steps = field(default_factory=Steps)
-    evals: list[Event] = field(default_factory=list)
+    tokens: int = 0
+    last_step: Event | None = None
+    last_eval: Event | None = None
+    train: Curves = field(default_factory=lambda: defaultdict(Curve))
+    held_out: Curves = field(default_factory=lambda: defaultdict(Curve))
+    layers: dict[str, dict[str, Curve]] = field(default_factory=dict)
+    """By figure, and then by layer."""
     patches: dict[str, Event] = field(default_factory=dict)
     kernels: dict[tuple[str, str], Event] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     last_time: float | None = None
     experiment: dict[str, Any] = field(default_factory=dict)
     _private: dict[str, str] = field(default_factory=dict)
+    _times: StepTimes = field(default_factory=StepTimes)
+    _first_warm: int = 0
 
     @classmethod
     def read(cls, folder: Path) -> Self:
-        history, first_warm = cls(), 0
+        history, limits, limit = cls(), iter(_last_kept_steps(folder)), math.inf
         for event in iter_events(folder):
             history.last_time = event.get("time")
             match event["kind"]:
                 case "run_started":
-                    first_warm = history._start(event)
+                    history._start(event)
+                    limit = next(limits, math.inf)
+                case "step" | "eval" | "layers" if event["step"] > limit:
+                    pass
                 case "step":
-                    history.steps.append(event, event["step"] >= first_warm)
+                    history._step(event)
                 case "eval":
-                    history.evals.append(event)
+                    history.last_eval = event
+                    history._extend(history.held_out, event, "loss")
+                case "layers":
+                    history._layers(event)
                 case "patch":
                     history.patches[event["id"]] = event
                 case "kernel":
                     history.kernels[event["op"], event["impl"]] = event
                 case "note":
                     history.notes.append(redact(event["text"], history._private))
+                case "stopped_early":
+                    history.notes.append(
+                        f"stopped early, with its best evaluation at step {event['best_step']}"
+                    )
                 case "run_ended":
                     history.ended = event | {
                         "cause": event["cause"] and redact(event["cause"], history._private)
@@ -108,29 +79,54 @@ class History:
         return f"{self.started['plan']['layout']['world_size']} x {self.started['hardware']['name']}"
 
     @property
+    def planned_steps(self) -> int:
+        assert self.started
+        return int(
+            (self.started["plan"].get("phase") or {}).get("total_steps") or self.experiment["train"]["steps"]
+        )
+
+    @property
     def peak_memory(self) -> int | None:
-        return int(max(self.steps.columns["peak_memory"])) if self.steps else None
+        return int(max((point.value for point in self.train["peak_memory"].points()), default=0)) or None
 
     def speed(self) -> Speed | None:
-        every = self.steps.columns["seconds"]
-        if not (seconds := array("d", compress(every, self.steps.warm))):
-            return None
-        median = statistics.median_high(seconds)
-        middle = self.steps[next(i for i, warm in enumerate(self.steps.warm) if warm and every[i] == median)]
-        spread = statistics.stdev(seconds) / median if len(seconds) > 1 else None
-        rates = {name: middle[name] for name in ("tokens_per_second", "tflops", "mfu")}
-        return Speed(middle["seconds"], spread, timed_steps=len(seconds), **rates)
+        return self._times.speed()
 
-    def _start(self, event: Event) -> int:
-        """Forget what a restart does over again. Returns the first step that is past warm-up."""
-        resume = event["plan"]["resume"]
-        kept = resume["step"] if resume else 0
-        self.steps.forget_after(kept)
-        self.evals = [each for each in self.evals if each["step"] <= kept]
+    def _start(self, event: Event) -> None:
+        plan = event["plan"]
         # A run stored by Primus 0.1 holds private values in clear.
-        stored = event["plan"]["experiment"]
-        self.experiment = hidden(stored)
-        self._private = withheld(self.experiment.get("env", {}), stored.get("env", {}))
-        self.started, self.ended, self.attempts = event, None, self.attempts + 1
-        self.patches, self.kernels, self.notes = {}, {}, []
-        return int(kept + 1 + self.experiment["log"]["skip_steps"])
+        self.experiment = hidden(plan["experiment"])
+        self._private = withheld(self.experiment.get("env", {}), plan["experiment"].get("env", {}))
+        next_phase = self.ended and self.ended["status"] == "ok" and self.ended.get("restarting")
+        self.started, self.ended, self.attempts = event, None, self.attempts + (not next_phase)
+        self.patches, self.kernels, self.notes = {}, {}, self.notes if next_phase else []
+        self._first_warm = _steps_done(event) + 1 + self.experiment["log"]["skip_steps"]
+        self.tokens = plan.get("tokens", self.tokens if plan["resume"] else 0)
+
+    def _step(self, event: Event) -> None:
+        self.last_step = event
+        self.tokens = event.get("total_tokens", self.tokens + event.get("tokens", 0))
+        self._extend(self.train, event, *STEP_FIELDS)
+        if event["step"] >= self._first_warm:
+            self._times.add(event)
+
+    def _extend(self, curves: Curves, event: Event, *fields: str) -> None:
+        for name in (*fields, *metrics_of(event)):
+            if (value := event.get(name)) is not None:
+                curves[name].add(Point(event["step"], self.tokens, value))
+
+    def _layers(self, event: Event) -> None:
+        for figure, layer, value in layer_figures(event):
+            curve = self.layers.setdefault(figure, {}).setdefault(layer, Curve(_STRETCHES_OF_A_LAYER))
+            curve.add(Point(event["step"], self.tokens, value))
+
+
+def _steps_done(started: Event) -> int:
+    resume = started["plan"]["resume"]
+    return int(resume["step"]) if resume else 0
+
+
+def _last_kept_steps(folder: Path) -> list[float]:
+    """For each attempt, the last step that no later one did over again. One that starts afresh keeps nothing."""
+    starts = [_steps_done(event) or -1 for event in iter_events(folder, kinds=("run_started",))]
+    return list(itertools.accumulate(reversed(starts[1:]), min, initial=math.inf))[::-1]

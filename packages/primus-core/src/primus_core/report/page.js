@@ -20,7 +20,7 @@ for (const figure of document.querySelectorAll("figure")) {
     const shown = lines.filter((line) => line.style.display !== "none");
     if (!shown.length) return;
     const [at, step] = nearest(shown.map((line) => nearest(line.points)));
-    output.replaceChildren(`step ${step}`);
+    output.replaceChildren(figure.dataset.axis === "step" ? `step ${step}` : `${step.toLocaleString()} tokens`);
     for (const line of shown) {
       const [place, , value] = nearest(line.points);
       if (Math.abs(place - at) > 1) continue;

@@ -4,18 +4,26 @@ import base64
 import hashlib
 import json
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from html import escape
 from importlib import resources
 from typing import Any
 
 from primus_core.events import Event, metrics_of
-from primus_core.report.chart import Line, Points, chart, run_style, thinned
-from primus_core.report.history import History, Steps
+from primus_core.report.chart import Axis, Line, chart, run_style
+from primus_core.report.history import Curves, History
 from primus_core.settings.dotted import flatten
-from primus_core.terminal import duration
+from primus_core.terminal import count, duration
 
 type Runs = dict[str, History]
+
+_FIGURES = (
+    ("Gradient norm", "grad_norm", 1),
+    ("Learning rate", "lr", 1),
+    ("Tokens/s", "tokens_per_second", 1),
+    ("TFLOP/s on each rank", "tflops", 1),
+    ("Peak memory, GiB", "peak_memory", 2**-30),
+)
 
 
 def page(runs: Runs) -> str:
@@ -31,7 +39,10 @@ def page(runs: Runs) -> str:
  content="default-src 'none'; style-src 'unsafe-inline'; script-src 'sha256-{digest}'">
 <title>Primus: {title}</title><style>{style}</style></head>
 <body><h1>{title}</h1><p class="quiet">Primus report, {_when(time.time())}</p>
-{_summary(runs)}{_remarks(runs)}<div class="charts">{_charts(runs)}</div>
+{_summary(runs)}{_remarks(runs)}
+<p id="axis"><label><input type="radio" name="axis" checked> by step</label>
+<label><input type="radio" name="axis" id="by-tokens"> by tokens</label></p>
+{_charts(runs, "step")}{_charts(runs, "tokens")}
 {_settings(runs)}{_kernels(runs)}{_patches(runs)}<script>{script}</script></body></html>
 """
 
@@ -42,8 +53,9 @@ def _summary(runs: Runs) -> str:
         speed, memory = run.speed(), run.peak_memory
         status = run.ended["status"] if run.ended else "running or killed"
         cells = [
-            f"{run.steps[-1]['step']:,} / {run.experiment['train']['steps']:,}" if run.steps else "0",
-            *(_loss(events) for events in (run.steps, run.evals)),
+            f"{run.last_step['step']:,} / {run.planned_steps:,}" if run.last_step else "0",
+            count(run.tokens) if run.last_step else "",
+            *map(_loss, (run.last_step, run.last_eval)),
             duration(speed.step_seconds) if speed else "",
             f"{speed.tokens_per_second:,.0f}" if speed else "",
             f"{speed.tflops:.3g}" if speed else "",
@@ -57,7 +69,17 @@ def _summary(runs: Runs) -> str:
             + "".join(f'<td class="number">{cell}</td>' for cell in cells)
             + "</tr>"
         )
-    numbers = ("steps", "loss", "held-out", "step time", "tokens/s", "TFLOP/s", "MFU", "memory")
+    numbers = (
+        "steps",
+        "tokens so far",
+        "loss",
+        "held-out",
+        "step time",
+        "tokens/s",
+        "TFLOP/s",
+        "MFU",
+        "memory",
+    )
     header = "<th>run</th><th>status</th><th>device</th>" + "".join(
         f'<th class="number">{n}</th>' for n in numbers
     )
@@ -76,29 +98,36 @@ def _remarks(runs: Runs) -> str:
     return f"<ul>{''.join(items)}</ul>" if items else ""
 
 
-def _charts(runs: Runs) -> str:
-    histories = list(enumerate(runs.values()))
+def _charts(runs: Runs, axis: Axis) -> str:
+    histories = list(runs.values())
 
-    def lines(field: str, scale: float = 1) -> list[Line]:
-        return [Line(index, _points(run.steps, field, scale)) for index, run in histories]
+    def lines(curves: Iterable[Curves], name: str, *, dots: bool = False, scale: float = 1) -> list[Line]:
+        return [
+            Line(index, [point._replace(value=point.value * scale) for point in each[name].points()], dots)
+            for index, each in enumerate(curves)
+            if name in each
+        ]
 
-    def with_held_out(title: str, field: str) -> str:
-        dots = [Line(index, _held_out(run.evals, field), dots=True) for index, run in histories]
-        title += " (dots: held out)" * any(line.points for line in dots)
-        return chart(title, lines(field) + dots, from_zero=False)
+    def of_metric(name: str) -> str:
+        title = "Loss" if name == "loss" else name
+        if not (trained := lines(train, name)):  # as for each of eval.sets
+            return chart(f"{title} (held out)", lines(held_out, name), axis, from_zero=False)
+        dots = lines(held_out, name, dots=True)
+        return chart(title + " (dots: held out)" * bool(dots), trained + dots, axis, from_zero=False)
 
-    events = (each for run in runs.values() for each in (run.steps.columns, *run.evals))
-    titles = {"loss": "Loss"} | {name: name for each in events for name in metrics_of(each)}
-    return "".join(with_held_out(title, field) for field, title in titles.items()) + "".join(
-        chart(title, lines(field, scale), from_zero=True)
-        for title, field, scale in (
-            ("Gradient norm", "grad_norm", 1),
-            ("Learning rate", "lr", 1),
-            ("Tokens/s", "tokens_per_second", 1),
-            ("TFLOP/s on each rank", "tflops", 1),
-            ("Peak memory, GiB", "peak_memory", 2**-30),
-        )
-    )
+    train, held_out = [run.train for run in histories], [run.held_out for run in histories]
+    metrics = dict.fromkeys(name for curves in (*held_out, *train) for name in metrics_of(curves))
+    charts = list(map(of_metric, ("loss", *metrics)))
+    charts += [
+        chart(title, lines(train, name, scale=scale), axis, from_zero=True) for title, name, scale in _FIGURES
+    ]
+    for index, (name, run) in enumerate(runs.items()):
+        for figure, curves in run.layers.items():
+            depths = [(layer, at / max(len(curves) - 1, 1)) for at, layer in enumerate(curves)]
+            by_layer = [Line(index, curves[layer[0]].points(), layer=layer) for layer in depths]
+            title = f"{name}: " * (len(runs) > 1) + f"{figure} by layer (blue: first, red: last)"
+            charts.append(chart(title, by_layer, axis, from_zero=True))
+    return f'<div class="charts by-{axis}">{"".join(charts)}</div>'
 
 
 def _settings(runs: Runs) -> str:
@@ -146,16 +175,8 @@ def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     return f'<div class="wide"><table><tr>{head}</tr>{body}</table></div>'
 
 
-def _points(steps: Steps, field: str, scale: float) -> Points:
-    return [(step, value * scale) for step, value in thinned(steps.curve(field), len(steps))]
-
-
-def _held_out(evals: list[Event], field: str) -> Points:
-    return thinned(((each["step"], each[field]) for each in evals if each.get(field) is not None), len(evals))
-
-
-def _loss(events: Steps | list[Event]) -> str:
-    return "" if not events else "not finite" if events[-1]["loss"] is None else f"{events[-1]['loss']:.4f}"
+def _loss(event: Event | None) -> str:
+    return "" if not event else "not finite" if event["loss"] is None else f"{event['loss']:.4f}"
 
 
 def _text(value: Any) -> str:

@@ -3,12 +3,14 @@
 import itertools
 import math
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
-from primus_core.checkpoint.store import Checkpoint, mark_complete, verify
+from primus_core.checkpoint.store import Checkpoint, mark_complete, remove_old, verify
 from primus_core.config.experiment import Experiment
 from primus_core.data.batch import Batch
 from primus_core.data.batches import Batches
@@ -19,11 +21,14 @@ from primus_core.model.adapter_weights import initial_adapter, read_peft
 from primus_core.model.tensors import flops_per_token
 from primus_core.model.weights import Weights, base_weights, portable_weights
 from primus_core.plan import Plan
+from primus_core.worker.due import Due
 from primus_core.worker.throughput import throughput
 
 _STEPS_AHEAD = 2
 
 type Metrics = Mapping[str, float | None]  # None leaves one out
+
+_HEARTBEAT_SECONDS = 10
 
 
 class Run:
@@ -47,6 +52,8 @@ class Run:
         self._flops = flops_per_token(self.experiment.model, self.batches.mean_context())
         if self.experiment.lora:
             self._flops *= 2 / 3  # frozen weights get no gradient
+        self.due = Due(self.experiment, plan)
+        self._last_saved: Checkpoint | None = None
         self._counted = 0, 0
         self._trained, self._trained_by = plan.tokens, dict[int, int]()
         self._kernels: set[tuple[str, str]] = set()
@@ -84,14 +91,29 @@ class Run:
         self._tokens(step)  # now the GPU has work queued, and when the step is reported it has none
         yield self.batches.train(last)
 
-    def eval_batches(self, replica: int) -> Iterator[Batch]:
-        """The micro-batches of one data-parallel rank in one whole evaluation."""
-        rows = list(self._share(0, self.plan.layout.micro_batches * self.experiment.eval.steps, replica))
-        self.batches.read_ahead(itertools.chain.from_iterable(rows), held_out=True)
-        return map(self.batches.eval, rows)
+    def eval_steps(self, name: str | None = None) -> int:
+        """The global batches that an evaluation reads of the held-out data, or of one of `eval.sets`."""
+        whole = math.ceil(self.batches.eval_rows[name] / self.experiment.train.global_batch_size)
+        return min(self.experiment.eval.steps, whole)
+
+    def eval_batches(self, replica: int, name: str | None = None) -> Iterator[Batch]:
+        """One data-parallel rank's micro-batches of those."""
+        shares = self._share(0, self.plan.layout.micro_batches * self.eval_steps(name), replica)
+        for some in itertools.batched(shares, self.plan.layout.micro_batches * _STEPS_AHEAD):
+            self.batches.read_ahead(itertools.chain.from_iterable(some), held_out=True, name=name)
+            yield from map(partial(self.eval_batch, name=name), some)
+
+    def eval_batch(self, rows: Sequence[int], name: str | None = None) -> Batch:
+        if (
+            time.perf_counter() - self._clock > _HEARTBEAT_SECONDS
+        ):  # or a long evaluation would count as a hang
+            done = rows[0] / (self.eval_steps(name) * self.experiment.train.global_batch_size)
+            self._emit("eval_progress", set=name, done=done)
+        return self.batches.eval(rows, name)
 
     def start_clock(self) -> None:
         """Call just before the first step. A step's time then runs from the report before it."""
+        self.due.restart_clock()
         self._emit("training_started")
 
     def step(
@@ -127,8 +149,27 @@ class Run:
                 "Try a lower optimizer.lr or more optimizer.warmup_steps."
             )
 
+    def evaluate(self, step: int, measure: Callable[[str | None], Mapping[str, float]]) -> None:
+        """`measure(name)` gives the `loss` and the metrics of `eval_batches(replica, name)`, on every rank."""
+        found = {name: measure(name) for name in self.batches.eval_rows}
+        values = {
+            f"{name}/{key}" if name else key: each for name in found for key, each in found[name].items()
+        }
+        if None not in found:  # the sets alone are held out, and each counts equally
+            values = {
+                key: fmean(each[key] for each in found.values()) for key in next(iter(found.values()))
+            } | values
+        self.evaluated(step, values.pop("loss"), values)
+
     def evaluated(self, step: int, loss: float, metrics: Metrics | None = None) -> None:
-        self._emit("eval", step=step, loss=loss, total_tokens=self._trained, **_checked(metrics))
+        values = {"loss": loss, **_checked(metrics)}
+        self._emit("eval", step=step, total_tokens=self._trained, **values)
+        self.due.note_evaluation(step, values)
+        if self.experiment.checkpoint.keep_best:
+            self._remove_old()
+        if self.due.stop and not self.experiment.eval.only:
+            best_step, _ = self.due.scores.best or (step, 0)
+            self._emit("stopped_early", step=step, best_step=best_step)
 
     def saved(self, step: int, path: Path, known: Mapping[str, str] | None = None) -> None:
         """Report that every rank has finished writing a checkpoint. Older ones are then removed.
@@ -137,13 +178,18 @@ class Run:
         """
         if self._reports:
             samples = self._rows(step).stop
-            contents = {
+            contents: dict[str, Any] = {
                 "tokens": self._trained_by.get(step, self._trained),
                 "cursor": asdict(self.batches.cursor(samples)),
                 "identity": asdict(self.plan.identity),
                 "experiment": self.plan.experiment,
             }
-            mark_complete(Checkpoint(path, step, samples), contents, self.experiment.checkpoint.keep, known)
+            if (every := self.experiment.checkpoint.keep_every) and step % every == 0:
+                contents["milestone"] = True
+            self._last_saved = Checkpoint(path, step, samples)
+            mark_complete(self._last_saved, contents, known)
+            self._remove_old()
+        self.due.restart_clock()
         self._trained_by = {later: count for later, count in self._trained_by.items() if later > step}
         self._emit("checkpoint", step=step, path=str(path))
 
@@ -152,6 +198,10 @@ class Run:
         if self._reports and (op, impl) not in self._kernels:
             self._kernels.add((op, impl))
             append_event(self.plan.output, "kernel", op=op, impl=impl, reason=reason)
+
+    def _remove_old(self) -> None:
+        if self._last_saved:
+            remove_old(self._last_saved, self.experiment.checkpoint.keep, self.due.best)
 
     def _rows(self, step: int) -> range:
         resume = self.plan.resume

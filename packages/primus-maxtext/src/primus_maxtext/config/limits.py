@@ -19,8 +19,8 @@ _CARRIED_OUT = {
         "weight_decay beta1 beta2 eps clip_grad"
     ),
     "parallel": "tensor context expert shard shard_ranks",
-    "checkpoint": "enabled every keep from step",
-    "eval": "every steps",
+    "checkpoint": "enabled every every_minutes keep keep_every keep_best from step",
+    "eval": "every steps sets metric greater_is_better patience only",
     "profile": "start_step steps",
 }
 _CORE = ("version", "backend", "output", "data.*", "launch.*", "log.*", "env")

@@ -34,7 +34,7 @@ def initial_weights(original: Function) -> Function:
 def observed(original: Function) -> Function:
     def iteration(device: dict[str, Any], loop: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
         observer = OBSERVER.get()
-        observer.before_step(loop["step"] + 1)
+        observer.before_step(loop["step"] + 1, device, loop)
         metrics = original(device, loop, *args, **kwargs)
         observer.after_step(loop["step"] + 1, metrics["scalar"], device, loop)
         return metrics

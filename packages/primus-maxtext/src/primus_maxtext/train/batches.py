@@ -1,7 +1,7 @@
 """Core's batches as the sharded arrays that MaxText's steps take."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import jax
@@ -48,18 +48,22 @@ class _Feed:
         return {name: sharded(name) for name in _FIELDS}
 
 
-def iterators(run: Run, config: Any, mesh: Any) -> tuple[Iterator[Arrays], _Feed | None]:
-    """The steps that are left, and the micro-batches of an evaluation, which can be read many times."""
+def iterators(
+    run: Run, config: Any, mesh: Any
+) -> tuple[Iterator[Arrays], Callable[[str | None], _Feed] | None]:
+    """The steps that are left, and a function from the name of an evaluation's set to its micro-batches."""
     experiment, resume = run.experiment, run.plan.resume
     rows, length = experiment.train.global_batch_size, experiment.data.seq_length
     sharding = get_input_data_sharding(config, mesh)
     firsts = map(run.samples_before, range(resume.step + 1 if resume else 1, config.steps + 1))
     train = _Feed(run.batches.train, firsts, rows, config.global_batch_size_to_load, length, sharding)
-    starts = range(0, experiment.eval.steps * rows, config.micro_batch_size_to_eval_on)
-    held_out = _Feed(
-        run.batches.eval, starts, starts.step, config.global_batch_size_to_load_eval, length, sharding
-    )
-    return iter(train), held_out if starts else None
+
+    def held_out(name: str | None) -> _Feed:
+        starts = range(0, run.eval_steps(name) * rows, config.micro_batch_size_to_eval_on)
+        read = partial(run.eval_batch, name=name)
+        return _Feed(read, starts, starts.step, config.global_batch_size_to_load_eval, length, sharding)
+
+    return iter(train), held_out if experiment.eval.steps else None
 
 
 def _fields(batch: Batch) -> dict[str, NDArray[np.int32]]:

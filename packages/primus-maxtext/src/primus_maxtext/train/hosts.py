@@ -44,6 +44,10 @@ def start_jax(run: Run) -> None:
         raise ConfigError(f"this run needs {plan.layout.world_size} device(s), and JAX has {found}")
 
 
+def on_any_host(value: bool) -> bool:
+    return value if jax.process_count() == 1 else bool(multihost_utils.process_allgather(value).any())
+
+
 class StopRequest:
     """SIGTERM on any host, seen by all of them at the same step."""
 

@@ -12,7 +12,7 @@ from flax.core.spmd import logical_axis_rules
 from primus_core.backend import Schedule
 from primus_core.training import Run
 from primus_maxtext.train.checkpoints import save
-from primus_maxtext.train.hosts import StopRequest
+from primus_maxtext.train.hosts import StopRequest, on_any_host
 
 
 class Stopped(Exception):
@@ -30,8 +30,11 @@ class Observer:
         start, steps = run.experiment.profile.start_step, run.experiment.profile.steps
         self._traced = range(max(start, self._first), start + steps) if start else range(0)
 
-    def before_step(self, step: int) -> None:
+    def before_step(self, step: int, device: dict[str, Any], loop: dict[str, Any]) -> None:
         if step == self._first:
+            self._evaluate_if_due(step - 1, device, loop)
+            if self.run.due.stop:
+                raise Stopped
             self.run.start_clock()
         if step in self._traced[:1]:
             self.finish_report()
@@ -49,20 +52,30 @@ class Observer:
         if step in self._traced and (step == self._traced[-1] or last or stops):
             self.finish_report()
             jax.profiler.stop_trace()
-        if experiment.checkpoint.enabled and (last or stops or _due(step, experiment.checkpoint.every)):
-            self.finish_report()
-            path = self.run.plan.output / "checkpoints" / f"step-{step}"
-            self.run.saved(step, path, save(path, device["state"], self._config))
-        if experiment.eval.steps and (last or _due(step, experiment.eval.every)):
-            self.finish_report()
-            self.run.evaluated(step, self._evaluate(device, loop["eval_data_iterator"]))
-        if stops:
+        self._save_if_due(step, device, stopping=stops)
+        self._evaluate_if_due(step, device, loop)
+        self._save_if_due(step, device)  # the evaluation may have made it the best step, or the last
+        if self.run.due.stop and step in self._traced[:-1] and not stops:
+            jax.profiler.stop_trace()
+        if stops or self.run.due.stop:
             raise Stopped
 
     def finish_report(self) -> None:
         """Wait until the queued step, if there is one, is reported. Raises when it diverged."""
         while self._reports:
             self._reports.pop().result()
+
+    def _save_if_due(self, step: int, device: dict[str, Any], *, stopping: bool = False) -> None:
+        if self.run.due.save(step, on_any_host, stopping=stopping):
+            self.finish_report()
+            path = self.run.plan.output / "checkpoints" / f"step-{step}"
+            self.run.saved(step, path, save(path, device["state"], self._config))
+
+    def _evaluate_if_due(self, step: int, device: dict[str, Any], loop: dict[str, Any]) -> None:
+        if self.run.due.evaluation(step):
+            self.finish_report()
+            held_out = loop["eval_data_iterator"]
+            self.run.evaluate(step, lambda name: {"loss": self._evaluate(device, held_out(name))})
 
     def _report_step(self, step: int, metrics: dict[str, Any]) -> None:
         loss = jax.block_until_ready(metrics["learning/lm_loss"])
@@ -94,10 +107,6 @@ class Observer:
             sum(float(each[f"evaluation/total_{name}"]) for each in sums) for name in ("loss", "weights")
         )
         return loss / max(tokens, 1)
-
-
-def _due(step: int, every: int) -> bool:
-    return every > 0 and step % every == 0
 
 
 def _peak_memory() -> int:

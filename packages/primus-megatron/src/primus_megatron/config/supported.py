@@ -16,8 +16,8 @@ _SUPPORTED = {
         "weight_decay beta1 beta2 eps clip_grad"
     ),
     "parallel": "tensor pipeline virtual_stages schedule context expert shard shard_ranks",
-    "checkpoint": "enabled every keep from step",
-    "eval": "every steps",
+    "checkpoint": "enabled every every_minutes keep keep_every keep_best from step",
+    "eval": "every steps sets metric greater_is_better patience only",
     "profile": "start_step steps nvtx memory",
 }
 LISTED = {f"{path}.{name}".lstrip(".") for path, names in _SUPPORTED.items() for name in names.split()}

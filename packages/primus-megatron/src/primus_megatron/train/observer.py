@@ -8,9 +8,10 @@ from megatron.core.optimizer_param_scheduler import get_canonical_lr_for_logging
 from megatron.core.utils import configure_nvtx_profiling, unwrap_model
 from megatron.training.callbacks import Callback, CallbackContext
 from megatron.training.checkpointing import get_checkpoint_name
+from megatron.training.global_vars import get_run_config
 
 import primus_kernels
-from primus_core.pytorch import Profiler, gather_checksums, peak_memory
+from primus_core.pytorch import Profiler, gather_checksums, on_any_rank, peak_memory
 from primus_core.training import Run
 from primus_kernels.layers.router import finish_balancing
 from primus_megatron.patches.background import taken, written
@@ -49,7 +50,9 @@ class Observer(Callback):
         for stage in self._stages:
             if stage.host.fp8_cache:
                 stage.host.fp8_cache.clear()
-        memory, (loss, metrics) = self._peak_memory(), _split(context.loss_dict)
+        # Only the last pipeline stage has these, and that is the stage that reports.
+        metrics = {name: float(value) for name, value in context.loss_dict.items()}
+        memory, loss = self._peak_memory(), metrics.pop(LOSS, 0.0)
         self._run.step(
             context.train_state.iteration + 1,
             loss=loss,
@@ -59,13 +62,12 @@ class Observer(Callback):
             metrics={**metrics, "balance_loss": self._balance_loss()},
         )
         self.finish_saves(wait=False)
+        get_run_config().checkpoint.save_interval = None
+        save_if_due(self._run, context.train_state.iteration + 1)
         self._profiler.after_step(context.train_state.iteration + 1)
 
     def on_train_end(self, context: CallbackContext) -> None:
         self._profiler.finish()
-
-    def on_eval_end(self, context: CallbackContext) -> None:
-        self._run.evaluated(context.train_state.iteration, *_split(context.total_loss_dict))
 
     def on_checkpoint_saved(self, context: CallbackContext) -> None:
         # A save waits for the one before it, so only the newest can still be unwritten.
@@ -99,7 +101,10 @@ class Observer(Callback):
         return int(most)
 
 
-def _split(reported: dict[str, Any]) -> tuple[float, dict[str, float]]:
-    """The loss and the metrics. Only the last pipeline stage has them, and that is the stage that reports."""
-    metrics = {name: float(value) for name, value in reported.items()}
-    return metrics.pop(LOSS, 0.0), metrics
+def save_if_due(run: Run, step: int) -> None:
+    """Megatron's loop looks at its intervals last in each step, and then saves or exits in its own way."""
+    config = get_run_config()
+    if run.due.save(step, on_any_rank):
+        config.checkpoint.save_interval = 1
+    if run.due.stop:
+        config.train.exit_interval = 1

@@ -11,7 +11,6 @@ from megatron.core.enums import ModelType
 from megatron.training import get_args, pretrain
 from megatron.training.callbacks import CallbackManager
 from megatron.training.global_vars import set_run_config
-from megatron.training.training import evaluate_and_print_results
 from torch.distributed.checkpoint.api import CheckpointException
 
 from primus_core.backend import PrimusError
@@ -22,6 +21,7 @@ from primus_megatron.model.loss import StockHead, fused_head
 from primus_megatron.model.v_shape import VShapedProvider, embedding_ranks
 from primus_megatron.patches.kernels import use_kernels
 from primus_megatron.train.arguments import configure
+from primus_megatron.train.evaluation import Evaluation
 from primus_megatron.train.observer import Observer
 from primus_megatron.train.step import ForwardStep, iterators
 
@@ -29,7 +29,9 @@ from primus_megatron.train.step import ForwardStep, iterators
 def train(run: Run) -> None:
     experiment = run.experiment
     require_device(run)
-    config = configure(run.plan.native)
+    # With no optimizer and no gradient buffers. Megatron would then leave out FSDP too.
+    forward_only = experiment.eval.only and experiment.parallel.shard != "weights"
+    config = configure(run.plan.native | {"skip_train": forward_only})
     set_run_config(config)
     if experiment.train.kernels != "stock":
         use_kernels(experiment.train.kernels)
@@ -38,23 +40,12 @@ def train(run: Run) -> None:
     provider, v_shaped = partial(build_stage, run, head is fused_head), experiment.parallel.schedule == "zbv"
     callbacks = CallbackManager()
     observer = Observer(run)
-    callbacks.add([observer])
+    evaluation = Evaluation(run, forward_step, callbacks.callback_context)
+    callbacks.add([evaluation, observer])
     context = callbacks.callback_context
-    evaluated: set[int] = set()
 
     def next_batches(steps_done: int, previous: Any) -> Any:
         return iterators(partial(run.train_batches, steps_done + 1), len(context.model))
-
-    def evaluate(prefix: str, iteration: int, **options: Any) -> None:
-        if iteration in evaluated:  # Megatron evaluates again at the end, also when it has just done so
-            return
-        evaluated.add(iteration)
-        batches = iterators(run.eval_batches, len(context.model))
-        evaluate_and_print_results(
-            *(prefix, forward_step, batches, context.model, iteration, None, config.model.transformer),
-            callback_manager=callbacks,
-            **options,
-        )
 
     with _explaining_checkpoint_failures():
         with _stopping_early():
@@ -71,7 +62,7 @@ def train(run: Run) -> None:
                 callbacks=callbacks,
                 build_tokenizer=False,
                 next_train_iterator=next_batches,
-                run_eval=evaluate,
+                run_eval=evaluation,
             )
         observer.finish_saves(wait=True)
     torch.distributed.destroy_process_group()

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.distributed.checkpoint.state_dict_loader import load
 from torchtitan.components.checkpoint import MODEL, CheckpointManager
 
-from primus_core.pytorch import gather_checksums
+from primus_core.pytorch import gather_checksums, on_any_rank
 from primus_core.training import Run
 from primus_titan.model.names import stored_tensors
 
@@ -30,12 +30,11 @@ class Checkpointer:
         """The manager's own would take the newest folder, complete or not."""
         if resume := self._run.plan.resume:
             others = {name: state for name, state in self._manager.states.items() if name != MODEL}
+            others = {} if self._run.experiment.eval.only else others
             load(others | self._model_state(), checkpoint_id=resume.path)
 
-    def save(self, step: int, last_step: bool) -> None:
-        settings = self._run.experiment.checkpoint
-        due = last_step or self._stopping() or (settings.every and step % settings.every == 0)
-        if settings.enabled and due:
+    def save(self, step: int, last_step: bool = False) -> None:
+        if self._run.due.save(step, on_any_rank, stopping=self._stopping()):
             self._manager.save(step, last_step=True)
             path = self._run.plan.output / "checkpoints" / f"step-{step}"
             self._run.saved(step, path, gather_checksums(path))

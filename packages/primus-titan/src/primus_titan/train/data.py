@@ -36,8 +36,8 @@ class Loader(BaseDataLoader):
             chain.from_iterable(self._run.train_batches(step, self._replica) for step in steps)
         )
 
-    def held_out(self) -> Iterator[Inputs]:
-        return self._inputs(self._run.eval_batches(self._replica))
+    def held_out(self, name: str | None) -> Iterator[Inputs]:
+        return self._inputs(self._run.eval_batches(self._replica, name))
 
     def state_dict(self) -> dict[str, Any]:
         return {}

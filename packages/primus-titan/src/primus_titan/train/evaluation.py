@@ -11,21 +11,22 @@ from primus_titan.train.observer import Sums, means
 
 
 class Evaluation:
-    def __init__(self, run: Run, held_out: Callable[[], Iterator[Sums]]) -> None:
+    def __init__(
+        self, run: Run, held_out: Callable[[str | None], Iterator[Sums]], save: Callable[[int], None]
+    ) -> None:
         """`held_out` gives each micro-batch's loss and metrics, on the ranks that hold the head."""
-        self._run, self._held_out = run, held_out
+        self._run, self._held_out, self._save = run, held_out, save
 
     def should_validate(self, step: int) -> bool:
-        every, last = self._run.experiment.eval.every, self._run.experiment.train.steps
-        return step == last or (every > 0 and step % every == 0)
+        return self._run.due.evaluation(step)
 
     @torch.no_grad()
     def validate(self, parts: list[Decoder], step: int) -> None:
         for part in parts:
             part.eval()
-        metrics = means(list(self._held_out()))
+        self._run.evaluate(step, lambda name: means(list(self._held_out(name))))
         for part in parts:
             part.train()
         for unit in fsdp_units(parts):
             unit.reshard()  # which the backward pass would have done
-        self._run.evaluated(step, metrics.pop("loss"), metrics)
+        self._save(step)  # the evaluation may have made it the best step, or the last

@@ -66,8 +66,12 @@ class PrimusTrainer(Trainer):
         if not self._started:  # the checkpoint is loaded by now
             self._started = True
             self._tied.share_weights()
+            if self._run.due.evaluation(self._run.due.start):
+                self.validator.validate(self.model_parts, self._run.due.start)
             self._observer.start()
-        return bool(super().should_continue_training()) and not self._observer.stopping
+        return bool(super().should_continue_training()) and not (
+            self._observer.stopping or self._run.due.stop
+        )
 
     def train_step(self, data_iterator: Any) -> None:
         self._micro_batch = 0
@@ -123,8 +127,8 @@ class PrimusTrainer(Trainer):
         routers = [router for part in self.model_parts for router in part.routers]
         return finish_balancing(self._host, routers) if self._run.experiment.model.moe else None
 
-    def _held_out_losses(self) -> Iterator[Sums]:
-        for inputs in self.dataloader.held_out():
+    def _held_out_losses(self, name: str | None) -> Iterator[Sums]:
+        for inputs in self.dataloader.held_out(name):
             numbers, *_ = self.post_dataloading_process(*inputs)
             last, losses = self.model_parts[-1], list[Tensor]()
             with self.train_context():
@@ -161,7 +165,9 @@ class PrimusTrainer(Trainer):
             build_dataloader_fn=partial(Loader, run),
             build_tokenizer_fn=None,
             build_loss_fn=lambda *_, **__: lambda loss, numbers: loss,  # the last stage returns it
-            build_validator_fn=lambda **_: Evaluation(run, self._held_out_losses),
+            build_validator_fn=lambda **_: Evaluation(
+                run, self._held_out_losses, lambda step: self.checkpointer.save(step)
+            ),
             build_metrics_processor_fn=lambda *_: self._observer,
         )
 

@@ -1,0 +1,41 @@
+"""Megatron's evaluation loop, over core's held-out data."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from megatron.training.callbacks import Callback, CallbackContext
+from megatron.training.global_vars import get_run_config
+from megatron.training.training import evaluate
+
+from primus_core.training import Run
+from primus_megatron.train.observer import save_if_due
+from primus_megatron.train.step import LOSS, ForwardStep, iterators
+
+
+class Evaluation(Callback):
+    """Also the `run_eval` of `pretrain()`, which calls it at each `eval_interval` and at the end."""
+
+    def __init__(self, run: Run, forward_step: ForwardStep, context: CallbackContext) -> None:
+        self._run, self._forward_step, self._context = run, forward_step, context
+
+    def __call__(self, *, iteration: int, **unused: Any) -> None:
+        if self._run.due.evaluation(iteration):
+            self._run.evaluate(iteration, self._measure)
+            save_if_due(self._run, iteration)
+
+    def on_train_start(self, context: CallbackContext) -> None:
+        self(iteration=self._run.due.start)
+        if self._run.due.stop:
+            raise SystemExit(0)  # as Megatron ends a run itself
+
+    def _measure(self, name: str | None) -> dict[str, float]:
+        run, model, config = self._run, self._context.model, get_run_config().model.transformer
+        batches = iterators(partial(run.eval_batches, name=name), len(model))
+        means, *_ = evaluate(
+            self._forward_step, batches, model, None, config, eval_iters=run.eval_steps(name)
+        )
+        # Only the last pipeline stage has them.
+        shared = [{"loss" if key == LOSS else key: float(value) for key, value in means.items()}]
+        torch.distributed.broadcast_object_list(shared, run.plan.layout.world_size - 1)
+        return shared[0]
