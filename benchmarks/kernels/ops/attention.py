@@ -20,18 +20,25 @@ class Shape:
     window: int | None = None
     sinks: bool = False
     softcap: float | None = None
+    value_dim: int | None = None
 
     def __str__(self):
         parts = [
             f"{self.batch} x {sum(self.lengths)} tokens, {self.heads}/{self.key_heads} heads x {self.dim}"
         ]
         parts += [f"{len(self.lengths)} sequences"] * (len(self.lengths) > 1) + ["sinks"] * self.sinks
-        parts += [f"{name} {value}" for name in ("window", "softcap") if (value := getattr(self, name))]
+        parts += [
+            f"{name} {value}" for name in ("value_dim", "window", "softcap") if (value := getattr(self, name))
+        ]
         return ", ".join(parts)
 
     def inputs(self):
-        heads = (self.heads, self.key_heads, self.key_heads)
-        qkv = [randn(self.batch, sum(self.lengths), count, self.dim) for count in heads]
+        heads = (
+            (self.heads, self.dim),
+            (self.key_heads, self.dim),
+            (self.key_heads, self.value_dim or self.dim),
+        )
+        qkv = [randn(self.batch, sum(self.lengths), *each) for each in heads]
         return qkv + [randn(self.heads)] * self.sinks
 
 
@@ -47,6 +54,8 @@ SHAPES = [
     ("plain causal attention", "small", Shape(1, (1024,), 9, 3, 64)),
     ("plain causal attention", "awkward", Shape(3, (5003,), 28, 4, 96)),
     ("plain causal attention, narrow heads", "target", Shape(4, (4096,), 32, 8, 64)),
+    ("plain causal attention, wide heads", "target", Shape(4, (4096,), 16, 2, 256)),
+    ("plain causal attention, MLA", "target", Shape(4, (4096,), 32, 32, 192, value_dim=128)),
 ]
 
 
@@ -114,6 +123,7 @@ def cases():
             contenders["SDPA, cuDNN"] = partial(sdpa, shape, SDPBackend.CUDNN_ATTENTION)
             contenders["SDPA, flash"] = partial(sdpa, shape, SDPBackend.FLASH_ATTENTION)
         pairs = sum(min(t + 1, shape.window or length) for length in shape.lengths for t in range(length))
-        flops = 4 * shape.batch * shape.heads * shape.dim * pairs
-        moved = 4 * shape.batch * sum(shape.lengths) * (shape.heads + shape.key_heads) * shape.dim
+        dims = shape.dim + (shape.value_dim or shape.dim)
+        flops = 2 * shape.batch * shape.heads * dims * pairs
+        moved = 2 * shape.batch * sum(shape.lengths) * (shape.heads + shape.key_heads) * dims
         yield Case(op, size, str(shape), contenders, bytes=(moved, 2 * moved), flops=(flops, 2.5 * flops))

@@ -13,7 +13,16 @@ import torch
 from timing import OURS, Case, randn
 from torch.nn.functional import silu
 
-from primus_kernels import moe_experts, moe_permute, moe_plan, moe_reorder_chunks, moe_route, moe_unpermute
+from primus_kernels import (
+    moe_experts,
+    moe_mlp,
+    moe_permute,
+    moe_plan,
+    moe_reorder_chunks,
+    moe_route,
+    moe_unpermute,
+    swiglu,
+)
 
 # Tokens, width, experts, top k, an expert's FFN.
 SHAPES = {
@@ -106,6 +115,21 @@ def mlp(name, tokens, width, experts, top_k, ffn):
     return functions[name], [randn(tokens * top_k, width), *weights, offsets]
 
 
+def block(name, tokens, width, experts, top_k, ffn):
+    def ours(x, probs, gate_up, down, chosen, **options):
+        return moe_mlp(x, moe_plan(chosen, experts), probs, gate_up, down, **options)
+
+    def apart(x, probs, gate_up, down, chosen):
+        plan = moe_plan(chosen, experts)
+        inner = swiglu(torch._grouped_mm(moe_permute(x, plan), gate_up.mT, offs=plan.offsets))
+        return moe_unpermute(torch._grouped_mm(inner, down.mT, offs=plan.offsets), plan, probs)
+
+    probs, chosen = torch.rand(tokens, experts, device="cuda").topk(top_k)
+    weights = randn(experts, 2 * ffn, width, std=0.02), randn(experts, width, ffn, std=0.02)
+    functions = {OURS: ours, "primus, FP8 with cached weights": partial(ours, fp8=True, weight_cache={})}
+    return functions.get(name, apart), [randn(tokens, width), probs.requires_grad_(), *weights, chosen]
+
+
 def reorder(name, tokens, width, experts, top_k, _):
     rows = tokens * top_k
     x, sizes = randn(rows, width).detach(), expert_counts(tokens, experts, top_k)
@@ -131,7 +155,15 @@ def cases():
             ("MoE chunk reordering", reorder, ["Transformer Engine"], {"bytes": (2 * top_k * x, 0)}),
             ("MoE router", route, ["compiled", "eager"], {"bytes": (2 * logits, 3 * logits)}),
             ("MoE expert MLP", mlp, ["compiled", "eager"], {"flops": (flops, 2 * flops)}),
+            (
+                "MoE block",
+                block,
+                ["primus, FP8 with cached weights", "grouped_mm, permuted apart"],
+                {"flops": (flops, 2 * flops)},
+            ),
         ]:
             contenders = {name: partial(build, name, *shape) for name in [OURS, *peers]}
             described = f"{tokens} tokens x {width}, top {top_k} of {experts}"
-            yield Case(op, size, described + (f", FFN {ffn}" if build is mlp else ""), contenders, **floor)
+            yield Case(
+                op, size, described + (f", FFN {ffn}" if build in (mlp, block) else ""), contenders, **floor
+            )

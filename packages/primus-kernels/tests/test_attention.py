@@ -65,6 +65,8 @@ def draw(device, dtype, batch, queries, keys, heads, key_heads, key_dim, value_d
         gpu(torch.bfloat16, (2, 333, 1500, 8, 2, 128, 128), False, {}),
         gpu(torch.bfloat16, (1, 777, 2500, 6, 2, 64, 64), False, {"window": 600}),
         gpu(torch.bfloat16, (2, 700, 700, 4, 2, 96, 40), False, {"scale": 0.4}),
+        gpu(torch.bfloat16, (5, 1100, 1100, 8, 8, 192, 128), False, {}),
+        gpu(torch.bfloat16, (3, 1100, 1700, 8, 2, 256, 256), True, {"window": 600}),
         gpu(torch.float16, (3, 65, 65, 2, 2, 48, 48), False, {}),
         gpu(torch.float32, (1, 300, 300, 4, 2, 128, 128), True, {}),
     ],
@@ -117,7 +119,7 @@ def differentiate(inputs, **options):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("dim", [64, 128])
+@pytest.mark.parametrize("dim", [64, 128, 256])
 class TestSixteenBits:
     """With PRIMUS_HOPPER_KERNELS=1, these run the CUDA kernels on Hopper."""
 

@@ -76,7 +76,7 @@ def emulated(compiled, monkeypatch):
     assert ran
 
 
-@pytest.mark.parametrize(("dim", "value_dim"), [(64, 40), (96, 128)])
+@pytest.mark.parametrize(("dim", "value_dim"), [(64, 40), (96, 128), (192, 128), (136, 256)])
 @pytest.mark.parametrize(
     ("batch", "queries", "keys", "window"),
     [(2, 260, 260, None), (1, 150, 483, 170)],
@@ -89,7 +89,7 @@ def test_attention(batch, queries, keys, window, dim, value_dim, assert_matches)
     assert_matches(ours, partial(ATTENTION["oracle"], window=window), *inputs)
 
 
-@pytest.mark.parametrize("dim", [64, 128])
+@pytest.mark.parametrize("dim", [64, 128, 256])
 def test_packed_attention(dim, assert_matches):
     def one_by_one(*qkv):
         parts = zip(*(x.transpose(0, 1).split(lengths, 1) for x in qkv), strict=True)

@@ -14,14 +14,17 @@ from primus_kernels._sequences.packing import count_sequences, count_slots
 _KEYS = 128
 # Narrow heads spend as long on exponentials as on matmuls, which a third warpgroup helps to overlap.
 _FORWARD = {
-    64: {"CONSUMERS": 3, "STAGES": 4, "Q_REGISTERS": 0},
-    128: {"CONSUMERS": 2, "STAGES": 2, "Q_REGISTERS": 1},
+    (64, 64): {"KEYS": 128, "CONSUMERS": 3, "STAGES": 4, "Q_REGISTERS": 0},
+    (128, 128): {"KEYS": 128, "CONSUMERS": 2, "STAGES": 2, "Q_REGISTERS": 1},
+    (192, 128): {"KEYS": 128, "CONSUMERS": 2, "STAGES": 2, "Q_REGISTERS": 0},
+    (256, 256): {"KEYS": 64, "CONSUMERS": 2, "STAGES": 2, "Q_REGISTERS": 0},
 }
+_WIDE_STAGES = {192: 4, 256: 2}
 _CACHED_BYTES = 16 << 20
 
 
 def has_kernel(chip: Chip, dtype: torch.dtype, key_dim: int, value_dim: int) -> bool:
-    fits = 32 < max(key_dim, value_dim) <= 128 and key_dim % 8 == value_dim % 8 == 0
+    fits = 32 < max(key_dim, value_dim) <= 256 and key_dim % 8 == value_dim % 8 == 0
     return nvrtc.allowed(chip) and dtype.itemsize == 2 and fits
 
 
@@ -50,24 +53,25 @@ class Call:
             self.k.shape[1:3],
         )
         self.scale, self.window = scale, min(window or self.keys, self.keys)
-        self.dim = 64 if max(key_dim, self.v.shape[3]) <= 64 else 128
+        self.dim, self.value_dim = next(
+            each for each in _FORWARD if key_dim <= each[0] and self.v.shape[3] <= each[1]
+        )
         self.group, self.streams = self.heads // key_heads, self.batch * key_heads
         self.sequences = count_sequences(cu_seqlens, self.batch)
         self.processors = chip_of(self.q).processors
 
     def forward(self, sinks: Tensor | None, out: Tensor, lse: Tensor) -> None:
-        settings = _FORWARD[self.dim]
+        settings = _FORWARD[self.dim, self.value_dim]
         consumers, units = (
             settings["CONSUMERS"],
             count_slots(self.cu_seqlens, 1, self.length, 64) * self.group,
         )
         slots = cdiv(units, consumers) if self.cu_seqlens is None else units // consumers + self.sequences
-        # As many streams at a time as keep their keys and values in the L2 cache.
-        together = max(_CACHED_BYTES // (4 * self.keys * self.dim), 1)
+        together = self._cached_streams(1)
         tickets = lse.new_zeros(1, dtype=torch.int32)
         sinks = None if sinks is None else sinks.float().contiguous()
         arguments = (
-            self._maps((self.q, 64), (self.k, _KEYS), (self.v, _KEYS), (out, 16))
+            self._maps((self.q, 64), (self.k, settings["KEYS"]), (self.v, settings["KEYS"]), (out, 16))
             + self._schedule(tickets, slots, together, together)
             + struct.pack("2Pf", nvrtc.address(sinks), lse.data_ptr(), self.scale * LOG2_E.value)
         )
@@ -76,15 +80,22 @@ class Call:
     def backward(
         self, out: Tensor, dout: Tensor, lse: Tensor, dq: Tensor, dk: Tensor, dv: Tensor, statistics: Tensor
     ) -> None:
-        dout, tokens = _addressable(dout), 8192 // self.dim
+        dout, tokens = _addressable(dout), max(8192 // self.dim, 64)
         tiles = count_slots(self.cu_seqlens, self.batch, self.length, tokens) * self.heads
-        by_tile, sums = lse.new_empty(tiles, 2, tokens), lse.new_empty(tiles, tokens, self.dim)
+        by_tile = lse.new_empty(tiles, 2, tokens)
         kernel.attention_statistics[(tiles,)](
             out, dout, lse, statistics, by_tile, self.cu_seqlens, self.sequences, self.length,
             *(stride // 8 for x in (out, dout) for stride in x.stride()[:3]),
-            self.heads, out.shape[3], self.dim, tokens, num_warps=4,
+            self.heads, out.shape[3], self.value_dim, tokens, num_warps=4,
         )  # fmt: skip
-        slots = count_slots(self.cu_seqlens, 1, self.keys, _KEYS)
+        if self.dim > 128:
+            self._wide_backward((self.k, self.v, self.q, dout), (dv, dk), by_tile, queries=False)
+            self._wide_backward((self.q, dout, self.k, self.v), (dq, dq), by_tile, queries=True)
+            return
+        slots, sums = (
+            count_slots(self.cu_seqlens, 1, self.keys, _KEYS),
+            lse.new_empty(tiles, tokens, self.dim),
+        )
         counters = lse.new_zeros(1 + 2 * self.streams * slots, dtype=torch.int32)
         # A group of streams has a block for each processor, and the last two. Packed sequences may be short.
         longest = cdiv(self.keys, _KEYS) if self.cu_seqlens is None else 1
@@ -97,6 +108,34 @@ class Call:
             + struct.pack("3P2f", *pointers, self.scale, self.scale * LOG2_E.value)
         )
         self._launch("backward", 2, {}, slots, arguments)
+
+    def _wide_backward(
+        self,
+        inputs: tuple[Tensor, ...],
+        gradients: tuple[Tensor, Tensor],
+        statistics: Tensor,
+        *,
+        queries: bool,
+    ) -> None:
+        slots = count_slots(self.cu_seqlens, 1, inputs[0].shape[1], 64) * (self.group if queries else 1)
+        tickets, together = (
+            statistics.new_zeros(1, dtype=torch.int32),
+            self._cached_streams(1 if queries else self.group),
+        )
+        # The last group has enough blocks to end all processors together.
+        last = max(together, cdiv(2 * self.processors, slots))
+        arguments = (
+            self._maps(*((x, 64) for x in inputs), *((x, 16) for x in gradients))
+            + self._schedule(tickets, slots, together, last)
+            + struct.pack("P2f", statistics.data_ptr(), self.scale, self.scale * LOG2_E.value)
+        )
+        self._launch(
+            "wide_backward", 2, {"QUERIES": queries, "STAGES": _WIDE_STAGES[self.dim]}, slots, arguments
+        )
+
+    def _cached_streams(self, heads: int) -> int:
+        """How many streams at a time keep what they read again, of so many heads each, in the L2 cache."""
+        return max(_CACHED_BYTES // (2 * self.keys * (self.dim + self.value_dim) * heads), 1)
 
     def _maps(self, *boxes: tuple[Tensor, int]) -> bytes:
         return b"".join(nvrtc.tensor_map(x, rows, ragged=self.cu_seqlens is not None) for x, rows in boxes)
@@ -111,7 +150,13 @@ class Call:
     def _launch(
         self, name: str, consumers: int, settings: dict[str, int], slots: int, arguments: bytes
     ) -> None:
-        defines = {"FP16": self.q.dtype == torch.float16, "DIM": self.dim, "GROUP": self.group, **settings}
+        defines = {
+            "FP16": self.q.dtype == torch.float16,
+            "DIM": self.dim,
+            "VALUE_DIM": self.value_dim,
+            "GROUP": self.group,
+            **settings,
+        }
         source, threads = f"_attention/hopper_{name}.cu", 128 * (consumers + 1)
         function = nvrtc.Kernel(source, f"attention_{name}_hopper", threads, tuple(defines.items()))
         function.launch(min(self.processors, self.streams * slots), arguments)

@@ -1,12 +1,14 @@
-// Attention's forward pass on Hopper. The host defines DIM, GROUP (heads for each key head), CONSUMERS, STAGES and
-// Q_REGISTERS.
+// Attention's forward pass on Hopper. The host defines DIM, VALUE_DIM, GROUP (heads for each key head), KEYS (in a
+// block), CONSUMERS, STAGES and Q_REGISTERS.
 //
 // One thread loads by TMA. Each of the CONSUMERS warpgroups takes a unit of 64 tokens of one head, and all read the
 // same keys, from the diagonal back. They take turns at the tensor cores, and each works out a block's softmax while
 // its matmul with the previous block's values runs.
 #include "hopper_schedule.cuh"
 
-constexpr int KEYS = 128, UNIT_BYTES = 64 * DIM * 2, BLOCK_BYTES = KEYS * DIM * 2;
+constexpr int UNIT_BYTES = 64 * DIM * 2, KEY_BYTES = KEYS * DIM * 2, VALUE_BYTES = KEYS * VALUE_DIM * 2;
+// Wide heads leave shared memory for only half of the output at a time.
+constexpr int STAGED = DIM > 128 ? VALUE_DIM / 2 : VALUE_DIM, STAGED_BYTES = 64 * STAGED * 2;
 // The running maximum is raised only when a weight would pass 2^8, so most blocks rescale nothing.
 constexpr float HEADROOM = 8;
 
@@ -19,9 +21,9 @@ struct Arguments {
 };
 
 struct Shared {
-    u32 q = SHARED_BASE, out = q + CONSUMERS * UNIT_BYTES, k = out + CONSUMERS * UNIT_BYTES;
-    u32 v = k + STAGES * BLOCK_BYTES;
-    Ring<1> queries{v + STAGES * BLOCK_BYTES};
+    u32 q = SHARED_BASE, out = q + CONSUMERS * UNIT_BYTES, k = out + CONSUMERS * STAGED_BYTES;
+    u32 v = k + STAGES * KEY_BYTES;
+    Ring<1> queries{v + STAGES * VALUE_BYTES};
     Ring<STAGES> keys{queries.barriers + queries.BYTES}, values{keys.barriers + keys.BYTES};
     WorkQueue queue{{values.barriers + values.BYTES}};
 };
@@ -46,18 +48,19 @@ struct Units {
                     int consumer) const { return work.key_head * GROUP + u32(max(last - consumer, 0)) % GROUP; }
 };
 
+template <int WIDTH> INLINE void load_block(Ring<STAGES>& ring, u32 buffers, const TensorMap& map, Corner at) {
+    ring.wait_empty();
+    arrive_expecting(ring.full(), KEYS * WIDTH * 2);
+    load_tile<KEYS, WIDTH>(buffers + ring.stage * KEYS * WIDTH * 2, map, at, ring.full());
+    ring.advance();
+}
+
 INLINE void load(const Arguments& a, Shared shared) {
     const Schedule& s = a.schedule;
     for (Work work; shared.queue.draw<Units>(s, work);) {
         const Units units(s, work);
-        const auto load_block = [&](Ring<STAGES>& ring, u32 buffers, const TensorMap& map, int block) {
-            ring.wait_empty();
-            arrive_expecting(ring.full(), BLOCK_BYTES);
-            const Corner at = corner(s, work, block * KEYS, work.key_head);
-            load_tile<KEYS, DIM>(buffers + ring.stage * BLOCK_BYTES, map, at, ring.full());
-            ring.advance();
-        };
-        load_block(shared.keys, shared.k, a.k, units.high);
+        const auto at_block = [&](int block) { return corner(s, work, block * KEYS, work.key_head); };
+        load_block<DIM>(shared.keys, shared.k, a.k, at_block(units.high));
         shared.queries.wait_empty();
         arrive_expecting(shared.queries.full(), CONSUMERS * UNIT_BYTES);
         UNROLL for (int each = 0; each < CONSUMERS; ++each) {
@@ -66,8 +69,8 @@ INLINE void load(const Arguments& a, Shared shared) {
         }
         shared.queries.advance();
         ROLLED for (int block = units.high; block >= units.low; --block) {
-            if (block > units.low) load_block(shared.keys, shared.k, a.k, block - 1);
-            load_block(shared.values, shared.v, a.v, block);
+            if (block > units.low) load_block<DIM>(shared.keys, shared.k, a.k, at_block(block - 1));
+            load_block<VALUE_DIM>(shared.values, shared.v, a.v, at_block(block));
         }
     }
 }
@@ -101,14 +104,14 @@ struct Softmax {
     }
 };
 
-INLINE void scale_rows(float (&total)[DIM / 2], const float (&factors)[2]) {
-    UNROLL for (int i = 0; i < DIM / 2; ++i) total[i] *= factors[fragment_half(i)];
+INLINE void scale_rows(float (&total)[VALUE_DIM / 2], const float (&factors)[2]) {
+    UNROLL for (int i = 0; i < VALUE_DIM / 2; ++i) total[i] *= factors[fragment_half(i)];
 }
 
 INLINE void attend(const Arguments& a, Shared shared, int consumer, int warp) {
     const Schedule& s = a.schedule;
     const int row = 16 * warp + lane() / 4, my_turn = 1 + consumer, next_turn = 1 + (consumer + 1) % CONSUMERS;
-    const u32 staging = shared.out + consumer * UNIT_BYTES + warp * UNIT_BYTES / 4;
+    const u32 staging = shared.out + consumer * STAGED_BYTES + warp * STAGED_BYTES / 4;
     if (consumer == CONSUMERS - 1) named_arrive(next_turn, 256);
 
     for (Work work; shared.queue.take_as_warp(work);) {
@@ -118,18 +121,16 @@ INLINE void attend(const Arguments& a, Shared shared, int consumer, int warp) {
         const float start = a.sinks ? fmaxf(a.sinks[head] * 1.44269504f, -1e30f) : -1e30f;
         const float sunk = a.sinks && lane() % 4 == 0;
         Softmax softmax{{start, start}, {sunk, sunk}};
-        float total[DIM / 2] = {};
+        float total[VALUE_DIM / 2] = {};
         Fragment<KEYS> weights;
 
         shared.queries.wait_full();
         const auto queries = left_operand<64, DIM, Q_REGISTERS>(shared.q + consumer * UNIT_BYTES, warp);
         const auto start_scores = [&](float (&scores)[KEYS / 2]) {
-            start_mma<DIM, false>(scores, queries, Operand<KEYS,
-                                      false>{shared.k + shared.keys.stage * BLOCK_BYTES});
+            start_mma<DIM, false>(scores, queries, Operand<KEYS, false>{shared.k + shared.keys.stage * KEY_BYTES});
         };
         const auto start_values = [&] {
-            start_mma<KEYS, true>(total, weights, Operand<KEYS,
-                                      true>{shared.v + shared.values.stage * BLOCK_BYTES});
+            start_mma<KEYS, true>(total, weights, Operand<KEYS, true>{shared.v + shared.values.stage * VALUE_BYTES});
         };
         const auto weigh = [&](float (&scores)[KEYS / 2], int block) {
             const int lead = token + s.shift - block * KEYS;
@@ -187,13 +188,18 @@ INLINE void attend(const Arguments& a, Shared shared, int consumer, int warp) {
         finish_mma<0>(total);
         shared.values.release();
         scale_rows(total, inverse);
-        u32 rounded[DIM / 4];
-        round_pairs(rounded, total);
-        store_fragment<16>(staging, rounded);
-        fence_shared();
-        __syncwarp();
-        if (real && lane() == 0) store_tile<16, DIM>(a.out, corner(s, work, token + 16 * warp, head), staging);
-        commit_stores();
+        UNROLL for (int column = 0; column < VALUE_DIM; column += STAGED) {
+            u32 rounded[STAGED / 4];
+            UNROLL for (int i = 0; i < STAGED / 4; ++i)
+                rounded[i] = round_pair(total[column / 2 + 2 * i], total[column / 2 + 2 * i + 1]);
+            if (column) wait_stores_read(), __syncwarp();
+            store_fragment<16>(staging, rounded);
+            fence_shared();
+            __syncwarp();
+            if (real && lane() == 0)
+                store_tile<16, STAGED>(a.out, corner(s, work, token + 16 * warp, head), staging, column);
+            commit_stores();
+        }
     }
     if (consumer == 0) named_sync(my_turn, 256);  // the turn that nobody takes
     wait_stores<0>();
