@@ -1,4 +1,6 @@
-"""The all-to-all that a shared expert runs beside. test_families.py checks its numbers on two ranks."""
+"""The all-to-alls that experts run beside. test_expert_layouts.py checks their numbers on two ranks."""
+
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,23 +15,27 @@ def group():
     torch.distributed.destroy_process_group()
 
 
-def test_other_work_runs_while_the_rows_travel_in_both_directions(group):
+def test_each_piece_travels_while_another_is_worked_on_in_both_directions(group):
     order = []
 
     class Watched(Exchange):
-        def send(self, rows, *, back):
-            order.append("send")
-            return super().send(rows, back=back)
+        def _start(self, arriving, leaving, *sizes):
+            work = super()._start(arriving, leaving, *sizes)
+            order.append(f"send {len(leaving)}")
+            return SimpleNamespace(wait=lambda: (order.append(f"wait {len(leaving)}"), work.wait()))
 
-        def wait(self):
-            order.append("wait")
-            return super().wait()
+    def square(x, name):
+        order.append(name)
+        (y := x.square()).grad_fn.register_prehook(lambda grads: order.append(name))
+        return y
 
-    rows, exchange = torch.arange(6.0).view(3, 2).requires_grad_(), Watched(group, [3], [3])
-    link = exchange.start(rows * 2)
-    other = rows.square()
-    order.append("work")
-    other.grad_fn.register_prehook(lambda grads: order.append("work"))
-    (3 * exchange.finish(link) + other).sum().backward()
-    assert order == ["send", "work", "wait"] * 2
-    assert torch.equal(rows.grad, 6 + 2 * rows.detach())
+    rows = torch.arange(6.0).view(3, 2).requires_grad_()
+    exchange = Watched(group, [[1], [2]], [[1], [2]])
+    link, other = exchange.send(rows * 2), square(rows, "shared")
+    links = [exchange.send_back(n, square(exchange.receive(n, link), f"work {n + 1}")) for n in range(2)]
+    (exchange.receive_back(links) + other).sum().backward()
+    assert ", ".join(order) == (
+        "send 1, send 2, shared, wait 1, work 1, send 1, wait 2, work 2, send 2, wait 2, wait 1, "
+        "send 2, send 1, wait 2, work 2, send 2, wait 1, work 1, send 1, shared, wait 1, wait 2"
+    )
+    assert torch.equal(rows.grad, 10 * rows.detach())

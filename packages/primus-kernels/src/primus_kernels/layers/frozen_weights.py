@@ -40,7 +40,7 @@ class FrozenWeights:
 
     def _load(self, source: Source) -> None:
         host, projection = self._host, self._projection
-        ranks = host.tensor.size if projection.split == "row" else 1
+        ranks = host.tensor.size if projection.split.endswith("row") else 1
 
         def weight(name: str) -> list[Tensor]:
             # Quantized whole and then split, so that its values are the same on every layout.

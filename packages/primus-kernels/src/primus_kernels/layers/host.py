@@ -14,9 +14,9 @@ from torch import Tensor, nn
 from primus_kernels._runtime.dispatch import Impl
 from primus_kernels.layers.groups import Group
 
-Split = Literal["none", "column", "row", "expert"]
+Split = Literal["none", "column", "row", "expert", "expert_column", "expert_row"]
 """Tensor parallelism splits a column-parallel tensor's first axis and a row-parallel one's second. Expert
-parallelism splits a stack's first axis."""
+parallelism splits a stack's first axis, and with the last two each of its matrices is split by tensor too."""
 Getter = Callable[[], Tensor]
 """This rank's part of a parameter. FSDP replaces parameters, so a layer looks each one up when it needs it."""
 
@@ -38,8 +38,15 @@ class Projection(NamedTuple):
 
     def own_rows(self, group: Group, *, ordered: bool = True) -> NDArray[np.int64]:
         """This rank's outputs, among the rows of the parts end to end."""
-        rank, ranks = (group.rank, group.size) if self.split == "column" else (0, 1)
+        rank, ranks = (group.rank, group.size) if self.split.endswith("column") else (0, 1)
         return self.rows_of(rank, ranks, ordered=ordered)
+
+    def own_columns(self, group: Group) -> slice:
+        """This rank's inputs."""
+        width = self.inputs // group.size
+        return (
+            slice(group.rank * width, (group.rank + 1) * width) if self.split.endswith("row") else slice(None)
+        )
 
     def rows_of(self, rank: int, ranks: int, *, ordered: bool) -> NDArray[np.int64]:
         """Unless `ordered`, its share of each part."""
@@ -112,7 +119,11 @@ class Host(ABC):
     sdpa_backends: Collection[str] = ("cudnn", "flash", "memory-efficient", "unfused")
     core_attention: Callable[[bool, Tensor, Tensor, Tensor], Tensor] | None = None
     """The engine's own, in the place of ours. It takes whether this is training, then q, k and v."""
-    overlaps_shared_expert: bool = False
+    splits_experts: bool = False
+    """Whether the tensor ranks split each expert's width. Otherwise each routes its own tokens."""
+    overlaps_tensor: bool = False
+    overlaps_experts: bool = False
+    overlaps_shared_expert: bool = True
     fuses_delta_rule_inputs: bool = True
     _unsaved: dict[int, Getter] = field(default_factory=dict, init=False)
 

@@ -11,6 +11,7 @@ from primus_kernels import accumulate_weight_grad, fp8_linear
 from primus_kernels.layers.frozen_weights import FrozenWeights
 from primus_kernels.layers.host import Projection, Scope, Split, Weights
 from primus_kernels.layers.lora import Adapters, ExpertAdapters, grouped_linear
+from primus_kernels.layers.overlap import ColumnLinear, RowLinear
 
 
 def _weights(scope: Scope, projection: Projection) -> Weights:
@@ -43,9 +44,11 @@ class Linear:
             )
 
     def __call__(self, x: Tensor) -> Tensor:
+        host, split = self.host, self.projection.split
+        if host.overlaps_tensor and split != "none":
+            return self._overlapped(x)
         if self.weights.module and not (self.fp8 or self.adapter):
             return self.weights.module(x)[0]
-        host, split = self.host, self.projection.split
         x = host.gather(x) if split == "column" else x
         bias = self.weights.bias() if self.projection.bias else None
         with self.weights.matrix() as (weight, buffer):
@@ -64,6 +67,14 @@ class Linear:
                 bias = None
         y = y if bias is None else y + bias
         return host.scatter(y) if split == "row" else y
+
+    def _overlapped(self, x: Tensor) -> Tensor:
+        assert not self.fp8
+        assert not self.adapter
+        function = ColumnLinear if self.projection.split == "column" else RowLinear
+        with self.weights.matrix() as (weight, buffer):
+            y: Tensor = function.apply(x, weight, buffer, self.host.tensor)
+        return y + self.weights.bias() if self.projection.bias else y
 
 
 class _Accumulating(torch.autograd.Function):
@@ -87,21 +98,35 @@ class GroupedLinear:
     """One linear layer for each of this rank's experts. `name` is that of their adapter."""
 
     def __init__(
-        self, scope: Scope, name: str, parts: Mapping[str, int], inputs: int, **options: Any
+        self, scope: Scope, name: str, parts: Mapping[str, int], inputs: int, split: Split, **options: Any
     ) -> None:
-        named = {scope.prefix + part: outputs for part, outputs in parts.items()}
-        self.projection = Projection(named, inputs, "expert", **options)
-        self.weights = _weights(scope, self.projection)
-        adapted = f"{scope.prefix}{name}.lora_A" in scope.host.lora
-        self.adapter = ExpertAdapters(scope, name) if adapted else None
+        host, named = scope.host, {scope.prefix + part: outputs for part, outputs in parts.items()}
+        self.projection = projection = Projection(
+            named, inputs, split if host.splits_experts else "expert", **options
+        )
+        self.weights = _weights(scope, projection)
+        # Biases and adapters are whole on every tensor rank.
+        self._rows = None
+        if projection.split == "expert_column":
+            self._rows = torch.as_tensor(projection.own_rows(host.tensor), device=host.device)
+        self._terms = host.tensor.size if projection.split == "expert_row" else 1
+        adapted, columns = f"{scope.prefix}{name}.lora_A" in host.lora, projection.own_columns(host.tensor)
+        self.adapter = ExpertAdapters(scope, name, self._rows, columns) if adapted else None
 
-    def __call__(self, rows: Tensor, offsets: Tensor) -> Tensor:
+    def __call__(self, rows: Tensor, offsets: Tensor, experts: slice) -> Tensor:
+        """Through these of the rank's experts."""
         with self.weights.matrix(accumulate=False) as (weight, _):
-            y = grouped_linear(rows, weight, offsets)
+            y = grouped_linear(rows, weight[experts], offsets)
         if self.adapter:
-            y = y + self.adapter(rows, offsets)
+            y = y + self.adapter(rows, offsets, experts)
         if not self.projection.bias:
             return y
-        experts = torch.bucketize(torch.arange(len(rows), device=rows.device), offsets, right=True)
+        bias = self.weights.bias().view(len(weight), -1)[experts]
+        bias = bias / self._terms if self._rows is None else bias.index_select(1, self._rows)
         # An embedding's backward sorts its rows, so it adds them in the same order every time.
-        return y + torch.nn.functional.embedding(experts, self.weights.bias().view(len(offsets), -1))
+        return y + torch.nn.functional.embedding(owners_of_rows(rows, offsets), bias)
+
+
+def owners_of_rows(rows: Tensor, offsets: Tensor) -> Tensor:
+    """Each row's expert, from where the experts end."""
+    return torch.bucketize(torch.arange(len(rows), device=rows.device), offsets, right=True)

@@ -25,11 +25,9 @@ class Adapters:
             _pair(scope, name, "none") if f"{name}.lora_A" in host.lora else outputs
             for name, outputs in projection.parts.items()
         ]
-        rows, width = projection.own_rows(tensor), projection.inputs // tensor.size
+        rows, self._columns = projection.own_rows(tensor), projection.own_columns(tensor)
         whole = np.array_equal(rows, np.arange(sum(projection.parts.values())))
         self._rows = None if whole else torch.as_tensor(rows, device=host.device)
-        split = projection.split == "row"
-        self._columns = slice(tensor.rank * width, (tensor.rank + 1) * width) if split else slice(None)
 
     def __call__(self, x: Tensor, weight: Tensor) -> Tensor:
         # `_Adapted` works in place. The compiler would lose its gradients, and selective checkpointing refuse it.
@@ -91,12 +89,14 @@ class _Adapted(torch.autograd.Function):
 class ExpertAdapters:
     """An adapter for each of this rank's experts."""
 
-    def __init__(self, scope: Scope, name: str) -> None:
-        self._host, self._owner = scope.host, scope.owner
+    def __init__(self, scope: Scope, name: str, rows: Tensor | None, columns: slice) -> None:
+        """`rows` and `columns` are the tensor rank's part of each matrix."""
+        self._host, self._owner, self._rows, self._columns = scope.host, scope.owner, rows, columns
         self._down, self._up = _pair(scope, scope.prefix + name, "expert")
 
-    def __call__(self, rows: Tensor, offsets: Tensor) -> Tensor:
-        down, up = self._down(), self._up()
+    def __call__(self, rows: Tensor, offsets: Tensor, experts: slice) -> Tensor:
+        down, up = self._down()[experts, :, self._columns], self._up()[experts]
+        up = up if self._rows is None else up.index_select(1, self._rows)
         spare = -up.size(2) % _ALIGNMENT
         rows = dropout(rows, self._host.lora_dropout, self._owner.training)
         inner = grouped_linear(rows, pad(down, (0, 0, 0, spare)), offsets) * self._host.lora_scale

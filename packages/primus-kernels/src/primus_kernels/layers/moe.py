@@ -1,26 +1,23 @@
-"""The mixture-of-experts block. Tensor ranks each route their own part of the sequence through whole experts."""
+"""The mixture-of-experts block.
 
-from collections.abc import Iterator
+Tensor ranks each route their own part of the sequence through whole experts. If they split the experts' width,
+they gather their tokens and sum their results, as a dense block does.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from primus_kernels import (
-    MoePlan,
-    has_fp8_experts,
-    moe_experts,
-    moe_mlp,
-    moe_permute,
-    moe_plan,
-    moe_reorder_chunks,
-    moe_unpermute,
-)
-from primus_kernels.layers.exchange import Exchange
+from primus_kernels import has_fp8_experts, moe_experts, moe_mlp, moe_permute, moe_plan, moe_unpermute
+from primus_kernels.layers.dispatch import Dispatcher, Experts
+from primus_kernels.layers.groups import Group
 from primus_kernels.layers.host import Scope
-from primus_kernels.layers.linear import GroupedLinear
+from primus_kernels.layers.linear import GroupedLinear, owners_of_rows
 from primus_kernels.layers.micro_batch import MicroBatch
 from primus_kernels.layers.mlp import ACTIVATIONS, first_projections
 from primus_kernels.layers.moe_branches import Branches
@@ -42,50 +39,63 @@ class MoE:
         stack, options = scope / "experts", {"experts": router.experts, "bias": linear_bias}
         first, outer = first_projections(width, activation), latent_size or hidden
         name = "gate_up_proj" if "gate_proj" in first else "up_proj"
-        self._gate_up = GroupedLinear(stack, name, first, outer, **options)
-        self._down = GroupedLinear(stack, "down_proj", {"down_proj": outer}, width, **options)
+        self._gate_up = GroupedLinear(stack, name, first, outer, "expert_column", **options)
+        self._down = GroupedLinear(stack, "down_proj", {"down_proj": outer}, width, "expert_row", **options)
         self._activation = ACTIVATIONS[activation]
         self._fused = activation == "swiglu" and not (swiglu_limit or linear_bias or self._down.adapter)
         self._branches = Branches(scope, router.experts, shared_expert, latent_size, branch_norms)
         self._shared = self._branches.shared if shared_expert else None
-        self._in_one_op = self._fused and host.expert.size == 1 and not weigh_inputs
-        kernel = host.impl != "reference" and has_fp8_experts(host.device, host.dtype, outer, width)
-        self._fp8 = host.fp8 and self._in_one_op and kernel
+        self._dispatcher = Dispatcher(host, router.experts) if host.expert.size > 1 else None
+        self._in_one_op = self._fused and not (self._dispatcher or weigh_inputs)
+        self._tensor = host.tensor if host.splits_experts else Group()
+        own_width = width // self._tensor.size
+        kernel = host.impl != "reference" and has_fp8_experts(host.device, host.dtype, outer, own_width)
+        self._fp8 = host.fp8 and self._fused and kernel
         if host.fp8 and not self._fp8:
-            reason = "FP8 experts need Hopper's kernels, plain SwiGLU experts, and no expert parallelism"
-            host.report("experts", "bf16", reason)
+            host.report("experts", "bf16", "FP8 experts need Hopper's kernels and plain SwiGLU experts")
 
     def __call__(self, x: Tensor, batch: MicroBatch) -> Tensor:
-        impl, (weights, chosen) = self._host.impl, self._branches.route(self.router, x, batch)
-        routed = self._branches.before_experts(x)
-        plan = moe_plan(chosen, self.router.experts, impl=impl)
-        output, shared = self._routed(routed.flatten(0, 1), plan, weights, x)
-        output = self._branches.after_experts(output.view_as(routed))
+        weights, chosen = map(self._tensor.all_gather, self._branches.route(self.router, x, batch))
+        routed, early = self._tensor.all_gather(self._branches.before_experts(x)), list[Tensor]()
+
+        def meanwhile() -> None:
+            if self._shared and self._host.overlaps_shared_expert:
+                early.append(self._shared(x))
+
+        output = self._routed(routed.flatten(0, 1), chosen, weights, meanwhile)
+        output = self._branches.after_experts(self._tensor.reduce_scatter(output.view_as(routed)))
         if not self._shared:
             return output
-        shared = self._shared(x) if shared is None else shared
+        shared = early[0] if early else self._shared(x)
         if not self._shared_gate:
             return output + shared
         return torch.addcmul(output, shared, linear(x, self._shared_gate()).sigmoid())
 
     def _routed(
-        self, tokens: Tensor, plan: MoePlan, weights: Tensor, x: Tensor
-    ) -> tuple[Tensor, Tensor | None]:
-        host, impl = self._host, self._host.impl
-        if self._in_one_op:
-            cache = host.fp8_cache if torch.is_grad_enabled() else None
-            with self._matrices() as (gate_up, down, buffers):
-                options: dict[str, Any] = {"weight_grads": buffers, "fp8": self._fp8, "weight_cache": cache}
-                return moe_mlp(tokens, plan, weights, gate_up, down, **options, impl=impl), None
-        rows = moe_permute(tokens, plan, impl=impl)
-        if self._weigh_inputs:
-            by_row = weights.new_zeros(len(rows)).index_put((plan.rows.flatten().long(),), weights.flatten())
-            rows = rows * by_row[:, None].to(rows.dtype)
-        if host.expert.size == 1:
-            rows, shared = self._experts(rows, plan.offsets), None
+        self, tokens: Tensor, chosen: Tensor, weights: Tensor, meanwhile: Callable[[], None]
+    ) -> Tensor:
+        impl, dispatcher = self._host.impl, self._dispatcher
+        if dispatcher:
+            plan = moe_plan(dispatcher.slots_of(chosen), dispatcher.slots, impl=impl)
         else:
-            rows, shared = self._dispatched(rows, plan.tokens_per_expert, x)
-        return moe_unpermute(rows, plan, None if self._weigh_inputs else weights, impl=impl), shared
+            plan = moe_plan(chosen, self.router.experts, impl=impl)
+        if self._in_one_op:
+            with self._matrices() as (gate_up, down, buffers):
+                return moe_mlp(tokens, plan, weights, gate_up, down, **self._options(buffers))
+
+        def permute() -> Tensor:
+            rows = moe_permute(tokens, plan, impl=impl)
+            if not self._weigh_inputs:
+                return rows
+            by_row = weights.new_zeros(len(rows)).index_put((plan.rows.flatten().long(),), weights.flatten())
+            return rows * by_row[:, None].to(rows.dtype)
+
+        with self._experts(dispatcher.pieces if dispatcher else [slice(None)]) as experts:
+            if dispatcher:
+                rows = dispatcher(plan.tokens_per_expert, permute, experts, meanwhile)
+            else:
+                rows = experts[0](permute(), plan.offsets)
+        return moe_unpermute(rows, plan, None if self._weigh_inputs else weights, impl=impl)
 
     @contextmanager
     def _matrices(self) -> Iterator[tuple[Tensor, Tensor, tuple[Tensor, Tensor] | None]]:
@@ -95,32 +105,38 @@ class MoE:
         ):
             yield gate_up, down, None if first is None or second is None else (first, second)
 
-    def _dispatched(self, rows: Tensor, counts: Tensor, x: Tensor) -> tuple[Tensor, Tensor | None]:
-        """The rows, back from the ranks that hold their experts, and the shared expert's output if it ran meanwhile."""
-        group, impl = self._host.expert, self._host.impl
-        arriving = torch.empty_like(counts)
-        torch.distributed.all_to_all_single(arriving, counts, group=group.handle)
-        by_rank = arriving.view(group.size, -1)
-        # The layer's one wait for the GPU: an all-to-all takes its sizes from the host.
-        sent, received = torch.stack([counts.view_as(by_rank).sum(1), by_rank.sum(1)]).tolist()
-        order = torch.arange(len(arriving), device=arriving.device).view_as(by_rank).T.flatten()
-        out, back = Exchange(group.handle, sent, received), Exchange(group.handle, received, sent)
-        link = out.start(rows)
-        shared = self._shared(x) if self._shared and self._host.overlaps_shared_expert else None
-        rows = moe_reorder_chunks(out.finish(link), arriving, order, impl=impl)
-        rows = self._experts(rows, by_rank.sum(0).cumsum(0, dtype=torch.int32))
-        return back.finish(
-            back.start(moe_reorder_chunks(rows, arriving, order, inverse=True, impl=impl))
-        ), shared
+    def _options(self, buffers: Any) -> dict[str, Any]:
+        cache = self._host.fp8_cache if torch.is_grad_enabled() else None
+        return {"weight_grads": buffers, "fp8": self._fp8, "weight_cache": cache, "impl": self._host.impl}
 
-    def _experts(self, rows: Tensor, offsets: Tensor) -> Tensor:
-        impl, limit = self._host.impl, self._limit
-        if self._fused:
-            with self._matrices() as (gate_up, down, buffers):
-                return moe_experts(rows, gate_up, down, offsets, weight_grads=buffers, impl=impl)
-        inner = self._gate_up(rows, offsets)
+    @contextmanager
+    def _experts(self, pieces: Sequence[slice]) -> Iterator[list[Experts]]:
+        """For each of these runs of the rank's experts."""
+        if not self._fused:
+            yield [partial(self._step_by_step, own) for own in pieces]
+            return
+        with self._matrices() as (gate_up, down, buffers):
+            # The gradients of a split are joined in one pass, where each slice would pad its own.
+            sizes = [len(range(len(down))[own]) for own in pieces]
+            apart = sizes[0] < len(down)
+            matrices = (each.split(sizes) if apart else [each] * len(pieces) for each in (gate_up, down))
+            totals = (buffers and (buffers[0][own], buffers[1][own]) for own in pieces)
+            yield [partial(self._swiglu_experts, *each) for each in zip(*matrices, totals, strict=True)]
+
+    def _swiglu_experts(
+        self, gate_up: Tensor, down: Tensor, buffers: Any, rows: Tensor, offsets: Tensor
+    ) -> Tensor:
+        impl = self._host.impl
+        if not self._fp8:
+            return moe_experts(rows, gate_up, down, offsets, weight_grads=buffers, impl=impl)
+        plan = moe_plan(owners_of_rows(rows, offsets)[:, None], len(offsets), impl=impl)
+        ones = rows.new_ones(len(rows), 1, dtype=torch.float32)
+        return moe_mlp(rows, plan, ones, gate_up, down, **self._options(buffers))
+
+    def _step_by_step(self, experts: slice, rows: Tensor, offsets: Tensor) -> Tensor:
+        inner, limit = self._gate_up(rows, offsets, experts), self._limit
         if not limit:
-            return self._down(self._activation(inner, impl=impl), offsets)
+            return self._down(self._activation(inner, impl=self._host.impl), offsets, experts)
         gate, up = inner.chunk(2, -1)
         gate, up = gate.clamp(max=limit), up.clamp(-limit, limit) + 1
-        return self._down(gate * (gate * _GPT_OSS_SLOPE).sigmoid() * up, offsets)
+        return self._down(gate * (gate * _GPT_OSS_SLOPE).sigmoid() * up, offsets, experts)
