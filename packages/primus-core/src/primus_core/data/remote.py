@@ -56,7 +56,10 @@ class RemoteFile:
 
 def export_storage_variables(env: Mapping[str, str]) -> None:
     """An experiment's `env` is for its workers, but the launcher reads the same stores."""
+    import fsspec.config
+
     os.environ.update({name: value for name, value in env.items() if name.startswith(STORAGE_VARIABLES)})
+    fsspec.config.set_conf_env(fsspec.config.conf)  # it read its own variables when it was imported
 
 
 def list_files(url: str) -> list[RemoteFile]:
