@@ -12,7 +12,7 @@ from primus_core.files import cache_root, reading, write_whole
 
 _REMEMBERED_BYTES = 2**20
 _THREADS = 32  # they wait for a disk or a network
-_BLOCKS, _BLOCK_BYTES = 32, 2**15
+BLOCKS, _BLOCK_BYTES = 32, 2**15
 
 
 class Readable(Protocol):
@@ -47,18 +47,17 @@ def file_digest(path: Path, cache: Path | None = None) -> str:
     return digest
 
 
-def sampled_digest(path: Path) -> str:
+def sampled_digest(path: Path, blocks: int = BLOCKS) -> str:
     with reading(path) as stream:
         descriptor = stream.fileno()
-        return sample_bytes(
-            os.fstat(descriptor).st_size, lambda start, size: os.pread(descriptor, size, start)
-        )
+        size = os.fstat(descriptor).st_size
+        return sample_bytes(size, lambda start, count: os.pread(descriptor, count, start), blocks)
 
 
-def sample_bytes(size: int, read: Callable[[int, int], bytes]) -> str:
-    """A digest of a file's size and at most a mebibyte of it, in evenly spaced blocks from its start to its end."""
+def sample_bytes(size: int, read: Callable[[int, int], bytes], blocks: int = BLOCKS) -> str:
+    """A digest of a file's size and of evenly spaced blocks from its start to its end: by default, a mebibyte."""
     digest, last = hashlib.sha256(str(size).encode()), max(size - _BLOCK_BYTES, 0)
-    for start in sorted({last * block // (_BLOCKS - 1) for block in range(_BLOCKS)}):
+    for start in sorted({last * block // (blocks - 1) for block in range(blocks)}):
         digest.update(read(start, min(_BLOCK_BYTES, size)))
     return digest.hexdigest()
 

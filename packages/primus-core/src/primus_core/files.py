@@ -84,8 +84,11 @@ def shown(path: Path | str) -> str:
     """A path as the user would type it: relative when it lies below the working folder."""
     if isinstance(path, LocalCopy) and path.url:
         return path.url
-    path, here = Path(path), Path.cwd()
-    return str(path.relative_to(here)) if path.is_relative_to(here) else _URL_AS_PATH.sub(r"\1://", str(path))
+    text, here = (
+        str(Path(path)),
+        str(Path.cwd()),
+    )  # as text, because this runs for each of thousands of shards
+    return "." if text == here else _URL_AS_PATH.sub(r"\1://", text.removeprefix(here.rstrip("/") + "/"))
 
 
 def cache_root() -> Path:

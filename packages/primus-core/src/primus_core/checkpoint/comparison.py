@@ -61,8 +61,8 @@ def _content(source: Source) -> str:
     if source.content:
         return source.content
     if len(shards := source.tokens.all_shards) == 1:
-        return shard_digest(shards[0], source.cache)
-    return digest_of(each_in_parallel(lambda shard: shard_digest(shard, source.cache), shards))
+        return shard_digest(shards[0], source.cache, alone=True)
+    return digest_of(each_in_parallel(lambda shard: shard_digest(shard, source.cache, alone=False), shards))
 
 
 def initial_files(experiment: Experiment) -> dict[str, str]:

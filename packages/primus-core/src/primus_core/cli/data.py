@@ -57,9 +57,8 @@ def prepare(arguments: Namespace) -> int:
 
 
 def _reads_urls(experiment: Experiment) -> bool:
-    return any(
-        is_url(each.path) for key in ("data.files", *experiment.eval_keys) for each in experiment.entries(key)
-    )
+    keys = ("data.files", *experiment.eval_keys)
+    return any(is_url(each.path) for key in keys for each in experiment.entries(key))
 
 
 def _submit(experiment: Experiment, arguments: Namespace) -> int:

@@ -26,6 +26,7 @@ from primus_core.data.sources import Source, Sources, Tokenization, find_entries
 from primus_core.data.text_shards import TextFiles, copying, groups_of, size_of
 from primus_core.data.token_files import Tokens
 from primus_core.data.tokenizer import Tokenizer
+from primus_core.digests import each_in_parallel
 from primus_core.errors import ConfigError
 from primus_core.files import shown
 from primus_core.terminal import byte_progress
@@ -60,10 +61,14 @@ def prepare_part(
     for entry in train if evaluated else ():
         entry.pass_over({path: "in data.eval_files" for path in entry.paths if path.resolve() in evaluated})
     entries = [entry for entry in train + held if entry.remote or not only_remote]
-    found = {}
-    for prefix in [prefix for entry in entries for prefix in entry.token_prefixes][part::parts] * (parts > 1):
-        shard_digest(describe(prefix, cache, {}), cache)
-        found[prefix] = False
+    pairs = [
+        (prefix, bool(entry.weight) and len(entry.paths) > 1)
+        for entry in entries
+        for prefix in entry.token_prefixes
+    ]
+    pairs = pairs[part::parts] if parts > 1 else []  # so that no later start has to sample them
+    each_in_parallel(lambda pair: shard_digest(describe(pair[0], cache, {}), cache, alone=not pair[1]), pairs)
+    found = {prefix: False for prefix, _ in pairs}
     conversations = experiment.objective.conversations
     groups = [(entry, each) for entry in entries for each in groups_of(entry, conversations=conversations)]
     if not groups:

@@ -17,7 +17,7 @@ from primus_core.data.downloads import Downloads
 from primus_core.data.local import LocalFile
 from primus_core.data.remote import RemoteFile, find_file
 from primus_core.data.token_files import Header, Shard, Tokens
-from primus_core.digests import digest_of, each_in_parallel, file_stamp, sample_bytes, sampled_digest
+from primus_core.digests import BLOCKS, digest_of, each_in_parallel, file_stamp, sample_bytes, sampled_digest
 from primus_core.errors import ConfigError
 from primus_core.files import is_url, shown
 
@@ -38,16 +38,17 @@ def _found(url: str, listed: Mapping[str, RemoteFile]) -> RemoteFile:
     return file
 
 
-def shard_digest(shard: Shard, cache: TokenCache) -> str:
-    """The same wherever the shard lies. It is sampled, whatever its size, and only once."""
+def shard_digest(shard: Shard, cache: TokenCache, *, alone: bool) -> str:
+    """The same wherever the shard lies. It is sampled once, and more thinly unless it is a source `alone`."""
+    blocks = BLOCKS if alone else 3
     if shard.remote:
         data = shard.remote[0]
-        stamp, sample = f"{data.url} {data.version}", partial(sample_bytes, data.size, data.read)
+        stamp, sample = f"{data.url} {data.version}", partial(sample_bytes, data.size, data.read, blocks)
     else:
         path = Path(shard.prefix + ".bin")
-        stamp, sample = file_stamp(path, path.stat()), partial(sampled_digest, path)
+        stamp, sample = file_stamp(path, path.stat()), partial(sampled_digest, path, blocks)
     masks = filter(Path.exists, [Path(shard.prefix + ".mask")])
-    return digest_of([cache.remembered(["sampled", stamp], sample), *map(sampled_digest, masks)])
+    return digest_of([cache.remembered([f"{blocks} blocks", stamp], sample), *map(sampled_digest, masks)])
 
 
 class OpenShard:
