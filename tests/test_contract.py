@@ -167,10 +167,11 @@ def test_an_export_continues_on_the_next_engine_at_the_same_loss(train, primus, 
     tied = "model.tie_embeddings=true"
     first = train(f"{tied} train.steps=5")
     assert primus(f"export {first.folder} --to handed").code == 0
-    # A step at rate 0 changes nothing, so its evaluation is that of the weights as they were handed over.
-    still = f"{tied} model.from=handed train.steps=1 optimizer.lr=0 optimizer.min_lr=0"
-    second = train(still, backend=BACKENDS[(BACKENDS.index(backend) + 1) % len(BACKENDS)])
-    assert second.column("loss", "eval") == pytest.approx(first.column("loss", "eval"), abs=1e-5)
+    second = train(
+        f"{tied} model.from=handed train.steps=1",
+        backend=BACKENDS[(BACKENDS.index(backend) + 1) % len(BACKENDS)],
+    )
+    assert second.column("loss", "eval")[:1] == pytest.approx(first.column("loss", "eval"), abs=1e-5)
     assert second.column("loss", "eval")[0] < first.column("loss")[0] - 0.5
 
 

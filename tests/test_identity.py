@@ -223,7 +223,7 @@ def test_a_new_stage_goes_on_training_an_adapter_on_its_base(go, primus, hub, so
     hub.push("adapter")
     # A step at rate 0 changes nothing, so its evaluation is that of the weights as they were handed over.
     still = f"{sft} model.from={source} train.steps=1 optimizer.lr=0"
-    assert go(still, output="stage").column("loss", "eval") == first.column("loss", "eval")
+    assert go(still, output="stage").column("loss", "eval") == first.column("loss", "eval")[-1:] * 2
     assert go(f"{still} train.steps=2", output="stage").column("step") == [2]
     assert primus("export stage --to again").code == 0
     for name in ("adapter_config.json", "adapter_model.safetensors"):
@@ -231,7 +231,7 @@ def test_a_new_stage_goes_on_training_an_adapter_on_its_base(go, primus, hub, so
     assert '"rank": 2' in go(f"{still} lora.rank=4", output="wider", code=2).err
     if source == "run":
         merged = go(f"{still} lora=null", output="whole").column("loss", "eval")
-        assert merged == pytest.approx(first.column("loss", "eval"), abs=1e-5)
+        assert merged == pytest.approx(first.column("loss", "eval")[-1:] * 2, abs=1e-5)
 
 
 def test_an_adapter_is_never_merged_into_other_weights(go, primus):

@@ -85,7 +85,7 @@ def test_the_example_teaches_the_model_and_peft_loads_it(train, primus):
     assert primus(f"export {run.folder} --to merged --merge").code == 0
     tuned = peft.PeftModel.from_pretrained(open_base(), "adapter")
     loss = assistant_loss(tuned, [chat(*each.values()) for each in HELD])
-    assert run.column("loss", "eval") == pytest.approx([loss], abs=1e-4)
+    assert run.column("loss", "eval")[1:] == pytest.approx([loss], abs=1e-4)
 
     tokenizer, prompts = held_out_prompts()
 

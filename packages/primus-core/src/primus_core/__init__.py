@@ -7,20 +7,36 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from primus_core.api import TrainedRun, train
     from primus_core.config.experiment import Experiment
     from primus_core.config.objective import Objective
-    from primus_core.errors import ConfigError
+    from primus_core.errors import ConfigError, PrimusError
     from primus_core.events import read_events
     from primus_core.loading.load import load_experiment
+    from primus_core.model.family import Family
 
-__all__ = ["ConfigError", "Experiment", "Objective", "load_experiment", "read_events"]
+__all__ = [
+    "ConfigError",
+    "Experiment",
+    "Family",
+    "Objective",
+    "PrimusError",
+    "TrainedRun",
+    "load_experiment",
+    "read_events",
+    "train",
+]
 
 _HOMES = {
     "ConfigError": "errors",
     "Experiment": "config.experiment",
+    "Family": "model.family",
     "Objective": "config.objective",
+    "PrimusError": "errors",
+    "TrainedRun": "api",
     "load_experiment": "loading.load",
     "read_events": "events",
+    "train": "api",
 }
 
 

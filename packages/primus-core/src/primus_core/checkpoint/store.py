@@ -14,6 +14,8 @@ from typing import Any
 from primus_core.checkpoint.checksums import checksums, find_damage, size_in
 from primus_core.checkpoint.pickles import check_index
 from primus_core.config.experiment import Experiment
+from primus_core.config.objective import objectives
+from primus_core.config.plugins import require_plugins
 from primus_core.digests import digest_of
 from primus_core.errors import ConfigError
 from primus_core.events import FILE as EVENTS
@@ -37,6 +39,9 @@ class Checkpoint:
     def experiment(self) -> Experiment:
         """The experiment that saved this checkpoint."""
         values = read_record(self.path)["experiment"]
+        if (task := values["train"].get("task", "pretrain")) not in objectives():
+            require_plugins(values.get("plugins", ()), self.run)
+            raise ConfigError(f"{shown(self.run)} has the task {task}. Install the package that adds it.")
         for section in filter(None, (values["model"], values.get("lora"))):
             source = Path(section.get("from") or "")
             if source.parent.name == INITIAL and (moved := self.run / INITIAL / source.name).exists():

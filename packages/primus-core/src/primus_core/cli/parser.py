@@ -14,7 +14,10 @@ overrides:
 
 _PROMPT_OVERRIDES = """\
 overrides:
-  --data.tokenizer, --data.chat_template, --data.template_options.NAME and --data.fields.NAME, as in an experiment."""
+  --data.tokenizer, --data.chat_template, --data.template_options.NAME, --data.fields.NAME and --plugins, as in
+  an experiment."""
+_SOURCE = "a run, a model's or adapter's folder, or a Hub id"
+_STEP = "a run's step, or `best`; default: the last"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -115,7 +118,16 @@ def build(backend: str | None) -> _Parser:
     export = root.command("export", "write a run's model as a Hugging Face folder", "export:export")
     export.add_argument("run", metavar="RUN", help="a run folder")
     export.add_argument("--to", required=True, metavar="DIR", help="the folder to create")
-    export.add_argument("--step", type=int, help="the checkpoint to export; default: the last")
+    export.add_argument(
+        "--step", type=_steps, help="a step, `best`, or several to average, as in 800,900; default: the last"
+    )
+    export.add_argument(
+        "--average",
+        type=_size,
+        metavar="N",
+        help="the mean of the last N checkpoints up to --step, or the N best",
+    )
+    export.add_argument("--plugins", metavar="FILES", help="those that the run was trained with")
     export.add_argument(
         "--merge", action="store_true", help="write a LoRA run as whole weights, not an adapter"
     )
@@ -131,6 +143,7 @@ def build(backend: str | None) -> _Parser:
     tokenizers.add_argument("--no-tokenizer", action="store_true", help="leave the tokenizer's files out")
 
     _add_generate(root)
+    _add_eval(root)
 
     preflight = root.command("preflight", "check the machines before a job", "preflight:preflight")
     preflight.with_experiment().with_forms("Markdown")
@@ -152,13 +165,39 @@ def _size(text: str) -> int:
     return int(text)
 
 
+def _step(text: str) -> int | str:
+    if text != "best" and not (text.isdecimal() and int(text)):
+        raise argparse.ArgumentTypeError(f"expected a step or `best`, got {text!r}")
+    return text if text == "best" else int(text)
+
+
+def _steps(text: str) -> list[int] | str:
+    return text if text == "best" else [_size(each.strip()) for each in text.split(",")]
+
+
+def _add_eval(root: _Parser) -> None:
+    child = root.command(
+        "eval", "measure a model's held-out loss, or its scores on benchmarks", "evaluate:evaluate"
+    )
+    child.usage = f"{child.prog} SOURCE [FILE] [options] [overrides]"
+    child.epilog = _OVERRIDES
+    child.add_argument("source", metavar="SOURCE", help=_SOURCE)
+    child.add_argument("file", nargs="?", metavar="FILE", help="an experiment file, for its data and layout")
+    child.with_json().add_argument("--step", type=_step, help=_STEP)
+    tasks = child.add_argument_group("lm-evaluation-harness")
+    tasks.add_argument("--tasks", metavar="NAMES", help="its tasks or your YAML files, separated by commas")
+    tasks.add_argument("--shots", type=int, metavar="N", help="examples in each prompt; default: the task's")
+    tasks.add_argument("--limit", type=_size, metavar="N", help="samples of each task; default: all")
+    tasks.add_argument("--chat", action="store_const", const=True, help="use the chat template")
+    tasks.add_argument("--batch-size", type=_size, metavar="N", help="default: 8")
+    tasks.add_argument("--device", choices=("auto", "cpu", "gpu"), help="default: auto")
+
+
 def _add_generate(root: _Parser) -> None:
     generate = root.command("generate", "answer prompts with a trained model", "generate:generate")
     generate.usage = f"{generate.prog} SOURCE [--prompt TEXT | --prompts FILE] [options] [overrides]"
     generate.epilog = _PROMPT_OVERRIDES
-    generate.add_argument(
-        "source", metavar="SOURCE", help="a run, a model's or adapter's folder, or a Hub id"
-    )
+    generate.add_argument("source", metavar="SOURCE", help=_SOURCE)
     given = generate.add_mutually_exclusive_group()
     given.add_argument(
         "--prompt", action="append", metavar="TEXT", help="default: standard input, or on a terminal a chat"
@@ -170,7 +209,7 @@ def _add_generate(root: _Parser) -> None:
         action=argparse.BooleanOptionalAction,
         help="use the chat template; default: after fine-tuning, and for a model that has one",
     )
-    generate.add_argument("--step", type=_size, help="a run's checkpoint; default: the last")
+    generate.add_argument("--step", type=_step, help=_STEP)
     generate.add_argument("--max-tokens", type=_size, default=256, metavar="N", help="default: 256")
     generate.add_argument("--temperature", type=float, metavar="T", help="0 is greedy; default: the model's")
     generate.add_argument("--top-p", type=float, metavar="P", help="default: the model's")

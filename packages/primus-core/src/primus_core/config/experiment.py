@@ -220,6 +220,8 @@ class Experiment(Section):
     """The engine. `primus-<backend>` sets it."""
     output: str | None = None
     """The run folder. Default: a new folder under `runs/`."""
+    plugins: Annotated[tuple[str, ...], Listed] = ()
+    """Python files that define objectives or model families."""
     model: Model
     data: Data = Field(default_factory=Data)
     train: Train = Field(default_factory=Train)

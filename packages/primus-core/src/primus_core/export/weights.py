@@ -3,6 +3,7 @@
 import json
 import shutil
 import tempfile
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from primus_core.backends.registry import require_backend
 from primus_core.checkpoint.recorded import check_base, recorded_identity
 from primus_core.checkpoint.store import INITIAL, Checkpoint, verify
 from primus_core.errors import ConfigError, PrimusError
+from primus_core.export.average import averaged
 from primus_core.export.tokenizer import SpecialIds, listed, ship_tokenizer
 from primus_core.files import shown
 from primus_core.model.adapter_weights import merged, write_peft
@@ -35,14 +37,17 @@ def export(
     tokenizer: bool | str = True,
     merge: bool = False,
     dtype: str | None = None,
+    mean_with: Sequence[Checkpoint] = (),
 ) -> list[str]:
     """`target` appears whole or not at all. A LoRA run gives a PEFT adapter, unless it is merged.
 
-    `tokenizer` may name the one that made the run's token files. Returns what the user should know.
+    `tokenizer` may name the one that made the run's token files, and `mean_with` other checkpoints of the run to
+    average with. Returns what the user should know.
     """
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise ConfigError(f"{shown(target)} already exists and is not empty. Choose another folder.")
-    verify(checkpoint)
+    for each in (*mean_with, checkpoint):
+        verify(each)
     check_base(checkpoint)
     experiment = checkpoint.experiment()
     model, lora = experiment.model, experiment.lora
@@ -50,12 +55,16 @@ def export(
         raise ConfigError("--merge: this run trained whole weights, so it has no adapter to merge")
     if lora and not merge and not model.from_:
         raise ConfigError("this adapter was trained on random weights, which PEFT cannot load. Add --merge.")
+    if lora and mean_with and not merge:
+        raise ConfigError("the mean of several adapters has a higher rank than each. Add --merge.")
     to_config(model)  # refuses a network that transformers lacks, before anything is read
-    weights = require_backend(experiment.backend).export(checkpoint, model)
+    read = [require_backend(experiment.backend).export(each, model) for each in (*mean_with, checkpoint)]
+    wide = "float32" if dtype else None  # to round only once
     if lora and merge:
         base = base_weights(model, experiment.train.seed)
         assert base
-        weights = merged(base, weights, model, lora, "float32" if dtype else None)  # to round only once
+        read = [merged(base, adapter, model, lora, wide) for adapter in read]
+    weights = averaged(read, wide)
     notes: list[str] = []
     if lora and merge and lora.quantize:
         notes.append(

@@ -43,6 +43,8 @@ def generate(
     """`stream` is given the first prompt's answer so far, after each token."""
     own = model.generation_config.eos_token_id
     stops = [*stops, *([] if own is None else own if isinstance(own, list) else [own])]
+    if (top := max(map(max, prompts))) >= model.get_input_embeddings().weight.shape[0]:
+        raise ConfigError(f"the model has no token {top}. Name its own tokenizer with --data.tokenizer.")
     longest = max(map(len, prompts))
     tokens = [[stops[0]] * (longest - len(each)) + each for each in prompts]
     mask = [[0] * (longest - len(each)) + [1] * len(each) for each in prompts]

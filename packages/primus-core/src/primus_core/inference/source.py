@@ -7,12 +7,14 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from primus_core.checkpoint.store import Checkpoint, pick
+from primus_core.checkpoint.scores import best_checkpoints
+from primus_core.checkpoint.store import Checkpoint, pick, read_record
 from primus_core.config.data import Data
+from primus_core.config.plugins import require_plugins
 from primus_core.errors import ConfigError
 from primus_core.export.weights import export
 from primus_core.files import cache_root, shown
-from primus_core.loading.assemble import assemble
+from primus_core.loading.assemble import assemble, use_plugins
 from primus_core.loading.stages import is_run, tokenizer_of
 from primus_core.model.adapter_source import base_of
 from primus_core.model.hub import fetch
@@ -20,7 +22,7 @@ from primus_core.settings.dotted import with_settings
 from primus_core.settings.layers import absolute, override_layers
 from primus_core.settings.setting import Layer
 
-_KEYS = ("data.tokenizer", "data.chat_template", "data.template_options", "data.fields")
+_KEYS = ("data.tokenizer", "data.chat_template", "data.template_options", "data.fields", "plugins")
 
 
 @dataclass(frozen=True)
@@ -43,15 +45,18 @@ class Source:
             print(f"Loading step {self.checkpoint.step} of {shown(self.checkpoint.run)}", file=sys.stderr)
             saved, folder = self.checkpoint.experiment(), Path(scratch, "model")
             own_tokenizer = self.data.tokenizer == saved.data.tokenizer
-            export(self.checkpoint, folder, tokenizer=own_tokenizer, merge=bool(saved.lora))
+            for note in export(self.checkpoint, folder, tokenizer=own_tokenizer, merge=bool(saved.lora)):
+                print(f"note: {note}", file=sys.stderr)
             yield str(folder)
 
 
-def locate(name: str, step: int | None) -> tuple[str, Checkpoint | None]:
+def locate(name: str, step: int | str | None) -> tuple[str, Checkpoint | None]:
     """The absolute path or the id, and for a run its checkpoint."""
     path = absolute(name, Path.cwd())
     if is_run(path):
-        return str(path), pick(path, step)
+        checkpoint = best_checkpoints(path)[0] if isinstance(step, str) else pick(path, step)
+        require_plugins(read_record(checkpoint.path)["experiment"].get("plugins", ()), checkpoint.run)
+        return str(path), checkpoint
     if not path.is_dir() and (name.startswith((".", "~", "/")) or path.exists() or _inside_a_folder(name)):
         raise ConfigError(f"there is no folder {shown(path)}. Give a run, a model's folder or a Hub id.")
     if step:
@@ -59,11 +64,12 @@ def locate(name: str, step: int | None) -> tuple[str, Checkpoint | None]:
     return str(path) if path.is_dir() else name, None
 
 
-def find_source(name: str, step: int | None, overrides: Sequence[str]) -> Source:
+def find_source(name: str, step: int | str | None, overrides: Sequence[str]) -> Source:
     layers = override_layers(overrides)
     for key, setting in (item for layer in layers for item in layer.items()):
         if not key.startswith(_KEYS):
             raise setting.error(f"this has no effect in transformers. Only these do: {', '.join(_KEYS)}.")
+    use_plugins(layers)
     given = _data_settings(layers)
     name, checkpoint = locate(name, step)
     if checkpoint:
@@ -89,7 +95,7 @@ def _inside_a_folder(name: str) -> bool:
 
 def _data_settings(layers: list[Layer]) -> Data:
     """Only those that the layers set, typed and checked as in an experiment."""
-    names = {key.split(".")[1] for layer in layers for key in layer}
+    names = {key.split(".")[1] for layer in layers for key in layer if key.startswith("data.")}
     if not names:
         return Data()
     task = override_layers(["train.task=sft", "data.files=unread"])

@@ -4,6 +4,7 @@ Whatever one launcher learns, it writes as an event, so that all of them act on 
 """
 
 import signal
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -170,6 +171,10 @@ class Supervisor:
 
         # Under nohup, SIGHUP is ignored and must stay so.
         wanted = [n for n in _STOP_SIGNALS if n != signal.SIGHUP or signal.getsignal(n) != signal.SIG_IGN]
+        if (
+            threading.current_thread() is not threading.main_thread()
+        ):  # Python gives signals to that one alone
+            wanted = []
         before = {number: signal.signal(number, note) for number in wanted}
         try:
             yield

@@ -10,6 +10,7 @@ import traceback
 from pathlib import Path
 
 from primus_core.backends.registry import require_backend
+from primus_core.config.plugins import load_plugins
 from primus_core.config.secrets import make_private, redact, withheld
 from primus_core.errors import PrimusError
 from primus_core.events import append_event
@@ -39,6 +40,7 @@ def main(plan_file: str, rendezvous_file: str | None = None) -> int:
         # Until the engine takes SIGTERM over. A rank that torchrun ends must not look like the one that died.
         signal.signal(signal.SIGTERM, lambda number, frame: sys.exit("ended by SIGTERM"))
         append_event(plan.output, "rank_started", rank=rank, pid=os.getpid(), launcher=launcher)
+        load_plugins(plan.experiment["plugins"])
         backend = require_backend(plan.backend)
         run = Run(
             plan, rank, int(os.environ["WORLD_SIZE"]), Path(rendezvous_file) if rendezvous_file else None

@@ -13,6 +13,7 @@ from primus_core.backends.registry import backend_names, default_backend, find_b
 from primus_core.config import keys
 from primus_core.config.experiment import FORMAT_VERSION, Experiment
 from primus_core.config.native import convert
+from primus_core.config.plugins import load_plugins
 from primus_core.config.presets import preset_layers
 from primus_core.errors import ConfigError, suggest
 from primus_core.files import SCHEMES, is_url
@@ -28,7 +29,7 @@ from primus_core.settings.setting import Layer, Raw, Setting, raise_all
 
 type History = dict[str, list[Setting]]
 
-_LOCAL_PATHS = ("output", "data.chat_template", "data.download_cache", "checkpoint.from")
+_LOCAL_PATHS = ("output", "plugins", "data.chat_template", "data.download_cache", "checkpoint.from")
 _PATHS = (*_LOCAL_PATHS, "data.files", "data.eval_files", "data.cache")
 PATHS_OR_IDS = ("model.from", "lora.from", "data.tokenizer", "data.dataset")
 
@@ -47,6 +48,7 @@ def assemble(files: list[Layer], flags: list[Layer], backend: str | None) -> Exp
     ]
     raise_all(names.problems)
 
+    use_plugins(own)
     chosen, bases = _model_layers(own)
     if not files and chosen == {"model.preset": "tiny", "model.from": None}:
         starter = read_file(Path(__file__).with_name("starter.yaml"))
@@ -77,6 +79,15 @@ def assemble(files: list[Layer], flags: list[Layer], backend: str | None) -> Exp
 
 def takes_paths(key: str) -> bool:
     return key in _PATHS or bool(re.fullmatch(r"eval\.sets\.[^.]+(\.path)?", key))
+
+
+def use_plugins(layers: list[Layer]) -> None:
+    """Before anything else is read, as they add to the tasks and the models that an experiment can name."""
+    if (setting := _last("plugins", layers)) and (value := _anchored("plugins", setting)):
+        try:
+            load_plugins(map(str, value if isinstance(value, list) else [value]))
+        except ConfigError as error:
+            raise setting.error(str(error)) from error
 
 
 def load_preset(name: str) -> Model:

@@ -1,30 +1,33 @@
 """A file and a command line in; a checked Experiment out."""
 
 import os
-from collections.abc import Sequence
+import shlex
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from primus_core.config.experiment import Experiment
 from primus_core.loading.amd import is_amd_file
 from primus_core.loading.assemble import assemble
-from primus_core.settings.layers import absolute, file_layers, override_layers
+from primus_core.settings.layers import absolute, file_layers, override_layers, value_layers
 from primus_core.settings.setting import Layer
+
+type File = str | os.PathLike[str] | Mapping[str, Any] | None
+type Overrides = Sequence[str] | Mapping[str, Any]
 
 
 def load_experiment(
-    file: str | os.PathLike[str] | None = None, overrides: Sequence[str] = (), *, backend: str | None = None
+    file: File = None, overrides: Overrides = (), *, backend: str | None = None
 ) -> Experiment:
     """Read an experiment as `primus train FILE OVERRIDES...` does. Raises ConfigError.
 
-    `backend` wins over the file's own, as `primus-<backend>` does.
+    Either may be a dict instead. `backend` wins over the file's own, as `primus-<backend>` does.
     """
     return load_stage(file, overrides, backend, None)
 
 
-def load_stage(
-    file: str | os.PathLike[str] | None, overrides: Sequence[str], backend: str | None, stage: str | None
-) -> Experiment:
+def load_stage(file: File, overrides: Overrides, backend: str | None, stage: str | None) -> Experiment:
     """`stage` is `pretrain` or `posttrain`, where the command line has that word."""
     experiment = load_shape(file, overrides, backend, stage)
     if experiment.lora and not experiment.model.from_ and experiment.model.init != "portable":
@@ -34,16 +37,20 @@ def load_stage(
 
 
 def load_shape(
-    file: str | os.PathLike[str] | None,
-    overrides: Sequence[str],
+    file: File,
+    overrides: Overrides,
     backend: str | None,
     stage: str | None = None,
 ) -> Experiment:
     """An experiment that need not name its initial weights, which is enough for a projection."""
-    files = file_layers(absolute(Path(file), Path.cwd())) if file is not None else []
-    flags = override_layers(overrides)
-    if file is not None and files:
-        files[-1] = _following_its_folder(files[-1], absolute(Path(file), Path.cwd()))
+    files = value_layers(file, "the experiment") if isinstance(file, Mapping) else []
+    if isinstance(file, str | os.PathLike):
+        *files, own = file_layers(path := absolute(Path(file), Path.cwd()))
+        files.append(_following_its_folder(own, path))
+    if isinstance(overrides, Mapping):
+        flags = value_layers(overrides, "the overrides")
+    else:
+        flags = override_layers(shlex.split(overrides) if isinstance(overrides, str) else overrides)
     if is_amd_file(files):
         from primus_core.loading.amd.read import read
 

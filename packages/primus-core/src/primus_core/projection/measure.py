@@ -99,7 +99,7 @@ def _cut(job: ProjectedJob, layers: int) -> ProjectedJob:
         key: value for key, value in job.experiment.native.items() if key not in job.engine.partition_keys
     }
     cut = Experiment.from_dict(
-        {section: values[section] for section in ("backend", "model", "train", "lora", "parallel")}
+        {section: values[section] for section in ("backend", "plugins", "model", "train", "lora", "parallel")}
         | {
             "data": {"mock": True, "seq_length": job.experiment.data.seq_length},
             "optimizer": {

@@ -1,8 +1,10 @@
 """The layers that an experiment is merged from: its files and its command line."""
 
+import json
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from primus_core.errors import ConfigError
 from primus_core.files import shown
@@ -18,16 +20,37 @@ def absolute(path: str | Path, folder: Path) -> Path:
 
 def file_layers(path: Path, chain: tuple[Path, ...] = ()) -> list[Layer]:
     """The file after everything that it extends, weakest first."""
-    layer = read_file(path)
+    return _extended(read_file(path), (*chain, path.resolve()))
+
+
+def value_layers(values: Mapping[str, Any], where: str) -> list[Layer]:
+    """As for a file in the working folder that holds these values."""
+    try:
+        text = json.dumps(values, default=_plain, ensure_ascii=False)
+    except (TypeError, ValueError) as error:
+        raise ConfigError(f"{where}: {error}") from error
+    return _extended(read_argument("", text, where), ())
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return dict(value)
+    if hasattr(value, "tolist"):  # NumPy's numbers, as a sweep makes them
+        return value.tolist()
+    if not isinstance(value, os.PathLike):
+        raise TypeError(f"expected text, numbers, paths, lists and dicts; got {value!r}")
+    return os.fspath(value)
+
+
+def _extended(layer: Layer, chain: tuple[Path, ...]) -> list[Layer]:
     extends = layer.pop("extends", None)
     if extends is None or extends.value is None:
         return [layer]
-    chain = (*chain, path.resolve())
     layers: list[Layer] = []
     for name in extends.value if isinstance(extends.value, list) else [extends.value]:
         if not isinstance(name, str):
             raise extends.error("expected a path or a list of paths")
-        base = absolute(name, path.parent)
+        base = absolute(name, extends.folder)
         if base.resolve() in chain:
             raise extends.error("this is a cycle: " + " -> ".join(map(shown, (*chain, base))))
         if not base.exists():

@@ -23,7 +23,7 @@ _CARRIED_OUT = {
     "eval": "every steps sets metric greater_is_better patience only",
     "profile": "start_step steps",
 }
-_CORE = ("version", "backend", "output", "data.*", "launch.*", "log.*", "env")
+_CORE = ("version", "backend", "output", "plugins", "data.*", "launch.*", "log.*", "env")
 _HINTS = {
     "parallel.pipeline": "its pipeline has no 1F1B schedule",
     "profile.nvtx": "XLA marks its own ranges under Nsight Systems, with no switch",

@@ -3,7 +3,7 @@
 from primus_core.backend import Experiment, unlisted_keys
 
 # Core does all that these ask.
-_CORE = "version backend output data.* launch.* log.* env"
+_CORE = "version backend output plugins data.* launch.* log.* env"
 _SUPPORTED = {
     "": f"{_CORE} model.* train lora optimizer parallel checkpoint eval profile",
     "train": (

@@ -1,0 +1,84 @@
+"""The experiment that measures a model's held-out loss on an engine."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from primus_core.checkpoint.store import Checkpoint
+from primus_core.config.experiment import Experiment
+from primus_core.errors import ConfigError
+from primus_core.files import shown
+from primus_core.inference.source import locate
+from primus_core.loading.assemble import assemble, use_plugins
+from primus_core.settings.layers import absolute, file_layers, override_layers, value_layers
+from primus_core.settings.setting import Layer
+from primus_core.settings.variables import as_written
+
+_EVERY_BATCH = 10**9
+# The rest of a run's settings are about its training or its machines. A checkpoint must not set `env` either.
+_OF_THE_RUN = ("backend", "model", "data", "lora", "dpo", "kto", "distill", "parallel")
+_OF_ITS_TRAINING = ("task", "global_batch_size", "micro_batch_size", "precision", "kernels", "seed")
+# A file is usually one that some model was trained with. The source alone decides the model.
+_NOT_OF_A_FILE = ("output", "checkpoint", "log", "phases", "profile", "model", "lora")
+
+
+def evaluation_of(
+    name: str, step: int | str | None, file: str | None, overrides: Sequence[str], backend: str | None
+) -> Experiment:
+    """A run's own settings are the weakest, then come the file's, and then the overrides."""
+    files = file_layers(absolute(file, Path.cwd())) if file else []
+    files = [
+        {key: each for key, each in layer.items() if key.split(".")[0] not in _NOT_OF_A_FILE}
+        for layer in files
+    ]
+    flags = override_layers(overrides)
+    use_plugins([*files, *flags])
+    source, checkpoint = locate(name, step)
+    given = {key for layer in (*files, *flags) for key in layer}
+    if checkpoint:
+        asked = next(
+            (layer["backend"].value for layer in reversed(files + flags) if "backend" in layer), None
+        )
+        base = _of_a_run(checkpoint, backend or asked)
+    elif not any(
+        key.startswith(("data.files", "data.eval_files", "data.dataset", "eval.sets")) for key in given
+    ):
+        raise ConfigError(
+            f"{shown(source)} is not a run, so name its data with --data.eval_files, or give --tasks"
+        )
+    else:
+        base = {"model.from": source} | (
+            {} if given & {"data.files", "data.dataset"} else {"data.held_out": 0}
+        )
+    fixed = {"eval": {"only": True, "patience": 0}, "checkpoint.enabled": False}
+    steps = {} if checkpoint and checkpoint.experiment().data.mock else {"eval.steps": _EVERY_BATCH}
+    where = f"the checkpoint of {shown(checkpoint.run)}" if checkpoint else "command line"
+    files = [*_layers(base, where), *files, *_layers(steps | fixed, "primus eval")]
+    experiment = assemble(files, flags, backend)
+    if not checkpoint and experiment.objective.loss != "cross_entropy":
+        raise experiment.error("only a run has the reference that this is measured against", "train.task")
+    return experiment
+
+
+def _of_a_run(checkpoint: Checkpoint, backend: str | None) -> dict[str, Any]:
+    saved = checkpoint.experiment()
+    whole = saved.to_dict()
+    values = {name: whole[name] for name in _OF_THE_RUN if whole.get(name)}
+    values |= {"train": {name: whole["train"][name] for name in _OF_ITS_TRAINING}}
+    values["eval"] = {"sets": whole["eval"]["sets"], "steps": saved.eval.steps or 4}
+    values["model"]["preset"] = None
+    if saved.lora:
+        values["lora"]["from"] = None
+    needs_its_start = saved.objective.loss != "cross_entropy"
+    if backend in (None, saved.backend):
+        if not (saved.lora or needs_its_start):  # those weights may be gone, and nothing needs them
+            values["model"]["from"] = None
+        return values | {saved.backend: whole.get(saved.backend), "checkpoint.from": str(checkpoint.path)}
+    if needs_its_start:
+        raise ConfigError(f"a run of {saved.train.task} is evaluated on its own backend, {saved.backend}")
+    del values["backend"], values["parallel"]
+    return values | {"model": {"from": str(checkpoint.path)}, "lora": None}
+
+
+def _layers(values: dict[str, Any], where: str) -> list[Layer]:
+    return value_layers(as_written(values), where)
