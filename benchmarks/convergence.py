@@ -25,6 +25,10 @@ COMPARISONS = {
         "tuned, another seed": ("train.seed=4321",),
     },
     "fp8": {"fp8": ("train.steps=500", "train.precision=fp8"), "bf16": ("train.steps=500",)},
+    "moments": {
+        "bf16 moments": ("train.steps=500", "optimizer.moment_dtype=bf16"),
+        "fp32": ("train.steps=500",),
+    },
 }
 
 

@@ -6,8 +6,8 @@ from harness.families import FAMILIES
 from primus_core.backends.registry import require_backend
 
 SHORT = "train.steps=2 eval.steps=1"
-# MaxText's tests of two hosts and on a GPU check these.
-ELSEWHERE = {"gloo_interface", "whole_rows", "tokamax_gradient"}
+# MaxText's tests of two hosts, and those on a GPU, check these.
+ELSEWHERE = {"gloo_interface", "whole_rows", "tokamax_gradient", "copy_engine_gather"}
 FSDP = f"{SHORT} parallel.shard=weights"
 # The runs of one list share a folder, so that each after the first resumes.
 CASES = {
@@ -15,6 +15,8 @@ CASES = {
         [f"{SHORT} async_save=true", f"{SHORT} train.steps=3"],
         [FSDP, f"{FSDP} train.steps=3"],
         [f"{SHORT} optimizer.name=muon"],
+        [f"{FSDP} use_megatron_fsdp=true"],
+        [f"{SHORT} train.precision=bf16 optimizer.moment_dtype=bf16 optimizer.gradient_dtype=bf16"],
         [f"{SHORT} parallel.pipeline=2 parallel.schedule=zb-h1"],
         [f"{SHORT} parallel.pipeline=2 parallel.virtual_stages=2 parallel.schedule=zbv"],
         ["train.steps=1 eval.steps=0 checkpoint.enabled=false launch.only_rank=1 parallel.tensor=2"],

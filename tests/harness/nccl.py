@@ -57,6 +57,10 @@ def _serve(backend):
         hidden.close()
         host, gpu = divmod(int(os.environ["RANK"]), torch.cuda.device_count())
         os.environ.update(LOCAL_RANK=str(gpu), NCCL_HOSTID=f"host{host}", NCCL_IB_DISABLE="1")
+        if int(os.environ["WORLD_SIZE"]) > torch.cuda.device_count():
+            os.environ.update(
+                TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES="1", TORCH_SYMM_MEM_DISABLE_MULTICAST="1"
+            )
         return main(*args)
 
     worker.main = on_its_gpu

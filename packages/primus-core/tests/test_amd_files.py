@@ -76,6 +76,23 @@ def test_fsdp_splits_the_weights_where_megatron_can_and_says_where_it_cannot(pri
     assert "only the optimizer's state is split" in result.out + result.err
 
 
+@pytest.mark.parametrize(
+    ("given", "moments", "gradients"),
+    [
+        (
+            "exp_avg_dtype: bf16, exp_avg_sq_dtype: bf16, main_grads_dtype: bf16, grad_reduce_in_bf16: true",
+            "bf16",
+            "bf16",
+        ),
+        ("exp_avg_sq_dtype: bf16, grad_reduce_in_bf16: true", "fp32", "bf16"),
+        ("main_grads_dtype: fp32", "fp32", "fp32"),
+    ],
+)
+def test_the_precision_aware_optimizers_dtypes(given, moments, gradients):
+    optimizer = load(f"use_precision_aware_optimizer: true, {given}").optimizer
+    assert (optimizer.moment_dtype, optimizer.gradient_dtype) == (moments, gradients)
+
+
 def test_the_last_override_wins_in_either_vocabulary():
     assert load("train_iters: 9", flags="--train.steps 7 --train-iters 5").train.steps == 5
     assert load("train_iters: 9", flags="--train_iters 5 train.steps=7").train.steps == 7
@@ -96,7 +113,11 @@ def test_the_last_override_wins_in_either_vocabulary():
         ),
         ("mtp_num_layers: 1", {}, "mtp_num_layers: multi-token prediction is not supported"),
         ("enable_turbo_attention_float8: true", {}, "attention in FP8"),
-        ("use_precision_aware_optimizer: true, exp_avg_dtype: bf16", {}, "exp_avg_dtype: optimizer state"),
+        (
+            "use_precision_aware_optimizer: true, exp_avg_dtype: fp8",
+            {},
+            "exp_avg_dtype: expected fp32 or bf16",
+        ),
         ("spec: [my.layers, my_spec]", {}, "not imported from a module"),
         ("mock_data: false", {}, "train_data_path: no corpus"),
         ("train_iters: many", {}, "amd.yaml:11: train_iters: expected a whole number, got 'many'"),

@@ -30,6 +30,29 @@ def test_matches_torch_adamw_in_fp64(clipped, impl, device, assert_close):
         assert torch.equal(low, param.to(low.dtype))
 
 
+def test_bf16_moments_keep_changes_that_rounding_to_the_nearest_would_lose(impl, device):
+    """With beta2 at 0.999, each step moves a moment by a quarter of bf16's spacing."""
+    options = OPTIONS | {"betas": (0.999, 0.999), "lr": 0.0}
+    param, grad = torch.zeros(2, 2048, device=device)
+    moments = torch.tensor([[-1.0], [1.0]], device=device).repeat(1, 2048).bfloat16()
+    for step in range(1, 41):
+        adamw_step(param, grad, *moments, step=step, impl=impl, **options)
+    assert moments.double().mean(1).tolist() == pytest.approx([-(0.999**40), 0.999**40], abs=1e-3)
+    # Independent from step to step: 40 draws that each go down by 2**-8 with a chance of a quarter.
+    assert moments.double().std(1).tolist() == pytest.approx([2**-8 * (40 * 0.25 * 0.75) ** 0.5] * 2, rel=0.1)
+
+
+def test_bf16_state_updates_from_the_unrounded_moments(impl, device, assert_close):
+    param, low = torch.randn(1500, device=device), torch.rand(3, 1500, device=device).bfloat16()
+    exact, wide, again = param.clone(), low.float(), low.clone()
+    adamw_step(exact, *wide, step=7, lr=0.1, impl="reference", **OPTIONS)
+    adamw_step(param.clone(), *again, step=7, lr=0.1, impl="reference", **OPTIONS)
+    adamw_step(param, *low, step=7, lr=0.1, impl=impl, **OPTIONS)
+    assert_close(param, exact, 1e-6)
+    assert ((low - wide).abs() <= wide * 2**-7).all()
+    assert (low != again).sum() <= 3  # the same random bits, but for a last bit of fp32
+
+
 def test_a_slice_of_a_flat_buffer_leaves_its_neighbours_alone(impl, device):
     buffers = torch.rand(4, 50, device=device)
     before = buffers.clone()

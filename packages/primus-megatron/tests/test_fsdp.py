@@ -121,7 +121,9 @@ def test_a_rank_holds_its_share_and_little_more(cli):
         (f"{FSDP} overlap_grad_reduce=true", "gradient buffers"),
         ("torch_fsdp2_reshard_after_forward=false", "only with parallel.shard weights"),
         ("use_torch_fsdp2=true", "use parallel.shard weights"),
-        ("use_megatron_fsdp=true", "Megatron-FSDP"),
+        ("use_megatron_fsdp=true", "only with parallel.shard weights"),
+        (f"{FSDP} use_megatron_fsdp=true train.kernels=stock", "Leave use_megatron_fsdp out"),
+        (f"{FSDP} fsdp_double_buffer=true", "Megatron-FSDP takes no settings"),
     ],
 )
 def test_what_it_cannot_do_is_refused(primus, settings, cause):

@@ -3,11 +3,12 @@
 What it needs inside a worker is in `primus_core.training`.
 """
 
+from primus_core.backends.copy_engine import check_copy_engine, no_copy_engine
 from primus_core.backends.features import check_features, model_features
 from primus_core.backends.layers import RECURRENT, check_layer_layout
 from primus_core.backends.lazy import LazyBackend
 from primus_core.backends.partition import balanced_partition
-from primus_core.backends.precision import check_fp8
+from primus_core.backends.precision import check_fp8, check_optimizer_dtypes
 from primus_core.backends.protocol import Backend
 from primus_core.backends.traits import EngineTraits, even_partition
 from primus_core.checkpoint.store import Checkpoint
@@ -45,13 +46,16 @@ __all__ = [
     "Translation",
     "as_bool",
     "balanced_partition",
+    "check_copy_engine",
     "check_features",
     "check_fp8",
     "check_layer_layout",
+    "check_optimizer_dtypes",
     "even_partition",
     "layer_specs",
     "main",
     "model_features",
+    "no_copy_engine",
     "require_divisor",
     "unlisted_keys",
 ]

@@ -42,6 +42,10 @@ class Request:
         return asked if asked != "auto" else "bf16" if self.machine.device == "gpu" else "fp32"
 
     @property
+    def bf16_gradients(self) -> bool:
+        return self.experiment.optimizer.gradient_dtype == "bf16" and self.precision != "fp32"
+
+    @property
     def checkpoints(self) -> Path:
         return self.output / "checkpoints"
 

@@ -14,7 +14,9 @@ def build(device, tokens, real):
         adamw_step(
             param, grad, exp_avg, exp_avg_sq, **options, grad_scale=scale, model_param=low, impl="triton"
         )
-        return param, exp_avg, exp_avg_sq, low
+        narrow = [part.bfloat16() for part in state[1:]]
+        adamw_step(param, *narrow, **options, impl="triton")
+        return param, exp_avg, exp_avg_sq, low, *narrow[1:]
 
     grad_output, x = (torch.randn(tokens, 40, device=device, dtype=torch.bfloat16) for _ in range(2))
     state = [torch.rand(40, 40, device=device) for _ in range(4)]

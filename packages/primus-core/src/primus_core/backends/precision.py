@@ -1,4 +1,4 @@
-"""What FP8 asks of an experiment on the PyTorch backends."""
+"""What FP8 and a bf16 optimizer state ask of an experiment on the PyTorch backends."""
 
 from primus_core.plan import Request
 
@@ -16,3 +16,15 @@ def check_fp8(request: Request, engine: str) -> None:
         raise experiment.error(
             f"fp8 needs a model.hidden_size that is a multiple of 16, not {width}", "train.precision"
         )
+
+
+def check_optimizer_dtypes(request: Request) -> list[str]:
+    """Returns notes."""
+    experiment, optimizer = request.experiment, request.experiment.optimizer
+    if optimizer.moment_dtype == "bf16" and optimizer.name != "adamw":
+        raise experiment.error("this applies only with optimizer.name adamw", "optimizer.moment_dtype")
+    if optimizer.moment_dtype == "bf16" and experiment.train.kernels == "stock":
+        raise experiment.error("bf16 moments need the tuned path's optimizer. Use auto.", "train.kernels")
+    if optimizer.gradient_dtype == "bf16" and request.precision == "fp32":
+        return ["this run computes in fp32, so optimizer.gradient_dtype has no effect"]
+    return []

@@ -49,7 +49,7 @@ class Train(Section):
     micro_batch_size: Size | None = None
     """Rows that a rank processes at once. Default: the most that divide its share, up to 8,192 tokens."""
     precision: Literal["auto", "fp32", "bf16", "fp8", "mxfp8"] = "auto"
-    """`auto` is bf16 on a GPU and fp32 on a CPU. Gradients and optimizer state are always fp32."""
+    """`auto` is bf16 on a GPU and fp32 on a CPU. The optimizer keeps fp32 master weights."""
     kernels: Literal["auto", "triton", "reference", "stock"] = "auto"
     """`auto` is the tuned path: Triton on a GPU and plain PyTorch on a CPU. `triton` and `reference` insist
     on one of those. `stock` is the engine's own layers, loss and optimizer."""
@@ -127,6 +127,11 @@ class Optimizer(Section):
     """Adam's epsilon."""
     clip_grad: NonNegative = 1.0
     """Largest global gradient norm; 0 turns clipping off."""
+    moment_dtype: Literal["fp32", "bf16"] = "fp32"
+    """How AdamW's two moments are stored. `bf16` rounds stochastically, and saves 4 bytes for each parameter."""
+    gradient_dtype: Literal["fp32", "bf16"] = "fp32"
+    """How gradients are accumulated over micro-batches and reduced over ranks. `bf16` halves their memory and
+    traffic, and rounds at every addition."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -158,6 +163,9 @@ class Parallel(Section):
     gradients too (FSDP). `auto` is the engine's usual way."""
     shard_ranks: Size | None = None
     """Ranks in each group that splits one copy, with the groups as replicas (HSDP). Default: all."""
+    copy_engine_gather: bool = False
+    """Gather those ranks' weights with the GPUs' copy engines (SDMA on AMD), and not with NCCL's kernels. They
+    must be on one node."""
 
 
 class Checkpoints(Section):

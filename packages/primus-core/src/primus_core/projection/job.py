@@ -116,6 +116,13 @@ class ProjectedJob:
         return self.replicas[0] // copies, max(self.replicas[1] // copies, 1)
 
     @cached_property
+    def state_bytes(self) -> tuple[int, int]:
+        """For each parameter: of its gradient, and of Adam's two moments."""
+        optimizer = self.experiment.optimizer
+        gradient = self.share.element if optimizer.gradient_dtype == "bf16" else 4
+        return gradient, 4 if optimizer.moment_dtype == "bf16" else 8
+
+    @cached_property
     def splits_weights(self) -> bool:
         """A pipeline keeps its stages' weights whole through a step."""
         parallel = self.experiment.parallel

@@ -1,5 +1,6 @@
 """The peak memory of each pipeline rank."""
 
+from dataclasses import replace
 from functools import lru_cache
 from operator import mul
 from typing import NamedTuple
@@ -58,8 +59,26 @@ def rank_memory(job: ProjectedJob, rank: int) -> Memory:
     return Memory(
         *_state(job, stages),
         max(sum(map(mul, kept, counts)) for counts in job.schedule.held(rank)),
-        max(_workspace(share, stage) for stage in stages) + _fp8_weight_cache(job, stages),
+        max(_workspace(share, stage) for stage in stages)
+        + _fp8_weight_cache(job, stages)
+        + _deferred_operands(job, rank),
     )
+
+
+def _deferred_operands(job: ProjectedJob, rank: int) -> int:
+    """Between its two backward passes, a micro-batch keeps about as much as if nothing were recomputed."""
+    share = job.share
+    if share.recompute == "none" or not (waiting := job.schedule.deferred(rank)):
+        return 0
+    whole = _without_recomputing(share)
+    return waiting * max(
+        stage_activations(whole, each) - stage_activations(share, each) for each in job.ranks[rank]
+    )
+
+
+@lru_cache(maxsize=4096)
+def _without_recomputing(share: Share) -> Share:
+    return replace(share, recompute="none")
 
 
 def _fp8_weight_cache(job: ProjectedJob, stages: tuple[Stage, ...]) -> int:
@@ -78,19 +97,28 @@ def _fp8_weight_cache(job: ProjectedJob, stages: tuple[Stage, ...]) -> int:
 
 
 def _state(job: ProjectedJob, stages: tuple[Stage, ...]) -> tuple[int, int, int]:
-    share = job.share
+    share, (gradient, moments) = job.share, job.state_bytes
     dense, experts = trained_parameters(share, stages)
     whole, part = dense + experts, dense // job.shard_sizes[0] + experts // job.shard_sizes[1]
     if job.splits_weights:
         # The head stays gathered, beside the layer at work and the next one.
         layer = max(sum(layer_parameters(share, n)) for n, _ in stages[0].layers)
         head = share.vocabulary * share.model.hidden_size
-        return (head + 2 * layer) * share.element, (part + head + layer) * _FP32, 3 * part * _FP32
+        return (
+            (head + 2 * layer) * share.element,
+            part * _FP32 + (head + layer) * gradient,
+            part * (_FP32 + moments),
+        )
     # FSDP's reduced gradients and master weights have storage of their own.
     reduced = part if job.engine.fsdp and part < whole else 0
+    gradient = _FP32 if job.engine.fsdp and not reduced else gradient  # they take the place of the whole ones
     masters = share.element < _FP32 or bool(reduced)
     frozen = sum(rank_parameters(share, stages)) if share.lora else 0
-    return (whole + frozen) * share.element, (whole + reduced) * _FP32, (2 + masters) * part * _FP32
+    return (
+        (whole + frozen) * share.element,
+        whole * gradient + reduced * _FP32,
+        part * (masters * _FP32 + moments),
+    )
 
 
 @lru_cache(maxsize=16384)

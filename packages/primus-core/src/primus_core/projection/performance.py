@@ -11,8 +11,6 @@ from primus_core.projection.simulator import Times, busy_times, step_time
 from primus_core.worker.throughput import Throughput
 
 _FP32 = 4
-# For each weight, the update reads its gradient twice, reads and writes three fp32 numbers and writes a copy.
-_UPDATE_BYTES = 2 * _FP32 + 6 * _FP32 + 2
 # Estimates: the host queues the whole forward pass again, or a layer's one or two cheap kernels.
 _HOST_WORK = {"none": 1.0, "selective": 1.05, "full": 4 / 3}
 
@@ -103,7 +101,10 @@ def _after_pipeline(job: ProjectedJob, times: list[Times]) -> tuple[float, float
     counts = [trained_parameters(job.share, each) for each in set(job.ranks)]
     parts = [dense / job.shard_sizes[0] + experts / job.shard_sizes[1] for dense, experts in counts]
     cleared = max(parts) if job.splits_weights else max(map(sum, counts))
-    optimizer = memory_seconds(job.hardware, max(parts) * _UPDATE_BYTES + cleared * _FP32)
+    # The update reads a gradient twice, reads and writes the weight and its moments, and writes a copy.
+    gradient, moments = job.state_bytes
+    update = 2 * (gradient + _FP32 + moments) + 2
+    optimizer = memory_seconds(job.hardware, max(parts) * update + cleared * gradient)
     if job.splits_weights:
         return 0.0, optimizer
     # The gather hides behind the first forward, and the reduction behind the last backward. Between those
@@ -112,7 +113,10 @@ def _after_pipeline(job: ProjectedJob, times: list[Times]) -> tuple[float, float
     forward, backward, weight = (each * passes for each in times[0])
     layers = max(sum(count for stage in stages for _, count in stage.layers), 1)
     gather, reduce = _exchanges(job, stages)
-    return _exposed(gather, forward, layers) + _exposed(reduce, backward + weight, layers), optimizer
+    exposed = _exposed(reduce, backward + weight, layers)
+    if schedule.name.startswith("zb"):  # a chunk's reduction starts after its last weight gradient
+        exposed = max(exposed, reduce / schedule.chunks)
+    return _exposed(gather, forward, layers) + exposed, optimizer
 
 
 def _exchanges(job: ProjectedJob, stages: tuple[Stage, ...]) -> tuple[float, float]:
@@ -126,7 +130,8 @@ def _exchanges(job: ProjectedJob, stages: tuple[Stage, ...]) -> tuple[float, flo
             within = Group(job.hardware, shards, stride)
             across = Group(job.hardware, replicas // shards, stride * shards)
             gather += within.gather(count * share.element)
-            reduce += within.gather(count * _FP32) + 2 * across.gather(count * _FP32 / shards)
+            sent = count * job.state_bytes[0]
+            reduce += within.gather(sent) + 2 * across.gather(sent / shards)
     return gather, reduce
 
 

@@ -6,6 +6,7 @@ The zero-bubble schedules are those of Qi et al., "Zero Bubble Pipeline Parallel
 from collections import Counter
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from itertools import accumulate
 from typing import Literal
 
 from primus_core.errors import ConfigError
@@ -54,6 +55,10 @@ class PipelineSchedule:
     def held(self, rank: int) -> tuple[tuple[int, ...], ...]:
         """At each moment that may be the peak, how many micro-batches each chunk keeps activations for."""
         return _held(self.shortened(3), rank)
+
+    def deferred(self, rank: int) -> int:
+        """The most micro-batches of any chunks whose weights' gradients are waiting at once."""
+        return _deferred(self.shortened(3), rank) if self.name.startswith("zb") else 0
 
     def _alternating(self, rank: int) -> list[Task]:
         """Some forwards ahead, then one of each. The zero-bubble forms put off the weights' gradients."""
@@ -112,3 +117,8 @@ def _held(schedule: PipelineSchedule, rank: int) -> tuple[tuple[int, ...], ...]:
         for each in sorted(seen)
         if not any((*each[:n], each[n] + 1, *each[n + 1 :]) in seen for n in range(schedule.chunks))
     )
+
+
+@lru_cache(maxsize=8192)
+def _deferred(schedule: PipelineSchedule, rank: int) -> int:
+    return max(accumulate((kind == "B") - (kind == "W") for kind, _, _ in schedule.order(rank)))

@@ -27,7 +27,6 @@ _PIPELINE, _SHARD, _ROWS = "parallel.pipeline", "parallel.shard", "train.micro_b
 _ALSO_SIMULATED = 5  # layouts beyond those that the estimate puts first
 _MOST_STAGES = 64
 _FEWEST_TOKENS = 4096  # of a row on one context rank
-_STATE_BYTES = 16  # for each parameter, at least, on any layout
 
 
 class Found(NamedTuple):
@@ -122,7 +121,7 @@ class Space:
                 return ConfigError(
                     f"no layout of this experiment runs on {self.gpus} GPU(s). As it is given:\n{error}"
                 )
-        state = count_parameters(self.experiment.model) * _STATE_BYTES / GIB
+        state = self._least_state / GIB
         return PrimusError(
             f"no layout is projected to fit on {self.gpus} x {self.hardware.card}. They have "
             f"{self.gpus * self.hardware.usable_bytes / GIB:,.0f} GiB, and the weights, gradients and optimizer "
@@ -131,7 +130,14 @@ class Space:
 
     @property
     def may_fit(self) -> bool:
-        return count_parameters(self.experiment.model) * _STATE_BYTES < self.gpus * self.hardware.usable_bytes
+        return self._least_state < self.gpus * self.hardware.usable_bytes
+
+    @property
+    def _least_state(self) -> int:
+        """Bytes over all ranks, on any layout."""
+        optimizer = self.experiment.optimizer
+        each = 16 - 4 * (optimizer.moment_dtype == "bf16") - 2 * (optimizer.gradient_dtype == "bf16")
+        return count_parameters(self.experiment.model) * each
 
     def _floor(self, work: Changes) -> float:
         """The step time with no bubble and no data parallelism to wait for, which no pipeline can beat."""

@@ -3,6 +3,9 @@
 m += (g - m) · rate1
 v = v · beta2 + g² · rate2
 p = p · decay - step_size · m / (√v / correction + eps)
+
+A bf16 moment is stored with stochastic rounding: 16 random bits are added below those that bf16 keeps. They are a
+hash of the step and the element, so replicas round alike and a resumed run repeats them.
 """
 
 import triton
@@ -10,17 +13,35 @@ import triton.language as tl
 
 
 @triton.jit
-def _update(param_ptr, grad_ptr, m_ptr, v_ptr, scale_ptr, model_ptr, coefficients, offsets, mask):
+def _noise(offsets, step):
+    """The finalizer of MurmurHash3."""
+    bits = offsets.to(tl.uint32) + step.to(tl.uint32) * 0x9E3779B9
+    bits = (bits ^ (bits >> 16)) * 0x85EBCA6B
+    bits = (bits ^ (bits >> 13)) * 0xC2B2AE35
+    return bits ^ (bits >> 16)
+
+
+@triton.jit
+def _rounded(x, noise):
+    bits = (x.to(tl.uint32, bitcast=True) + noise) >> 16 << 16
+    return tl.where(x == x, bits.to(tl.float32, bitcast=True), x)
+
+
+@triton.jit
+def _update(param_ptr, grad_ptr, m_ptr, v_ptr, scale_ptr, model_ptr, coefficients, step, offsets, mask):
     decay, rate1, beta2, rate2, step_size, correction, eps = coefficients
-    grad = tl.load(grad_ptr + offsets, mask=mask)
-    m = tl.load(m_ptr + offsets, mask=mask)
-    v = tl.load(v_ptr + offsets, mask=mask)
+    grad = tl.load(grad_ptr + offsets, mask=mask).to(tl.float32)
+    m = tl.load(m_ptr + offsets, mask=mask).to(tl.float32)
+    v = tl.load(v_ptr + offsets, mask=mask).to(tl.float32)
     param = tl.load(param_ptr + offsets, mask=mask)
     if scale_ptr is not None:
         grad *= tl.load(scale_ptr)
     m += (grad - m) * rate1
     v = v * beta2 + grad * grad * rate2
     param = param * decay - step_size * (m / (tl.sqrt_rn(v) / correction + eps))
+    if m_ptr.dtype.element_ty == tl.bfloat16:
+        noise = _noise(offsets, step)
+        m, v = _rounded(m, noise & 0xFFFF), _rounded(v, noise >> 16)
     tl.store(m_ptr + offsets, m, mask=mask)
     tl.store(v_ptr + offsets, v, mask=mask)
     tl.store(param_ptr + offsets, param, mask=mask)
@@ -28,16 +49,25 @@ def _update(param_ptr, grad_ptr, m_ptr, v_ptr, scale_ptr, model_ptr, coefficient
         tl.store(model_ptr + offsets, param, mask=mask)
 
 
-@triton.jit(do_not_specialize=["size"])
+@triton.jit(do_not_specialize=["step", "size"])
 def adamw_step(
-    param_ptr, grad_ptr, m_ptr, v_ptr, scale_ptr, model_ptr, coefficients, size, BLOCK: tl.constexpr
+    param_ptr, grad_ptr, m_ptr, v_ptr, scale_ptr, model_ptr, coefficients, step, size, BLOCK: tl.constexpr
 ):
     start = tl.program_id(0).to(tl.int64) * BLOCK
     offsets = start + tl.arange(0, BLOCK)
     # A mask against an arbitrary size stops loads from being vectorised, so only the last block has one.
     if start + BLOCK <= size:
-        _update(param_ptr, grad_ptr, m_ptr, v_ptr, scale_ptr, model_ptr, coefficients, offsets, None)
+        _update(param_ptr, grad_ptr, m_ptr, v_ptr, scale_ptr, model_ptr, coefficients, step, offsets, None)
     else:
         _update(
-            param_ptr, grad_ptr, m_ptr, v_ptr, scale_ptr, model_ptr, coefficients, offsets, offsets < size
+            param_ptr,
+            grad_ptr,
+            m_ptr,
+            v_ptr,
+            scale_ptr,
+            model_ptr,
+            coefficients,
+            step,
+            offsets,
+            offsets < size,
         )

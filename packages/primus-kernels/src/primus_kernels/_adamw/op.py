@@ -32,7 +32,8 @@ def adamw_step(
     """Update `param` and its two moments in place as `torch.optim.AdamW` does, in one pass over memory.
 
     Args:
-        param, grad, exp_avg, exp_avg_sq: contiguous fp32 tensors of one shape. `grad` is left as it is.
+        param, grad, exp_avg, exp_avg_sq: contiguous tensors of one shape. `param` is fp32. `grad` may be bf16, and is
+            left as it is. Both moments may be bf16, and are then rounded stochastically after the update.
         step: the number of this update, from 1.
         grad_scale: an fp32 scalar on the same device that multiplies the gradient, so that clipping needs
             neither a pass of its own nor a wait for the host.
@@ -40,8 +41,9 @@ def adamw_step(
     """
     op = "adamw_step"
     tensors = {"param": param, "grad": grad, "exp_avg": exp_avg, "exp_avg_sq": exp_avg_sq}
-    for name, tensor in tensors.items():
-        check_tensor(op, name, tensor, param.shape, FP32, contiguous=True)
+    either = (torch.float32, torch.bfloat16)
+    for (name, tensor), dtypes in zip(tensors.items(), (FP32, either, either, (exp_avg.dtype,)), strict=True):
+        check_tensor(op, name, tensor, param.shape, dtypes, contiguous=True)
     check_tensor(
         op, "model_param", model_param, param.shape, (torch.bfloat16, torch.float16), contiguous=True
     )
@@ -57,7 +59,9 @@ def adamw_step(
     coefficients = [1.0 - lr * weight_decay, 1.0 - beta1, beta2, 1.0 - beta2, step_size, correction, eps]
     update = _adamw_step if use_triton(op, impl, param) else reference.adamw_step
     with torch.no_grad():
-        update(param, grad, exp_avg, exp_avg_sq, grad_scale, model_param, [float(x) for x in coefficients])
+        update(
+            param, grad, exp_avg, exp_avg_sq, grad_scale, model_param, [float(x) for x in coefficients], step
+        )
 
 
 def _launch(
@@ -68,12 +72,13 @@ def _launch(
     grad_scale: Tensor | None,
     model_param: Tensor | None,
     coefficients: Sequence[float],
+    step: int,
 ) -> None:
     chip = chip_of(param)
     tile, per_thread = chip.select(_SETTINGS)
     kernel.adamw_step[(cdiv(param.numel(), tile),)](
-        param, grad, exp_avg, exp_avg_sq, grad_scale, model_param, tuple(coefficients), param.numel(), tile,
-        num_warps=chip.warps(tile, per_thread),
+        param, grad, exp_avg, exp_avg_sq, grad_scale, model_param, tuple(coefficients), step, param.numel(),
+        tile, num_warps=chip.warps(tile, per_thread),
     )  # fmt: skip
 
 

@@ -106,6 +106,7 @@ INDIRECT = (
     Alias("train.seed", "seed"),
     Alias("train.precision", "bf16", to_neutral=_precision("bf16")),
     Alias("train.recompute", "recompute_granularity", to_neutral=_renaming({None: "none"})),
+    Alias("optimizer.gradient_dtype", "grad_reduce_in_bf16", to_neutral=_precision("bf16")),
     Alias("optimizer.warmup_steps", "lr_warmup_iters"),
     Alias("optimizer.decay_steps", "lr_decay_iters"),
     Alias("optimizer.cooldown_steps", "lr_wsd_decay_iters"),

@@ -4,6 +4,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from primus_core.backend import Request, check_features, check_fp8, check_layer_layout
+from primus_megatron.config.optimizer import unfused_step
 from primus_megatron.config.refused import GRADIENT_BUFFERS, matching
 
 STOCK = frozenset({"Attention", "Attention.qkv_bias", "Attention.qk_norm=rms", "MLP"})
@@ -71,6 +72,14 @@ def check_limits(request: Request, native: dict[str, Any]) -> None:
                 refuse("Megatron's own layers need Apex or Transformer Engine for this", key)
         if native.get("attention_backend") in ("flash", "fused"):
             refuse("Megatron's own attention is unfused. Use the tuned path.", "attention_backend")
+    if native["gradient_accumulation_fusion"] and request.bf16_gradients and local:
+        refuse("this needs optimizer.gradient_dtype fp32", "gradient_accumulation_fusion")
+    if (
+        experiment.optimizer.moment_dtype == "bf16"
+        and train.kernels != "stock"
+        and (why := unfused_step(request))
+    ):
+        refuse(f"bf16 moments need the patch fused_adamw, and {why}", "optimizer.moment_dtype")
     if native["gradient_accumulation_fusion"] and "weight_grad" in request.unselected:
         refuse(
             "this needs the patch weight_grad, which PRIMUS_PATCHES leaves out",
@@ -80,6 +89,8 @@ def check_limits(request: Request, native: dict[str, Any]) -> None:
 
 def check_fsdp(request: Request, native: dict[str, Any]) -> None:
     experiment, parallel = request.experiment, request.experiment.parallel
+    if native.get("use_megatron_fsdp"):
+        _check_megatron_fsdp(request)
     if parallel.shard != "weights":
         return
     beyond = {
@@ -98,6 +109,21 @@ def check_fsdp(request: Request, native: dict[str, Any]) -> None:
         if native[key]:
             problem = "this needs Megatron's gradient buffers, and parallel.shard weights has none"
             raise experiment.error(problem, f"megatron.{key}")
+
+
+def _check_megatron_fsdp(request: Request) -> None:
+    experiment, parallel = request.experiment, request.experiment.parallel
+    if parallel.shard != "weights":
+        raise experiment.error("this applies only with parallel.shard weights", "megatron.use_megatron_fsdp")
+    only_torchs = {
+        "parallel.expert": parallel.expert > 1,
+        "parallel.copy_engine_gather": parallel.copy_engine_gather,
+        "lora.rank": experiment.lora,
+        "train.kernels": experiment.train.kernels == "stock",
+        "launch.only_rank": experiment.launch.only_rank is not None,
+    } | {f"megatron.{key}": True for key in matching(experiment.native, "torch_fsdp2_*")}
+    for key in (key for key, asked in only_torchs.items() if asked):
+        raise experiment.error("Megatron-FSDP does not go with this. Leave use_megatron_fsdp out.", key)
 
 
 def check_finetuning(request: Request, native: dict[str, Any]) -> None:

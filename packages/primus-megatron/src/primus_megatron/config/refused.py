@@ -16,7 +16,7 @@ STOCK_FUSIONS = (
 
 # What works on whole weights and their gradient buffers, or is FSDP's own to decide.
 GRADIENT_BUFFERS = (
-    "overlap_grad_reduce overlap_param_gather* ddp_* grad_reduce_in_bf16 gradient_accumulation_fusion nccl_ub "
+    "overlap_grad_reduce overlap_param_gather* ddp_* gradient_accumulation_fusion nccl_ub "
     "check_weight_hash_* check_for_large_grads data_parallel_random_init defer_embedding_wgrad_compute "
     "log_params_norm save_*grads_interval save_params_interval optimizer_cpu_offload embedding_min_norm"
 )
@@ -60,16 +60,19 @@ _KEYS = {
         "validation_set_names"
     ),
     "use train.precision. fp16 is not supported": "fp16 fp16_lm_cross_entropy *loss_scale loss_scale_window hysteresis",
+    "use optimizer.moment_dtype and optimizer.gradient_dtype. The master weights stay fp32": (
+        "use_precision_aware_optimizer exp_avg_*dtype main_*_dtype"
+    ),
     "the optimizers are adamw and muon": "sgd_* lion_*",
     "async_save runs on a thread of Primus's own": "async_strategy async_write_* async_ckpt_* *_ckpt_worker*",
     "this part of Transformer Engine is not supported": (
         "fp4* fp8* *mxfp8* *kitchen* te_* *_te_* "
-        "use_transformer_engine_* use_precision_aware_optimizer exp_avg_*dtype main_*_dtype qk_clip* "
+        "use_transformer_engine_* qk_clip* "
         "log_max_attention_logit delay_wgrad_compute cpu_offloading_* gtp_* *_num_weight_shards *_num_sequence_shards "
         "flash_attention_version symmetric_ar_type batch_invariant_* use_grouped_gemm_for_dense_mlp"
     ),
     "use parallel.shard weights": "use_torch_fsdp2",
-    "this belongs to Megatron-FSDP. Use parallel.shard weights, which runs torch's FSDP2": (
+    "Megatron-FSDP takes no settings but use_megatron_fsdp, and always shards the weights": (
         "*megatron_fsdp* fsdp_* *_fsdp_* *_sharding_strategy enable_full_sharding_in_hsdp "
         "init_model_with_meta_device keep_fp8_* suggested_communication_unit_size overlap_outer_communication"
     ),
@@ -113,7 +116,7 @@ def matching(names: Iterable[str], patterns: str) -> list[str]:
 
 
 def why_refused(name: str, group: str) -> str | None:
-    if matching([name], f"{STOCK_FUSIONS} {OVERLAP} {ENGINE_KEYS} {ENGINE_FP8}"):
+    if matching([name], f"{STOCK_FUSIONS} {OVERLAP} {ENGINE_KEYS} {ENGINE_FP8} use_megatron_fsdp"):
         return None
     for reason, patterns in _KEYS.items():
         if matching([name], patterns):

@@ -3,7 +3,15 @@
 from operator import attrgetter
 from typing import Any
 
-from primus_core.backend import Experiment, Request, Schedule, Translation, require_divisor
+from primus_core.backend import (
+    Experiment,
+    Request,
+    Schedule,
+    Translation,
+    check_copy_engine,
+    check_optimizer_dtypes,
+    require_divisor,
+)
 from primus_megatron.config import attention, pipeline, transformer_engine
 from primus_megatron.config.aliases import DIRECT
 from primus_megatron.config.architecture import architecture
@@ -35,7 +43,7 @@ def translate(request: Request) -> Translation:
     pipeline.check(request, native)
     _check_sequence_parallel(request, native)
     nvte, notes = attention.reconcile(experiment)
-    notes += engine_notes
+    notes += engine_notes + check_optimizer_dtypes(request) + check_copy_engine(request)
     moe = experiment.model.moe
     if native.get(OVERLAP) and not (moe and moe.shared_ffn_hidden_size and experiment.parallel.expert > 1):
         native[OVERLAP] = False
@@ -68,6 +76,7 @@ def _contract(request: Request) -> dict[str, Any]:
     return {
         "micro_batch_size": request.layout.micro_batch_size,
         "bf16": request.precision != "fp32",
+        "grad_reduce_in_bf16": request.bf16_gradients or None,
         "seed": experiment.train.seed or 2**31,  # Megatron refuses 0
         "num_virtual_stages_per_pipeline_rank": stages if stages > 1 else None,
         "recompute_granularity": None if recompute == "none" else recompute,
@@ -119,7 +128,7 @@ def _defaults(request: Request) -> dict[str, Any]:
         "gradient_accumulation_fusion": tuned
         and not (experiment.lora or fsdp)
         and "weight_grad" not in request.unselected
-        and not experiment.native.get("grad_reduce_in_bf16"),
+        and not request.bf16_gradients,
         "masked_softmax_fusion": False,
         "apply_rope_fusion": False,
         "no_persist_layer_norm": True,

@@ -41,5 +41,7 @@ def _with_buffer(host: MegatronHost, parameter: Any, tied: bool) -> tuple[Tensor
     weight = host.local(parameter)
     if not (torch.is_grad_enabled() and weight.requires_grad and hasattr(parameter, "main_grad")):
         return weight, None  # frozen, or sharded by FSDP
+    if parameter.main_grad.dtype != torch.float32:
+        return weight, None
     # Megatron's hook must fire once the gradient is whole, and a tied embedding on this rank fires it later.
     return weight.detach() if tied else AlreadyAdded.apply(weight), parameter.main_grad

@@ -14,6 +14,7 @@ from megatron.core.distributed import TorchFullyShardedDataParallel
 from megatron.core.distributed.data_parallel_base import _BaseDataParallel
 from megatron.core.transformer import TransformerConfig
 from megatron.core.utils import unwrap_model
+from megatron.training import get_args
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
@@ -32,7 +33,7 @@ class ShardedStage(TorchFullyShardedDataParallel):
         self._state = stage.sharded_state_dict(metadata={"dp_cp_group": group})
         pieces = {name: pieces_of(self._state.pop(name)) for name in marks}
 
-        _shard(stage, config, group, ddp_config.reshard_after_forward)
+        self._split(stage, group)
         self._shards: dict[str, tuple[Any, Any]] = {}
         for name, spread in stage.named_parameters():
             shard = nn.Parameter(spread.detach().to_local())
@@ -40,12 +41,18 @@ class ShardedStage(TorchFullyShardedDataParallel):
                 continue
             vars(shard).update(marks[name])
             self._shards[name] = shard, spread
-            first = group.rank() * -(-len(spread) // group.size())
+            first = self._first_row(spread, group)
             replica = 0 if marks[name]["tensor_model_parallel"] else tensor_rank
             self._state[name] = own_rows(pieces[name], shard, first, (0, replica, 0))
         stage.sharded_state_dict = self.sharded_state_dict  # Megatron asks the unwrapped model
         if fill := vars(stage).pop("fill_shards", None):
             fill(self.sharded_state_dict())
+
+    def _split(self, stage: Any, group: Any) -> None:
+        _shard(stage, self.config, group, self.ddp_config.reshard_after_forward)
+
+    def _first_row(self, spread: Any, group: Any) -> int:
+        return group.rank() * -(-len(spread) // group.size())
 
     def named_parameters(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Parameter]]:
         return ((name, shard) for name, (shard, _) in self._shards.items())
@@ -71,6 +78,10 @@ class ShardedStage(TorchFullyShardedDataParallel):
                 entry.data.copy_(state_dict[name])
 
 
+def gradient_dtype() -> torch.dtype:
+    return torch.bfloat16 if get_args().grad_reduce_in_bf16 else torch.float32
+
+
 def _shard_marks(config: TransformerConfig, whole: Tensor) -> dict[str, Any]:
     marks = dict(vars(whole))
     if not marks.get("allreduce", True):
@@ -82,7 +93,7 @@ def _shard_marks(config: TransformerConfig, whole: Tensor) -> dict[str, Any]:
 def _shard(stage: Any, config: TransformerConfig, group: Any, reshard: bool) -> None:
     """A layer at a time, so that only one is ever whole in fp32."""
     mesh = DeviceMesh.from_group(group, torch.device(torch.cuda.current_device()).type)
-    policy = MixedPrecisionPolicy(config.params_dtype, torch.float32, cast_forward_inputs=False)
+    policy = MixedPrecisionPolicy(config.params_dtype, gradient_dtype(), cast_forward_inputs=False)
     # The root holds the head, which the loss reads without calling its module, and stays gathered.
     embedding = [] if stage.share_embeddings_and_output_weights else [stage.embedding]
     for unit in (*embedding, *stage.decoder.layers, stage):

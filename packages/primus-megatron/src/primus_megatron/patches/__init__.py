@@ -2,8 +2,9 @@
 
 from collections.abc import Callable
 
-from primus_core.backend import Patch, Replace, Request
+from primus_core.backend import Patch, Replace, Request, no_copy_engine
 from primus_megatron.config import transformer_engine
+from primus_megatron.config.optimizer import unfused_step
 from primus_megatron.patches.cpu_targets import CPU_TARGETS
 
 _ENGINE = ">=0.21,<0.22"
@@ -14,16 +15,10 @@ _CHECKPOINTING = "megatron.training.checkpointing"
 _LAYERS = "megatron.core.tensor_parallel.layers"
 _SCHEDULE = "megatron.training.training:get_forward_backward_func"
 _LAYOUT = "megatron.core.transformer.pipeline_parallel_layer_layout:PipelineParallelLayerLayout"
+_BUFFERS = "megatron.core.distributed.param_and_grad_buffer"
 _GROUP = "torch.distributed:ProcessGroup"
 _RECOMPUTE = "megatron.core.activation_policy.recompute.checkpointing"
 _EMBEDDING = "megatron.core.fusions.fused_embedding_wgrad"
-# With any of these, the update is no longer plain AdamW on fp32 gradients with one clipping factor.
-_OTHER_UPDATES = (
-    "optimizer_cpu_offload",
-    "embedding_min_norm",
-    "log_num_zeros_in_grad",
-    "save_wgrads_interval",
-)
 
 
 def _stock(request: Request) -> str | None:
@@ -60,7 +55,7 @@ def _skip_own_shard(request: Request, *, loading: bool = False) -> str | None:
 
 def _skip_weight_grad(request: Request) -> str | None:
     own = request.experiment.native
-    off = own.get("gradient_accumulation_fusion") is False or own.get("grad_reduce_in_bf16")
+    off = own.get("gradient_accumulation_fusion") is False or request.bf16_gradients
     if request.experiment.lora and "gradient_accumulation_fusion" not in own:
         return "LoRA freezes the weights"
     if request.experiment.parallel.shard == "weights":
@@ -68,13 +63,32 @@ def _skip_weight_grad(request: Request) -> str | None:
     return _stock(request) or ("gradient_accumulation_fusion is off" if off else None)
 
 
-def _skip_adamw(request: Request) -> str | None:
-    if request.experiment.optimizer.name != "adamw":
-        return f"the optimizer is {request.experiment.optimizer.name}"
-    if request.experiment.lora:
-        return "an adapter's many small tensors take fewer launches in torch's own step"
-    other = next((key for key in _OTHER_UPDATES if request.experiment.native.get(key)), None)
-    return _stock(request) or (f"{other} needs Megatron's own step" if other else None)
+def _skip_bf16_gradients(request: Request) -> str | None:
+    if not request.bf16_gradients or request.experiment.parallel.shard == "weights":
+        return "the optimizer's gradients are fp32"
+    return unfused_step(request) or (
+        "PRIMUS_PATCHES leaves grad_norm out" if "grad_norm" in request.unselected else None
+    )
+
+
+def _fsdp(name: str, wrapper: str, library: str, *, megatrons: bool) -> Patch:
+    def skip(request: Request) -> str | None:
+        asked = bool(request.experiment.native.get("use_megatron_fsdp"))
+        return _whole_weights(request) or (None if asked == megatrons else f"this run does not use {library}")
+
+    return Patch(
+        name,
+        f"has {library} shard the weights, with gradients summed over the tokens, uneven shards and a tied head",
+        [
+            Replace("megatron.training.training:torch_FSDP", f"{_HERE}.fsdp:{wrapper}"),
+            Replace(
+                f"{_OPTIMIZER}:MegatronOptimizer.get_grad_stats_parallel_group", f"{_HERE}.fsdp:all_ranks"
+            ),
+        ],
+        _ENGINE,
+        skip=skip,
+        required=True,
+    )
 
 
 PATCHES = (
@@ -188,17 +202,21 @@ PATCHES = (
         skip=lambda request: "every rank runs" if request.experiment.launch.only_rank is None else None,
         required=True,
     ),
+    _fsdp("fsdp", "wrapper", "torch's FSDP2", megatrons=False),
+    _fsdp("megatron_fsdp", "megatron_wrapper", "Megatron-FSDP", megatrons=True),
     Patch(
-        "fsdp",
-        "shards the weights with fp32 gradients summed over the tokens, uneven shards and a tied head",
+        "copy_engine_gather",
+        "gathers the weights with the GPUs' copy engines, through torch's symmetric memory",
         [
-            Replace("megatron.training.training:torch_FSDP", f"{_HERE}.fsdp:wrapper"),
+            Replace(f"{_BUFFERS}:dist_all_gather_func", f"{_HERE}.copy_engine:all_gather"),
             Replace(
-                f"{_OPTIMIZER}:MegatronOptimizer.get_grad_stats_parallel_group", f"{_HERE}.fsdp:all_ranks"
+                f"{_BUFFERS}:_ParamAndGradBucketGroup.start_param_sync",
+                f"{_HERE}.copy_engine:with_our_handle",
             ),
+            Replace("primus_megatron.model.sharded:fully_shard", f"{_HERE}.copy_engine:fully_shard"),
         ],
         _ENGINE,
-        skip=_whole_weights,
+        skip=no_copy_engine,
         required=True,
     ),
     Patch(
@@ -317,6 +335,38 @@ PATCHES = (
             Replace(f"{_OPTIMIZER}:FP32Optimizer.step_with_ready_grads", f"{_HERE}.optimizer:fused_step"),
         ],
         _ENGINE,
-        skip=_skip_adamw,
+        skip=unfused_step,
+    ),
+    Patch(
+        "bf16_moments",
+        "makes and loads AdamW's moments in bf16, which Megatron leaves to Transformer Engine's optimizer",
+        [
+            Replace(f"{_OPTIMIZER}:MegatronOptimizer.__init__", f"{_HERE}.bf16_state:with_bf16_moments"),
+            Replace(
+                "torch.optim:Optimizer._process_value_according_to_param_policy",
+                f"{_HERE}.bf16_state:loaded_as_bf16",
+            ),
+        ],
+        _ENGINE,
+        skip=lambda request: (
+            None if request.experiment.optimizer.moment_dtype == "bf16" else "the moments are fp32"
+        ),
+        required=True,
+    ),
+    Patch(
+        "bf16_gradients",
+        "has the update read bf16 gradients where they are, of which Megatron would make an fp32 copy",
+        [
+            Replace(
+                f"{_DISTRIBUTED}._copy_model_grads_to_main_grads_eager",
+                f"{_HERE}.bf16_state:gradients_in_place",
+            ),
+            Replace(
+                f"{_OPTIMIZER}:Float16OptimizerWithFloat16Params._copy_model_grads_to_main_grads",
+                f"{_HERE}.bf16_state:gradients_in_place",
+            ),
+        ],
+        _ENGINE,
+        skip=_skip_bf16_gradients,
     ),
 )

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -38,6 +39,11 @@ def on_cpu(original: Function) -> Function:
         return original(*map(_moved, args), **kwargs)
 
     return call
+
+
+def only_cpu_devices(original: Any) -> Any:
+    """For a module that builds the name of a device from `current_device()`."""
+    return SimpleNamespace(**vars(torch) | {"device": lambda name: _CPU})
 
 
 def unmoved(original: Function) -> Function:

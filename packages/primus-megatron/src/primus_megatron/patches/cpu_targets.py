@@ -32,6 +32,7 @@ CPU_TARGETS = (
     *_each("torch.cuda:", "set_rng_state", "set_rng_state"),
     *_each("megatron.core.tensor_parallel.random:", "_get_cuda_rng_state", "get_rng_state"),
     *_each("megatron.core.tensor_parallel.random:", "_set_cuda_rng_state", "set_rng_state"),
+    *_each("megatron.core.distributed.fsdp.src.megatron_fsdp.megatron_fsdp:", "torch", "only_cpu_devices"),
     *_each("megatron.training.arguments:", "get_device_arch_version", "one"),
     *_each("megatron.training.training:", "initialize_megatron", "allow_no_cuda"),
     *_each("megatron.training.training:", "warmup_training_kernels", "nothing"),

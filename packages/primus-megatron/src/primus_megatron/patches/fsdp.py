@@ -5,11 +5,16 @@ from typing import Any
 
 import torch
 
+from primus_megatron.model.megatron_fsdp import MegatronFSDPStage
 from primus_megatron.model.sharded import ShardedStage
 
 
 def wrapper(original: type) -> type:
     return ShardedStage
+
+
+def megatron_wrapper(original: type) -> type:
+    return MegatronFSDPStage
 
 
 def all_ranks(original: Callable[..., Any]) -> Callable[..., Any]:

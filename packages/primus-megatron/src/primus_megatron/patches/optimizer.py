@@ -70,7 +70,7 @@ def fused_step(original: Function) -> Function:
                     continue
                 state = self.optimizer.state[parameter]
                 if not state:
-                    state.update(exp_avg=torch.zeros_like(parameter), exp_avg_sq=torch.zeros_like(parameter))
+                    self.init_state_fn(self.optimizer, self.config)
                 count = int(state.get("step", 0)) + 1
                 state["step"] = torch.tensor(float(count))
                 adamw_step(

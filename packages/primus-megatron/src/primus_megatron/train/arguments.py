@@ -25,7 +25,9 @@ def configure(native: dict[str, Any]) -> PretrainConfigContainer:
         native = native | {"untie_embeddings_and_output_weights": True}
     # The parser cannot be given an empty list, and must not see the keys that the backend carries out.
     parsed = {
-        key: value for key, value in native.items() if value != [] and key not in (*OWN_KEYS, "async_save")
+        key: value
+        for key, value in native.items()
+        if value != [] and key not in (*OWN_KEYS, "async_save", "use_megatron_fsdp")
     }
     try:
         args = parse_and_validate_args(extra_args_provider=partial(_prepare, parsed))

@@ -95,11 +95,7 @@ def _choose_head(run: Run) -> Any:
     if run.experiment.train.kernels == "stock":
         return StockHead
     args = get_args()
-    for setting in (
-        "grad_reduce_in_bf16",
-        "defer_embedding_wgrad_compute",
-        "logit_dtype",
-    ):
+    for setting in ("defer_embedding_wgrad_compute", "logit_dtype"):
         if getattr(args, setting):
             run.kernel(
                 "linear_cross_entropy_into", "megatron", f"{setting} needs Megatron's own output layer"

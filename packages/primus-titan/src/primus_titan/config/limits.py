@@ -88,6 +88,10 @@ def _check_effect(request: Request) -> None:
         "compile.components": (own.get("compile.enable"), "titan.compile.enable"),
         "compile.backend": (own.get("compile.enable"), "titan.compile.enable"),
         "debug.deterministic_": (experiment.train.deterministic, "train.deterministic"),
+        "optimizer.implementation": (
+            experiment.optimizer.moment_dtype == "fp32",
+            "optimizer.moment_dtype fp32",
+        ),
         "parallelism.pipeline_": (experiment.parallel.pipeline > 1, "parallel.pipeline above 1"),
         RESHARD: (splits_weights(request), "weights that are split over ranks (parallel.shard)"),
     }

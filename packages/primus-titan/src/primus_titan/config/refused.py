@@ -21,7 +21,7 @@ _REFUSED = {
     "model.converters": "use train.kernels",
     "quantize.*": "TorchTitan's own quantization is not used. Set train.precision to fp8",
     "training.dtype training.mixed_precision_reduce": (
-        "use train.precision. Weights, gradients and optimizer state are always kept in fp32"
+        "use train.precision, optimizer.moment_dtype or optimizer.gradient_dtype. The master weights stay fp32"
     ),
     "training.dataset* training.dataloader.*": "Primus reads the data itself. Use the keys under `data`",
     "training.local_batch_size *_microbatch_size": "use train.micro_batch_size",

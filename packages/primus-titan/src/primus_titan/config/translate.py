@@ -3,7 +3,7 @@
 from operator import attrgetter
 from typing import Any
 
-from primus_core.backend import Request, Translation
+from primus_core.backend import Request, Translation, check_copy_engine, check_optimizer_dtypes
 from primus_titan.config.aliases import DIRECT
 from primus_titan.config.layout import layout_settings
 from primus_titan.config.limits import check_limits
@@ -19,7 +19,9 @@ def translate(request: Request) -> Translation:
     check_limits(request)
     direct = {alias.native: alias.to_native(attrgetter(alias.neutral)(experiment)) for alias in DIRECT}
     native = _defaults(request) | experiment.native | direct | layout_settings(request) | _contract(request)
-    return Translation(dict(sorted(native.items())))
+    return Translation(
+        dict(sorted(native.items())), notes=(*check_optimizer_dtypes(request), *check_copy_engine(request))
+    )
 
 
 def _defaults(request: Request) -> dict[str, Any]:
@@ -44,6 +46,7 @@ def _contract(request: Request) -> dict[str, Any]:
         "model.name": SPEC,
         "model.flavor": SPEC,
         "training.mixed_precision_param": "float32" if request.precision == "fp32" else "bfloat16",
+        "training.mixed_precision_reduce": "bfloat16" if request.bf16_gradients else "float32",
         "validation.enable": experiment.eval.steps > 0,
         "checkpoint.enable": True,
         "checkpoint.load_only": not experiment.checkpoint.enabled,

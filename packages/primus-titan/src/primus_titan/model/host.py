@@ -42,6 +42,7 @@ class TitanHost(Host):
         self.stays_whole = (parallel.shard == "optimizer" or dims.dp_shard * dims.cp == 1) and dims.pp == 1
         # A compiled layer can keep no state.
         plain = self.stays_whole and not compiled and train.kernels != "stock"
+        plain = plain and job_config.training.mixed_precision_reduce == "float32"
         self.accumulator = Accumulator() if plain and run.plan.layout.micro_batches > 1 else None
         super().__init__(
             **layer_settings(run),

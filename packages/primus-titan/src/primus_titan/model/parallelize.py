@@ -10,6 +10,7 @@ from torchtitan.distributed import ParallelDims
 from torchtitan.distributed.activation_checkpoint import apply_ac
 from torchtitan.models.llama4.infra.parallelize import _op_sac_save_list
 
+from primus_kernels.layers.copy_engine import CopyEngineAllGather
 from primus_titan.model.decoder import Decoder
 
 
@@ -35,7 +36,8 @@ def parallelize(model: Decoder, dims: Dims, job_config: Any) -> Decoder:
         apply_ac(model, settings, model_compile_enabled=compiled, op_sac_save_list=_op_sac_save_list)
     for name, layer in model.layers.items() if model.host.compiled else ():
         model.layers[name] = torch.compile(layer, backend=job_config.compile.backend)
-    _shard(model, dims, job_config.parallelism.fsdp_reshard_after_forward != "never")
+    summed = getattr(torch, job_config.training.mixed_precision_reduce)
+    _shard(model, dims, job_config.parallelism.fsdp_reshard_after_forward != "never", summed)
     return model
 
 
@@ -43,14 +45,16 @@ def fsdp_units(parts: list[Decoder]) -> list[FSDPModule]:
     return [module for part in parts for module in part.modules() if isinstance(module, FSDPModule)]
 
 
-def _shard(model: Any, dims: Dims, reshard: bool) -> None:
+def _shard(model: Any, dims: Dims, reshard: bool, summed: torch.dtype) -> None:
     """As TorchTitan does, except that the head stays with the root, where the loss can reach it."""
-    policy = MixedPrecisionPolicy(model.host.dtype, torch.float32, cast_forward_inputs=False)
+    policy = MixedPrecisionPolicy(model.host.dtype, summed, cast_forward_inputs=False)
 
     def shard(unit: Any, name: str, **options: Any) -> None:
         mesh = dims.get_mesh([*["dp_replicate"] * dims.dp_replicate_enabled, name])
         options.setdefault("reshard_after_forward", reshard)
         sharded = fully_shard(unit, mesh=mesh, mp_policy=policy, **options)
+        if model.experiment.parallel.copy_engine_gather and mesh.device_type != "cpu":
+            sharded.set_custom_all_gather(CopyEngineAllGather())
         # Sums, which the trainer divides by the step's tokens. On one rank, a factor would cost a pass.
         if mesh.size() > 1:
             sharded.set_gradient_divide_factor(1.0)

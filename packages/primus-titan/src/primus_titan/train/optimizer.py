@@ -3,6 +3,7 @@
 A checkpoint holds the moments and the step and no setting, so a resumed run follows its file.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torchtitan.components.lr_scheduler import LRSchedulersContainer
 from torchtitan.components.optimizer import OptimizersContainer
 
 from primus_core.backend import Schedule
+from primus_kernels import adamw_step
 from primus_titan.model.decoder import Decoder
 from primus_titan.model.names import stored_tensors
 
@@ -43,13 +45,19 @@ class Optimizers(OptimizersContainer):
                 "weight_decay": 0.0,
             },
         ]
-        self._adamw = torch.optim.AdamW(groups, **settings)
+        narrow = parts[0].experiment.optimizer.moment_dtype == "bf16"
+        if narrow:
+            settings |= {"fused": False, "foreach": False}
+        self._adamw = (partial(_Bf16AdamW, parts[0].host.impl) if narrow else torch.optim.AdamW)(
+            groups, **settings
+        )
+        dtype = torch.bfloat16 if narrow else torch.float32
         for weight in weights:
             # Made now, so that a checkpoint has tensors to be read into.
             self._adamw.state[weight] = {
                 "step": torch.zeros((), device=weight.device if settings["fused"] else "cpu"),
-                "exp_avg": torch.zeros_like(weight),
-                "exp_avg_sq": torch.zeros_like(weight),
+                "exp_avg": torch.zeros_like(weight, dtype=dtype),
+                "exp_avg_sq": torch.zeros_like(weight, dtype=dtype),
             }
         self.model_parts, self.optimizers = parts, [self._adamw]
         self._post_init([{"params": weights}], settings)  # as a group, which may be empty
@@ -62,6 +70,28 @@ class Optimizers(OptimizersContainer):
 
     def load_state_dict(self, state_dict: dict[str, Tensor]) -> None:
         """The checkpoint has been read straight into the tensors of `state_dict()`."""
+
+
+class _Bf16AdamW(torch.optim.AdamW):
+    """torch's own would round the moments to the nearest, which loses their small changes."""
+
+    def __init__(self, impl: Any, groups: list[dict[str, Any]], **settings: Any) -> None:
+        super().__init__(groups, **settings)
+        self._impl = impl
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            for weight in (each for each in group["params"] if each.grad is not None):
+                state = self.state[weight]
+                state["step"] += 1
+                adamw_step(
+                    *(weight.to_local(), weight.grad.to_local().contiguous()),
+                    *(state[name].to_local() for name in ("exp_avg", "exp_avg_sq")),
+                    step=int(state["step"]),
+                    **{name: group[name] for name in ("lr", "betas", "eps", "weight_decay")},
+                    impl=self._impl,
+                )
 
 
 class LRSchedule(LRSchedulersContainer):

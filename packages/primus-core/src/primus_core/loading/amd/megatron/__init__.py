@@ -184,7 +184,12 @@ def _sharding(amd: AmdModule, draft: Experiment) -> None:
             "room for all its weights and gradients. `primus project memory` says whether they fit.",
         )
     elif fsdp:
-        amd.set(fsdp, {"parallel.shard": "weights"})
+        own = (
+            {f"megatron.{fsdp}": "true"}
+            if fsdp == "use_megatron_fsdp" and draft.backend == "megatron"
+            else {}
+        )
+        amd.set(fsdp, {"parallel.shard": "weights"} | own)
         amd.idle(
             _GRADIENT_BUFFERS, "FSDP gathers the weights and reduces the gradients itself, a layer ahead"
         )
@@ -206,12 +211,20 @@ def _layout(amd: AmdModule, draft: Experiment) -> None:
 
 
 def _optimizer(amd: AmdModule) -> None:
-    lower = "optimizer state and its gradients are always fp32. Set this to fp32, which takes more memory"
-    states = "exp_avg_dtype exp_avg_sq_dtype main_grads_dtype main_params_dtype"
-    if amd.on("use_precision_aware_optimizer"):
-        amd.require(states, "fp32", lower)
-    amd.idle(states, "use_precision_aware_optimizer is off")
-    amd.idle("use_precision_aware_optimizer", "with its state in fp32, this is plain AdamW")
+    moments, aware = ("exp_avg_dtype", "exp_avg_sq_dtype"), "use_precision_aware_optimizer"
+    if amd.on(aware):
+        narrow = [key for key in moments if amd.raw(key) == "bf16"]
+        if len(narrow) == 2:
+            amd.set(narrow[0], {"optimizer.moment_dtype": "bf16"}, "rounded stochastically")
+        elif narrow:
+            amd.differs(narrow[0], {}, "both moments have one dtype, so they stay fp32")
+        if amd.raw("main_grads_dtype") == "bf16":
+            amd.copy("main_grads_dtype", "optimizer.gradient_dtype")
+            amd.agree("grad_reduce_in_bf16")
+        amd.require("exp_avg_dtype exp_avg_sq_dtype main_grads_dtype", "fp32 bf16", "expected fp32 or bf16")
+        amd.require("main_params_dtype", "fp32", "the master weights are always fp32")
+    amd.idle("exp_avg_dtype exp_avg_sq_dtype main_grads_dtype main_params_dtype", f"{aware} is off")
+    amd.agree(aware)
 
 
 MEGATRON = Framework("megatron", _DEFAULTS, _RENAMED, _IDLE, _LACKING, _rules, _TUNING_DEFAULTS)
