@@ -1,9 +1,9 @@
-"""Does the tuned path learn what Megatron's own layers learn, and FP8 what bf16 does?
+"""Does the tuned path learn what Megatron's own layers learn, FP8 what bf16 does, and a bf16 optimizer state too?
 
-uv run benchmarks/convergence.py [--compare fp8] [overrides]
+uv run benchmarks/convergence.py [--compare fp8|moments|gradients] [overrides]
 
 Trains on the installed torch's source. Passes when the held-out losses differ by under 1%, or for the kernels,
-by no more than two seeds do.
+by no more than two seeds do. For the optimizer's state the limit is 0.5%.
 """
 
 import argparse
@@ -25,9 +25,10 @@ COMPARISONS = {
         "tuned, another seed": ("train.seed=4321",),
     },
     "fp8": {"fp8": ("train.steps=500", "train.precision=fp8"), "bf16": ("train.steps=500",)},
-    "moments": {
-        "bf16 moments": ("train.steps=500", "optimizer.moment_dtype=bf16"),
-        "fp32": ("train.steps=500",),
+    "moments": {"bf16 moments": ("optimizer.moment_dtype=bf16",), "fp32": ()},
+    "gradients": {
+        "bf16 moments and gradients": ("optimizer.moment_dtype=bf16", "optimizer.gradient_dtype=bf16"),
+        "fp32": (),
     },
 }
 
@@ -69,7 +70,8 @@ def main():
     tried, wanted, *reseeded = (events["eval"][-1]["loss"] for events in results.values())
     gap, noise = abs(tried - wanted) / wanted, [abs(tried - other) / wanted for other in reseeded]
     print(f"\nThe first two differ by {gap:.2%}.", *(f"The seeds differ by {each:.2%}." for each in noise))
-    sys.exit(not (gap < 0.01 or any(gap <= each for each in noise)))
+    limit = 0.005 if arguments.compare in ("moments", "gradients") else 0.01
+    sys.exit(not (gap < limit or any(gap <= each for each in noise)))
 
 
 if __name__ == "__main__":

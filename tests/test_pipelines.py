@@ -3,6 +3,8 @@
 import gzip
 import json
 import re
+import subprocess
+import sys
 from itertools import combinations, pairwise
 from pathlib import Path
 
@@ -178,6 +180,17 @@ def test_a_run_works_in_the_projected_order_and_defers_every_layers_weights(
             # Attention's two, and two for the MLP or for each of four experts.
             each_layer, layers = 10 if "moe" in settings else 4, 1 if schedule == "zbv" else 2
             assert sum(0 < at - task["ts"] < task["dur"] for at in matmuls) == each_layer * layers
+
+
+@pytest.mark.e2e
+@pytest.mark.nightly
+def test_the_bubble_benchmark_replays_ranks_that_ran_alone(train):
+    alone = f"{V} model.num_layers=4 train.steps=2 eval.steps=0 checkpoint.enabled=false profile.start_step=2"
+    runs = [train(f"{alone} launch.only_rank={rank}").folder for rank in range(2)]
+    script = Path(__file__).parents[1] / "benchmarks/bubble.py"
+    table = subprocess.check_output([sys.executable, script, *runs], text=True)
+    replayed, projected, _ = map(float, re.findall(r"\| ([\d.]+) \|", table))
+    assert replayed == pytest.approx(projected, rel=0.5), table  # the tasks' times are a busy CPU's
 
 
 @pytest.mark.parametrize(
