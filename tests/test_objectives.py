@@ -139,7 +139,10 @@ def test_documents_cannot_have_further_arrays():
 def test_a_misspelt_task_is_told_of_those_installed(primus):
     result = primus("config check train.task=rnak")
     assert result.code == 2
-    assert "expected one of rank, judge, halved, pretrain, sft; got 'rnak'. Did you mean" in result.err
+    assert (
+        "expected one of rank, judge, halved, pretrain, sft, dpo, kto, distill; got 'rnak'. Did you mean"
+        in result.err
+    )
 
 
 @pytest.mark.parametrize(("task", "way"), [("rank", "Leave it out"), ("judge", "Set data.packing to false")])

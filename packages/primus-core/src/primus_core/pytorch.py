@@ -1,5 +1,6 @@
 """What a rank does alike on every PyTorch engine. Only such a backend imports this, and it brings torch."""
 
+import os
 import resource
 import warnings
 from collections.abc import Callable
@@ -17,7 +18,10 @@ from torch.distributed.checkpoint.state_dict_loader import load
 
 from primus_core.checkpoint.checksums import checksums
 from primus_core.errors import ConfigError
+from primus_core.worker.layers import reference_settings
 from primus_core.worker.run import Run
+
+_CPU_MEMORY = 2**32
 
 
 def require_device(run: Run) -> None:
@@ -26,6 +30,25 @@ def require_device(run: Run) -> None:
             f"this machine has a {run.plan.machine.name}, and torch {torch.__version__} cannot use it. "
             "Install the build of torch that matches the driver, or set launch.device to cpu."
         )
+
+
+def score_reference(run: Run, reference_model: Callable[..., Any]) -> None:
+    """Before the engine takes the device. `reference_model` is the `ReferenceModel` of `primus_kernels.layers`."""
+    if not run.reference:
+        return
+    if gpu := run.plan.machine.device == "gpu":
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    device = torch.device("cuda", torch.cuda.current_device()) if gpu else torch.device("cpu")
+    dtype = torch.float32 if run.plan.precision == "fp32" else torch.bfloat16
+    # The weights are read again for each set of rows, whose fp32 hidden states would fill half of the memory.
+    row = run.experiment.data.seq_length * run.experiment.model.hidden_size * 4
+    at_once = max((run.plan.machine.memory or _CPU_MEMORY) // 2 // row, 1)
+    run.reference.find(
+        run.rows_to_come(), reference_model(**reference_settings(run), dtype=dtype, device=device), at_once
+    )
+    if gpu:
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
 
 
 def rendezvous_store(run: Run, timeout: timedelta) -> FileStore | None:

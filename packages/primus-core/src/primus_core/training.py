@@ -8,7 +8,7 @@ from primus_core.model.tensors import tensor_shapes
 from primus_core.model.weights import Weights
 from primus_core.projection.program import Action, pipeline_program
 from primus_core.projection.schedules import PipelineSchedule
-from primus_core.worker.layers import layer_settings
+from primus_core.worker.layers import layer_settings, teacher_settings
 from primus_core.worker.run import Run
 
 __all__ = [
@@ -22,5 +22,6 @@ __all__ = [
     "layer_specs",
     "pipeline_program",
     "rotary_frequencies",
+    "teacher_settings",
     "tensor_shapes",
 ]

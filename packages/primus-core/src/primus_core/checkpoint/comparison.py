@@ -68,7 +68,15 @@ def _content(source: Source) -> str:
 def initial_files(experiment: Experiment) -> dict[str, str]:
     """The folders or ids that the initial weights come from, by key."""
     named = {"model.from": experiment.model.from_, "lora.from": experiment.lora and experiment.lora.from_}
+    named["distill.teacher"] = experiment.distill and experiment.distill.teacher
     return {key: source for key, source in named.items() if source}
+
+
+def _always_read(experiment: Experiment) -> set[str]:
+    """The keys whose weights no checkpoint replaces."""
+    if experiment.objective.reference:
+        return {"model.from", "lora.from"}
+    return {"distill.teacher", *["model.from"] * bool(experiment.lora)}
 
 
 def initial_digests(experiment: Experiment, before: Described | None = None) -> dict[str, str]:
@@ -78,7 +86,7 @@ def initial_digests(experiment: Experiment, before: Described | None = None) -> 
     for key, source in initial_files(experiment).items():
         if Path(source).parent.name == INITIAL and not Path(source).exists():
             continue  # not copied yet, and named for the run and step that it comes from
-        needed = key == "model.from" and experiment.lora
+        needed = key in _always_read(experiment)
         if needed or earlier.get(key) != source or any(Path(source).glob("*.safetensors")):
             found[key] = weights_digest(source)
         elif before and key in before.identity.weights:
@@ -127,8 +135,8 @@ def origin_changes(before: Described, after: Described, *, branch: bool) -> list
     for key in old | new:
         digests = before.identity.weights.get(key), after.identity.weights.get(key)
         same = digests[0] == digests[1] if all(digests) else old.get(key) == new.get(key)
-        unneeded = branch and key not in new and not (key == "model.from" and after.experiment.lora)
-        if not (same or unneeded):
+        unneeded = branch and key not in new and key not in _always_read(after.experiment)
+        if not (same or unneeded or (branch and key == "distill.teacher")):
             found.append(_renamed(key, old.get(key), new.get(key)))
     tokenizers = before.identity.tokenizer, after.identity.tokenizer
     if all(tokenizers) and tokenizers[0] != tokenizers[1]:
@@ -149,6 +157,7 @@ def course_changes(before: Described, after: Described) -> list[str]:
             "model": model.model_dump(
                 mode="json", include={"norm_eps", "rope_theta", "rope_scaling", *drawn}
             ),
+            "distill.data": experiment.distill and experiment.distill.data,
             "train": {"task": train.task, "seed": train.seed},
             "data": {"mock": data.mock, "seq_length": data.seq_length, "packing": data.packing},
             "data.held_out (0 beside data.eval_files)": held,

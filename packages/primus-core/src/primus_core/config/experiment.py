@@ -1,6 +1,7 @@
 """The schema of an experiment file."""
 
 import re
+from dataclasses import replace
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PrivateAttr, field_validator, model_validator
@@ -9,6 +10,7 @@ from primus_core.config.data import CONVERSATION_KEYS, PRETRAINING_KEYS, Data, F
 from primus_core.config.evaluation import Eval
 from primus_core.config.launch import Launch
 from primus_core.config.objective import Objective, objectives
+from primus_core.config.post_training import Distill, Dpo, Kto
 from primus_core.config.verdicts import Verdict
 from primus_core.errors import ConfigError, suggest
 from primus_core.model.description import Model
@@ -34,7 +36,8 @@ class Train(Section):
     """How long to train, and with what arithmetic."""
 
     task: str = "pretrain"
-    """The objective: `pretrain` trains on every next token, and `sft` on the assistant's turns. A package can add
+    """The objective: `pretrain` trains on every next token, and `sft` on the assistant's turns. `dpo` and `kto`
+    learn from preferences, and `distill` from a teacher. A package can add
     others."""
     steps: Size = 100
     """Optimizer steps in the whole run, counting those before a resume."""
@@ -55,6 +58,8 @@ class Train(Section):
     on one of those. `stock` is the engine's own layers, loss and optimizer."""
     recompute: Literal["none", "selective", "full"] = "none"
     """Trade time for memory: `full` keeps only each layer's input, and `selective` drops cheap parts."""
+    offload: bool = False
+    """Under `recompute: full`, keep the layers' inputs in the host's memory until the backward pass."""
     seed: Annotated[Count, Field(lt=2**31)] = 1234
     """Decides the initial weights and the order of the data."""
     deterministic: bool = False
@@ -71,6 +76,10 @@ class Train(Section):
     def _check(self) -> Self:
         if self.epochs and self.tokens:
             raise Conflict("give train.epochs or train.tokens, not both", "tokens", "epochs")
+        if self.offload and self.recompute != "full":
+            raise Conflict(
+                "only checkpointed activations are offloaded. Set train.recompute to full.", "offload"
+            )
         for text in self.skip_data:
             if not (re.fullmatch(r"[1-9]\d*( ?- ?\d+)?", text) and _steps_in(text)):
                 problem = f"expected a step or a rising range of them, such as 1200-1400; got {text!r}"
@@ -234,6 +243,9 @@ class Experiment(Section):
     data: Data = Field(default_factory=Data)
     train: Train = Field(default_factory=Train)
     lora: Lora | None = None
+    dpo: Dpo | None = None
+    kto: Kto | None = None
+    distill: Distill | None = None
     optimizer: Optimizer = Field(default_factory=Optimizer)
     parallel: Parallel = Field(default_factory=Parallel)
     checkpoint: Checkpoints = Field(default_factory=lambda: Checkpoints.model_validate({}))
@@ -260,6 +272,7 @@ class Experiment(Section):
                 "or set eval.steps to 0",
                 "data.held_out",
             )
+        self._check_post_training()
         self._check_task()
         self._check_ranking()
         return self
@@ -276,6 +289,24 @@ class Experiment(Section):
         # Another objective's metrics are known only once it runs.
         if self.objective.loss == "cross_entropy" and settings.metric.rpartition("/")[2] != "loss":
             raise Conflict(f"an evaluation of {self.train.task} has only a `loss`", "eval.metric")
+
+    def _check_post_training(self) -> None:
+        task = self.train.task
+        for name in ("dpo", "kto", "distill"):
+            if (section := getattr(self, name)) and task != name:
+                keys = (f"{name}.{key}" for key in type(section).model_fields)
+                raise Conflict(f"this applies only with train.task {name}", *keys, "train.task")
+        if task == "distill" and not self.distill:
+            raise Conflict("distill needs distill.teacher, a Hugging Face folder or id", "train.task")
+        if self.distill and self.train.kernels == "stock":
+            raise Conflict("distillation needs the fused loss. Use auto.", "train.kernels")
+        if self.distill and self.objective.conversations and not (self.data.files or self.data.dataset):
+            problem = "give conversations in data.files, or set distill.data to text"
+            raise Conflict(problem, "data.mock", "distill.data", "train.task")
+        if self.lora and self.lora.quantize and "fp8" in self.train.precision:
+            raise Conflict(
+                "FP8 would keep a second copy of the quantized weights. Use bf16.", "train.precision"
+            )
 
     def _check_task(self) -> None:
         data, task, conversations = self.data, self.train.task, self.objective.conversations
@@ -294,7 +325,20 @@ class Experiment(Section):
 
     @property
     def objective(self) -> Objective:
-        return objectives()[self.train.task]
+        objective = objectives()[self.train.task]
+        if self.dpo and not self.dpo.has_reference:
+            return replace(objective, reference=False)
+        return (
+            replace(objective, conversations=False)
+            if self.distill and self.distill.data == "text"
+            else objective
+        )
+
+    @property
+    def loss_options(self) -> dict[str, Any]:
+        """Keywords for the objective's loss, from the task's own section."""
+        sections = {"dpo": self.dpo or Dpo(), "kto": self.kto or Kto(), "distill": self.distill}
+        return section.loss_options() if (section := sections.get(self.train.task)) else {}
 
     @property
     def eval_keys(self) -> list[str]:

@@ -25,7 +25,7 @@ def smallest_world(experiment: Experiment) -> int:
 def lay_out(experiment: Experiment, world_size: int) -> Layout:
     """Raises ConfigError, with the nearest value that works, for a layout that no engine can run."""
     parallel, train = experiment.parallel, experiment.train
-    _check_model(experiment)
+    check_model_splits(experiment)
     smallest = smallest_world(experiment)
     if world_size % smallest:
         sizes = {name: getattr(parallel, name) for name in ("tensor", "pipeline", "context", "expert")}
@@ -83,7 +83,7 @@ def _check_only_rank(experiment: Experiment, world_size: int) -> None:
         raise experiment.error("one rank alone runs on this machine. Set launch.mode=local.", key)
 
 
-def _check_model(experiment: Experiment) -> None:
+def check_model_splits(experiment: Experiment) -> None:
     model, parallel = experiment.model, experiment.parallel
     heads = 0 if set(model.mixers) <= {"delta_net", "mamba"} else model.num_kv_heads
     require_divisor(experiment, "parallel.tensor", parallel.tensor, heads, "the key-value heads")

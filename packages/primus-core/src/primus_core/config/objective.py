@@ -1,7 +1,7 @@
 """The objectives that `train.task` names: what each reads from the data, and which loss it trains with."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from importlib import metadata
 from typing import Any, Literal
@@ -39,9 +39,28 @@ class Objective:
         ):
             raise ValueError("only an objective that reads conversations can have groups or further arrays")
 
+    @property
+    def reads_only_trained(self) -> bool:
+        """Whether the loss is known to need no hidden state of a token outside the loss mask."""
+        return ":" not in self.loss or self.loss.startswith("primus_kernels.")
+
 
 SFT = Objective()
-_OURS = {"pretrain": Objective(conversations=False, optimizer={}), "sft": SFT}
+_ON_PREFERENCES = Objective(
+    group_size=2, mean_over="groups", reference=True, optimizer={"lr": 1e-6, "weight_decay": 0}, lora_lr=1e-5
+)
+_OURS = {
+    "pretrain": Objective(conversations=False, optimizer={}),
+    "sft": SFT,
+    "dpo": replace(_ON_PREFERENCES, preferences="pairs", loss="primus_kernels.layers.preferences:dpo"),
+    "kto": replace(
+        _ON_PREFERENCES,
+        preferences="labels",
+        per_sample=("label",),
+        loss="primus_kernels.layers.preferences:kto",
+    ),
+    "distill": Objective(loss="primus_kernels.layers.frozen:distill"),
+}
 
 
 @cache

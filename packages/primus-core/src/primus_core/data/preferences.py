@@ -9,7 +9,7 @@ import numpy as np
 from primus_core.config.data import ANSWERS, QUESTIONS
 from primus_core.data.batch import Sample
 from primus_core.data.columns import VERDICTS, Columns
-from primus_core.data.conversations import holds_messages
+from primus_core.data.conversations import Conversation, holds_messages
 from primus_core.data.records import Record
 
 type Fields = dict[str, Any]
@@ -119,6 +119,16 @@ def after_splitting(columns: Columns) -> Columns:
         name: column for name, column in columns.sources.items() if name not in (*_DIALOGUES, *ANSWERS)
     }
     return rest
+
+
+def with_untrained_history(record: Record, conversation: Conversation) -> Conversation:
+    """SFT trains the answers in Alpaca's `history`, and a preference is about the last alone."""
+    earlier = 2 * len(record.listed("history")) + (conversation.messages[0]["role"] == "system")
+    messages = [
+        each | {"weight": 0} if at < earlier and each["role"] == "assistant" else each
+        for at, each in enumerate(conversation.messages)
+    ]
+    return conversation._replace(messages=messages)
 
 
 def _answer_start(sample: Sample) -> int:

@@ -138,7 +138,7 @@ def _read(
     def read(whole: Record, record: Record) -> _Conversation:
         per_sample = {name: numbers(whole, name) for name in objective.per_sample}
         if not (record.has("input_ids") or objective.per_token):
-            return _Conversation(_render(record, columns, chat, counts), [], per_sample)
+            return _Conversation(_render(record, columns, chat, counts, objective), [], per_sample)
         if not record.has("input_ids"):
             raise record.error(
                 f"train.task {experiment.train.task} needs 'input_ids', for {objective.per_token[0]!r}"
@@ -160,8 +160,12 @@ def _read(
             yield record.place, list(map(read, wholes, rests))
 
 
-def _render(record: Record, columns: Columns, chat: Chat, counts: Counts) -> list[Rendered]:
+def _render(
+    record: Record, columns: Columns, chat: Chat, counts: Counts, objective: Objective
+) -> list[Rendered]:
     conversation = read_conversation(record, columns)
+    if objective.preferences and record.has("history"):
+        conversation = preferences.with_untrained_history(record, conversation)
     texts = chat.render(record, conversation, columns)
     if texts and conversation.answers()[-1] < len(conversation.messages) - 1:
         counts.remark("with messages after the last trained answer, which are not used", record.place)

@@ -67,7 +67,7 @@ def _of_a_run(checkpoint: Checkpoint, backend: str | None) -> dict[str, Any]:
     values |= {"train": {name: whole["train"][name] for name in _OF_ITS_TRAINING}}
     values["eval"] = {"sets": whole["eval"]["sets"], "steps": saved.eval.steps or 4}
     values["model"]["preset"] = None
-    if saved.lora:
+    if saved.lora and not saved.objective.reference:
         values["lora"]["from"] = None
     needs_its_start = saved.objective.loss != "cross_entropy"
     if backend in (None, saved.backend):

@@ -24,6 +24,8 @@ def make_request(
     experiment: Experiment, backend: Backend, machine: Machine, output: Path, resume: Checkpoint | None = None
 ) -> Request:
     layout = lay_out(experiment, world_size(experiment, machine))
+    if experiment.train.offload and machine.device == "cpu":
+        raise experiment.error("this needs a GPU", "train.offload")
     return Request(experiment, machine, layout, output, resume, unselected(backend.patches()))
 
 
@@ -48,11 +50,14 @@ def make_plan(
 ) -> tuple[Plan, dict[str, str], "Start"]:
     """The plan, the workers' variables with their secrets, and what the plan was made from."""
     from primus_core.launch.start import find_start
+    from primus_core.launch.teacher import check_teacher
 
     start = find_start(experiment, output)
     experiment, sources, resume = start.experiment, start.sources, start.resume
     request = make_request(experiment, backend, machine, output, resume)
     translation = backend.plan(request)
+    if experiment.distill:
+        check_teacher(experiment, sources.tokenizer)
     alone = experiment.launch.only_rank is not None
     processes = (
         1 if alone or translation.start == "host" else request.layout.world_size // experiment.launch.nodes

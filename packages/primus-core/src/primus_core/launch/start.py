@@ -31,7 +31,7 @@ from primus_core.loading.stages import InitialWeights, is_run
 from primus_core.loading.task_defaults import with_saved_defaults
 from primus_core.settings.dotted import with_settings
 
-_RESULT = ("model", "data", "train", "lora", "optimizer")
+_RESULT = ("model", "data", "train", "lora", "dpo", "kto", "distill", "optimizer")
 _NOT_THE_RESULT = ("train.micro_batch_size ", "train.recompute ", "train.kernels ", "train.deterministic ")
 
 

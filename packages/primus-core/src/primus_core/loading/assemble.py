@@ -31,7 +31,7 @@ type History = dict[str, list[Setting]]
 
 _LOCAL_PATHS = ("output", "plugins", "data.chat_template", "data.download_cache", "checkpoint.from")
 _PATHS = (*_LOCAL_PATHS, "data.files", "data.eval_files", "data.cache")
-PATHS_OR_IDS = ("model.from", "lora.from", "data.tokenizer", "data.dataset")
+PATHS_OR_IDS = ("model.from", "lora.from", "distill.teacher", "data.tokenizer", "data.dataset")
 
 
 def assemble(files: list[Layer], flags: list[Layer], backend: str | None) -> Experiment:

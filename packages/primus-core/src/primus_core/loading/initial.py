@@ -72,6 +72,8 @@ def resolve_sources(
         _check_same_adapter(read_peft(adapter_folder(initial.adapter), experiment.model)[0], experiment)
     tokenizer = tokenizer if Path(tokenizer).is_absolute() else resolved.get(tokenizer, tokenizer)
     values = {"lora.from_": fixed(initial.adapter), "data.tokenizer": tokenizer}
+    if experiment.distill:
+        values["distill.teacher"] = fixed(experiment.distill.teacher)
     return with_settings(experiment, values), resolved, initial
 
 

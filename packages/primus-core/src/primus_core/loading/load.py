@@ -30,7 +30,12 @@ def load_experiment(
 def load_stage(file: File, overrides: Overrides, backend: str | None, stage: str | None) -> Experiment:
     """`stage` is `pretrain` or `posttrain`, where the command line has that word."""
     experiment = load_shape(file, overrides, backend, stage)
-    if experiment.lora and not experiment.model.from_ and experiment.model.init != "portable":
+    drawn_by_the_engine = not experiment.model.from_ and experiment.model.init != "portable"
+    if experiment.objective.reference and drawn_by_the_engine:
+        raise experiment.error(
+            "the initial weights are the reference. Name them in model.from.", "train.task"
+        )
+    if experiment.lora and drawn_by_the_engine:
         keys = (f"lora.{name}" for name in experiment.lora.model_dump(by_alias=True))
         raise experiment.error("LoRA needs weights to start from. Name them in model.from.", *keys)
     return experiment

@@ -47,12 +47,15 @@ class ReferenceScores:
         for make in rows:
             if (row := make()).count and (key := _key(row, 0)) % ranks == self._rank and key not in own:
                 missing[key] = make
+        began = time.perf_counter()
         progress = self._progress(len(missing), math.ceil(len(missing) / at_once) * self._layers)
         for keys in batched(missing, at_once):
             own |= zip(keys, scorer([missing[key]() for key in keys], lambda: next(progress)), strict=True)
             _write(path, own)
         if not missing:
             _write(path, own)
+        elif self._rank == 0:
+            append_event(self._output, "reference", rows=len(missing), seconds=time.perf_counter() - began)
 
     def added_to(self, batch: Batch) -> Batch:
         """With each sample's `reference`, and its `row` in the batch."""

@@ -22,6 +22,7 @@ from primus_core.model.tensors import flops_per_token
 from primus_core.model.weights import Weights, base_weights, portable_weights
 from primus_core.plan import Plan
 from primus_core.worker.due import Due
+from primus_core.worker.reference import ReferenceScores
 from primus_core.worker.throughput import throughput
 
 _STEPS_AHEAD = 2
@@ -52,6 +53,8 @@ class Run:
         self._flops = flops_per_token(self.experiment.model, self.batches.mean_context())
         if self.experiment.lora:
             self._flops *= 2 / 3  # frozen weights get no gradient
+        share = (rank, processes) if plan.only_rank is None else (0, 1)
+        self.reference = ReferenceScores(plan, *share) if self.experiment.objective.reference else None
         self.due = Due(self.experiment, plan)
         self._last_saved: Checkpoint | None = None
         self._counted = 0, 0
@@ -69,7 +72,7 @@ class Run:
         """Under the names of `adapter_shapes`."""
         experiment, lora = self.experiment, self.experiment.lora
         assert lora
-        if lora.from_ and not self.plan.resume:
+        if lora.from_ and (self.reference or not self.plan.resume):
             return read_peft(adapter_folder(lora.from_), experiment.model)[1]
         return initial_adapter(experiment.model, lora, experiment.train.seed)
 
@@ -87,9 +90,9 @@ class Run:
             rows = self._share(self.samples_before(coming), self.plan.layout.micro_batches, replica)
             self.batches.read_ahead(itertools.chain.from_iterable(rows))
         *earlier, last = self._share(self.samples_before(step), self.plan.layout.micro_batches, replica)
-        yield from map(self.batches.train, earlier)
+        yield from (self._scored(self.batches.train(each)) for each in earlier)
         self._tokens(step)  # now the GPU has work queued, and when the step is reported it has none
-        yield self.batches.train(last)
+        yield self._scored(self.batches.train(last))
 
     def eval_steps(self, name: str | None = None) -> int:
         """The global batches that an evaluation reads of the held-out data, or of one of `eval.sets`."""
@@ -109,7 +112,16 @@ class Run:
         ):  # or a long evaluation would count as a hang
             done = rows[0] / (self.eval_steps(name) * self.experiment.train.global_batch_size)
             self._emit("eval_progress", set=name, done=done)
-        return self.batches.eval(rows, name)
+        return self._scored(self.batches.eval(rows, name))
+
+    def rows_to_come(self) -> Iterator[Callable[[], Batch]]:
+        """All that this attempt trains or evaluates on, each as a way to make a batch of that one row."""
+        train, done = self.experiment.train, self.plan.resume.step if self.plan.resume else 0
+        for step in () if self.experiment.eval.only else range(done + 1, train.steps + 1):
+            yield from (partial(self.batches.train, [row]) for row in self._rows(step))
+        for name in self.batches.eval_rows:
+            rows = range(self.eval_steps(name) * train.global_batch_size)
+            yield from (partial(self.batches.eval, [row], name) for row in rows)
 
     def start_clock(self) -> None:
         """Call just before the first step. A step's time then runs from the report before it."""
@@ -198,6 +210,9 @@ class Run:
         if self._reports and (op, impl) not in self._kernels:
             self._kernels.add((op, impl))
             append_event(self.plan.output, "kernel", op=op, impl=impl, reason=reason)
+
+    def _scored(self, batch: Batch) -> Batch:
+        return self.reference.added_to(batch) if self.reference else batch
 
     def _remove_old(self) -> None:
         if self._last_saved:

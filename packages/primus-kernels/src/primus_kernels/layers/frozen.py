@@ -62,6 +62,7 @@ class _Decoder:
 
     def _layer(self, number: int) -> Layer:
         layer = Layer(self.host, number, **vars(self._specs[number])).eval()
+        layer.feeds_loss = number == len(self._specs) - 1
         load_frozen(layer, self.host.source)
         return layer
 
@@ -110,7 +111,6 @@ class Teacher(_Decoder):
         self._layers = [self._layer(number) for number in range(len(self._specs))]
         for layer in self._layers[:-1]:
             layer.defers_add = True
-        self._layers[-1].feeds_loss = True
         self._norm, self.head = self._final_norm(), self._head(self._table)
 
     @torch.no_grad()

@@ -83,6 +83,10 @@ def load_frozen(model: nn.Module, source: Source) -> None:
 
 
 def on_device(values: NDArray[Any], host: Host, dtype: torch.dtype | None = None) -> Tensor:
+    return as_tensor(values).to(host.device).to(dtype or host.dtype)
+
+
+def as_tensor(values: NDArray[Any]) -> Tensor:
     # As bytes, since torch cannot take NumPy's bfloat16.
     raw = torch.from_numpy(np.require(values, requirements=["C", "W"]).view(np.uint8))
-    return raw.view(getattr(torch, values.dtype.name)).to(host.device).to(dtype or host.dtype)
+    return raw.view(getattr(torch, values.dtype.name))

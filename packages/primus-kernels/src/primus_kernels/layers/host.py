@@ -102,6 +102,8 @@ class Host(ABC):
     lora_dropout: float = 0.0
     quantized: bool = False
     """Whether the linear layers are frozen in NF4. The engine then has none of their weights."""
+    shares_prompts: bool = False
+    """Whether the samples come in pairs, whose hidden states are the same as long as their tokens are."""
     loss_options: dict[str, Any] = field(default_factory=dict)
     """Keywords for the objective's loss."""
     recomputes: Collection[str] = ()

@@ -17,6 +17,7 @@ from primus_kernels.layers.mlp import MLP
 from primus_kernels.layers.moe import MoE
 from primus_kernels.layers.norm import RMSNorm
 from primus_kernels.layers.recurrent import DeltaNet, Mamba
+from primus_kernels.layers.shared_prompts import without_repeats
 from primus_kernels.layers.short_conv import ShortConv
 
 # By the name of the spec's class, with the name that its tensors go under.
@@ -97,6 +98,8 @@ class Layer(nn.Module):
             stream = PendingAdd(*(pick(x.flatten(0, 1), batch.trained)[:, None] for x in stream))
         if self._mlp:
             mlp = partial(self.host.checkpoint, "mlp", partial(self._mlp, batch=batch))
+            if self.host.shares_prompts and not (skips or self.router) and batch.repeats:
+                mlp = partial(without_repeats, mlp, batch.repeats)
             stream = self._block(self._mlp_norm, mlp, self._after_mlp, stream)
         if self._scalar:
             total = _added(stream)

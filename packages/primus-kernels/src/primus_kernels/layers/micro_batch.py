@@ -27,6 +27,16 @@ class Owners(NamedTuple):
     trained: float
 
 
+class Repeats(NamedTuple):
+    """Places in the packed row."""
+
+    distinct: Tensor
+    """The tokens that are neither padding nor copies."""
+    source: Tensor
+    """For each place, which of those it equals."""
+    copies: Tensor
+
+
 class MicroBatch:
     """This context rank's tokens, as [batch, sequence]. Packed rows are joined into one, as the kernels take them."""
 
@@ -80,6 +90,29 @@ class MicroBatch:
         (starts, owner), positions = self._samples, self._batch.positions
         last = np.maximum.reduceat(positions.reshape(-1, len(owner)).max(0), starts)
         return self._on_device(self._own(last[owner].reshape(self.rows, -1) + 1))
+
+    @cached_property
+    def repeats(self) -> Repeats | None:
+        """With `Host.shares_prompts`: the tokens with which the second sample of each pair opens as the first does."""
+        host, (starts, owner), tokens = self._host, self._samples, self._batch.tokens.ravel()
+        dropout = host.hidden_dropout or host.attention_dropout or host.lora_dropout
+        if not host.shares_prompts or dropout or host.compiled or host.tensor.size * host.context.size > 1:
+            return None
+        real, original = ~self._batch.padding.ravel(), np.arange(len(tokens))
+        starts, sizes = starts[real[starts]], np.bincount(owner)[real[starts]]
+        for (first, second), size in zip(starts.reshape(-1, 2), sizes.reshape(-1, 2).min(1), strict=True):
+            same = np.append(tokens[first : first + size] == tokens[second : second + size], False).argmin()
+            original[second : second + same] = original[first : first + same]
+        copied = original != np.arange(len(tokens))
+        if not copied.any():
+            return None
+        distinct = real & ~copied
+        places = (
+            np.flatnonzero(distinct),
+            np.maximum(distinct.cumsum() - 1, 0)[original],
+            np.flatnonzero(copied),
+        )
+        return Repeats(*map(self._on_device, places))
 
     @cached_property
     def owners(self) -> Owners | None:

@@ -14,8 +14,10 @@ from megatron.core.transformer.transformer_block import TransformerBlockSubmodul
 from megatron.training import get_args
 from torch import Tensor
 
-from primus_core.training import Run, layer_specs, rotary_frequencies
+from primus_core.training import Run, layer_specs, rotary_frequencies, teacher_settings
+from primus_kernels.layers.frozen import Teacher
 from primus_kernels.layers.frozen_weights import load_frozen
+from primus_kernels.layers.offload import offloading
 from primus_megatron.model.host import MegatronHost
 from primus_megatron.model.layer import FinalNorm, MegatronLayer
 from primus_megatron.model.lora import StageAdapters
@@ -87,7 +89,7 @@ def build_stage(
     )
     stage.host = host
     if tuned:
-        plain_loss = fused_loss and post_process and run.experiment.objective.loss == "cross_entropy"
+        plain_loss = fused_loss and post_process and run.experiment.objective.reads_only_trained
         for layer in stage.decoder.layers:
             layer.feeds_loss = plain_loss and layer.layer_number == model.num_layers
             layer.defers_add = (
@@ -113,4 +115,8 @@ def build_stage(
         load_weights(stage, model, run.portable_weights(), only_unset=True)
     if run.experiment.lora:
         host.adapters.attach(stage)
+    if run.experiment.distill and post_process:
+        host.loss_options["teacher"] = Teacher(host, **teacher_settings(run))
+    if run.experiment.train.offload:
+        stage.decoder.forward = offloading(model.hidden_size)(stage.decoder.forward)
     return stage

@@ -7,7 +7,6 @@ path serves every layout.
 from functools import lru_cache
 from typing import Any
 
-import numpy as np
 import torch
 from megatron.core.dist_checkpointing.dict_utils import nested_values
 from megatron.core.dist_checkpointing.mapping import ShardedTensor, apply_factories
@@ -15,6 +14,7 @@ from megatron.core.models.gpt import GPTModel
 
 from primus_core.backend import Model
 from primus_core.training import Weights
+from primus_kernels.layers.frozen_weights import as_tensor
 from primus_megatron.model.names import recipes
 
 
@@ -36,5 +36,5 @@ def fill(state: dict[str, Any], model: Model, weights: Weights, *, only_unset: b
             slice(at, at + size) for at, size in zip(shard.global_offset, shard.local_shape, strict=True)
         )
         part = known[shard.key].part(weights, rows.start, rows.stop)[:, *rest]
-        shard.data[: len(part)].copy_(torch.from_numpy(part.astype(np.float32)))
+        shard.data[: len(part)].copy_(as_tensor(part))
         shard.data[len(part) :].zero_()  # the vocabulary's padding

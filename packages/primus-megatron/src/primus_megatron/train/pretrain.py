@@ -13,9 +13,10 @@ from megatron.training.callbacks import CallbackManager
 from megatron.training.global_vars import set_run_config
 from torch.distributed.checkpoint.api import CheckpointException
 
-from primus_core.backend import PrimusError
-from primus_core.pytorch import rendezvous_store, require_device
+from primus_core.backend import ConfigError, PrimusError
+from primus_core.pytorch import rendezvous_store, require_device, score_reference
 from primus_core.training import Run
+from primus_kernels.layers.frozen import ReferenceModel
 from primus_megatron.model.build import build_stage
 from primus_megatron.model.loss import StockHead, fused_head
 from primus_megatron.model.v_shape import VShapedProvider, embedding_ranks
@@ -29,6 +30,7 @@ from primus_megatron.train.step import ForwardStep, iterators
 def train(run: Run) -> None:
     experiment = run.experiment
     require_device(run)
+    score_reference(run, ReferenceModel)
     # With no optimizer and no gradient buffers. Megatron would then leave out FSDP too.
     forward_only = experiment.eval.only and experiment.parallel.shard != "weights"
     config = configure(run.plan.native | {"skip_train": forward_only})
@@ -96,6 +98,8 @@ def _choose_head(run: Run) -> Any:
         return StockHead
     args = get_args()
     for setting in ("defer_embedding_wgrad_compute", "logit_dtype"):
+        if getattr(args, setting) and run.experiment.distill:
+            raise ConfigError(f"megatron.{setting}: distillation needs the fused loss. Leave this key out.")
         if getattr(args, setting):
             run.kernel(
                 "linear_cross_entropy_into", "megatron", f"{setting} needs Megatron's own output layer"

@@ -43,6 +43,10 @@ def check_limits(request: Request) -> None:
     if own.get(keeps_rng) is False and ((lora and lora.dropout) or (moe and moe.force_balance)):
         problem = "a recomputed layer would draw other numbers for lora.dropout or model.moe.force_balance"
         raise experiment.error(f"{problem}. Leave this key out.", f"titan.{keeps_rng}")
+    if lora and lora.quantize and own.get("compile.enable"):
+        raise experiment.error(
+            "the compiler would keep the dequantized weights for the backward pass", "titan.compile.enable"
+        )
     if moe and own.get("compile.enable"):
         raise experiment.error("compiling a model with experts is not supported", "titan.compile.enable")
     if train.kernels == "stock":

@@ -5,11 +5,11 @@ from primus_core.backend import Experiment, unlisted_keys
 # Core does all that these ask.
 _CORE = "version backend output plugins data.* launch.* log.* env"
 _SUPPORTED = {
-    "": f"{_CORE} model.* train lora optimizer parallel checkpoint eval profile",
-    "lora": "from rank alpha rslora dropout targets tokens train",
+    "": f"{_CORE} model.* train lora dpo.* kto.* distill.* optimizer parallel checkpoint eval profile",
+    "lora": "from rank alpha rslora dropout targets tokens train quantize",
     "train": (
         "task steps epochs tokens skip_data global_batch_size micro_batch_size precision kernels recompute seed "
-        "deterministic"
+        "deterministic offload"
     ),
     "optimizer": (
         "lr min_lr warmup_steps warmup_ratio schedule decay_steps cooldown_steps "

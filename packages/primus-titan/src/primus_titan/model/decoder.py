@@ -1,6 +1,7 @@
 """The model, or one pipeline stage of it, on the shared layers."""
 
 from collections.abc import Collection
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -17,6 +18,7 @@ from primus_kernels.layers.loss import FusedHead
 from primus_kernels.layers.micro_batch import MicroBatch
 from primus_kernels.layers.norm import RMSNorm
 from primus_kernels.layers.objectives import loss_sum
+from primus_kernels.layers.offload import offloading
 from primus_kernels.layers.token_rows import TokenRows
 from primus_titan.config.layout import padded_vocabulary
 from primus_titan.model.host import TitanHost, Unit
@@ -55,7 +57,7 @@ class Decoder(nn.Module):
             {str(number): self._layer(number, spec) for number, spec in specs.items()}
         )
         self.routers = [layer.router for layer in self.layers.values() if layer.router]
-        plain_loss = self.last and experiment.objective.loss == "cross_entropy" and not host.compiled
+        plain_loss = self.last and experiment.objective.reads_only_trained and not host.compiled
         for number, layer in zip(specs, self.layers.values(), strict=True):
             layer.defers_add = not host.checkpointed and number != max(specs)
             layer.feeds_loss = plain_loss and number == model.num_layers - 1
@@ -70,8 +72,9 @@ class Decoder(nn.Module):
         batch = self.micro_batches[int(number)]
         if self.first:
             hidden = self.tok_embeddings(self._embed, batch.tokens.T)
-        for layer in self.layers.values():
-            hidden = layer(hidden, batch)
+        with offloading(self.host.hidden_size) if self.experiment.train.offload else nullcontext():
+            for layer in self.layers.values():
+                hidden = layer(hidden, batch)
         # A pipeline can pass on no view.
         return self._loss(hidden, batch) if self.last else hidden.clone(memory_format=torch.contiguous_format)
 

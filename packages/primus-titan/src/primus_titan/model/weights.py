@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,8 +11,9 @@ from torch.distributed.tensor import DTensor
 from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
 from primus_core.backend import Model
-from primus_core.training import Run, Weights, tensor_shapes
-from primus_kernels.layers.frozen_weights import load_frozen
+from primus_core.training import Run, Weights, teacher_settings, tensor_shapes
+from primus_kernels.layers.frozen import Teacher
+from primus_kernels.layers.frozen_weights import as_tensor, load_frozen
 from primus_titan.model.names import StoredKey, stored_key, stored_tensors
 
 # From a tensor's key and a range on each axis, to that part of it.
@@ -30,8 +32,10 @@ _SCALED_BY_DEPTH = (
 
 
 @torch.no_grad()
-def fill_initial_weights(stages: list[nn.Module], run: Run) -> None:
+def fill_initial_weights(stages: list[Any], run: Run) -> None:
     model, lora, weights = run.experiment.model, run.experiment.lora, run.initial_weights()
+    if run.experiment.distill and (last := stages[-1]).last:
+        last.host.loss_options["teacher"] = Teacher(last.host, **teacher_settings(run))
     if not weights and run.plan.resume:
         return
     if weights:
@@ -73,7 +77,7 @@ def _by_name(weights: Weights, names: Iterable[str]) -> Parts:
         else:
             experts = range(spans[0].start, spans[0].stop)
             values = np.stack([weights(stored[StoredKey(key, expert)])[spans[1:]] for expert in experts])
-        return torch.from_numpy(values.astype(np.float32))
+        return as_tensor(values)
 
     return part
 

@@ -8,15 +8,19 @@ from torchtitan.config import JobConfig
 from torchtitan.tools.logging import init_logger
 
 from primus_core.backend import ConfigError
-from primus_core.pytorch import require_device
+from primus_core.pytorch import require_device, score_reference
 from primus_core.training import Run
+from primus_kernels.layers.frozen import ReferenceModel
 from primus_titan.train.trainer import PrimusTrainer
 
 
 def train(run: Run) -> None:
     require_device(run)
     init_logger()
+    score_reference(run, ReferenceModel)
     trainer = PrimusTrainer(_job_config(run.plan.native), run)
+    if run.reference:
+        torch.distributed.barrier()  # each rank reads the others' scores
     trainer.train()
     trainer.close()
     torch.distributed.barrier()
