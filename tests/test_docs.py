@@ -16,6 +16,7 @@ ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("packages/*/README.md"))]
 # What the manual's commands call their experiments, where a page shows no file of that name.
 USUAL_FILES = ("experiment.yaml", "job.yaml", "a.yaml", "b.yaml")
+ONLY_PARSED = ("bench", "preflight", "export", "generate", "evaluate", "report", "data", "project.search")
 _COMMAND = re.compile(r"(?:\w+=\S+ )*(?:uv run (?:--\S+ (?:\S+ )?)*?)?primus(?:-(?!ci)(\w+))? ")
 
 
@@ -108,7 +109,7 @@ def test_commands_in_the_manual_run(primus, page, monkeypatch):
         module = arguments.handler.partition(":")[0]
         if arguments.handler in ("train:train", "bench:sweep") and words != ["bench"]:
             words = [*words, "--dry-run", "--launch.device=cpu"]
-        elif module in ("bench", "preflight", "export", "report", "data", "project.search"):
+        elif module in ONLY_PARSED:
             if hasattr(arguments, "file"):
                 load_experiment(arguments.file, arguments.overrides, backend=backend)
             continue

@@ -18,7 +18,7 @@ from primus_core.settings.dotted import flatten
 
 _FORWARDED = (
     *("PRIMUS_", "NCCL_", "RCCL_", "GLOO_", "HSA_", "NVTE_", "TORCH_", "PYTORCH_", "TRITON_"),
-    *("XLA_", "JAX_", "OMP_", "HF_", "WANDB_"),
+    *("XLA_", "JAX_", "OMP_", "HF_", "MLFLOW_", "WANDB_"),
 )
 
 type Mount = tuple[Path, Path, str]
