@@ -93,6 +93,61 @@ def test_the_precision_aware_optimizers_dtypes(given, moments, gradients):
     assert (optimizer.moment_dtype, optimizer.gradient_dtype) == (moments, gradients)
 
 
+BRIDGE = {"framework": "megatron_bridge", "module": "post_trainer"}
+
+
+@pytest.mark.parametrize(
+    ("overrides", "options"),
+    [
+        ("check_for_spiky_loss: true, torch_profiler_with_stack: true, enable_odc: true, odc_phase: 2", {}),
+        (
+            "empty_cache_interval: 128, empty_unused_memory_level: 1, use_fla_data: true, GPU_MAX_HW_QUEUES: 4",
+            {},
+        ),
+        ("param_scan_axis: 0, kv_quant_dtype: int8", {"framework": "maxtext"}),
+    ],
+)
+def test_keys_that_only_tune_or_check_change_nothing_and_are_named(overrides, options):
+    experiment = load(overrides, **options)
+    assert experiment.to_dict() == load(**options).to_dict()
+    assert experiment._notes[-1].endswith(", ".join(yaml.safe_load(f"{{{overrides}}}")))
+
+
+def test_megatron_bridges_adapters_and_dataset(primus):
+    given = "peft: lora, peft_dim: 16, peft.alpha: 8, peft.target_modules: [linear_proj], dataset.dataset_name: a/b"
+    experiment = load(given, **BRIDGE)
+    assert (experiment.lora.rank, experiment.lora.alpha, experiment.lora.targets) == (16, 8, ("o_proj",))
+    assert experiment.data.dataset == "a/b"
+    assert load(given, flags="--peft.dim 4", **BRIDGE).lora.rank == 4
+    layout = "tensor_model_parallel_size: 2, sequence_parallel: false, overlap_param_gather: true"
+    assert primus(f"config check {write(f'{given}, {layout}', **BRIDGE)}").code == 0
+    assert "starts from random ones" in "".join(load(model="zebra_llama_1B", **BRIDGE)._notes)
+    assert "needs the folder or id" in refusal(model="zebra_llama_1B", module="post_trainer")
+
+
+def test_overrides_at_the_top_of_a_file_apply_and_say_so():
+    path = Path(write("peft: lora, lr: 1e-5", model="qwen3_30b_a3b", **BRIDGE))
+    top = "lr: 2e-4\npeft: {dim: 4}\nmodel: {moe_router_force_load_balancing: true}\n"
+    path.write_text(path.read_text() + top)
+    experiment = load_experiment(path, [])
+    assert (experiment.optimizer.lr, experiment.lora.rank, experiment.model.moe.force_balance) == (
+        2e-4,
+        4,
+        True,
+    )
+    assert any("Here they apply: lr, peft.dim, model.moe_router" in note for note in experiment._notes)
+
+
+def test_megatrons_keys_for_documents_and_for_batches_of_samples():
+    corpus = "mock_data: false, train_data_path: a, reset_attention_mask: true"
+    assert load(f"{corpus}, reset_position_ids: true").data.document_masking
+    assert "Set reset_attention_mask and reset_position_ids" in refusal(corpus)
+    assert not load(
+        "enable_odc_lb_mini: true, enable_packed_sequences: true", module="post_trainer"
+    ).data.packing
+    assert "data order is not supported" in refusal("use_fla_data: true, fla_cache_dir: a")
+
+
 def test_the_last_override_wins_in_either_vocabulary():
     assert load("train_iters: 9", flags="--train.steps 7 --train-iters 5").train.steps == 5
     assert load("train_iters: 9", flags="--train_iters 5 train.steps=7").train.steps == 7

@@ -39,10 +39,18 @@ _IDLE = {
     "a save is finished before the next step": "async_checkpointing",
     "the layout is checked before the run starts": "sharding_tolerance",
     "this changes how MaxText lays a model out, and not what it computes": (
-        "pure_nnx_decoder moe_dispatch_no_expert_sharding shardy"
+        "pure_nnx_decoder moe_dispatch_no_expert_sharding shardy param_scan_axis"
     ),
+    "only inference has a key and value cache": "quantize_kvcache kv_quant_*",
+    "traces stay in the run folder": "upload_all_profiler_results",
     "launch.device chooses the device": "hardware",
     "the grouped GEMM is XLA's own, which loads on every GPU": "megablox",
+}
+
+_LACKING = {
+    "the optimizer's state stays on the devices": "optimizer_memory_host_offload",
+    "the output layer computes in the run's precision": "logits_dot_in_fp32",
+    "a checkpoint holds fp32 weights": "checkpoint_is_quantized",
 }
 
 # MaxText's mesh axes that each of our ways of splitting takes the place of.
@@ -69,6 +77,8 @@ def _rules(amd: AmdModule) -> None:
         )
     _precision(amd)
     draft = amd.experiment()
+    if draft.model.moe and draft.train.precision == "fp8":
+        amd.notes.append("quantization: the routed experts stay in bf16")
     _schedule(amd, draft)
     _mesh(amd)
     _speed(amd, draft)
@@ -90,6 +100,9 @@ def _precision(amd: AmdModule) -> None:
         amd.set("dtype", {"train.precision": precision})
     if not recipe:
         amd.agree("quantization")
+    if amd.raw("weight_dtype") == "bfloat16":
+        amd.differs("weight_dtype", {}, "weights are kept in fp32, which takes more memory")
+    amd.require("weight_dtype", "float32", "expected float32 or bfloat16")
 
 
 def _schedule(amd: AmdModule, draft: Experiment) -> None:
@@ -167,4 +180,4 @@ def _reports(amd: AmdModule, draft: Experiment) -> None:
     amd.copy("max_num_checkpoints_to_keep", "checkpoint.keep")
 
 
-MAXTEXT = Framework("maxtext", _DEFAULTS, _RENAMED, _IDLE, {}, _rules)
+MAXTEXT = Framework("maxtext", _DEFAULTS, _RENAMED, _IDLE, _LACKING, _rules)

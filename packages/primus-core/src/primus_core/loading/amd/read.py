@@ -98,7 +98,11 @@ def _gather(
     preset: Layer = {}
     translated: Layer = {}
     theirs = [key for key in top if key.partition(".")[0] in (*RUN_FOLDER, "platform")]
-    amd.files = [preset, translated, {key: top[key] for key in top if key not in theirs}]
+    strays = _stray_overrides(top, framework)
+    amd.files = [preset, translated, {key: top[key] for key in top if key not in (*theirs, *strays)}]
+    if strays:
+        problem = "these stand outside `overrides`, where AMD's launcher does not read them"
+        amd.notes.append(f"{problem}. Here they apply: {', '.join(strays)}")
     trainer = module["config"].value if "config" in module else None
     tuning = name == "post_trainer" or "sft" in str(trainer)
     if tuning and not framework.tuning_defaults:
@@ -107,7 +111,8 @@ def _gather(
         amd.add(key, Setting(value, TRAINER_PRESET, Path.cwd(), key), preset)
     if (overrides := module.pop("overrides", None)) and overrides.value:
         raise overrides.error(f"expected a section of keys; got {overrides.value!r}")
-    for key, setting in ({key: top[key] for key in theirs} | module).items():
+    last = {f"overrides.{name}": top[key] for key, name in strays.items()}
+    for key, setting in ({key: top[key] for key in theirs} | module | last).items():
         amd.given.pop(key := key.removeprefix("overrides."), None)  # so that the file's order is kept
         amd.add(key, setting, translated)
     for flag in flags:
@@ -120,6 +125,15 @@ def _gather(
                 amd.add(key, setting, home)
             else:
                 home[key] = setting
+
+
+def _stray_overrides(top: Layer, framework: Framework) -> dict[str, str]:
+    """The keys at the top of a file that can only be meant as overrides, each with its name as one."""
+    if framework.backend != "megatron":
+        return {}
+    sections = ("peft", "dataset", *(["lora"] if "lora.enabled" in top else []))
+    found = {key: key for key in top if key in framework.renamed or key.partition(".")[0] in sections}
+    return found | {key: key.removeprefix("model.") for key in top if key.startswith("model.moe_")}
 
 
 def _is_ours(key: str, setting: Setting) -> bool:

@@ -50,6 +50,7 @@ _IDLE = {
     "every checkpoint holds the whole state. `primus export` writes the weights alone": (
         "checkpoint.last_save_model_only checkpoint.export_dtype"
     ),
+    "selective recomputation has its own choice of what to keep": "activation_checkpoint.per_op_sac_*",
     "a save is finished before the next step": "checkpoint.async_mode",
     "the console follows NO_COLOR": "metrics.disable_color_printing",
     "this picks among kernels for the same mathematics, and the tuned path has its own": (

@@ -83,7 +83,12 @@ _IDLE = {
     "this picks among kernels for the same mathematics, and the tuned path has its own": (
         "moe_use_legacy_grouped_gemm moe_use_fused_router_with_aux_score use_turbo_gemm use_flash_attn "
         "use_turbo_parallel_linear use_turbo_fused_act_with_probs fused_ce_mode "
-        "use_fla_fused_* use_fla_triton_* use_fla_short_conv"
+        "fused_ce_chunks enable_fused_linear_ce use_fla_fused_* use_fla_triton_* use_fla_short_conv "
+        "use_fla_kda_in_kernel_gate fla_mla_attn kda_backend"
+    ),
+    "this tunes on-demand communication, and FSDP here uses collectives": "enable_odc odc_*",
+    "a run stops when its loss or gradient is not finite, and reports no spike": (
+        "check_for_spiky_loss check_for_large_grads check_for_nan_in_loss"
     ),
     "Primus reads the data itself, with no loader to tune": (
         "num_workers create_attention_mask_in_dataloader dataloader_type mmap_bin_files"
@@ -99,9 +104,9 @@ _LACKING = {
     "attention in FP8 is not supported": "enable_turbo_attention_float8",
     "multi-token prediction is not supported": "mtp_num_layers",
     "fp16 and fp4 are not supported. Use bf16 or fp8": "fp16 fp4",
-    "flash-linear-attention's data order is not supported. Use train_data_path": "use_fla_data",
+    "flash-linear-attention's data order is not supported. Use train_data_path": "fla_cache_dir",
+    "a gradient that is not finite stops the run, and is never set to zero": "sft_sanitize_nan_grads",
     "Megatron-Bridge's placing of BOS tokens is not supported": "sft_bridge_compat_inline_bos",
-    "pretraining rows are not split at documents": "reset_position_ids reset_attention_mask",
 }
 
 _OUR_KERNELS = (
@@ -123,6 +128,7 @@ def _rules(amd: AmdModule) -> None:
     network.judge(amd, draft)
     _kernels(amd, draft)
     _recompute(amd)
+    _process(amd)
     _sharding(amd, draft)
     _layout(amd, draft)
     _optimizer(amd)
@@ -134,11 +140,17 @@ def _precision(amd: AmdModule) -> None:
     recipe, named = amd.read("fp8_recipe", "text"), amd.read("precision_config", "text", "bf16_mixed")
     if amd.raw("fp8") not in (None, "hybrid", "e4m3"):
         amd.refuse("fp8", f"expected hybrid, e4m3 or null; got {amd.raw('fp8')!r}")
+    elif amd.raw("fp8") and recipe == "mxfp8":
+        layers = {"train.kernels": "stock", "megatron.transformer_impl": "transformer_engine"}
+        amd.differs(
+            "fp8", {"train.precision": "mxfp8", **layers}, "MXFP8 runs on Transformer Engine's layers"
+        )
+        amd.agree("fp8_recipe transformer_impl")
     elif amd.raw("fp8"):
-        amd.differs("fp8", {"train.precision": "mxfp8" if recipe == "mxfp8" else "fp8"}, OUR_FP8)
+        amd.differs("fp8", {"train.precision": "fp8"}, OUR_FP8)
         if recipe == "delayed":
             amd.set("fp8_recipe", {}, OUR_FP8)
-        amd.require("fp8_recipe", "tensorwise mxfp8", "FP8 has one scale for each tensor. Use tensorwise")
+        amd.require("fp8_recipe", "tensorwise", "FP8 has one scale for each tensor. Use tensorwise")
     elif "fp8" in named and "mxfp8" not in named:
         amd.differs("precision_config", {"train.precision": "fp8"}, OUR_FP8)
     elif "train.precision" not in amd.verdicts["model"].sets:
@@ -158,7 +170,7 @@ def _kernels(amd: AmdModule, draft: Experiment) -> None:
             amd.set(key, {}, "the tuned path's own kernels, which are on by default")
     amd.idle(_OUR_KERNELS, "the tuned path's kernels stand in for Transformer Engine's too")
     amd.idle(f"{_STOCK_FUSIONS} cross_entropy_fusion_impl", "the tuned path has its own kernel for this")
-    if amd.raw("transformer_impl") == "transformer_engine":
+    if amd.pending("transformer_impl") and amd.raw("transformer_impl") == "transformer_engine":
         amd.differs("transformer_impl", {}, "the tuned layers take the place of Transformer Engine's")
 
 
@@ -170,7 +182,22 @@ def _recompute(amd: AmdModule) -> None:
         return
     amd.copy("recompute_granularity", "train.recompute")
     if amd.experiment().train.recompute != "full":
-        amd.idle(details, "only full recomputation reads this")
+        amd.idle(f"{details} recompute_layer_ids", "only full recomputation reads this")
+    elif amd.raw("recompute_layer_ids"):
+        amd.differs(
+            "recompute_layer_ids", {}, "every layer is recomputed, which takes more time and less memory"
+        )
+    amd.agree("recompute_layer_ids")
+
+
+def _process(amd: AmdModule) -> None:
+    if amd.read("empty_cache_interval", "int", 1) != 1:  # so Megatron's own, after each step, is not wanted
+        amd.idle("empty_cache_interval empty_unused_memory_level", "the allocator's cache is left to PyTorch")
+    amd.agree("empty_cache_interval")
+    variables = [key for key in amd.pending() if key.isupper() and "." not in key and not amd.typed(key)]
+    amd.idle(
+        " ".join(variables), "an override is not an environment variable, there or here. Put it under `env`"
+    )
 
 
 def _sharding(amd: AmdModule, draft: Experiment) -> None:
@@ -196,6 +223,8 @@ def _sharding(amd: AmdModule, draft: Experiment) -> None:
     if fsdp:
         amd.idle("use_distributed_optimizer data_parallel_sharding_strategy", f"{fsdp} decides what is split")
     amd.agree("use_torch_fsdp2 use_megatron_fsdp")
+    if lora.asked(amd):
+        amd.idle("overlap_param_gather*", "LoRA gathers only its adapters, after the optimizer's step")
 
 
 def _layout(amd: AmdModule, draft: Experiment) -> None:
@@ -206,6 +235,8 @@ def _layout(amd: AmdModule, draft: Experiment) -> None:
         amd.copy(key, "parallel.virtual_stages")
     if draft.parallel.tensor == 1:
         amd.idle("sequence_parallel", "there is one tensor-parallel rank")
+    elif lora.asked(amd):
+        amd.idle("sequence_parallel", "with LoRA, tensor parallelism always splits the sequence too")
     if amd.on("ddp_average_in_collective"):
         amd.idle("ddp_average_in_collective", "gradients are summed, and divided once by the count of tokens")
 
@@ -221,6 +252,7 @@ def _optimizer(amd: AmdModule) -> None:
         if amd.raw("main_grads_dtype") == "bf16":
             amd.copy("main_grads_dtype", "optimizer.gradient_dtype")
             amd.agree("grad_reduce_in_bf16")
+            amd.idle("gradient_accumulation_fusion", "the fused accumulation needs fp32 gradients")
         amd.require("exp_avg_dtype exp_avg_sq_dtype main_grads_dtype", "fp32 bf16", "expected fp32 or bf16")
         amd.require("main_params_dtype", "fp32", "the master weights are always fp32")
     amd.idle("exp_avg_dtype exp_avg_sq_dtype main_grads_dtype main_params_dtype", f"{aware} is off")

@@ -32,22 +32,35 @@ def judge(amd: AmdModule, draft: Experiment) -> None:
     amd.require("peft", "lora none", "expected lora or none")
     if not key:
         amd.agree("lora.enabled")
-        amd.idle("lora.*", "LoRA is off")
+        amd.idle("lora.* peft.* peft_*", "LoRA is off")
         return
-    amd.set(key, {"lora.dropout": 0} if "lora.dropout" not in amd.given else {})
+    amd.set(key, {"lora.dropout": 0} if _spelled(amd, "dropout") not in amd.given else {})
     for theirs, ours in (("dim", "rank"), ("alpha", "alpha"), ("dropout", "dropout")):
-        amd.copy(f"lora.{theirs}", f"lora.{ours}")
-    if amd.raw("lora.target_modules"):
-        _targets(amd, "lora.target_modules", draft.model)
-    if amd.read("lora.dropout", "float"):
-        amd.require("lora.dropout_position", "pre", "dropout is applied to an adapter's input. Use pre")
-    amd.require("lora.lora_B_init_method", "zero", "an adapter's second matrix starts at zero")
-    if amd.raw("lora.lora_A_init_method") == "xavier":
-        amd.differs(
-            "lora.lora_A_init_method", {}, "an adapter's first matrix is drawn as PEFT draws it (kaiming)"
-        )
-    amd.require("lora.lora_A_init_method", "kaiming", "expected xavier or kaiming")
-    amd.agree("lora.enabled lora.dropout_position lora.target_modules")
+        amd.copy(_spelled(amd, theirs), f"lora.{ours}")
+    targets, position, first, second = (
+        _spelled(amd, name)
+        for name in ("target_modules", "dropout_position", "lora_A_init_method", "lora_B_init_method")
+    )
+    if amd.raw(targets):
+        _targets(amd, targets, draft.model)
+    elif key == "peft":
+        how = "without peft.target_modules the adapters go on Primus's default lora.targets, and not on the recipe's"
+        amd.differs(key, amd.values_of(key), how)
+    if amd.read(_spelled(amd, "dropout"), "float"):
+        amd.require(position, "pre", "dropout is applied to an adapter's input. Use pre")
+    amd.require(second, "zero", "an adapter's second matrix starts at zero")
+    if amd.raw(first) == "xavier":
+        amd.differs(first, {}, "an adapter's first matrix is drawn as PEFT draws it (kaiming)")
+    amd.require(first, "kaiming", "expected xavier or kaiming")
+    amd.agree(f"lora.enabled {position} {targets}")
+
+
+def _spelled(amd: AmdModule, name: str) -> str:
+    """The spelling of a setting that counts: the command line's, or else Megatron-Bridge's."""
+    given = [key for key in (f"peft.{name}", f"peft_{name}", f"lora.{name}") if key in amd.given]
+    chosen, *others = sorted(given, key=amd.typed, reverse=True) or [f"lora.{name}"]
+    amd.judge(" ".join(others), "translated", f"{chosen} takes its place")
+    return chosen
 
 
 def _targets(amd: AmdModule, key: str, model: Model) -> None:

@@ -66,6 +66,7 @@ def _traces(amd: AmdModule, draft: Experiment) -> None:
         amd.idle("profile", "the run ends before profile_step_start")
     amd.agree("profile")
     amd.idle(
-        "profile_* use_pytorch_profiler use_nsys_profiler record_shapes pytorch_profiler_* memory_snapshot_path",
+        "profile_* use_pytorch_profiler use_nsys_profiler record_shapes pytorch_profiler_* memory_snapshot_path "
+        "torch_profiler_* disable_profiler_activity_cpu",
         "a trace is taken by PyTorch's profiler, as the keys under `profile` ask",
     )
