@@ -32,6 +32,9 @@ def main():
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="changes to the workload")
     parser.add_argument("--only", nargs="*", choices=METHODS, default=list(METHODS))
     parser.add_argument("--weights", type=Path, help="a folder that keeps the random model for the next time")
+    parser.add_argument(
+        "--draw", action="store_true", help="each run draws the weights: slower, and needs no disk"
+    )
     arguments = parser.parse_args()
     shape = load_shape(WORKLOAD, arguments.overrides, None)
     if (gpu := shape.launch.device != "cpu") and not torch.cuda.is_available():
@@ -44,9 +47,11 @@ def main():
     )
     print("\n| Base | Tokens/s | Peak GiB | Projected GiB | First loss |\n|---|--:|--:|--:|--:|")
     with tempfile.TemporaryDirectory() as scratch:
-        # With model.init=portable each run draws the weights itself, which is slower and needs no disk.
-        drawn = shape.origin("model.init")
-        source = [] if drawn else [f"model.from={random_model(shape.model, arguments.weights or scratch)}"]
+        source = (
+            []
+            if arguments.draw
+            else [f"model.from={random_model(shape.model, arguments.weights or scratch)}"]
+        )
         for name in arguments.only:
             overrides = [*arguments.overrides, *METHODS[name]]
             # The card changes no size.

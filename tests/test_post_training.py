@@ -10,7 +10,7 @@ from harness.chats import chat, write_chats, write_records, write_tokenizer
 from harness.families import GEMMA3, QWEN2, plain
 from harness.oracle import assert_follows, first_model
 from harness.sources import edit_json
-from harness.tiers import named, nightly, slow
+from harness.tiers import named, nightly, on_gpu, slow
 from harness.trl_oracle import replay
 
 from primus_core import load_experiment
@@ -104,7 +104,7 @@ CASES = {
         for layout in layouts.split()
     },
     **{
-        f"{loss}-gpu-{engine}": pytest.param(loss, f"{GPU} {ENGINES[engine]}", marks=pytest.mark.gpu)
+        f"{loss}-gpu-{engine}": on_gpu(loss, f"{GPU} {ENGINES[engine]}")
         for loss, engine in (("sigmoid", "megatron"), ("kto", "titan"), ("distill", "megatron"))
     },
 }

@@ -9,7 +9,7 @@ from harness.chats import write_chats, write_records
 from harness.families import QWEN2, plain
 from harness.nf4 import rounded_to_nf4
 from harness.oracle import assert_follows, experiment_and_batches, first_model, mean_loss, open_model, replay
-from harness.tiers import named, nightly, slow
+from harness.tiers import named, nightly, on_gpu, slow
 
 from primus_core import load_experiment
 from primus_core.model.weights import portable_weights, write_weights
@@ -38,10 +38,6 @@ def replay_on_rounded_weights(run):
     return replay(run)
 
 
-def gpu(*values):
-    return pytest.param(*values, marks=pytest.mark.gpu)
-
-
 CASES = {
     "dense": slow(QWEN2, ""),
     "experts-titan": slow(MOE, f"{TITAN} lora.targets=attention"),
@@ -52,8 +48,8 @@ CASES = {
     "fsdp-titan": nightly(QWEN2, f"{TITAN} launch.processes=2 train.recompute=selective"),
     "zb-titan": nightly(QWEN2, f"{TITAN} parallel.pipeline=2 parallel.schedule=zb-h1"),
     "expert-titan": nightly(MOE, f"{TITAN} parallel.expert=2 lora.targets=attention train.recompute=full"),
-    "gpu": gpu(QWEN2, GPU),
-    "gpu-experts": gpu(MOE, f"{GPU} {TITAN} lora.targets=attention"),
+    "gpu": on_gpu(QWEN2, GPU),
+    "gpu-experts": on_gpu(MOE, f"{GPU} {TITAN} lora.targets=attention"),
 }
 
 
@@ -65,13 +61,13 @@ def test_it_follows_peft_on_the_same_quantized_weights(train, shape, settings):
     assert_follows(run, replay_on_rounded_weights(run))
 
 
-@pytest.mark.parametrize("settings", [nightly(""), nightly(TITAN), gpu(GPU)])
+@pytest.mark.parametrize("settings", [nightly(""), nightly(TITAN), on_gpu(GPU)])
 def test_in_bf16_it_stays_near_peft_and_resumes_exactly(train, primus, settings):
     settings = f"{base(QWEN2)} {settings} train.precision=bf16 optimizer.lr=3e-3 checkpoint.every=4"
     run = train(settings, output="run")
     assert train(f"{settings} checkpoint.from=run checkpoint.step=4").column("loss") == run.column("loss")[4:]
     assert 'lora.quantize "nf4" -> null' in train(f"{settings} lora.quantize=null", output="run", code=2).err
-    assert "NF4" in primus("export run --to adapter").out
+    assert "NF4" in primus("export run --to adapter").err
     assert run.column("loss") == pytest.approx(replay_on_rounded_weights(run).loss, abs=1e-2)
 
 
@@ -87,7 +83,7 @@ def test_the_reference_of_dpo_is_quantized_too(train):
     ("settings", "message"),
     [
         ("train.precision=fp8", "FP8 would keep"),
-        (f"{TITAN} compile.enable=true", "would keep the dequantized"),
+        nightly(f"{TITAN} compile.enable=true", "would keep the dequantized"),
         ("train.offload=true", "Set train.recompute to full"),
         ("train.offload=true train.recompute=full", "this needs a GPU"),
     ],
@@ -97,8 +93,7 @@ def test_what_cannot_work_is_refused(train, settings, message):
     assert message in train(f"lora.quantize=nf4 {settings}", code=2).err
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("backend", ["megatron", "titan"])
+@pytest.mark.parametrize("backend", [on_gpu("megatron"), on_gpu("titan")])
 def test_offloading_changes_no_bit_and_frees_the_layers_inputs(train, backend):
     shape = (
         "model.num_layers=12 model.hidden_size=256 model.init_std=0.02 data.seq_length=2048 data.mock=true"

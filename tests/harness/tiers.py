@@ -15,6 +15,13 @@ def nightly(*values, id=None):
     return pytest.param(*values, id=id, marks=pytest.mark.nightly)
 
 
+def on_gpu(*values, id=None):
+    import torch
+
+    absent = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+    return pytest.param(*values, id=id, marks=[pytest.mark.gpu, absent])
+
+
 def named(cases):
     """Each value, which may be `slow` or `nightly`, as a case whose id is its key."""
     return [

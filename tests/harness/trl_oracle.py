@@ -81,6 +81,11 @@ def _trainer(kind, config, model, experiment, settings, **more):
     )
 
 
+def _frozen(model):
+    copied = copy.deepcopy(model)
+    return copied.merge_and_unload() if hasattr(copied, "peft_config") else copied
+
+
 def _logged(trainer):
     return {name: values[-1] for name, values in trainer._metrics["train"].items()}
 
@@ -94,9 +99,7 @@ def _dpo(model, experiment, options):
     import trl
 
     settings = {"loss_type": options["loss"], "beta": options["beta"], "router_aux_loss_coef": 0}
-    trainer = _trainer(
-        trl.DPOTrainer, trl.DPOConfig, model, experiment, settings, ref_model=copy.deepcopy(model)
-    )
+    trainer = _trainer(trl.DPOTrainer, trl.DPOConfig, model, experiment, settings, ref_model=_frozen(model))
 
     def loss(batch):
         chosen, rejected = _pairs(batch)
@@ -136,9 +139,7 @@ def _kto(model, experiment, options):
     import trl
 
     settings = options | {"router_aux_loss_coef": 0}
-    trainer = _trainer(
-        trl.KTOTrainer, trl.KTOConfig, model, experiment, settings, ref_model=copy.deepcopy(model)
-    )
+    trainer = _trainer(trl.KTOTrainer, trl.KTOConfig, model, experiment, settings, ref_model=_frozen(model))
 
     def loss(batch):
         """A row is one of TRL's batches."""

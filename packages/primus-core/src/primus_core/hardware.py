@@ -16,7 +16,7 @@ from primus_core.settings.section import NonNegative, Positive, Section, Size
 GIB = 2**30
 _FORMAT_VERSION = 1
 # Words of a card's name that give it other rates or less memory.
-_VARIANTS = {"PCIE", "NVL", "MIG", "40GB"}
+_VARIANTS = {"PCIE", "NVL", "MIG", "40GB", "LAPTOP", "TI", "D"}
 
 Efficiency = Annotated[float, Field(gt=0, le=1)]
 

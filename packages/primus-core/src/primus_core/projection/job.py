@@ -1,7 +1,7 @@
 """An experiment placed on some hardware: the input of every projection."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 
 from primus_core.backends.protocol import Backend
@@ -11,10 +11,18 @@ from primus_core.config.experiment import Experiment
 from primus_core.config.layout import Layout, lay_out
 from primus_core.errors import ConfigError
 from primus_core.hardware import GIB, Hardware
+from primus_core.model.description import Model
 from primus_core.plan import Machine, Request
 from primus_core.projection.layers import Share, Stage, cut_stages, share_of
 from primus_core.projection.roofline import Pace
 from primus_core.projection.schedules import PipelineSchedule
+
+
+@cache
+def _teacher_model(source: str) -> Model:
+    from primus_core.model.teacher import teacher_model
+
+    return teacher_model(source)
 
 
 @dataclass(frozen=True)
@@ -66,6 +74,14 @@ class ProjectedJob:
             experiment.train.precision == "fp8",
             experiment.lora,
         )
+
+    @cached_property
+    def teacher(self) -> Share | None:
+        """In distillation. It holds all of its experts."""
+        if not (distill := self.experiment.distill):
+            return None
+        own = {"expert": 1, "splits_experts": False, "recompute": "none", "fp8": False, "lora": None}
+        return share_of(**vars(self.share) | own | {"model": _teacher_model(distill.teacher)})
 
     @cached_property
     def schedule(self) -> PipelineSchedule:
@@ -141,6 +157,12 @@ class ProjectedJob:
             )
         if experiment.lora and experiment.lora.targets:
             notes.append("activations and times are those with an adapter on every linear, an upper bound")
+        untimed = {
+            "the reference's pass before the first step": experiment.objective.reference,
+            "the teacher's forward pass": experiment.distill,
+            "dequantizing": experiment.lora and experiment.lora.quantize,
+        }
+        notes += [f"times leave out {what}" for what, asked in untimed.items() if asked]
         if experiment.model.moe:
             notes.append("the experts' load is taken to be even; an uneven one needs more memory and time")
         if unread := sorted(

@@ -139,7 +139,30 @@ def trained_parameters(share: Share, stages: tuple[Stage, ...]) -> Parameters:
             dense, experts = (
                 (dense, experts + size * stack[0] // share.expert) if stack else (dense + size, experts)
             )
-    return Parameters(dense, experts)
+    return Parameters(dense + whole_parameters(share, stages), experts)
+
+
+@lru_cache(maxsize=8192)
+def whole_parameters(share: Share, stages: tuple[Stage, ...]) -> int:
+    """The model's own, which `lora.train` selects."""
+    parts = set(share.lora.train if share.lora else ())
+    first, last = any(stage.first for stage in stages), any(stage.last for stage in stages)
+    tied = share.model.tie_embeddings and bool(parts - {"norms"}) and (first or last)
+    tables = tied or (first and "embeddings" in parts) + (last and "head" in parts)
+    norms = last * share.hidden + sum(
+        count * math.prod(shape)
+        for stage in stages
+        for layer, count in stage.layers
+        for name, shape in layer.tensors(share.hidden).items()
+        if name.endswith("norm.weight")
+    )
+    return tables * share.vocabulary * share.hidden + norms * ("norms" in parts)
+
+
+def linear_parameters(share: Share, layer: Layer) -> int:
+    """Those that QLoRA quantizes: all that are in a matrix, but for the router's."""
+    routing = (layer.moe.router.experts + layer.moe.shared_gate) * share.hidden if layer.moe else 0
+    return sum(each.inputs * each.outputs * each.groups for each in layer_matmuls(share, layer)) - routing
 
 
 @lru_cache(maxsize=8192)

@@ -11,13 +11,17 @@ from primus_core.projection.job import ProjectedJob
 from primus_core.projection.layers import (
     Share,
     Stage,
+    cut_stages,
     layer_matmuls,
     layer_parameters,
+    linear_parameters,
     rank_parameters,
     trained_parameters,
+    whole_parameters,
 )
 
 _FP32 = 4
+_NF4_BLOCK = 64
 _LOGITS_BUDGET = 600 * 2**20  # the fused loss takes the largest power of two of rows that fits
 
 
@@ -55,14 +59,34 @@ def fits(job: ProjectedJob) -> bool:
 
 def rank_memory(job: ProjectedJob, rank: int) -> Memory:
     share, stages = job.share, job.ranks[rank]
-    kept = [stage_activations(share, stage) for stage in stages]
+    kept = [stage_activations(share, stage) - _offloaded(job, stage) for stage in stages]
+    weights, *rest = _state(job, stages)
+    teacher, teaching = _teacher(job.teacher) if job.teacher and any(each.last for each in stages) else (0, 0)
     return Memory(
-        *_state(job, stages),
+        weights + teacher,
+        *rest,
         max(sum(map(mul, kept, counts)) for counts in job.schedule.held(rank)),
-        max(_workspace(share, stage) for stage in stages)
+        max(teaching, *(_workspace(share, stage) for stage in stages))
         + _fp8_weight_cache(job, stages)
         + _deferred_operands(job, rank),
     )
+
+
+def _offloaded(job: ProjectedJob, stage: Stage) -> int:
+    """The layers' inputs, but for the one at work and the one that is being fetched."""
+    layers = sum(count for _, count in stage.layers)
+    return max(layers - 2, 0) * job.share.stream * job.experiment.train.offload
+
+
+@lru_cache(maxsize=4096)
+def _teacher(share: Share) -> tuple[int, int]:
+    """Its weights, with whole tables on each tensor rank, and the most that it needs for a moment."""
+    model = share.model
+    (stage,) = cut_stages(model, (model.num_layers,))
+    layers = sum(count * sum(layer_parameters(share, layer)) for layer, count in stage.layers)
+    tables = (1 if model.tie_embeddings else 2) * model.vocab_size * share.hidden
+    forward = max(max(block_activations(share, layer)) for layer, _ in stage.layers)
+    return (layers + tables) * share.element, max(forward, 2 * _logits(share) + 2 * share.stream)
 
 
 def _deferred_operands(job: ProjectedJob, rank: int) -> int:
@@ -105,7 +129,7 @@ def _state(job: ProjectedJob, stages: tuple[Stage, ...]) -> tuple[int, int, int]
         layer = max(sum(layer_parameters(share, n)) for n, _ in stages[0].layers)
         head = share.vocabulary * share.model.hidden_size
         return (
-            (head + 2 * layer) * share.element,
+            (head + 2 * layer) * share.element + _nf4_bytes(share, stages),
             part * _FP32 + (head + layer) * gradient,
             part * (_FP32 + moments),
         )
@@ -113,12 +137,27 @@ def _state(job: ProjectedJob, stages: tuple[Stage, ...]) -> tuple[int, int, int]
     reduced = part if job.engine.fsdp and part < whole else 0
     gradient = _FP32 if job.engine.fsdp and not reduced else gradient  # they take the place of the whole ones
     masters = share.element < _FP32 or bool(reduced)
-    frozen = sum(rank_parameters(share, stages)) if share.lora else 0
+    frozen = sum(rank_parameters(share, stages)) - whole_parameters(share, stages) - _quantized(share, stages)
     return (
-        (whole + frozen) * share.element,
+        (whole + frozen * bool(share.lora)) * share.element + _nf4_bytes(share, stages),
         whole * gradient + reduced * _FP32,
         part * (masters * _FP32 + moments),
     )
+
+
+def _quantized(share: Share, stages: tuple[Stage, ...]) -> int:
+    layers = [each for stage in stages for each in stage.layers] if share.lora and share.lora.quantize else []
+    return sum(count * linear_parameters(share, layer) for layer, count in layers)
+
+
+def _nf4_bytes(share: Share, stages: tuple[Stage, ...]) -> int:
+    """Half a byte for each value, and a scale for each block. FSDP does not shard them."""
+    return _quantized(share, stages) * (_NF4_BLOCK // 2 + share.element) // _NF4_BLOCK
+
+
+def _logits(share: Share) -> int:
+    most = max(_LOGITS_BUDGET // (row := share.vocabulary * share.element), 1)
+    return row * (share.tokens if share.tokens <= most else 1 << (most.bit_length() - 1))
 
 
 @lru_cache(maxsize=16384)
@@ -128,9 +167,9 @@ def _workspace(share: Share, stage: Stage) -> int:
     gathered = share.tokens * share.model.hidden_size * share.element
     moments = [_backward_workspace(share, layer) + gathered for layer, _ in stage.layers]
     if stage.last:
-        most = max(_LOGITS_BUDGET // (row := share.vocabulary * share.element), 1)
-        logits = row * (share.tokens if share.tokens <= most else 1 << (most.bit_length() - 1))
-        moments.append(logits + gathered)
+        moments.append(_logits(share) + gathered)
+    if share.lora and {*share.lora.train} - {"norms"} and (stage.first or stage.last):
+        moments.append(table)  # its gradient, before that is added to the buffer
     if stage.last and not (share.model.tie_embeddings or share.lora):
         moments.append(table)  # a placeholder for its gradient
     return max(moments, default=0)
@@ -140,6 +179,8 @@ def _backward_workspace(share: Share, layer: Layer) -> int:
     """A block's gradients are about half of what it keeps, and one weight's gradient is alive beside them."""
     weight = max(each.inputs * each.outputs * each.groups for each in layer_matmuls(share, layer))
     again = layer_activations(share, layer) if share.recompute == "full" else 0
+    if share.lora and share.lora.quantize:  # dequantized: all the experts' stacks, or gate and up as one
+        again += (layer_parameters(share, layer).experts or 2 * weight) * share.element
     return (
         again + max(block_activations(share, layer)) // 2 + (0 if share.lora else 2 * weight * share.element)
     )

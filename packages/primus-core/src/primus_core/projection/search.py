@@ -181,7 +181,7 @@ class Space:
             "parallel.expert": [n for n in ranks if (model.moe.experts if model.moe else 1) % n == 0],
             _SHARD: ("auto", "optimizer" if fsdp else "weights"),
             _ROWS: [2**n for n in range(8) if n == 0 or 2**n * length <= 32768],
-            "train.recompute": ("none", "selective", "full"),
+            "train.recompute": ("full",) if experiment.train.offload else ("none", "selective", "full"),
         }
         axes = {key: [{key: value} for value in values] for key, values in choices.items()}
         axes = {_PIPELINE: list(self._pipelines(ranks))} | axes
