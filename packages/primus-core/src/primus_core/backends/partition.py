@@ -4,6 +4,7 @@ from functools import lru_cache
 from itertools import accumulate
 
 from primus_core.config.experiment import Experiment
+from primus_core.model.description import Model
 from primus_core.model.specs import layer_specs
 from primus_core.model.tensors import layer_flops
 
@@ -17,14 +18,21 @@ def balanced_partition(experiment: Experiment) -> list[int]:
     if model.num_layers < stages - 2:
         problem = f"{stages} stages need at least {stages - 2} layers, and the model has {model.num_layers}"
         raise experiment.error(problem, "parallel.virtual_stages", "parallel.pipeline")
-    # In FLOPs for a token. The backward pass takes twice the forward's, and the lookup only adds its gradient.
-    passes, hidden = 4 if experiment.train.recompute == "full" else 3, model.hidden_size
-    specs = layer_specs(model)
-    flops = {each: passes * layer_flops(each, hidden, experiment.data.seq_length) for each in set(specs)}
-    counts = list(cut((hidden, *(flops[each] for each in specs), 6 * hidden * model.vocab_size), stages))
+    counts = list(
+        cut(_costs(model, experiment.data.seq_length, experiment.train.recompute == "full"), stages)
+    )
     counts[0] -= 1
     counts[-1] -= 1
     return counts
+
+
+@lru_cache(maxsize=16)
+def _costs(model: Model, length: int, recomputed: bool) -> tuple[int, ...]:
+    """FLOPs for a token: of the embedding, which only adds its gradient, of each layer, and of the head."""
+    layers = (
+        (4 if recomputed else 3) * layer_flops(each, model.hidden_size, length) for each in layer_specs(model)
+    )
+    return model.hidden_size, *layers, 6 * model.hidden_size * model.vocab_size
 
 
 @lru_cache(maxsize=1024)
