@@ -18,9 +18,9 @@ from harness.oracle import (
     open_model,
     replay,
 )
-from harness.sources import read_json, save_model
+from harness.sources import read_json, save_noisy
 from harness.tiers import nightly, slow
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 
 from primus_core import ConfigError, load_experiment
 from primus_core.model.huggingface import differences
@@ -32,11 +32,7 @@ e2e = pytest.mark.e2e
 
 
 def save_base(**options):
-    """With no norm left at zero, where a mix-up of the four in a layer would not show."""
-    save_model("base", "gemma3_text", rope_scaling={"rope_type": "linear", "factor": 8.0}, **options)
-    tensors = load_file("base/model.safetensors")
-    noisy = {name: each + 0.2 * torch.randn_like(each) * (each.ndim == 1) for name, each in tensors.items()}
-    save_file(noisy, "base/model.safetensors", {"format": "pt"})
+    save_noisy("base", "gemma3_text", rope_scaling={"rope_type": "linear", "factor": 8.0}, **options)
 
 
 def logits(model):

@@ -129,5 +129,74 @@ _CONFIGS = {
         "chunk_size": 8,
     },
 }
+_UNPADDED = _DECODER | {"pad_token_id": None}
+_WINDOW = {"head_dim": 8, "sliding_window": 5}
+_BOTH = {"layer_types": ["sliding_attention", "full_attention"]}
+_CONV = {"layer_types": ["conv", "full_attention"]}
+_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+_YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 6}
+NEWER = {
+    "gemma2": _UNPADDED
+    | _WINDOW
+    | {"query_pre_attn_scalar": 2, "attn_logit_softcapping": 1.5, "final_logit_softcapping": 2.0},
+    "gemma4_text": _UNPADDED
+    | _WINDOW
+    | {
+        "global_head_dim": 16,
+        "attention_k_eq_v": True,
+        "num_global_key_value_heads": 2,
+        "num_key_value_heads": 4,
+    }
+    | {"hidden_size_per_layer_input": 0, "final_logit_softcapping": 2.0, "enable_moe_block": True}
+    | {"num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 16},
+    "ministral3": _UNPADDED
+    | {
+        "head_dim": 8,
+        "rope_parameters": _YARN | {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.5},
+    },
+    "qwen3_next": _QWEN3_5 | _EXPERTS | {"rope_parameters": None, "shared_expert_intermediate_size": 16},
+    "glm4": _UNPADDED | {"head_dim": 8},
+    "glm4_moe": _DECODER
+    | {"n_routed_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "head_dim": 16}
+    | {"attention_bias": True, "use_qk_norm": True, "routed_scaling_factor": 2.5, "rope_scaling": _YARN},
+    "glm4_moe_lite": _DEEPSEEK | {"v_head_dim": 16},
+    "phi3": _UNPADDED | {"sliding_window": 5},
+    "olmo2": _UNPADDED,
+    "olmo3": _UNPADDED | _WINDOW | _BOTH | {"rope_scaling": _YARN},
+    "smollm3": _UNPADDED | {"no_rope_layer_interval": 2},
+    "granite": _DECODER
+    | {
+        "embedding_multiplier": 12.0,
+        "attention_multiplier": 0.2,
+        "residual_multiplier": 0.22,
+        "logits_scaling": 0.4,
+    },
+    "nemotron_h": _UNPADDED
+    | {"hybrid_override_pattern": "ME*-", "num_hidden_layers": 4, "head_dim": 8, "chunk_size": 8}
+    | {"mamba_num_heads": 6, "mamba_head_dim": 8, "ssm_state_size": 8, "n_groups": 2, "n_routed_experts": 4}
+    | {"moe_intermediate_size": 16, "moe_shared_expert_intermediate_size": 24, "moe_latent_size": 16},
+    "minimax_m2": _ROUTED | {"num_local_experts": 4, "rotary_dim": 4},
+    "lfm2": _UNPADDED | {"full_attn_idxs": [1], "block_multiple_of": 12},
+    "lfm2_moe": _UNPADDED | _CONV | _EXPERTS | {"num_dense_layers": 1},
+    "kimi_linear": _UNPADDED
+    | {
+        key: _DEEPSEEK[key]
+        for key in _DEEPSEEK
+        if key.endswith(("head_dim", "kv_lora_rank", "key_value_heads"))
+    }
+    | {"num_experts": 4, "num_experts_per_token": 2, "moe_intermediate_size": 16}
+    | {"linear_attn_config": {"num_heads": 2, "head_dim": 16, "kda_layers": [1], "full_attn_layers": [2]}},
+}
 # Each type of model that Primus reads, as a `config.json` that leaves all it can to transformers' defaults.
-TINY_CONFIGS = {name: {"model_type": name, **config} for name, config in _CONFIGS.items()}
+TINY_CONFIGS = {name: {"model_type": name, **config} for name, config in (_CONFIGS | NEWER).items()}
+
+_LONGROPE = {"type": "longrope", "short_factor": [1.0, 1.5, 2.0], "long_factor": [2.0, 5.0, 9.0]}
+# What those leave out, each as a type and its changes.
+VARIANTS = {
+    "gemma4_dense": ("gemma4_text", {"enable_moe_block": False, "attention_k_eq_v": False}),
+    "nemotron_h_dense": ("nemotron_h", {"hybrid_override_pattern": "M*--"}),
+    "phi3_longrope": (
+        "phi3",
+        {"partial_rotary_factor": 0.75, "original_max_position_embeddings": 12, "rope_scaling": _LONGROPE},
+    ),
+}

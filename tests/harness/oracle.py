@@ -13,6 +13,7 @@ import pytest
 import torch
 import transformers
 
+from harness.grok import grok_model
 from harness.hybrid import hybrid_model
 from harness.replay_cache import cached
 from primus_core import Experiment
@@ -71,6 +72,8 @@ def first_model(experiment, scratch: Path):
         return grown(open_model(experiment.model.from_), experiment.model.vocab_size)
     if experiment.model.mamba and experiment.model.latent_attention:
         return hybrid_model(experiment.model, portable_weights(experiment.model, experiment.train.seed))
+    if experiment.model.moe and experiment.model.attention_softcap:
+        return grok_model(experiment.model, portable_weights(experiment.model, experiment.train.seed))
     transformers.AutoConfig.for_model(**to_config(experiment.model)).save_pretrained(scratch)
     write_weights(scratch, experiment.model, portable_weights(experiment.model, experiment.train.seed))
     return open_model(scratch)
@@ -176,11 +179,11 @@ def replay(result, *, decays=lambda weight: weight.ndim >= 2, rate=cosine_rate):
     model = first_model(experiment, result.folder / "oracle")
     if experiment.lora:
         model = with_initial_adapter(model, experiment, result.folder / "adapter")
-    # Some families keep the biases of all experts in one tensor. They are still biases.
+    # Some families keep the biases of all experts in one tensor. They are still biases. Kimi's A_log has four axes.
     decayed = [
         name
         for name, each in model.named_parameters()
-        if decays(each.flatten() if name.endswith("bias") else each)
+        if decays(each.flatten() if name.endswith(("bias", "A_log")) else each)
     ]
     rates = [rate(step + 1, settings, count) for step in range(count)]
     steps = [(rates[step], batches.train(range(step * rows, (step + 1) * rows))) for step in range(count)]

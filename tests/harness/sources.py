@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 from harness.families import TINY_CONFIGS
 from harness.oracle import open_model
@@ -45,6 +46,14 @@ def save_model(folder, family="qwen2", *, tower=False, **changes):
         )
     model.save_pretrained(folder)
     return model.eval()
+
+
+def save_noisy(folder, family, **options):
+    """With no norm, bias or buffer left at its initial value, where a mix-up of two would not show."""
+    save_model(folder, family, **options)
+    tensors = load_file(f"{folder}/model.safetensors")
+    noisy = {name: each + 0.2 * torch.randn_like(each) * (each.ndim == 1) for name, each in tensors.items()}
+    save_file(noisy, f"{folder}/model.safetensors", {"format": "pt"})
 
 
 def random_model(overrides, folder):

@@ -3,13 +3,15 @@
 import peft
 import pytest
 import torch
-from harness.families import TINY_CONFIGS
+from harness.families import NEWER, TINY_CONFIGS
 from harness.oracle import open_model
 from harness.sources import edit_json, read_json, save_model
+from harness.tiers import nightly
 
 from primus_core import ConfigError, load_experiment
 from primus_core.model.adapter_weights import merged, read_peft, write_peft
 from primus_core.model.lora_settings import Lora
+from primus_core.model.stored import StoredModel
 from primus_core.model.token_rows import unlearnt
 from primus_core.model.weights import base_weights, generator_for, write_weights
 
@@ -33,11 +35,12 @@ def saved_by_peft(theirs, **settings):
 
 
 def open_merged(workdir, model, lora, adapter):
-    write_weights(workdir / "base", model, merged(base_weights(model, 0), adapter, model, lora))
+    weights = merged(base_weights(model, 0), adapter, model, lora)
+    write_weights(workdir / "base", model, weights, StoredModel(workdir / "base"))
     return open_model("base")
 
 
-@pytest.mark.parametrize("family", TINY_CONFIGS)
+@pytest.mark.parametrize("family", [nightly(each) if each in NEWER else each for each in TINY_CONFIGS])
 def test_an_adapter_gives_peft_the_merged_logits_and_is_read_back_unchanged(workdir, family):
     _, model = base(family, tie_word_embeddings=family == "llama")
     lora = Lora(rank=2, alpha=3, tokens=(3, 7))
@@ -132,3 +135,25 @@ def test_the_config_of_an_adapters_base_is_judged_as_the_base_alone_would_be(wor
     with pytest.raises(ConfigError, match="attention_dropout"):
         load_experiment(None, ["model.from=adapter"])
     assert load_experiment(None, ["model.from=adapter", "megatron.attention_dropout=0"]).lora.rank == 4
+
+
+@pytest.mark.parametrize("family", ["phi3", nightly("qwen3_next")])
+def test_an_adapter_that_peft_made_for_fused_linears_keeps_its_logits(workdir, family):
+    theirs, model = base(family)
+    adapted = saved_by_peft(theirs, target_modules=r".*_attn\.\w*proj\w*")
+    merged_model = open_merged(workdir, model, *read_peft(workdir / "adapter", model))
+    torch.testing.assert_close(logits(adapted), logits(merged_model), atol=1e-4, rtol=0)
+
+
+def test_some_parts_of_a_fused_linear_may_have_no_adapter(workdir):
+    _, model = base("phi3")
+    lora = Lora(rank=2, targets=("q_proj", "v_proj"), rslora=True)
+    values = {name: torch.randn(shape).numpy() / 10 for name, shape in lora.shapes(model).items()}
+    write_peft(workdir, model, lora, values.get)
+    adapted = peft.PeftModel.from_pretrained(open_model("base"), workdir)
+    assert read_peft(workdir, model)[0].targets == lora.targets
+    expected = logits(open_merged(workdir, model, lora, values.get))
+    torch.testing.assert_close(logits(adapted), expected, atol=1e-4, rtol=0)
+    edit_json("adapter_config.json", alpha_pattern={"qkv_proj": 1})
+    with pytest.raises(ConfigError, match="_pattern"):
+        read_peft(workdir, model)

@@ -15,8 +15,9 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from harness.families import TINY_CONFIGS
+from harness.families import NEWER, TINY_CONFIGS, VARIANTS
 from harness.sources import save_model
+from harness.tiers import nightly
 from safetensors.torch import load_file, save_file
 from transformers.initialization import no_init_weights
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
@@ -62,6 +63,16 @@ VALUES = {
     "num_experts": [8],
     "num_local_experts": [8],
     "is_causal": [False],
+    "mlp_hidden_act": ["silu"],
+    "mamba_hidden_act": ["gelu"],
+    "hybrid_override_pattern": ["M-M*", "**E", "MM"],
+    "layers_block_type": [["mamba", "attention", "mlp"], ["linear_attention", "moe"]],
+    "mlp_layer_types": [["sparse", "sparse"], ["sparse", "dense"]],
+    "full_attn_idxs": [[0], []],
+    "use_bidirectional_attention": [True, "vision", "all"],
+    "global_head_dim": [32],
+    "num_global_key_value_heads": [1],
+    "rotary_dim": [2],
 }
 ROTARY_VALUES = {
     "rope_type": ["default", "dynamic", "linear"],
@@ -135,7 +146,11 @@ def misread(cases):
             continue
         compared += 1
         # The size of Mamba's chunks changes only the rounding, which transformers does in fp32.
-        written = to_config(model) | {name: config[name] for name in ("chunk_size",) if name in config}
+        # The weights go by their names, which these two have in a form of their own.
+        family = FAMILIES[kind] if (kind := config["model_type"]) in ("phi3", "lfm2") else None
+        written = to_config(model, family) | {
+            name: config[name] for name in ("chunk_size",) if name in config
+        }
         if (text := json.dumps(written)) not in known:
             known[text] = logits(written)
         if not torch.allclose(known[text], expected, atol=1e-6, rtol=0):
@@ -149,7 +164,7 @@ def test_every_family_is_covered():
     assert set(TINY_CONFIGS) == set(FAMILIES)
 
 
-@pytest.mark.parametrize("family", TINY_CONFIGS)
+@pytest.mark.parametrize("family", [nightly(name) if name in NEWER else name for name in TINY_CONFIGS])
 def test_each_key_is_read_as_transformers_reads_it_or_refused_by_name(family):
     wrong, compared = misread(variants(TINY_CONFIGS[family]))
     assert not wrong, "\n".join(wrong)
@@ -163,6 +178,10 @@ def test_each_key_is_read_as_transformers_reads_it_or_refused_by_name(family):
         ("llama", LLAMA3),
         ("deepseek_v3", YARN | {"mscale": 0.8, "mscale_all_dim": 0.8}),
         ("gemma3_text", YARN),
+        nightly("olmo3", YARN),
+        nightly("glm4_moe", YARN),
+        nightly("ministral3", TINY_CONFIGS["ministral3"]["rope_parameters"]),
+        nightly("phi3", {"rope_type": "longrope", "short_factor": [1, 2, 3, 4], "long_factor": [2, 5, 7, 9]}),
     ],
 )
 def test_each_rotary_setting_is_read_as_transformers_reads_it_or_refused_by_name(family, rope):
@@ -198,6 +217,15 @@ def test_gemmas_rotary_settings_for_each_type_of_layer_are_read_or_refused(layer
     wrong, compared = misread(cases)
     assert not wrong, "\n".join(wrong)
     assert compared >= 12
+
+
+@pytest.mark.nightly
+@pytest.mark.parametrize("name", VARIANTS)
+def test_each_key_of_a_familys_other_form_is_read_or_refused(name):
+    family, changes = VARIANTS[name]
+    wrong, compared = misread(variants(TINY_CONFIGS[family] | changes))
+    assert not wrong, "\n".join(wrong)
+    assert compared >= 30
 
 
 def test_the_balance_loss_weighs_as_much_as_transformers():
@@ -290,7 +318,7 @@ def test_a_launcher_loads_bfloat16_only_once_it_reads_weights(workdir):
     script = """
 import sys
 import primus_core.launch.train, primus_core.launch.worker
-from primus_core.model.stored import list_tensors
+from primus_core.model.tensor_files import list_tensors
 print("ml_dtypes" in sys.modules, *list_tensors(["model.safetensors"])["weight"].read())
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == [

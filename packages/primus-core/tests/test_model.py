@@ -1,6 +1,7 @@
 """Presets, tensor names, first weights and FLOP counts, against transformers."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ import transformers
 from torch.utils.flop_counter import FlopCounterMode
 
 from primus_core import ConfigError, load_experiment
+from primus_core.config.presets import preset_files
 from primus_core.loading.assemble import load_preset
 from primus_core.model import weights as weights_module
 from primus_core.model.huggingface import to_config
@@ -85,6 +87,23 @@ def test_transformers_counts_the_same_parameters(name):
     model = load_preset(name).model_copy(update={"num_layers": 4})
     with torch.device("meta"):
         assert in_transformers(model).num_parameters() == count_parameters(model)
+
+
+@pytest.mark.nightly
+@pytest.mark.parametrize(
+    "name", [name for name in preset_files(Path()) if not name.startswith(("grok", "zebra"))]
+)
+def test_transformers_counts_the_same_parameters_in_every_whole_preset(name):
+    with torch.device("meta"):
+        assert in_transformers(load_preset(name)).num_parameters() == count_parameters(load_preset(name))
+
+
+@pytest.mark.parametrize(
+    ("name", "model_type"),
+    [("phi4", "llama"), ("qwen3_8B", "qwen3"), ("kimi_k2", "deepseek_v3"), ("glm4.7_flash", "deepseek_v3")],
+)
+def test_a_network_that_several_families_describe_is_exported_as_the_general_one(name, model_type):
+    assert to_config(load_preset(name))["model_type"] == model_type
 
 
 @pytest.mark.parametrize("name", ["gpt_oss_20B", "deepseek_v2", "llama4_17B16E", "qwen3_5_35B_A3B"])

@@ -159,6 +159,10 @@ class _Draft:
         if lora.tokens or lora.train:
             what = "the whole tensors of lora.train" if lora.train else "trained token rows"
             self.notes.append(f"vLLM and llama.cpp take no adapter with {what}. For them, use --merge.")
+        if "rank_pattern" in fetch_json(str(self.folder.absolute()), "adapter_config.json"):
+            self.notes.append(
+                "the base's fused linear layers have a higher rank, which only PEFT reads. For vLLM, use --merge."
+            )
         if lora.quantize:
             self.notes.append(
                 "it was trained on a base in NF4. To get the same in transformers, open the base with "

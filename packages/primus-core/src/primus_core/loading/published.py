@@ -9,6 +9,7 @@ from primus_core.loading.assemble import assemble
 from primus_core.model.adapter_source import base_of
 from primus_core.model.hub import fetch, fetch_json
 from primus_core.model.huggingface import IMPORTED, check_config
+from primus_core.model.quantized import MODELOPT_CONFIG, check_quantization
 from primus_core.settings.dotted import flatten, with_settings
 from primus_core.settings.layers import override_layers
 
@@ -31,6 +32,8 @@ def fit_to_source(experiment: Experiment) -> Experiment:
         try:
             # Megatron has this dropout, so a value given to it answers the config's.
             check_config(config, answered={"attention_dropout"} & experiment.native.keys())
+            modelopt = fetch_json(source, MODELOPT_CONFIG, required=False).get("quantization")
+            check_quantization({"quantization_config": modelopt})
         except ConfigError as error:
             raise experiment.error(str(error), "model.from") from error
     if experiment.data.mock or is_set(experiment, "model.vocab_size"):

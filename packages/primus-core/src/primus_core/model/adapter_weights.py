@@ -12,6 +12,8 @@ from numpy.typing import DTypeLike, NDArray
 from primus_core.errors import ConfigError
 from primus_core.files import shown
 from primus_core.model.description import Model
+from primus_core.model.families import family_in
+from primus_core.model.fused_adapters import fuse, unfuse
 from primus_core.model.hub import fetch_json
 from primus_core.model.huggingface import to_config
 from primus_core.model.lora import TOKEN_ROWS, adapter_shapes
@@ -20,7 +22,7 @@ from primus_core.model.peft_layout import PeftLayout
 from primus_core.model.rotary_config import Config
 from primus_core.model.specs import EXPERT_BIAS, Shapes
 from primus_core.model.storage import stack_of
-from primus_core.model.stored import StoredTensor, list_tensors
+from primus_core.model.tensor_files import StoredTensor, list_tensors
 from primus_core.model.tensors import EMBEDDING, OUTPUT
 from primus_core.model.weights import Weights, base_weights, generator_for, grown, write_tensors
 
@@ -72,7 +74,7 @@ def merged(
     def read(name: str) -> NDArray[Any]:
         if name in shapes:
             return adapter(name).astype(dtype)
-        place, weight = stack_of(name), base(name)
+        place, weight = stack_of(name, model), base(name)
         linear = place.stored.removesuffix(".weight")
         if TOKEN_ROWS.get(name) in shapes:
             weight = weight.astype(dtype)
@@ -92,7 +94,7 @@ def merged(
 
 def write_peft(folder: Path, model: Model, lora: Lora, adapter: Weights, base: Config | None = None) -> None:
     """`base` is the base's `config.json`. The adapter is for the class that it names."""
-    layout, shapes = PeftLayout(base or to_config(model)), lora.shapes(model)
+    layout, shapes = PeftLayout(base) if base else _layout(model), lora.shapes(model)
     tensors, alpha, whole = {}, float(lora.alpha or 2 * lora.rank), list(lora.whole_shapes(model))
     for name in shapes:
         if name in _MATRICES:
@@ -104,7 +106,6 @@ def write_peft(folder: Path, model: Model, lora: Lora, adapter: Weights, base: C
     tensors |= {layout.whole_key(name): adapter(name) for name in whole}
     if tied := model.tie_embeddings and EMBEDDING in whole:
         tensors[layout.whole_key(OUTPUT)] = adapter(EMBEDDING)
-    write_tensors(folder / _TENSORS, tensors)
     config: Config = {"peft_type": "LORA", **layout.base_settings(model.from_)}
     config |= {"r": lora.rank, "lora_alpha": int(alpha) if alpha.is_integer() else alpha}
     config |= {"lora_dropout": lora.dropout, "bias": "none", "inference_mode": True}
@@ -112,6 +113,8 @@ def write_peft(folder: Path, model: Model, lora: Lora, adapter: Weights, base: C
     config |= {"use_rslora": True} if lora.rslora else {}
     config |= {"modules_to_save": list(map(layout.module, whole))} if whole else {}
     config |= {"ensure_weight_tying": True} if tied else {}
+    fuse(tensors, config, layout.family.fused(model))
+    write_tensors(folder / _TENSORS, tensors)
     (folder / _CONFIG).write_text(json.dumps(config, indent=2) + "\n")
 
 
@@ -120,8 +123,9 @@ def read_peft(folder: Path, model: Model) -> tuple[Lora, Weights]:
     config = fetch_json(str(folder.absolute()), _CONFIG)
     if not (folder / _TENSORS).exists():
         raise ConfigError(f"{shown(folder)} has no {_TENSORS}. Pickled weights (.bin) are not read.")
-    layout, entries = PeftLayout(to_config(model)), list_tensors([folder / _TENSORS])
+    layout, entries = _layout(model), list_tensors([folder / _TENSORS])
     try:
+        unfuse(entries, config, layout.family.fused(model))
         _check_settings(config)
         rows = _token_ids(config, layout, entries)
         rank, stretch = config.get("r", 8), math.sqrt(config.get("r", 8)) if config.get("use_rslora") else 1
@@ -155,10 +159,16 @@ def read_peft(folder: Path, model: Model) -> tuple[Lora, Weights]:
 
 def vocabulary_of(folder: Path, model: Model) -> int:
     """The rows of the adapter's own embedding or output layer. 0 if it has neither."""
-    layout, entries = PeftLayout(to_config(model)), list_tensors([folder / _TENSORS])
+    layout, entries = _layout(model), list_tensors([folder / _TENSORS])
     return max(
         entries[key].shape[0] if (key := layout.whole_key(name)) in entries else 0 for name in TOKEN_ROWS
     )
+
+
+def _layout(model: Model) -> PeftLayout:
+    """Of the language model alone. Several families may describe the network, so the base's own comes first."""
+    base = fetch_json(model.from_, "config.json", required=False) if model.from_ else None
+    return PeftLayout(to_config(model, family_in(base) if base else None))
 
 
 def _from_base(model: Model, seed: int, name: str) -> NDArray[Any]:

@@ -1,12 +1,28 @@
 """What a file in `families/` builds on. A family says how it differs from Llama, as data where it can."""
 
 import json
-from typing import Any, Literal
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
 
 from primus_core.errors import ConfigError
 from primus_core.model.description import Model
 from primus_core.model.rotary_config import Config, Rope, scaling_config
 from primus_core.settings.dotted import flatten
+
+SLIDING, FULL = "sliding_attention", "full_attention"
+
+
+class Fused(NamedTuple):
+    """A stored linear layer that holds the rows of several of ours."""
+
+    name: str
+    runs: tuple[tuple[str, int], ...]
+    """Whose rows come in turn, and how many."""
+    repeats: int = 1
+
+    @property
+    def rows(self) -> int:
+        return sum(size for _, size in self.runs) * self.repeats
 
 
 class Family:
@@ -14,6 +30,10 @@ class Family:
 
     model_type: str
     architecture: str
+    other_types: tuple[str, ...] = ()
+    """What some configs have as their `model_type`, for the same layers under code of their own."""
+    general = False
+    """A network that several families describe is exported as a general one, unless it came from another."""
     names = {
         "num_layers": "num_hidden_layers",
         "hidden_size": "hidden_size",
@@ -28,6 +48,8 @@ class Family:
         "init_std": "initializer_range",
     }
     """What the config calls our keys."""
+    part_names: dict[str, str] = {}
+    """The same for the keys of parts that only some of its models have. `has_part` says which."""
     fixed: Config = {}
     """Our keys whose values its code fixes."""
     defaults: Config = {
@@ -43,23 +65,42 @@ class Family:
     """Config keys of which we follow only one value. An export spells them out for vLLM and llama.cpp."""
     aliases: dict[str, str] = {}
     """Other spellings that transformers reads, each with the key that it stands for."""
+    rewritten: tuple[str, ...] = ()
+    """Keys that an export leaves out, because `write` says the same in another way."""
+    partial_rotary = False
+    """Whether its code follows `partial_rotary_factor`."""
     layer_types = {"attention": "full_attention"}
     """The config's names for our mixers."""
     renames: dict[str, str] = {}
     """From parts of our tensors' names to those in its files, applied in order."""
-    stacked_experts: Literal["halves", "alternating"] | None = None
-    """Its files hold all experts in one [expert, in, out] tensor, with gate and up laid out in this way."""
+    stacked_experts: Literal["halves", "alternating", "untransposed"] | None = None
+    """Its files hold all experts in one [expert, in, out] tensor, with gate and up laid out in this way. The
+    last is halves of an [expert, out, in] tensor."""
     peft_swaps_stacks = False
     """Its modules do not say that the stacks are transposed, so PEFT takes their inputs for outputs."""
     tokenizer: str | None = None
     """Whose tokenizer class transformers 5 uses for it, whichever one the files name."""
 
+    def completed(self, given: Config) -> Config:
+        return (
+            self.defaults
+            | given
+            | {key: given[alias] for alias, key in self.aliases.items() if alias in given}
+        )
+
+    def has_part(self, part: str, config: Config) -> bool:
+        return True
+
     def read(self, config: Config) -> Config:
         """Our dotted keys, from a config that has its defaults."""
         fields = {}
-        for ours, theirs in self.names.items():
+        parts = {
+            key: name for key, name in self.part_names.items() if self.has_part(key.split(".")[0], config)
+        }
+        for ours, theirs in (self.names | parts).items():
             if (value := config.get(theirs)) is None and theirs not in self.nulls:
-                raise ConfigError(f"its config.json has no value for {theirs}")
+                spellings = [theirs, *(alias for alias, key in self.aliases.items() if key == theirs)]
+                raise ConfigError(f"its config.json has no value for {' or '.join(spellings)}")
             fields[ours] = self.nulls[theirs] if value is None else value
         fields = {key: value for key, value in fields.items() if value is not None}
         return fields | self.fixed | self.read_rope(config)
@@ -70,6 +111,7 @@ class Family:
         config = {
             theirs: values[ours] for ours, theirs in self.names.items() if ours != "window" or model.window
         }
+        config |= {theirs: values[ours] for ours, theirs in self.part_names.items() if ours in values}
         return self.needs | config | self.write_rope(model)
 
     def write_training(self, model: Model) -> Config:
@@ -92,21 +134,37 @@ class Family:
         return Rope(config, self.defaults.get("rope_parameters", {}))
 
     def read_rope(self, config: Config) -> Config:
-        return self.rope(config).fields()
+        rope = self.rope(config)
+        fraction = {"rope_fraction": rope.get("partial_rotary_factor", 1.0)} if self.partial_rotary else {}
+        return rope.fields() | fraction
 
     def needed_rope(self, rope: Rope) -> Config:
-        yarn = {"mscale_all_dim": 0, "attention_factor": rope.attention_factor} if rope.type == "yarn" else {}
-        return {"partial_rotary_factor": 1} | yarn
+        needed: Config = {} if self.partial_rotary else {"partial_rotary_factor": 1}
+        if rope.type in ("yarn", "longrope"):
+            needed |= {"mscale_all_dim": 0, "attention_factor": rope.attention_factor}
+        return needed
 
     def write_rope(self, model: Model) -> Config:
         """In the older form, which both transformers 4 and 5 read."""
         scaling = {"rope_scaling": scaling_config(model.rope_scaling)} if model.rope_scaling else {}
-        return {"rope_theta": model.rope_theta} | scaling
+        fraction = {"partial_rotary_factor": model.rope_fraction} if self.partial_rotary else {}
+        return {"rope_theta": model.rope_theta} | scaling | fraction
+
+    def fused(self, model: Model) -> list[Fused]:
+        return []
+
+    def stored_shape(self, name: str, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """For a tensor that its files give further axes of size 1."""
+        return shape
 
     def stored_name(self, name: str) -> str:
         for ours, theirs in self.renames.items():
             name = name.replace(ours, theirs)
         return name
+
+    def other_spellings(self, stored: str) -> list[str]:
+        """What transformers may call a tensor when it saves the model again."""
+        return []
 
     def loaded_name(self, name: str, multimodal: bool) -> str:
         """Inside a model that transformers has loaded, which PEFT goes by."""
@@ -118,13 +176,14 @@ class Hybrid(Family):
     """Has two `layer_types`. Unless the config lists them, the last of every so many layers is of the second."""
 
     interval = "full_attention_interval"
+    period = 2
+    """Where its config has no `interval`."""
 
     def read(self, config: Config) -> Config:
         fields, mixers = super().read(config), self.mixers(config)
         if not {"sliding", "chunked", "unrotated"} & set(mixers):
             fields.pop("window", None)
-        period = next((n for n in range(1, len(mixers)) if mixers[n:] == mixers[:-n]), len(mixers))
-        return fields | {"mixers": mixers[:period]}
+        return fields | {"mixers": shortest_cycle(mixers)}
 
     def write(self, model: Model) -> Config:
         return super().write(model) | {"layer_types": self.layer_names(model)}
@@ -135,11 +194,56 @@ class Hybrid(Family):
             raise ConfigError(f"its layer_types has {unknown[0]}, and Primus reads {' and '.join(ours)}")
         if listed:
             return [ours[each] for each in listed]
-        every = config[self.interval] if self.interval in self.defaults else 2
+        every = config[self.interval] if self.interval in self.defaults else self.period
         if not (isinstance(every, int) and every > 0):
             raise ConfigError(f"its {self.interval} should be a whole number above 0")
         usual, full = self.layer_types
         return [usual if (layer + 1) % every else full for layer in range(config["num_hidden_layers"])]
+
+
+class RopeByLayer(Hybrid):
+    """Its sliding layers have rotary settings of their own, and are never scaled."""
+
+    layer_types = {"sliding": SLIDING, "attention": FULL}
+    sliding_theta = "rope_theta"
+    """The older key for their base."""
+
+    def read(self, config: Config) -> Config:
+        fields, local = super().read(config), self.rope(config, SLIDING)
+        return fields | ({"sliding_rope_theta": local["rope_theta"]} if "window" in fields else {})
+
+    def check(self, config: Config) -> None:
+        super().check(config)
+        if (local := self.rope(config, SLIDING)).type != "default":
+            raise ConfigError(f"its rope_parameters scales {SLIDING}, and Primus scales only {FULL}")
+        if (scaling := config.get("rope_scaling")) and "rope_type" not in scaling:
+            raise ConfigError(
+                "its rope_scaling has no rope_type, so transformers 4 and 5 read it in different ways"
+            )
+        local.require(self.needed_rope(local))
+
+    def rope(self, config: Config, layer_type: str = FULL) -> Rope:
+        """`rope_scaling` is only for the full attention."""
+        by_type = config.get("rope_parameters") or {}
+        if not {*by_type} <= {SLIDING, FULL}:
+            raise ConfigError(f"its rope_parameters should have only the keys {SLIDING} and {FULL}")
+        own = {"rope_parameters": dict(dict(by_type).get(layer_type) or {})}
+        if layer_type == FULL and config.get("rope_scaling"):
+            own["rope_scaling"] = own["rope_parameters"] | config["rope_scaling"]
+        shared = {key: config.get(key) for key in ("max_position_embeddings", "partial_rotary_factor")}
+        theta = config["rope_theta" if layer_type == FULL else self.sliding_theta]
+        return Rope(shared | own | {"rope_theta": theta}, {})
+
+
+class NoRope(Family):
+    def read_rope(self, config: Config) -> Config:
+        return {}
+
+    def write_rope(self, model: Model) -> Config:
+        return {}
+
+    def check(self, config: Config) -> None:
+        pass
 
 
 class Routed(Family):
@@ -162,6 +266,10 @@ class Routed(Family):
         assert model.moe
         weight = model.moe.balance_loss * len(model.expert_layers) / model.moe.top_k
         return {"router_aux_loss_coef": float(f"{weight:.12g}")}
+
+
+def shortest_cycle(mixers: Sequence[str]) -> Sequence[str]:
+    return mixers[: next((n for n in range(1, len(mixers)) if mixers[n:] == mixers[:-n]), len(mixers))]
 
 
 def unsupported(name: str, given: Any, value: Any, hint: str = "") -> ConfigError:

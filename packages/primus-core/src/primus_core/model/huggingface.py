@@ -11,9 +11,9 @@ from primus_core.model.description import Model
 from primus_core.model.families import FAMILIES, family_in, language_part, with_defaults
 from primus_core.model.family import Family, unsupported
 from primus_core.model.hub import fetch_json
-from primus_core.model.rotary import rotary_frequencies
+from primus_core.model.quantized import check_quantization
 from primus_core.model.rotary_config import ROTARY_KEYS, Config
-from primus_core.model.specs import MLA, Attention, layer_specs
+from primus_core.model.specs import MLA, MLP, Attention, layer_specs
 from primus_core.settings.dotted import flatten, nest
 from primus_core.settings.section import Conflict
 from primus_core.settings.setting import Layer, Setting
@@ -34,9 +34,17 @@ _HINTS = {
     "attention_dropout": ". On Megatron, set megatron.attention_dropout to that or to 0. Else change it in a copy.",
     "router_jitter_noise": ". It affects only training, so you can set it to 0 in a copy of the model's folder.",
 }
+_OF_ATTENTION = ("num_heads", "num_kv_heads", "head_dim")
 _PREDICTION_LAYERS = "num_nextn_predict_layers"
 # They describe the files that the config came with.
-_OF_THE_FILES = ("_name_or_path", "auto_map", "transformers_version", "dtype", "torch_dtype")
+_OF_THE_FILES = (
+    "_name_or_path",
+    "auto_map",
+    "transformers_version",
+    "dtype",
+    "torch_dtype",
+    "quantization_config",
+)
 
 
 def imported_layer(named: Setting, source: object) -> Layer:
@@ -59,13 +67,10 @@ def imported_layer(named: Setting, source: object) -> Layer:
 
 def from_config(whole: Config) -> dict[str, Any]:
     family, config = family_in(whole), with_defaults(whole)
-    if whole.get("quantization_config") or config.get("quantization_config"):
-        raise ConfigError(
-            "its quantization_config says that the weights are quantized, and training needs floats"
-        )
+    check_quantization(whole)
     try:
         return nest(family.read(config))
-    except (TypeError, ValueError, LookupError) as error:
+    except (TypeError, ValueError, LookupError, ZeroDivisionError) as error:
         raise ConfigError(f"its config.json has a value of the wrong type: {error}") from error
 
 
@@ -83,7 +88,8 @@ def described(whole: Config) -> Model:
 def check_config(whole: Config, answered: Collection[str] = ()) -> None:
     """Refuse, by name, each key that changes transformers' result in a way that Primus does not follow."""
     family, config = family_in(whole), with_defaults(whole)
-    needs = _NEEDS | family.needs | family.needed(config, described(whole))
+    needs = {key: value for key, value in _NEEDS.items() if key not in family.names.values()}
+    needs |= family.needs | family.needed(config, described(whole))
     family.check(config)
     for name, value in needs.items():
         # A switch may be written as a number, and null switches it off.
@@ -96,11 +102,18 @@ def to_config(model: Model, preferred: Family | None = None) -> Config:
     """The config of a family that, read back, describes the same network: `preferred`, or else the simplest."""
     values = flatten(model.model_dump(mode="json"))
     nearest: list[str] = []
-    for family in sorted(FAMILIES.values(), key=lambda each: (each is not preferred, len(each.names))):
+    order = sorted(
+        FAMILIES.values(), key=lambda each: (each is not preferred, not each.general, len(each.names))
+    )
+    for family in order:
         if not values.keys() >= family.names.keys():
             continue
         config: Config = {"architectures": [family.architecture], "model_type": family.model_type}
         config |= family.write(model) | family.write_training(model)
+        if (
+            "pad_token_id" in family.defaults
+        ):  # that token may be outside the vocabulary, or one that is trained
+            config["pad_token_id"] = None
         try:
             check_config(config)
             lacks = differences(model, described(config))
@@ -115,11 +128,11 @@ def to_config(model: Model, preferred: Family | None = None) -> Config:
 def updated_config(whole: Config, model: Model) -> Config:
     """All that the config of a model's source said, with the keys that describe the network written anew."""
     family = family_in(whole)
-    outdated = {*ROTARY_KEYS, *family.aliases, *_OF_THE_FILES}
+    outdated = {*ROTARY_KEYS, *family.aliases, *family.rewritten, *_OF_THE_FILES}
     kept = {key: value for key, value in language_part(whole).items() if key not in outdated}
-    text = kept | family.write(model)
+    text = kept | {"model_type": family.model_type} | family.write(model)
     text |= {key: value for key, value in family.needed(text, model).items() if key in kept}
-    if _PREDICTION_LAYERS in kept and kept["num_hidden_layers"] != model.num_layers:
+    if _PREDICTION_LAYERS in kept and kept.get("num_hidden_layers", model.num_layers) != model.num_layers:
         text[_PREDICTION_LAYERS] = 0
     if language_part(whole) is whole:
         return text | {"architectures": [family.architecture]}
@@ -138,18 +151,23 @@ def _spellings(whole: Config) -> dict[str, str]:
     """The key of the config that each of our fields comes from."""
     rope = "rope_scaling" if language_part(whole).get("rope_scaling") else "rope_parameters"
     derived = {"mixers": "layer_types", "rope_fraction": f"partial_rotary_factor or {rope}"}
-    return derived | family_in(whole).names
+    derived |= {f"rope_scaling.{key}": rope for key in ("type", "short_factor")}
+    return derived | family_in(whole).names | family_in(whole).part_names
 
 
 def _network(model: Model) -> dict[str, Any]:
     """The keys that decide the logits. Those that no layer uses are left out."""
     layers, network = layer_specs(model), flatten(model.architecture())
     network |= {"mixers": list(map(model.mixer, range(model.num_layers))), "norm_eps": model.norm_eps}
-    if all(layer.moe for layer in layers):
-        del network["ffn_hidden_size"]
-    if any(isinstance(layer.mixer, Attention | MLA) for layer in layers):
-        scaling = rotary_frequencies(model), model.attention_scale
-        return network | {"rope_theta": model.rope_theta, "rope_scaling": scaling}
-    return {
-        key: value for key, value in network.items() if key not in ("num_heads", "num_kv_heads", "head_dim")
-    }
+    if not any(isinstance(layer.feed_forward, MLP) for layer in layers):
+        network["ffn_hidden_size"] = 0
+    if model.mamba:
+        network |= {"mamba.expand": None, "mamba.heads": model.mamba.head_count(model.hidden_size)}
+    attention = [layer.mixer for layer in layers if isinstance(layer.mixer, Attention | MLA)]
+    if not attention:
+        return {key: value for key, value in network.items() if key not in _OF_ATTENTION}
+    # Several keys can give the same scale, and the same base for the sliding layers.
+    scales = {f"{each.scale:.12g}" for each in attention}
+    network |= dict.fromkeys(("query_pre_attn_scalar", "attention_multiplier", "sliding_rope_theta"))
+    rotary = [each.rotary for each in attention if getattr(each, "rotated", True)]
+    return network | {"attention's scale": scales, "the rotary frequencies": rotary}

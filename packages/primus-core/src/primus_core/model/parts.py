@@ -174,8 +174,10 @@ class Kda(Section):
 
     heads: Size = 32
     """Number of heads."""
-    head_dim: Size = Field(default=128, le=128)
-    """Width of a key head and of a value head, and the rank of the two gates."""
+    key_dim: Size = Field(default=128, le=128)
+    """Width of a key head."""
+    value_dim: Size = Field(default=128, le=128)
+    """Width of a value head, and the rank of the two gates."""
     conv_width: Size = Field(default=4, le=4)
     """Tokens that the convolutions see."""
 

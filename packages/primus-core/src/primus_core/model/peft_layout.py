@@ -21,7 +21,7 @@ _PREFIX = "base_model.model."
 
 class PeftLayout:
     def __init__(self, base: Config) -> None:
-        self._family = family_in(base)
+        self.family = family_in(base)
         self.outer_class: str | None = None
         """The class of a multimodal base, with the language model inside it."""
         if language_part(base) is not base:
@@ -29,7 +29,7 @@ class PeftLayout:
 
     def module(self, tensor: str) -> str:
         """The path in the loaded base of the module that holds one of our tensors."""
-        return self._family.loaded_name(tensor, bool(self.outer_class)).rpartition(".")[0]
+        return self.family.loaded_name(tensor, bool(self.outer_class)).rpartition(".")[0]
 
     def rows_key(self, name: str) -> str:
         return f"{_PREFIX}{self.module(name)}.token_adapter.trainable_tokens_delta"
@@ -40,9 +40,8 @@ class PeftLayout:
     def pair_keys(self, linear: str) -> tuple[str, str]:
         """PEFT wraps the experts' module once for each stack."""
         path = self.module(f"{linear}.weight")
-        path = path.replace(".experts.gate_up_proj", ".experts.base_layer").replace(
-            ".experts.down_proj", ".experts"
-        )
+        path = re.sub(r"\.experts\.(gate_)?up_proj", ".experts.base_layer", path)
+        path = path.replace(".experts.down_proj", ".experts")
         return f"{_PREFIX}{path}.lora_A.weight", f"{_PREFIX}{path}.lora_B.weight"
 
     def base_settings(self, source: str | None) -> Config:
@@ -78,7 +77,7 @@ class PeftLayout:
             return down, up
         if self._alternates(linear):
             up = np.stack(np.split(up, 2, 1), 2).reshape(up.shape)
-        if self._family.peft_swaps_stacks:
+        if self.family.peft_swaps_stacks:
             down, up = up.transpose(0, 2, 1), down.transpose(0, 2, 1)
         return down.reshape(-1, down.shape[-1]), up.transpose(1, 2, 0).reshape(up.shape[1], -1)
 
@@ -86,16 +85,16 @@ class PeftLayout:
         if len(down) == 2:
             return down, up
         (experts, rank, inputs), outputs = down, up[1]
-        inputs, outputs = (outputs, inputs) if self._family.peft_swaps_stacks else (inputs, outputs)
+        inputs, outputs = (outputs, inputs) if self.family.peft_swaps_stacks else (inputs, outputs)
         return (experts * rank, inputs), (outputs, experts * rank)
 
     def unfolded(self, linear: str, down: NDArray[Any], up: NDArray[Any], rank: int) -> Pair:
         down, up = down.reshape(-1, rank, down.shape[-1]), up.reshape(len(up), rank, -1).transpose(2, 0, 1)
-        if self._family.peft_swaps_stacks:
+        if self.family.peft_swaps_stacks:
             down, up = up.transpose(0, 2, 1), down.transpose(0, 2, 1)
         if self._alternates(linear):
             up = np.concatenate([up[:, 0::2], up[:, 1::2]], 1)
         return down, up
 
     def _alternates(self, linear: str) -> bool:
-        return linear.endswith("gate_up_proj") and self._family.stacked_experts == "alternating"
+        return linear.endswith("gate_up_proj") and self.family.stacked_experts == "alternating"

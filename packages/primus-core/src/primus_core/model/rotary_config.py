@@ -16,6 +16,7 @@ _SCALING_NAMES = {
     "llama3": _STRETCH | {"low_freq_factor": "low_freq_factor", "high_freq_factor": "high_freq_factor"},
     "yarn": _STRETCH
     | {"low_freq_factor": "beta_slow", "high_freq_factor": "beta_fast", "truncate": "truncate"},
+    "longrope": _STRETCH | {"short_factor": "short_factor", "long_factor": "long_factor"},
 }
 
 
@@ -33,13 +34,17 @@ class Rope(dict[str, Any]):
         if self.type == "yarn":
             self["beta_fast"], self["beta_slow"] = self.get("beta_fast") or 32, self.get("beta_slow") or 1
             self["truncate"] = bool(self.get("truncate", True))
-            if "factor" in self and self["factor"] is None and self[_LENGTH]:
-                self["factor"] = config["max_position_embeddings"] / self[_LENGTH]
+        implied = self.type == "longrope" or (self.type == "yarn" and "factor" in self)
+        if implied and self.get("factor") is None and self[_LENGTH]:
+            self["factor"] = config["max_position_embeddings"] / self[_LENGTH]
 
     @property
     def attention_factor(self) -> float:
-        """YaRN's default."""
-        return 1 + 0.1 * math.log(max(self.get("factor") or 1, 1))
+        """The default of YaRN or LongRoPE."""
+        stretch = math.log(max(self.get("factor") or 1, 1))
+        return (
+            math.sqrt(1 + stretch / math.log(self[_LENGTH])) if self.type == "longrope" else 1 + 0.1 * stretch
+        )
 
     def fields(self) -> Config:
         fields = {"rope_theta": self["rope_theta"]}
@@ -51,7 +56,8 @@ class Rope(dict[str, Any]):
         if missing := [name for name in names.values() if self.get(name) is None]:
             raise ConfigError(f"its {self.key} lacks {missing[0]}")
         scaling = {f"rope_scaling.{ours}": self[theirs] for ours, theirs in names.items()}
-        return fields if self["factor"] == 1 else fields | {"rope_scaling.type": self.type} | scaling
+        plain = self["factor"] == 1 and self.type != "longrope"
+        return fields if plain else fields | {"rope_scaling.type": self.type} | scaling
 
     def require(self, needed: Config) -> None:
         """Refuses another value for these settings, and a set of them for each type of layer."""
@@ -65,4 +71,5 @@ class Rope(dict[str, Any]):
 
 def scaling_config(scaling: RopeScaling) -> Config:
     names = _SCALING_NAMES[scaling.type]
-    return {"rope_type": scaling.type} | {theirs: getattr(scaling, ours) for ours, theirs in names.items()}
+    values = scaling.model_dump(mode="json")
+    return {"rope_type": scaling.type} | {theirs: values[ours] for ours, theirs in names.items()}

@@ -193,26 +193,29 @@ class KDA(Spec):
     PREFIX, SECTION, KEYS = "kda.", "kda.", {"": "mixers"}
 
     heads: int
-    head_dim: int
+    key_dim: int
+    value_dim: int
     conv_width: int
 
     def tensors(self, hidden: int) -> Shapes:
         """`f` is the forget gate and `g` the output gate, each of low rank. `b` is the rule's step size."""
-        inner = self.heads * self.head_dim
+        keys, values = self.heads * self.key_dim, self.heads * self.value_dim
+        convolved = {"q": keys, "k": keys, "v": values}
         return {
-            **{f"{each}_proj.weight": (inner, hidden) for each in "qkv"},
-            **{f"{each}_conv1d.weight": (inner, 1, self.conv_width) for each in "qkv"},
-            **{f"{each}_a_proj.weight": (self.head_dim, hidden) for each in "fg"},
-            **{f"{each}_b_proj.weight": (inner, self.head_dim) for each in "fg"},
+            **{f"{name}_proj.weight": (width, hidden) for name, width in convolved.items()},
+            **{f"{name}_conv1d.weight": (width, 1, self.conv_width) for name, width in convolved.items()},
+            **{f"{name}_a_proj.weight": (self.value_dim, hidden) for name in "fg"},
+            "f_b_proj.weight": (keys, self.value_dim),
+            "g_b_proj.weight": (values, self.value_dim),
             "b_proj.weight": (self.heads, hidden),
             "A_log": (self.heads,),
-            "dt_bias": (inner,),
-            "o_norm.weight": (self.head_dim,),
-            "o_proj.weight": (hidden, inner),
+            "dt_bias": (keys,),
+            "o_norm.weight": (self.value_dim,),
+            "o_proj.weight": (hidden, values),
         }
 
     def flops(self, length: int) -> int:
-        return 6 * self.heads * self.head_dim**2
+        return 6 * self.heads * self.key_dim * self.value_dim
 
 
 @dataclass(frozen=True)

@@ -16,8 +16,9 @@ from primus_core.model.description import Model
 from primus_core.model.families import family_in
 from primus_core.model.hub import INDEX, fetch_weights
 from primus_core.model.huggingface import to_config
+from primus_core.model.quantized import Quantized
 from primus_core.model.specs import EXPERT_BIAS
-from primus_core.model.storage import Place, place_of
+from primus_core.model.storage import Place, fused_rows, place_of
 from primus_core.model.stored import StoredModel
 from primus_core.model.tensors import EMBEDDING, FINAL_NORM, OUTPUT, tensor_shapes
 
@@ -111,7 +112,9 @@ def write_weights(
     weights = converted(weights, dtype) if dtype else weights
     family, usual = family_in(to_config(model)), weights(FINAL_NORM).dtype
     places = (
-        source.places(model) if source else {name: place_of(name, family) for name in tensor_shapes(model)}
+        source.places(model)
+        if source
+        else {name: place_of(name, family, model) for name in tensor_shapes(model)}
     )
     others = {entry.key: entry for entry in source.others(model)} if source else {}
     shapes = {key: entry.shape for key, entry in others.items()}
@@ -120,18 +123,23 @@ def write_weights(
         place = places[name]
         key = source.entries[place.stored].key if source else place.stored
         if name == EMBEDDING and key == OUTPUT:  # vLLM passes over the output layer of a tied model
-            key = place_of(name, family).stored
+            key = (source.family if source else family).stored_name(name)
+        shape = (source.family if source else family).stored_shape(name, shape)
         shapes[key] = place.stack_shape(shape, model.moe.experts if model.moe else 0)
         parts.setdefault(key, {})[name] = place
 
     def assemble(key: str) -> NDArray[Any]:
         if key in others:
-            return _rounded(key, others[key].read(), dtype) if dtype else others[key].read()
+            kind = usual if isinstance(others[key], Quantized) else dtype
+            return _rounded(key, others[key].read(), kind) if kind else others[key].read()
         whole = np.empty(shapes[key], usual)
         for name, place in parts[key].items():
-            if place.expert is None:
-                return weights(name)
-            place.view(whole[place.expert])[:] = weights(name)
+            if place.fused:
+                whole[fused_rows(*place.fused)] = weights(name)
+            elif place.expert is None:
+                return weights(name).reshape(shapes[key])
+            else:
+                place.view(whole[place.expert])[:] = weights(name)
         return whole
 
     split = split_state_dict_into_shards_factory(

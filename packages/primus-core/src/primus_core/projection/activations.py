@@ -138,8 +138,8 @@ def _delta_net(share: Share, net: DeltaNet) -> int:
 
 def _kda(share: Share, kda: KDA) -> int:
     # The projections and their convolutions, both gates, the rule's output, and that after its norm and its gate.
-    width = 11 * kda.heads * kda.head_dim + kda.heads
-    return (share.tokens * width // share.tensor + share.own_tokens * 2 * kda.head_dim) * share.element
+    width = kda.heads * (5 * kda.key_dim + 6 * kda.value_dim + 1)
+    return (share.tokens * width // share.tensor + share.own_tokens * 2 * kda.value_dim) * share.element
 
 
 def _short_conv(share: Share, conv: ShortConv) -> int:

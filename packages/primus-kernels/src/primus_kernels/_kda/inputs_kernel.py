@@ -39,13 +39,13 @@ def _log_decays(
     head,
     count,
     HEADS: tl.constexpr,
-    DIM: tl.constexpr,
+    KEY_DIM: tl.constexpr,
     TOKENS: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
     """And their slope in `a`."""
-    x = load_tile(a, HEADS * DIM, count, DIM, TOKENS, BLOCK).to(tl.float32)
-    x += load_tile(dt_bias + head * DIM, DIM, 1, DIM, 1, BLOCK).to(tl.float32)
+    x = load_tile(a, HEADS * KEY_DIM, count, KEY_DIM, TOKENS, BLOCK).to(tl.float32)
+    x += load_tile(dt_bias + head * KEY_DIM, KEY_DIM, 1, KEY_DIM, 1, BLOCK).to(tl.float32)
     small = tl.exp(-tl.abs(x))
     # 1 + small would round away most of a slow decay.
     log1p = tl.where(small < 0.01, small * (1.0 - small * (0.5 - small / 3)), tl.log(1.0 + small))
@@ -57,27 +57,33 @@ def _log_decays(
 @triton.jit(do_not_specialize=["sequences", "length"])
 def kda_inputs(
     q, k, a, b, A_log, dt_bias, queries, keys, gates, betas, cu_seqlens, sequences, length,
-    HEADS: tl.constexpr, DIM: tl.constexpr, TOKENS: tl.constexpr, BLOCK: tl.constexpr,
+    HEADS: tl.constexpr, KEY_DIM: tl.constexpr, TOKENS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     chunk, place, count = locate(cu_seqlens, sequences, length, HEADS, TOKENS)
     if count == 0:
         return
     token, own = tl.arange(0, TOKENS), tile(chunk, TOKENS, BLOCK, BLOCK)
-    unit, _ = _unit(load_tile(q + place * DIM, HEADS * DIM, count, DIM, TOKENS, BLOCK))
-    tl.store(queries + own, unit * DIM**-0.5)
-    unit, _ = _unit(load_tile(k + place * DIM, HEADS * DIM, count, DIM, TOKENS, BLOCK))
+    unit, _ = _unit(load_tile(q + place * KEY_DIM, HEADS * KEY_DIM, count, KEY_DIM, TOKENS, BLOCK))
+    tl.store(queries + own, unit * KEY_DIM**-0.5)
+    unit, _ = _unit(load_tile(k + place * KEY_DIM, HEADS * KEY_DIM, count, KEY_DIM, TOKENS, BLOCK))
     tl.store(keys + own, unit)
-    decays, _ = _log_decays(a + place * DIM, A_log, dt_bias, chunk % HEADS, count, HEADS, DIM, TOKENS, BLOCK)
+    decays, _ = _log_decays(
+        a + place * KEY_DIM, A_log, dt_bias, chunk % HEADS, count, HEADS, KEY_DIM, TOKENS, BLOCK
+    )
     tl.store(gates + own, tl.cumsum(decays * LOG2_E, 0))
     logit = tl.load(b + place + token * HEADS, token < count, other=0.0).to(tl.float32)
     tl.store(betas + chunk * TOKENS + token, tl.where(token < count, tl.sigmoid(logit), 0.0))
 
 
 @triton.jit
-def _unit_backward(x, dunit, dx, count, HEADS: tl.constexpr, DIM: tl.constexpr):
-    unit, inverse = _unit(load_tile(x, HEADS * DIM, count, DIM, dunit.shape[0], dunit.shape[1]))
+def _unit_backward(x, dunit, dx, count, HEADS: tl.constexpr, KEY_DIM: tl.constexpr):
+    unit, inverse = _unit(load_tile(x, HEADS * KEY_DIM, count, KEY_DIM, dunit.shape[0], dunit.shape[1]))
     store_tile(
-        dx, HEADS * DIM, count, DIM, inverse * (dunit - unit * tl.sum(dunit * unit, 1, keep_dims=True))
+        dx,
+        HEADS * KEY_DIM,
+        count,
+        KEY_DIM,
+        inverse * (dunit - unit * tl.sum(dunit * unit, 1, keep_dims=True)),
     )
 
 
@@ -85,20 +91,22 @@ def _unit_backward(x, dunit, dx, count, HEADS: tl.constexpr, DIM: tl.constexpr):
 def kda_inputs_backward(
     q, k, a, A_log, dt_bias, betas, dqueries, dkeys, ddecays, dbetas, dq, dk, da, db, sums,
     cu_seqlens, sequences, length,
-    HEADS: tl.constexpr, DIM: tl.constexpr, TOKENS: tl.constexpr, BLOCK: tl.constexpr, TERMS: tl.constexpr,
+    HEADS: tl.constexpr, KEY_DIM: tl.constexpr, TOKENS: tl.constexpr, BLOCK: tl.constexpr, TERMS: tl.constexpr,
 ):  # fmt: skip
     """`dbetas` has `TERMS` terms. `sums` gets each chunk's share of the gradients of `A_log` and `dt_bias`."""
     chunk, place, count = locate(cu_seqlens, sequences, length, HEADS, TOKENS)
     if count == 0:
         return
-    token, own, corner = tl.arange(0, TOKENS), tile(chunk, TOKENS, BLOCK, BLOCK), place * DIM
+    token, own, corner = tl.arange(0, TOKENS), tile(chunk, TOKENS, BLOCK, BLOCK), place * KEY_DIM
     _unit_backward(
-        q + corner, tl.load(dqueries + own).to(tl.float32) * DIM**-0.5, dq + corner, count, HEADS, DIM
+        q + corner, tl.load(dqueries + own).to(tl.float32) * KEY_DIM**-0.5, dq + corner, count, HEADS, KEY_DIM
     )
-    _unit_backward(k + corner, tl.load(dkeys + own).to(tl.float32), dk + corner, count, HEADS, DIM)
-    decays, slope = _log_decays(a + corner, A_log, dt_bias, chunk % HEADS, count, HEADS, DIM, TOKENS, BLOCK)
+    _unit_backward(k + corner, tl.load(dkeys + own).to(tl.float32), dk + corner, count, HEADS, KEY_DIM)
+    decays, slope = _log_decays(
+        a + corner, A_log, dt_bias, chunk % HEADS, count, HEADS, KEY_DIM, TOKENS, BLOCK
+    )
     upstream = tl.load(ddecays + own)
-    store_tile(da + corner, HEADS * DIM, count, DIM, upstream * slope)
+    store_tile(da + corner, HEADS * KEY_DIM, count, KEY_DIM, upstream * slope)
     sums += chunk * (2 * BLOCK) + tl.arange(0, BLOCK)
     tl.store(sums, tl.sum(upstream * decays, 0))
     tl.store(sums + BLOCK, tl.sum(upstream * slope, 0))

@@ -76,7 +76,7 @@ def kda_pairs(
 @triton.jit(do_not_specialize=_VARYING)
 def kda_operands(
     queries, keys, gates, betas, inverses, v, from_start, to_end, erases, updates, cu_seqlens, sequences, length,
-    HEADS: tl.constexpr, DIM: tl.constexpr, TOKENS: tl.constexpr, BLOCK: tl.constexpr, PART: tl.constexpr,
+    HEADS: tl.constexpr, VALUE_DIM: tl.constexpr, TOKENS: tl.constexpr, BLOCK: tl.constexpr, PART: tl.constexpr,
     PRECISION: tl.constexpr,
 ):  # fmt: skip
     """What the scans multiply by: Q · exp G, K · exp(G[last] - G), T β (K · exp G), and T β V, from which U starts."""
@@ -91,14 +91,16 @@ def kda_operands(
     tl.store(from_start + own, tl.load(queries + own) * decay)
     tl.store(to_end + own, k * tl.exp2(_last(gates + first, chunk, TOKENS, BLOCK, PART)[None, :] - gate))
     tl.store(erases + own, tl.dot(inverse, (k * decay * beta).to(k.dtype), input_precision=PRECISION))
-    values = load_tile(v + place * DIM + first, HEADS * DIM, count, DIM - first, TOKENS, PART)
+    values = load_tile(
+        v + place * VALUE_DIM + first, HEADS * VALUE_DIM, count, VALUE_DIM - first, TOKENS, PART
+    )
     tl.store(updates + own, tl.dot(inverse, (values * beta).to(k.dtype), input_precision=PRECISION))
 
 
 @triton.jit(do_not_specialize=_VARYING)
 def kda_scan(
     gates, reads, from_start, to_end, erases, updates, out, states, solved, cu_seqlens, sequences, length,
-    HEADS: tl.constexpr, DIM: tl.constexpr, TOKENS: tl.constexpr, BLOCK: tl.constexpr, PART: tl.constexpr,
+    HEADS: tl.constexpr, VALUE_DIM: tl.constexpr, TOKENS: tl.constexpr, BLOCK: tl.constexpr, PART: tl.constexpr,
     PRECISION: tl.constexpr,
 ):  # fmt: skip
     """Carries `PART` columns of a head's state. Writes O, or for the backward each S and U."""
@@ -120,14 +122,14 @@ def kda_scan(
             result = tl.dot(tl.load(from_start + whole), before, input_precision=PRECISION)
             read = tl.load(reads + tile(chunk, TOKENS, TOKENS, TOKENS))
             result = tl.dot(read, update, result, input_precision=PRECISION)
-            corner = out + ((row * length + start) * HEADS + head) * DIM + first
-            store_tile(corner, HEADS * DIM, end - start, DIM - first, result)
+            corner = out + ((row * length + start) * HEADS + head) * VALUE_DIM + first
+            store_tile(corner, HEADS * VALUE_DIM, end - start, VALUE_DIM - first, result)
 
 
 @triton.jit(do_not_specialize=_VARYING)
 def kda_scan_backward(
     gates, reads, from_start, to_end, erases, dout, dstates, dsolved, cu_seqlens, sequences, length,
-    HEADS: tl.constexpr, DIM: tl.constexpr, TOKENS: tl.constexpr, BLOCK: tl.constexpr, PART: tl.constexpr,
+    HEADS: tl.constexpr, VALUE_DIM: tl.constexpr, TOKENS: tl.constexpr, BLOCK: tl.constexpr, PART: tl.constexpr,
     PRECISION: tl.constexpr,
 ):  # fmt: skip
     """The gradients of each S' and U."""
@@ -138,8 +140,8 @@ def kda_scan_backward(
         step = steps - 1 - done
         chunk, start = (slot + step).to(tl.int64) * HEADS + head, begin + step * TOKENS
         whole, after = tile(chunk, TOKENS, BLOCK, BLOCK), dstate.to(dstates.dtype.element_ty)
-        corner = dout + ((row * length + start) * HEADS + head) * DIM + first
-        upstream = load_tile(corner, HEADS * DIM, end - start, DIM - first, TOKENS, PART)
+        corner = dout + ((row * length + start) * HEADS + head) * VALUE_DIM + first
+        upstream = load_tile(corner, HEADS * VALUE_DIM, end - start, VALUE_DIM - first, TOKENS, PART)
         read = tl.load(reads + tile(chunk, TOKENS, TOKENS, TOKENS))
         dupdate = tl.dot(tl.trans(read), upstream, input_precision=PRECISION)
         dupdate = tl.dot(tl.load(to_end + whole), after, dupdate, input_precision=PRECISION)
@@ -155,7 +157,7 @@ def kda_scan_backward(
 def kda_values_backward(
     v, dout, betas, overlaps, inverses, solved, dsolved, dscaled, dv, dreads, doverlaps, dbetas,
     cu_seqlens, sequences, length,
-    HEADS: tl.constexpr, DIM: tl.constexpr, TOKENS: tl.constexpr, BLOCK: tl.constexpr, PART: tl.constexpr,
+    HEADS: tl.constexpr, VALUE_DIM: tl.constexpr, TOKENS: tl.constexpr, BLOCK: tl.constexpr, PART: tl.constexpr,
     TERMS: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
     """With Y = T' dU, which goes to `dscaled`: dV = β Y, dA(q) = dO U' and dA(k) = -β Y U'."""
@@ -167,13 +169,15 @@ def kda_values_backward(
     dread, dlower = tl.zeros((TOKENS, TOKENS), tl.float32), tl.zeros((TOKENS, TOKENS), tl.float32)
     dbeta = tl.zeros((TOKENS,), tl.float32)
     for first in tl.static_range(0, BLOCK, PART):
-        own, corner = tile(chunk, TOKENS, BLOCK, PART) + first, place * DIM + first
+        own, corner = tile(chunk, TOKENS, BLOCK, PART) + first, place * VALUE_DIM + first
         y = tl.dot(inverse, tl.load(dsolved + own), input_precision=PRECISION)
         tl.store(dscaled + own, y)
-        store_tile(dv + corner, HEADS * DIM, count, DIM - first, y * beta)
-        dbeta += tl.sum(y * load_tile(v + corner, HEADS * DIM, count, DIM - first, TOKENS, PART), 1)
+        store_tile(dv + corner, HEADS * VALUE_DIM, count, VALUE_DIM - first, y * beta)
+        dbeta += tl.sum(
+            y * load_tile(v + corner, HEADS * VALUE_DIM, count, VALUE_DIM - first, TOKENS, PART), 1
+        )
         update = tl.trans(tl.load(solved + own))
-        upstream = load_tile(dout + corner, HEADS * DIM, count, DIM - first, TOKENS, PART)
+        upstream = load_tile(dout + corner, HEADS * VALUE_DIM, count, VALUE_DIM - first, TOKENS, PART)
         dread = tl.dot(upstream, update, dread, input_precision=PRECISION)
         dlower = tl.dot((-y).to(update.dtype), update, dlower, input_precision=PRECISION)
     tl.store(dreads + square, dread)
@@ -187,7 +191,7 @@ def kda_values_backward(
 def kda_keys_backward(
     queries, keys, gates, betas, dout, states, dstates, solved, dscaled, dreads, doverlaps,
     dqueries, dkeys, ddecays, dbetas, cu_seqlens, sequences, length,
-    HEADS: tl.constexpr, DIM: tl.constexpr, TOKENS: tl.constexpr, BLOCK: tl.constexpr, PART: tl.constexpr,
+    HEADS: tl.constexpr, VALUE_DIM: tl.constexpr, TOKENS: tl.constexpr, BLOCK: tl.constexpr, PART: tl.constexpr,
     TERMS: tl.constexpr, LEVELS: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
     """For `PART` channels. An operand that is multiplied by exp(±G) gives G ± itself times its gradient."""
@@ -201,7 +205,9 @@ def kda_keys_backward(
         block = (chunk * BLOCK + first) * BLOCK + tile(0, PART, BLOCK, PART) + column
         state, dstate = tl.load(states + block), tl.load(dstates + block)
         values = tile(chunk, TOKENS, BLOCK, PART) + column
-        upstream = load_tile(dout + place * DIM + column, HEADS * DIM, count, DIM - column, TOKENS, PART)
+        upstream = load_tile(
+            dout + place * VALUE_DIM + column, HEADS * VALUE_DIM, count, VALUE_DIM - column, TOKENS, PART
+        )
         dq = tl.dot(upstream, tl.trans(state), dq, input_precision=PRECISION)
         recalled = tl.dot(tl.load(dscaled + values), tl.trans(state), recalled, input_precision=PRECISION)
         dk = tl.dot(tl.load(solved + values), tl.trans(dstate), dk, input_precision=PRECISION)

@@ -39,15 +39,16 @@ def kimi_delta_attention(
 
         S = exp(-exp(A_log) * softplus(a + dt_bias))[:, None] * S
         S += sigmoid(b) * outer(k, v - k @ S)
-        out = q @ S / sqrt(dim)
+        out = q @ S / sqrt(key_dim)
 
     A decay may be of any strength. The backward keeps only the arguments, and gives the same bits every time.
 
     Args:
-        q, k, v, a: [batch, length, heads, dim], with a dim of up to 128.
+        q, k, a: [batch, length, heads, key_dim].
+        v: [batch, length, heads, value_dim]. Both head sizes may be up to 128.
         b: [batch, length, heads].
         A_log: [heads].
-        dt_bias: [heads, dim].
+        dt_bias: [heads, key_dim].
         cu_seqlens: [sequences + 1] offsets of the sequences packed into a batch of one row.
     """
     inputs = q, k, v, a, b, A_log, dt_bias, cu_seqlens
@@ -58,11 +59,11 @@ def kimi_delta_attention(
 def _check(
     q: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor, A_log: Tensor, dt_bias: Tensor, cu_seqlens: Tensor | None
 ) -> None:  # fmt: skip
-    check_tensor(_OP, "q", q, ("batch", "length", "heads", "dim"))
-    if not 1 <= q.shape[3] <= _MAX_DIM:
-        raise ValueError(f"{_OP}: the head size must be 1 to {_MAX_DIM}, not {q.shape[3]}")
+    check_tensor(_OP, "q", q, ("batch", "length", "heads", "key_dim"))
     check_tensor(_OP, "k", k, q.shape, (q.dtype,))
-    check_tensor(_OP, "v", v, q.shape, (q.dtype,))
+    check_tensor(_OP, "v", v, (*q.shape[:3], "value_dim"), (q.dtype,))
+    if not (1 <= q.shape[3] <= _MAX_DIM and 1 <= v.shape[3] <= _MAX_DIM):
+        raise ValueError(f"{_OP}: head sizes must be 1 to {_MAX_DIM}, not {q.shape[3]} and {v.shape[3]}")
     check_tensor(_OP, "a", a, q.shape)
     check_tensor(_OP, "b", b, q.shape[:3])
     check_tensor(_OP, "A_log", A_log, q.shape[2:3])
@@ -77,7 +78,10 @@ class _Chunks:
     def __init__(self, inputs: list[Tensor], cu_seqlens: Tensor | None) -> None:
         q, k, v, a, b, A_log, dt_bias = inputs
         (batch, length, heads, dim), chip, narrow = q.shape, chip_of(q), q.dtype != torch.float32
-        tokens, block = self.tokens, self.block = 64 if narrow else 32, max(next_power_of_2(dim), 16)
+        tokens, block = self.tokens, self.block = (
+            64 if narrow else 32,
+            next_power_of_2(max(dim, v.shape[3], 16)),
+        )
         self._like, self._settings = q, chip.select(_SETTINGS) if narrow else _PORTABLE
         self.count = count_slots(cu_seqlens, batch, length, tokens) * heads
         self.scans = count_sequences(cu_seqlens, batch) * heads
@@ -85,7 +89,8 @@ class _Chunks:
         precision = dot_precision(chip, q.dtype)
         self._shared = {
             "cu_seqlens": contiguous(cu_seqlens), "sequences": count_sequences(cu_seqlens, batch), "length": length,
-            "HEADS": heads, "DIM": dim, "TOKENS": tokens, "BLOCK": block, "TERMS": self.terms,
+            "HEADS": heads, "KEY_DIM": dim, "VALUE_DIM": v.shape[3],
+            "TOKENS": tokens, "BLOCK": block, "TERMS": self.terms,
             "LEVELS": tokens.bit_length() - 1, "PRECISION": precision,
             "FP32_PRECISION": "tf32" if narrow and chip.vendor == "nvidia" else precision,
         }  # fmt: skip
@@ -172,4 +177,11 @@ def _differentiate(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
 _backward_op = define_op(
     f"{_OP}_backward", _backward, lambda _, inputs, __: [x.new_empty(x.shape) for x in inputs]
 )
-_forward_op = define_op(_OP, _forward, backward=_differentiate, saves=slice(8), check=_check)
+_forward_op = define_op(
+    _OP,
+    _forward,
+    lambda q, k, v, *_: v.new_empty(v.shape),
+    backward=_differentiate,
+    saves=slice(8),
+    check=_check,
+)

@@ -22,6 +22,7 @@ class StockHead(Head):
         logits, _ = stage.output_layer(hidden, weight=rows.frozen() if rows else self._shared)
         if rows:
             logits = rows.in_logits(logits, stage.host.gather(hidden))
+        logits = stage.host.final_logits(logits)
         real = self._vocab_size - stage.host.tensor.rank * logits.size(-1)
         if real < logits.size(-1):
             padding = torch.arange(logits.size(-1), device=logits.device) >= real

@@ -21,6 +21,9 @@ _GATED_DELTA_NET = {
     "model.delta_net.key_dim": 64,
     "model.delta_net.value_dim": 64,
 }
+_SMALL_DELTA_NET = {"model.delta_net.key_heads": 4, "model.delta_net.value_heads": 8}
+_KDA = {"model.mixers": ["kda"], "model.latent_attention": None, "model.mamba": None, "model.norm_eps": 1e-6}
+_KDA |= {"model.kda.key_dim": 32, "model.kda.value_dim": 64}
 
 # Names that spelling alone does not place.
 _OTHER_NAMES: dict[str, Variant] = {
@@ -37,6 +40,8 @@ _OTHER_NAMES: dict[str, Variant] = {
             "data.tokenizer": "deepseek-ai/DeepSeek-R1-Distill-Qwen-1.5B",
         },
     ),
+    "grok1": ("grok1_mixtral", {}),
+    "grok2": ("grok2_mixtral", {}),
     "llama4_17Bx16E": ("llama4_17B16E", {}),
     "llama4_17Bx128E": ("llama4_17B128E", {}),
     "mamba_130M": ("mamba2_130M", {}),
@@ -46,6 +51,16 @@ _OTHER_NAMES: dict[str, Variant] = {
     "qwen3_235B_A22B_4layer": ("qwen3_235B_A22B", {"model.num_layers": 4}),
     "zebra_llama_1B_gdn": ("zebra_llama_1B", _GATED_DELTA_NET),
     "zebra_llama_1B_gdn_pure": ("zebra_llama_1B", _GATED_DELTA_NET | {"model.norm_eps": 1e-6}),
+    "zebra_llama_1B_kda_pure": ("zebra_llama_1B", _KDA | {"model.kda.heads": 16}),
+    "zebra_llama_300M_kda_pure": ("zebra_llama_300M", _KDA | {"model.kda.heads": 8}),
+    "zebra_llama_300M_gdn_pure": ("zebra_llama_300M", _GATED_DELTA_NET | _SMALL_DELTA_NET),
+    "zebra_llama_300M_gdn_hybrid": (
+        "zebra_llama_300M",
+        {key: value for key, value in _GATED_DELTA_NET.items() if key != "model.latent_attention"}
+        | _SMALL_DELTA_NET
+        | {"model.mixers": ["attention", "delta_net", "delta_net", "delta_net"]},
+    ),
+    "zebra_llama_300M_mamba_hybrid": ("zebra_llama_300M", {}),
 }
 
 

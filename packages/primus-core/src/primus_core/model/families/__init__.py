@@ -14,12 +14,13 @@ FAMILIES: dict[str, Family] = {
     for each in vars(module).values()
     if hasattr(each, "model_type")
 }
+_OTHER_TYPES = {name: family for family in FAMILIES.values() for name in family.other_types}
 
 
 def family_in(config: Config) -> Family:
     """Of a multimodal model, only the language model is used."""
     named = language_part(config).get("model_type")
-    if not (family := FAMILIES.get(str(named))):
+    if not (family := (FAMILIES | _OTHER_TYPES).get(str(named))):
         raise ConfigError(f"its model_type is {named!r}, and Primus reads {', '.join(FAMILIES)}")
     return family
 
@@ -30,8 +31,6 @@ def language_part(config: Config) -> Config:
 
 def with_defaults(whole: Config) -> Config:
     """The language model's keys as transformers completes them."""
-    family, given = family_in(whole), language_part(whole)
-    aliased = {key: given[alias] for alias, key in family.aliases.items() if alias in given}
     # The class around a language model has a switch of its own.
     tied = {"tie_word_embeddings": True} if whole.get("tie_word_embeddings") else {}
-    return family.defaults | given | aliased | tied
+    return family_in(whole).completed(language_part(whole)) | tied

@@ -3,13 +3,14 @@
 import math
 
 from primus_core.model.description import Model
-from primus_core.model.family import Family, unsupported
+from primus_core.model.family import Family, NoRope, unsupported
 from primus_core.model.rotary_config import Config
 
 _SHARED = ("num_layers", "hidden_size", "vocab_size", "tie_embeddings", "init_std")
+_LARGEST_FP32 = 3.4e38
 
 
-class Mamba2(Family):
+class Mamba2(NoRope):
     model_type, architecture = "mamba2", "Mamba2ForCausalLM"
     names = {name: Family.names[name] for name in _SHARED} | {"norm_eps": "layer_norm_epsilon"}
     names |= {f"mamba.{name}": name for name in ("expand", "head_dim", "residual_in_fp32")}
@@ -22,15 +23,9 @@ class Mamba2(Family):
     renames = {"model.norm": "model.norm_f", "model.": "backbone."}
     renames |= {"embed_tokens": "embeddings", "input_layernorm": "norm"}
 
-    def read_rope(self, config: Config) -> Config:
-        return {}
-
-    def write_rope(self, model: Model) -> Config:
-        return {}
-
     def write(self, model: Model) -> Config:
         assert model.mamba
-        heads = model.mamba.expand * model.hidden_size // model.mamba.head_dim
+        heads = model.mamba.head_count(model.hidden_size)
         # llama.cpp would expect the embedding's rows up to a multiple of 16.
         return super().write(model) | {"num_heads": heads, "pad_vocab_size_multiple": 1}
 
@@ -38,8 +33,12 @@ class Mamba2(Family):
         return {}
 
     def check(self, config: Config) -> None:
-        if limit := config.get("time_step_limit"):
-            # transformers 5 writes infinity as an object, and transformers 4 as a bare word.
-            low, high = (float(each["__float__"] if isinstance(each, dict) else each) for each in limit)
-            if low > 0 or high < math.inf:
-                raise unsupported("time_step_limit", limit, [0.0, math.inf])
+        check_time_steps(config)
+
+
+def check_time_steps(config: Config) -> None:
+    if limit := config.get("time_step_limit"):
+        # transformers 5 writes infinity as an object, and transformers 4 as a bare word.
+        low, high = (float(each["__float__"] if isinstance(each, dict) else each) for each in limit)
+        if low > 0 or high < _LARGEST_FP32:
+            raise unsupported("time_step_limit", limit, [0.0, math.inf])

@@ -5,6 +5,7 @@ from primus_core.model.family import Family, Routed
 
 class Qwen3(Family):
     model_type, architecture = "qwen3", "Qwen3ForCausalLM"
+    general = True
     fixed = {"qk_norm": True}
     defaults = Family.defaults | {"num_key_value_heads": 32, "head_dim": 128}
 

@@ -1,12 +1,12 @@
-"""Qwen3.5's language model, dense and with experts."""
+"""Qwen3-Next, and Qwen3.5's language model, dense and with experts."""
 
 from primus_core.model.description import Model
-from primus_core.model.family import Family, Hybrid, Routed
-from primus_core.model.rotary_config import Config, Rope
+from primus_core.model.family import Family, Fused, Hybrid, Routed
+from primus_core.model.rotary_config import Config
 
 
-class Qwen35(Hybrid):
-    model_type, architecture = "qwen3_5_text", "Qwen3_5ForCausalLM"
+class _DeltaNets(Hybrid):
+    partial_rotary = True
     names = Family.names | {
         "delta_net.key_heads": "linear_num_key_heads",
         "delta_net.value_heads": "linear_num_value_heads",
@@ -26,6 +26,10 @@ class Qwen35(Hybrid):
             config[self.interval] = config["layer_types"].index("full_attention") + 1
         return config
 
+
+class Qwen35(_DeltaNets):
+    model_type, architecture = "qwen3_5_text", "Qwen3_5ForCausalLM"
+
     def read_rope(self, config: Config) -> Config:
         rope = self.rope(config)
         fraction, sections = rope.get("partial_rotary_factor", 1.0), rope.get("mrope_section", [11, 11, 10])
@@ -35,11 +39,6 @@ class Qwen35(Hybrid):
             others = [len(range(axis, min(3 * sections[axis], pairs), 3)) for axis in (1, 2)]
             sections = [pairs - sum(others), *others]
         return rope.fields() | {"rope_fraction": fraction, "rope_sections": sections}
-
-    def needed_rope(self, rope: Rope) -> Config:
-        return {
-            key: value for key, value in super().needed_rope(rope).items() if key != "partial_rotary_factor"
-        }
 
     def write_rope(self, model: Model) -> Config:
         """In the newer form, because only transformers 5 has this family."""
@@ -56,3 +55,25 @@ class Qwen35Moe(Qwen35, Routed):
     names |= {"moe.experts": "num_experts", "moe.ffn_hidden_size": "moe_intermediate_size"}
     fixed = Qwen35.fixed | {"moe.shared_gate": True}
     defaults = Qwen35.defaults | Routed.defaults | {"num_key_value_heads": 2, "intermediate_size": 0}
+
+
+class Qwen3Next(_DeltaNets, Routed):
+    model_type, architecture = "qwen3_next", "Qwen3NextForCausalLM"
+    names = Qwen35Moe.names | {"moe.normalize": "norm_topk_prob", "moe.every": "decoder_sparse_step"}
+    fixed = Qwen35Moe.fixed
+    defaults = Qwen35Moe.defaults | {"intermediate_size": 5632, "num_experts_per_tok": 10}
+    defaults |= {"norm_topk_prob": True, "decoder_sparse_step": 1}
+    needs = Family.needs | {"mlp_only_layers": []}
+
+    def fused(self, model: Model) -> list[Fused]:
+        """Each key head is followed by its value heads."""
+        if not (net := model.delta_net):
+            return []
+        qkv, z, b, a = (f"linear_attn.in_proj_{each}" for each in ("qkv", "z", "b", "a"))
+        heads = net.value_heads // net.key_heads
+        values = heads * net.value_dim
+        runs = (qkv, net.key_dim), (qkv, net.key_dim), (qkv, values), (z, values)
+        return [
+            Fused("linear_attn.in_proj_qkvz", runs, net.key_heads),
+            Fused("linear_attn.in_proj_ba", ((b, heads), (a, heads)), net.key_heads),
+        ]

@@ -36,9 +36,8 @@ def judge(amd: AmdModule, draft: Experiment) -> None:
     amd.idle("original_max_position_embeddings", "only YaRN reads this, and this model has none")
     if spec := amd.raw("spec"):
         stack = str(spec[-1] if isinstance(spec, list) else spec).rpartition(" ")[2]
-        if re.fullmatch(r"(mamba|(gdn_)?hybrid)_stack_spec(_no_te)?", stack) and (
-            model.mamba or model.delta_net
-        ):
+        recurrent = model.kda if stack.startswith("kda") else model.mamba or model.delta_net
+        if re.fullmatch(r"(mamba|(gdn_|kda_|mamba_)?hybrid)_stack_spec(_no_te)?", stack) and recurrent:
             amd.set("spec", {}, "the preset describes these layers, and no module is imported")
         else:
             amd.refuse("spec", f"layers are not imported from a module ({stack}). Use the keys under `model`")

@@ -1,0 +1,128 @@
+"""Shrunken models of the newer families, saved by transformers: trained on both PyTorch engines, and exported."""
+
+from pathlib import Path
+
+import pytest
+import torch
+from harness.chats import write_chats
+from harness.families import NEWER, TINY_CONFIGS, VARIANTS
+from harness.fixtures import SMALL
+from harness.grok import GROK
+from harness.oracle import assert_follows, open_model, replay
+from harness.sources import read_json, save_noisy
+from harness.tiers import nightly, slow
+from safetensors.torch import load_file
+
+from primus_core import load_experiment
+
+pytestmark = pytest.mark.e2e
+
+MODELS = {name: (name, {}) for name in NEWER} | VARIANTS
+TOKENS = torch.arange(3, 30)[None]
+
+
+def each_model(*in_slow_tier):
+    return pytest.mark.parametrize(
+        "name", [(slow if name in in_slow_tier else nightly)(name) for name in MODELS]
+    )
+
+
+def from_base(name, *, packed=False):
+    """The overrides that train it, with nothing at work that transformers lacks."""
+    family, changes = MODELS[name]
+    save_noisy("base", family, **changes)
+    Path("small.yaml").write_text("model: {from: base}\n" + SMALL.partition("}\n")[2])
+    routed = load_experiment(None, ["model.from=base"]).model.moe
+    # With the default epsilon, Adam gives a gradient that is only rounding a whole step.
+    settings = "optimizer.eps=1e-6" + " model.moe.balance_loss=0 model.moe.bias_update_rate=0" * bool(routed)
+    return f"{settings} {f'{write_chats()} data.packing=true' if packed else 'data.tokenizer=bytes train.steps=4'}"
+
+
+def logits(model):
+    return model(input_ids=TOKENS, use_cache=False).logits
+
+
+def assert_follows_and_exports(run, primus, name):
+    curve = replay(run)
+    assert_follows(run, curve)
+    assert primus(f"export {run.folder} --to out").code == 0
+    assert read_json("out/config.json")["model_type"] == TINY_CONFIGS[MODELS[name][0]]["model_type"]
+    assert load_file("out/model.safetensors").keys() == load_file("base/model.safetensors").keys()
+    torch.testing.assert_close(logits(open_model("out")), logits(curve.model), atol=1e-3, rtol=0)
+
+
+@each_model("gemma4_text", "nemotron_h", "qwen3_next")
+def test_whole_rows_on_megatron(train, primus, name):
+    assert_follows_and_exports(train(from_base(name)), primus, name)
+
+
+@each_model("kimi_linear", "lfm2_moe", "phi3_longrope")
+def test_packed_rows_on_titan(train, primus, name):
+    assert_follows_and_exports(train(from_base(name, packed=True), backend="titan"), primus, name)
+
+
+@each_model()
+def test_packed_rows_on_two_tensor_ranks_of_megatron(train, primus, name):
+    run = train(f"{from_base(name, packed=True)} parallel.tensor=2 train.recompute=selective")
+    assert_follows_and_exports(run, primus, name)
+
+
+@each_model()
+def test_whole_rows_on_two_context_ranks_of_titan(train, name):
+    run = train(f"{from_base(name)} parallel.context=2", backend="titan")
+    assert_follows(run, replay(run))
+
+
+@pytest.mark.nightly
+@pytest.mark.parametrize(
+    ("name", "backend", "layout"),
+    [
+        ("gemma4_text", "titan", "parallel.tensor=2"),
+        ("gemma4_text", "titan", "parallel.pipeline=2 parallel.schedule=zb-h1"),
+        ("gemma4_text", "megatron", "parallel.expert=2 train.recompute=full"),
+        ("gemma4_dense", "megatron", "launch.processes=2 parallel.shard=weights"),
+        ("nemotron_h", "megatron", "parallel.pipeline=2"),
+        ("nemotron_h", "titan", "parallel.expert=2 train.recompute=selective"),
+        ("kimi_linear", "titan", "parallel.tensor=2"),
+        ("lfm2", "titan", "parallel.tensor=2"),
+        ("olmo2", "titan", "parallel.tensor=2"),
+    ],
+)
+def test_other_layouts(train, name, backend, layout):
+    run = train(f"{from_base(name)} {layout}", backend=backend)
+    assert_follows(run, replay(run))
+
+
+@pytest.mark.nightly
+@pytest.mark.parametrize("backend", ["megatron", "titan"])
+@pytest.mark.parametrize(
+    "preset",
+    ["grok1", "grok2 model.moe.shared_ffn_hidden_size=24 model.moe.softcap=0.5 model.logit_softcap=1"],
+    ids=["grok1", "grok2"],
+)
+def test_grok_follows_a_model_made_of_transformers_parts(train, backend, preset):
+    run = train(f"model={preset} {GROK} train.steps=4", backend=backend)
+    assert_follows(run, replay(run))
+
+
+@pytest.mark.nightly
+@pytest.mark.parametrize(
+    ("name", "backend"),
+    [
+        ("gemma4_text", "megatron"),
+        ("nemotron_h", "titan"),
+        ("kimi_linear", "megatron"),
+        ("lfm2_moe", "titan"),
+    ],
+)
+def test_lora_follows_peft(train, name, backend):
+    run = train(f"{from_base(name, packed=True)} lora.rank=4", backend=backend)
+    assert_follows(run, replay(run))
+
+
+@pytest.mark.nightly
+@pytest.mark.parametrize("name", ["granite", "gemma2"])
+def test_megatrons_own_head_scales_and_caps_the_logits_too(train, name):
+    run = train(f"{from_base(name)} logit_dtype=fp32")
+    assert "megatron" in run.column("impl", "kernel")
+    assert_follows(run, replay(run))
