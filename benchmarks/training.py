@@ -44,6 +44,7 @@ def on_titan(*settings, workload, overrides):
 STACKS = {
     "primus": on_primus,
     "transformers-compiled": partial(on_peer, "transformers", "compiled"),
+    "transformers-flex": partial(on_peer, "transformers", "flex"),
     "transformers-liger": partial(on_peer, "transformers", "liger"),
     # Its attention keeps the whole score matrix, so only one row at a time fits. Its steps are long and steady.
     "megatron-stock": partial(on_primus, "train.kernels=stock", "train.micro_batch_size=1", "train.steps=5"),
@@ -72,6 +73,7 @@ USUAL = {
     "dense": ["primus", "transformers-compiled", "transformers-liger", "megatron-stock"],
     "moe": ["primus", "transformers-compiled", "torchtitan"],
     "wide": ["primus", "transformers-compiled", "transformers-liger", "torchtitan"],
+    "gemma": ["primus", "transformers-flex", "transformers-compiled", "transformers-liger"],
     "hybrid": ["primus", "primus-unfused", "transformers-eager"],
 }
 

@@ -26,14 +26,15 @@ def build(config, variant):
 
         monkey_patch.MODEL_TYPE_TO_APPLY_LIGER_FN[config.model_type]()
     experts = {"experts_implementation": "grouped_mm"} if hasattr(config, "num_experts") else {}
+    attention = "flex_attention" if variant == "flex" else "sdpa"  # only the first skips what a window hides
     with torch.device("cuda"):
         model = transformers.AutoModelForCausalLM.from_config(
-            config, dtype=torch.bfloat16, attn_implementation="sdpa", **experts
+            config, dtype=torch.bfloat16, attn_implementation=attention, **experts
         )
     if variant == "liger":
         fused = LigerFusedLinearCrossEntropyLoss(reduction="sum")
         return model, lambda hidden, targets: fused(model.lm_head.weight, hidden, targets)
-    for layer in model.model.layers if variant == "compiled" else []:
+    for layer in model.model.layers if variant in ("compiled", "flex") else []:
         layer.compile(dynamic=False)
 
     @torch.compile(dynamic=False)

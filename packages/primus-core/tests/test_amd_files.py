@@ -159,7 +159,7 @@ def test_the_last_override_wins_in_either_vocabulary():
 @pytest.mark.parametrize(
     ("overrides", "options", "message"),
     [
-        ("", {"model": "gemma4_31B.yaml"}, "amd.yaml:8: model: there is no model 'gemma4_31B' here"),
+        ("", {"model": "glm5.yaml"}, "amd.yaml:8: model: there is no model 'glm5' here"),
         ("", {"framework": "megatorn"}, "Did you mean megatron?"),
         (
             "micro_batchsize: 9",
