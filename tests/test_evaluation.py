@@ -52,19 +52,23 @@ def scores(run):
     "settings",
     [
         "backend=megatron",
-        slow("backend=titan"),
+        nightly("backend=titan"),
         nightly("backend=maxtext"),
         nightly("parallel.pipeline=2 parallel.tensor=2"),
         nightly("launch.processes=2 parallel.shard=weights"),
-        nightly("backend=titan parallel.pipeline=2 launch.processes=4"),
+        slow("backend=titan parallel.pipeline=2"),
+        nightly(
+            "backend=titan parallel.pipeline=2 parallel.schedule=zbv parallel.virtual_stages=2 launch.processes=4"
+        ),
+        nightly("parallel.pipeline=2 parallel.schedule=zbv parallel.virtual_stages=2"),
+        nightly("launch.processes=2 overlap_grad_reduce=true overlap_param_gather=true"),
         nightly("backend=maxtext launch.processes=2"),
     ],
 )
 def test_sets_before_the_first_step_and_after_the_last_follow_transformers(train, primus, texts, settings):
-    random_model("", "base")
-    settings += (
-        f" model.preset=tiny model.from=base data.tokenizer=bytes train.steps=2 {DATA} data.held_out=0"
-    )
+    random_model("model.num_layers=4", "base")
+    settings += " model.preset=tiny model.from=base model.num_layers=4 data.tokenizer=bytes train.steps=2"
+    settings += f" {DATA} data.held_out=0"
     run = train(settings)
     assert primus(f"export {run.folder} --to trained").code == 0
     assert run.column("step", "eval") == [0, 2]

@@ -159,6 +159,24 @@ def test_a_fine_tuned_run_on_other_records_without_its_training_data(train, prim
     assert found["loss"] == pytest.approx(sum(losses) / len(losses), abs=1e-5)
 
 
+@pytest.mark.e2e
+@pytest.mark.nightly
+def test_a_run_on_preferences_is_measured_against_its_own_reference(train, primus, model):
+    settings = f"{write_chats()} model.from=model model.preset=null train.task=dpo optimizer.min_lr=0"
+    write_records(
+        "chats.jsonl", [{"prompt": "two " * n, "chosen": "one", "rejected": "end"} for n in range(1, 9)] * 5
+    )
+    run = train(f"{settings} data.seq_length=128 eval.every=2 eval.metric=margin checkpoint.keep_best=1")
+    best = max(run.events("eval"), key=lambda each: each["margin"])
+    (found,) = primus(f"eval {run.folder} --step best --json --launch.device cpu").json()
+    assert best["margin"] > 0.01
+    for name in ("step", "loss", "margin"):
+        assert found[name] == pytest.approx(best[name], abs=1e-5)
+    random_model("model.init_std=0.5", "model")
+    assert "model.from: model now has other content" in primus(f"eval {run.folder} --launch.device cpu").err
+    assert "Give the run" in primus("eval model --train.task dpo --data.eval_files chats.jsonl").err
+
+
 TASK = """
 task: sums
 dataset_path: json

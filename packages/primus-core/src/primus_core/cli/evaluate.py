@@ -37,7 +37,7 @@ def evaluate(arguments: Namespace) -> int:
             f"--{unused[0].replace('_', '-')} is for --tasks. The held-out loss takes an experiment's keys, such "
             "as --eval.steps, --train.task sft, --train.micro_batch_size and --launch.device."
         )
-    experiment = evaluation_of(
+    experiment, checkpoint = evaluation_of(
         arguments.source, arguments.step, arguments.file, arguments.overrides, arguments.backend
     )
     experiment = fit_preset(sized(experiment))
@@ -51,13 +51,13 @@ def evaluate(arguments: Namespace) -> int:
         ):
             return code
     if results:  # on the first node
-        _print_losses(folder, experiment, as_json=arguments.json)
+        _print_losses(folder, experiment, checkpoint.step if checkpoint else None, as_json=arguments.json)
     if not experiment.output:
         shutil.rmtree(folder)  # only now, because a failure names the logs in it
     return 0
 
 
-def _print_losses(folder: Path, experiment: Experiment, *, as_json: bool) -> None:
+def _print_losses(folder: Path, experiment: Experiment, step: int | None, *, as_json: bool) -> None:
     *_, started, result = iter_events(folder, kinds=("run_started", "eval"))
     values, rows = {"loss": result["loss"], **metrics_of(result)}, []
     for name, total in started["data"]["eval_rows"].items():
@@ -67,7 +67,7 @@ def _print_losses(folder: Path, experiment: Experiment, *, as_json: bool) -> Non
         if experiment.objective.loss == "cross_entropy" and figures["loss"] is not None:
             figures["perplexity"] = math.exp(min(figures["loss"], 700))
         read = min(total, experiment.eval.steps * experiment.train.global_batch_size)
-        rows.append({"set": name or None, "step": result["step"], "rows": read, "of_rows": total} | figures)
+        rows.append({"set": name or None, "step": step, "rows": read, "of_rows": total} | figures)
     if as_json:
         print(json.dumps(rows, indent=2))
         return

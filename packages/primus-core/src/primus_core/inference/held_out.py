@@ -16,7 +16,7 @@ from primus_core.settings.variables import as_written
 
 _EVERY_BATCH = 10**9
 # The rest of a run's settings are about its training or its machines. A checkpoint must not set `env` either.
-_OF_THE_RUN = ("backend", "model", "data", "lora", "dpo", "kto", "distill", "parallel")
+_OF_THE_RUN = ("backend", "model", "data", "lora", "dpo", "kto", "distill", "optimizer", "parallel")
 _OF_ITS_TRAINING = ("task", "global_batch_size", "micro_batch_size", "precision", "kernels", "seed")
 # A file is usually one that some model was trained with. The source alone decides the model.
 _NOT_OF_A_FILE = ("output", "checkpoint", "log", "phases", "profile", "model", "lora")
@@ -24,7 +24,7 @@ _NOT_OF_A_FILE = ("output", "checkpoint", "log", "phases", "profile", "model", "
 
 def evaluation_of(
     name: str, step: int | str | None, file: str | None, overrides: Sequence[str], backend: str | None
-) -> Experiment:
+) -> tuple[Experiment, Checkpoint | None]:
     """A run's own settings are the weakest, then come the file's, and then the overrides."""
     files = file_layers(absolute(file, Path.cwd())) if file else []
     files = [
@@ -55,9 +55,10 @@ def evaluation_of(
     where = f"the checkpoint of {shown(checkpoint.run)}" if checkpoint else "command line"
     files = [*_layers(base, where), *files, *_layers(steps | fixed, "primus eval")]
     experiment = assemble(files, flags, backend)
-    if not checkpoint and experiment.objective.loss != "cross_entropy":
-        raise experiment.error("only a run has the reference that this is measured against", "train.task")
-    return experiment
+    if not checkpoint and experiment.objective.reference:
+        problem = "this is measured against the weights that a run started from. Give the run as the source."
+        raise experiment.error(problem, "train.task")
+    return experiment, checkpoint
 
 
 def _of_a_run(checkpoint: Checkpoint, backend: str | None) -> dict[str, Any]:
@@ -67,16 +68,16 @@ def _of_a_run(checkpoint: Checkpoint, backend: str | None) -> dict[str, Any]:
     values |= {"train": {name: whole["train"][name] for name in _OF_ITS_TRAINING}}
     values["eval"] = {"sets": whole["eval"]["sets"], "steps": saved.eval.steps or 4}
     values["model"]["preset"] = None
-    if saved.lora and not saved.objective.reference:
+    needs_its_start = saved.objective.reference
+    if saved.lora and not needs_its_start:
         values["lora"]["from"] = None
-    needs_its_start = saved.objective.loss != "cross_entropy"
     if backend in (None, saved.backend):
         if not (saved.lora or needs_its_start):  # those weights may be gone, and nothing needs them
             values["model"]["from"] = None
         return values | {saved.backend: whole.get(saved.backend), "checkpoint.from": str(checkpoint.path)}
     if needs_its_start:
         raise ConfigError(f"a run of {saved.train.task} is evaluated on its own backend, {saved.backend}")
-    del values["backend"], values["parallel"]
+    del values["backend"], values["optimizer"], values["parallel"]
     return values | {"model": {"from": str(checkpoint.path)}, "lora": None}
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from primus_core.checkpoint import comparison
 from primus_core.checkpoint.comparison import Described, identified_sources, initial_digests
 from primus_core.checkpoint.identity import Identity
-from primus_core.checkpoint.recorded import Recorded, check_base, recorded, recorded_identity, same_tokens
+from primus_core.checkpoint.recorded import Recorded, recorded, recorded_identity, same_tokens
 from primus_core.checkpoint.store import (
     Checkpoint,
     check_nothing_is_overwritten,
@@ -64,10 +64,7 @@ def find_start(experiment: Experiment, output: Path) -> Start:
         experiment, resolved = resolve_tokenizer(experiment, resolved)
     identity = replace(identity, resolved=resolved, run=run_id(resume) if resume and not branch else "")
     if resume and experiment.eval.only:
-        _check_it_loads(resume, experiment)
-        check_base(resume)
-        tokens = read_record(resume.path).get("tokens", 0)
-        start = Start(experiment, sources, identity, initial, resume, tokens=tokens)
+        start = _evaluating(Start(experiment, sources, identity, initial, resume), resume)
     elif resume:
         start = _continuing(
             Start(experiment, sources, identity, initial, resume), resume, output, branch=branch
@@ -166,6 +163,20 @@ def _continuing(start: Start, resume: Checkpoint, output: Path, *, branch: bool)
     return Start(
         experiment, start.sources, identity, start.initial, resume, cursor, before.tokens, tuple(notes)
     )
+
+
+def _evaluating(start: Start, resume: Checkpoint) -> Start:
+    """On any data, but with the tokenizer and the initial weights that give the checkpoint its meaning."""
+    experiment, tokenizer = start.experiment, start.sources.tokenizer
+    _check_it_loads(resume, experiment)
+    before = Described(resume.experiment(), recorded_identity(resume))
+    weights = initial_digests(experiment, before)
+    identity = replace(
+        start.identity, weights=weights, tokenizer=tokenizer.fingerprint if tokenizer else None
+    )
+    if changes := comparison.origin_changes(before, Described(experiment, identity), branch=True):
+        raise ConfigError(f"{shown(resume.path)} was not trained with these: {', '.join(changes)}")
+    return replace(start, identity=identity, tokens=read_record(resume.path).get("tokens", 0))
 
 
 def _check_it_loads(checkpoint: Checkpoint, experiment: Experiment) -> None:

@@ -34,10 +34,19 @@ def pipeline(
     own = (rank, count - 1 - rank) if parallel.schedule == "zbv" else range(rank, count, dims.pp)
     parts = [parallelize(build(names[index]), dims, job_config) for index in own]
     stages = [
-        PipelineStage(part, index, count, device, group=mesh.get_group())
+        _Stage(part, index, count, device, group=mesh.get_group())
         for part, index in zip(parts, own, strict=True)
     ]
     return build_pipeline_schedule(job_config, stages, rest[-1]), parts, parts[0].first, parts[-1].last
+
+
+class _Stage(PipelineStage):
+    def _prepare_backward_infra(self, num_microbatches: int) -> Any:
+        # When an evaluation comes before the first step, PyTorch makes buffers that take no gradient.
+        for received in () if self.is_first else self.args_recv_info.values():
+            for each in received:
+                each.buffer.requires_grad_()  # type: ignore[union-attr]
+        return super()._prepare_backward_infra(num_microbatches)
 
 
 class TiedEmbedding:
