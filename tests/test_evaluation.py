@@ -113,6 +113,34 @@ def test_the_best_are_kept_and_patience_ends_the_run_also_across_a_resume(train,
     assert train(f"{settings} train.steps=40 eval.patience=4", output="broken").column("step")[-1] == last + 2
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", ["megatron", "titan"])
+@pytest.mark.parametrize(
+    ("layout", "tolerance"),
+    [("parallel.pipeline=2", 1e-4), ("train.precision=bf16", 0.03)],
+    ids=["fp32", "bf16"],
+)
+def test_two_nccl_ranks_agree_when_to_save_and_stop(nccl, primus, texts, backend, layout, tolerance):
+    random_model("", "base")
+    run = nccl(
+        f"launch.processes=2 {layout} model.preset=tiny model.from=base data.tokenizer=bytes {RANKED} "
+        "eval.patience=2 checkpoint.keep_best=1 checkpoint.keep=1 checkpoint.every_minutes=60 train.steps=40",
+        backend=backend,
+    )
+    found = scores(run)
+    assert found.pop(0) == pytest.approx(loss_in_transformers("base", "other.txt"), abs=tolerance)
+    best = min(found, key=found.get)
+    assert saved_steps(run) == [best, best + 4]
+    one_rank = "--launch.processes 1 --parallel.pipeline 1"
+    measured = primus(f"eval {run.folder} --step best {one_rank} --json").json()
+    assert measured[-1]["loss"] == pytest.approx(found[best], abs=tolerance)
+    on_gpu, on_cpu = (
+        primus(f"generate {run.folder} --prompt 'abc ab' --max-tokens 2 --device {device}").out
+        for device in ("gpu", "cpu")
+    )
+    assert on_gpu[1:] == on_cpu[1:] == " \n"
+
+
 @each_backend(megatron=nightly, titan=nightly, maxtext=nightly)
 def test_saving_by_the_clock_on_two_ranks(train, backend):
     settings = "launch.processes=2 train.steps=3 checkpoint.keep=0 eval.steps=0 checkpoint.every_minutes"

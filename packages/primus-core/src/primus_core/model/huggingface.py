@@ -7,6 +7,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from primus_core.errors import ConfigError
+from primus_core.model.added import added_families
 from primus_core.model.description import Model
 from primus_core.model.families import FAMILIES, family_in, language_part, with_defaults
 from primus_core.model.family import Family, unsupported
@@ -102,10 +103,8 @@ def to_config(model: Model, preferred: Family | None = None) -> Config:
     """The config of a family that, read back, describes the same network: `preferred`, or else the simplest."""
     values = flatten(model.model_dump(mode="json"))
     nearest: list[str] = []
-    order = sorted(
-        FAMILIES.values(), key=lambda each: (each is not preferred, not each.general, len(each.names))
-    )
-    for family in order:
+    ours = sorted(FAMILIES.values(), key=lambda each: (not each.general, len(each.names)))
+    for family in sorted([*ours, *added_families().values()], key=lambda each: each is not preferred):
         if not values.keys() >= family.names.keys():
             continue
         config: Config = {"architectures": [family.architecture], "model_type": family.model_type}

@@ -4,6 +4,7 @@ from importlib import import_module
 from pkgutil import iter_modules
 
 from primus_core.errors import ConfigError
+from primus_core.model.added import added_families
 from primus_core.model.family import Family
 from primus_core.model.rotary_config import Config
 
@@ -20,8 +21,10 @@ _OTHER_TYPES = {name: family for family in FAMILIES.values() for name in family.
 def family_in(config: Config) -> Family:
     """Of a multimodal model, only the language model is used."""
     named = language_part(config).get("model_type")
-    if not (family := (FAMILIES | _OTHER_TYPES).get(str(named))):
-        raise ConfigError(f"its model_type is {named!r}, and Primus reads {', '.join(FAMILIES)}")
+    if not (family := (FAMILIES | _OTHER_TYPES | added_families()).get(str(named))):
+        raise ConfigError(
+            f"its model_type is {named!r}, and Primus reads {', '.join(FAMILIES | added_families())}"
+        )
     return family
 
 
