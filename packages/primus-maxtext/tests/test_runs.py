@@ -11,6 +11,7 @@ from harness.tiers import nightly
 
 pytestmark = pytest.mark.e2e
 
+EXPERTS = "model.moe.experts=4 model.moe.ffn_hidden_size=48"
 SLOW_THIRD_BATCH = """
 import time
 from primus_core.data.batches import Batches
@@ -88,6 +89,13 @@ def test_maxtexts_own_refusals_are_reported_as_mistakes(train, monkeypatch):
             "train.precision=fp8 quantization=nanoo_fp8 train.micro_batch_size=8", 0.01, 0.15, id="fp8-fnuz"
         ),
         nightly("train.precision=bf16 quantization=int8", 0.003, 0.1, id="int8"),
+        nightly(f"train.precision=fp8 {EXPERTS} parallel.expert=2", 0.01, 0.15, id="fp8-experts"),
+        nightly(
+            f"train.precision=fp8 quantization=nanoo_fp8 train.micro_batch_size=8 {EXPERTS} sparse_matmul=false",
+            0.01,
+            0.15,
+            id="fp8-fnuz-experts",
+        ),
     ],
 )
 def test_lower_precisions_are_really_used_and_stay_near_the_curve(train, settings, least, most):
@@ -97,7 +105,7 @@ def test_lower_precisions_are_really_used_and_stay_near_the_curve(train, setting
 
 
 @pytest.mark.nightly
-@pytest.mark.parametrize("model", ["scan_layers=false", "model.moe.experts=4 model.moe.ffn_hidden_size=48"])
+@pytest.mark.parametrize("model", ["scan_layers=false", EXPERTS])
 def test_rounding_the_weights_once_a_step_keeps_the_curve(train, monkeypatch, model):
     settings = f"{model} train.precision=bf16 train.steps=3 eval.steps=0 checkpoint.enabled=false"
     once = train(settings)

@@ -35,6 +35,7 @@ def experts(request: Request) -> dict[str, Any]:
         # Where no layer is dense, MaxText wants the two widths equal.
         "base_mlp_dim": model.ffn_hidden_size if moe.dense_layers or moe.every > 1 else width,
         "float32_gate_logits": True,
+        "unquantized_modules": ["routed_experts"],
         # A patch has MaxText sum the layers' losses, where it would take their mean.
         "load_balance_loss_weight": moe.balance_loss,
         "megablox": False,
@@ -68,7 +69,7 @@ def _why_no_tokamax(experiment: Experiment, machine: Machine, precision: str) ->
         "maxtext.use_tokamax_gmm is off": "use_tokamax_gmm" in experiment.native,
         "Tokamax's kernel needs an NVIDIA GPU": machine.vendor != "nvidia",
         "Tokamax's kernel has been checked only on Hopper GPUs": not _HOPPER.search(machine.name),
-        "Tokamax's kernel needs bf16": precision != "bf16",
+        "Tokamax's kernel needs bf16": precision != "bf16" or experiment.native.get("quantization"),
         "Tokamax's kernel is untested with parallel.expert": experiment.parallel.expert > 1,
         f"Tokamax's kernel takes widths in tiles of {_TILE}": any(width % _TILE for width in widths),
     }
@@ -107,8 +108,3 @@ def _check_switches(request: Request) -> None:
     for key, clash, problem in clashes:
         if clash:
             raise experiment.error(problem, f"maxtext.{key}")
-    if request.precision == "fp8" or own.get("quantization"):
-        raise experiment.error(
-            "the maxtext backend does not quantize a model with experts. Use bf16.",
-            *("maxtext.quantization", "train.precision"),
-        )

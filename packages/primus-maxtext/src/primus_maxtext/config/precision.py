@@ -13,7 +13,17 @@ _RECIPES = {
 }
 # gfx942 has only the FNUZ formats of FP8, and every other GPU only OCP's.
 _FNUZ_CARDS = ("MI300", "MI308", "MI325")
-_THROUGH_QWIX = ("fp8_full", "int8")
+THROUGH_QWIX = ("fp8_full", "int8")
+
+
+def recipe_of(request: Request) -> str:
+    """Unchecked."""
+    default = "nanoo_fp8" if _is_fnuz(request) else _RECIPES[request.precision][0]
+    return str(request.experiment.native.get("quantization", default))
+
+
+def _is_fnuz(request: Request) -> bool:
+    return request.precision == "fp8" and any(name in request.machine.name for name in _FNUZ_CARDS)
 
 
 def precision(request: Request) -> dict[str, Any]:
@@ -23,8 +33,7 @@ def precision(request: Request) -> dict[str, Any]:
         raise experiment.error(problem, "train.precision")
     allowed = _RECIPES[request.precision]
     card = request.machine.name
-    fnuz = request.precision == "fp8" and any(name in card for name in _FNUZ_CARDS)
-    recipe = own.get("quantization", "nanoo_fp8" if fnuz else allowed[0])
+    fnuz, recipe = _is_fnuz(request), recipe_of(request)
     if recipe not in allowed:
         fitting = [name for name, recipes in _RECIPES.items() if recipe in recipes]
         known = ", ".join(each for recipes in _RECIPES.values() for each in recipes if each)
@@ -53,6 +62,6 @@ def precision(request: Request) -> dict[str, Any]:
         # A GPU's default for fp32 is TF32.
         "matmul_precision": "highest" if request.precision == "fp32" else "default",
         "quantization": recipe,
-        "use_qwix_quantization": recipe in _THROUGH_QWIX,
+        "use_qwix_quantization": recipe in THROUGH_QWIX,
         "quantize_router_proj": False,
     }

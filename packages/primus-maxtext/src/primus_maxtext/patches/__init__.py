@@ -9,6 +9,7 @@ from primus_core.backend import Patch, Replace, Request
 from primus_maxtext.config.experts import grouped_gemm
 from primus_maxtext.config.kernels import attention
 from primus_maxtext.config.mesh import splits_only_the_optimizer
+from primus_maxtext.config.precision import THROUGH_QWIX, recipe_of
 
 _TRAIN = "maxtext.trainers.pre_train.train"
 _UTILS = "maxtext.utils.maxtext_utils"
@@ -77,6 +78,12 @@ def _skip_unless(matmul: str) -> Callable[[Request], str | None]:
         return None if chosen == matmul else f"the experts' grouped GEMM is {chosen}"
 
     return skip
+
+
+def _skip_unquantized(request: Request) -> str | None:
+    if not request.experiment.model.moe:
+        return "this model has no experts"
+    return None if recipe_of(request) in THROUGH_QWIX else "this run is not quantized through Qwix"
 
 
 def _skip_whole_rows(request: Request) -> str | None:
@@ -171,6 +178,12 @@ PATCHES = (
         "multiplies each tile of rows with its own expert, where XLA's ragged_dot copies all rows for every expert",
         {"jax.lax:ragged_dot": "grouped:tiled"},
         _skip_unless("tiles"),
+    ),
+    _patch(
+        "unquantized_experts",
+        "keeps routed experts in bf16 as the other engines do, where Qwix does not heed unquantized_modules",
+        {"maxtext.layers.moe:RoutedMoE.__call__": "arithmetic:unquantized"},
+        _skip_unquantized,
     ),
     _patch(
         "tokamax_gradient",

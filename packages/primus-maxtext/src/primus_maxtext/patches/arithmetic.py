@@ -27,6 +27,13 @@ def schedule(original: Function) -> Function:
     return create
 
 
+def unquantized(original: Function) -> Function:
+    from maxtext.layers.quantizations import without_qwix_interception
+
+    call: Function = without_qwix_interception(original)
+    return call
+
+
 def timescale(original: property) -> property:
     return property(lambda self: jnp.asarray(1 / _frequencies()))
 
