@@ -8,7 +8,8 @@ import json
 import statistics
 import sys
 import tempfile
-from functools import partial
+import time
+from functools import cache, partial
 from importlib import metadata
 from pathlib import Path
 
@@ -20,6 +21,10 @@ from runs import WORKLOADS, peer_steps, train
 from primus_core import load_experiment
 from primus_core.loading.assemble import load_preset
 from primus_core.loading.load import load_shape
+from primus_core.plan import Plan
+from primus_core.worker.layers import reference_settings
+from primus_core.worker.run import Run
+from primus_kernels.layers.frozen import ReferenceModel
 
 WARMUP_STEPS = 2
 SAMPLES_IN_A_ROW = 4
@@ -46,8 +51,29 @@ def write_samples(path, experiment, prompt_share):
 def on_primus(workload, *overrides):
     with tempfile.TemporaryDirectory() as scratch:
         events = train(workload, Path(scratch, "run"), *overrides)
-    reference = sum(event["seconds"] for event in events.get("reference", ()))
-    return [step | {"reference_seconds": reference / len(events["step"])} for step in events["step"]]
+        run = Run(Plan.model_validate(events["run_started"][0]["plan"]), 0, 1, None)
+        reference = reference_seconds(run) if run.reference else 0
+    for event in events.get("reference", ()):
+        print(
+            f"With its start, the reference took {event['seconds']:.1f} s for {event['rows']} rows.",
+            file=sys.stderr,
+        )
+    return [step | {"reference_seconds": reference} for step in events["step"]]
+
+
+def reference_seconds(run):
+    """What a further step's rows add to the reference's pass. Reading the weights is left out, as it is for TRL."""
+    settings, size = reference_settings(run), run.experiment.train.global_batch_size
+    device = torch.device("cuda" if run.plan.machine.device == "gpu" else "cpu")
+    score = ReferenceModel(
+        **settings | {"source": cache(settings["source"])}, dtype=torch.bfloat16, device=device
+    )
+    rows, seconds = [run.batches.train([row]) for row in range(6 * size)], []
+    for count in (1, size, 6 * size):
+        began = time.perf_counter()
+        score(rows[:count], lambda: None)
+        seconds.append(time.perf_counter() - began)
+    return (seconds[2] - seconds[1]) / 5
 
 
 STACKS = {
