@@ -129,7 +129,9 @@ class TestSixteenBits:
         hopper = torch.version.cuda is not None and torch.cuda.get_device_capability() == (9, 0)
         hopper &= os.environ.get("PRIMUS_HOPPER_KERNELS") == "1"
         assert (
-            has_hopper_attention(inputs[0], inputs[2]) == hopper == ("attention_backward_hopper" in launches)
+            has_hopper_attention(inputs[0], inputs[2])
+            == hopper
+            == any("backward_hopper" in each for each in launches)
         )
 
     def test_many_blocks_add_up_to_the_same_bits_beside_other_work(self, dim, device):

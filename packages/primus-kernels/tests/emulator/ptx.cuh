@@ -8,7 +8,7 @@ static_assert(FP16);
 #define INLINE inline
 
 // As the test's own encoder lays it out.
-struct alignas(64) TensorMap { u64 start, sizes[5], strides[4], rows, unused[5]; };
+struct alignas(64) TensorMap { u64 start, sizes[5], strides[4], rows, itemsize, unused[4]; };
 struct Corner { int row, head, outer; };
 constexpr int FAR = 1 << 30;
 
@@ -26,6 +26,7 @@ template <int> void give_up_registers() {}
 template <int> void take_registers() {}
 INLINE void pin(float&) {}
 INLINE void pin(u32&) {}
+INLINE void pin(const char*&) {}
 INLINE void fence_shared() {}
 INLINE void fence_global() {}
 INLINE void fence_mma() {}
@@ -62,7 +63,6 @@ INLINE void wait(u32 barrier, u32 phase) {
 INLINE int load_acquire(const int* from) { return yield(), *from; }
 INLINE void store_release(int* to, int value) { *to = value, ++events; }
 
-INLINE void add_pair(float* to, float first, float second) { to[0] += first, to[1] += second; }
 INLINE void copy_or_clear(u32 to, const void* from, bool copies) {
     copies ? memcpy(&shared_at<char>(to), from, 16) : memset(&shared_at<char>(to), 0, 16);
 }
@@ -73,11 +73,12 @@ INLINE void wait_copies() {}
 template <class Copy> void for_box(const TensorMap& map, int column, Corner at, u32 box, Block* block, Copy copy) {
     require(box % 1024 == 0, "a box that does not start a swizzle pattern");
     for (int i = 0; i < map.rows * 64; ++i) {
-        const long index[5] = {column + i % 64, at.row + i / 64, at.head, at.outer, FAR};
+        const long index[5] = {column + i % 64 * 2 / map.itemsize, at.row + i / 64, at.head, at.outer, FAR};
         u64 address = map.start, inside = true;
         for (int axis = 0; axis < 5; ++axis)
-            address += index[axis] * (axis ? map.strides[axis - 1] : 2), inside &= u64(index[axis]) < map.sizes[axis];
-        copy(swizzled(box + 2 * i, block), reinterpret_cast<_Float16*>(inside * address));
+            address += index[axis] * (axis ? map.strides[axis - 1] : map.itemsize),
+                inside &= u64(index[axis]) < map.sizes[axis];
+        if (2 * i % map.itemsize == 0) copy(swizzled(box + 2 * i, block), reinterpret_cast<_Float16*>(inside * address));
     }
 }
 // Loads land at once, so that they spoil a buffer that was released too early.
@@ -93,6 +94,14 @@ INLINE void store_box(const TensorMap& map, int column, Corner at, u32 from) {
         for_box(map, column, at, from, self->shared, [](auto& near, auto* far) { if (far) *far = near; });
     });
 }
+INLINE void add_box(const TensorMap& map, int column, Corner at, u32 from) {
+    self->stores.open.push_back([=] {
+        for_box(map, column, at, from, self->shared, [](auto& near, auto* far) {
+            if (far) *reinterpret_cast<float*>(far) += reinterpret_cast<float&>(near);
+        });
+    });
+}
+INLINE void prefetch_bytes(const void*, int) {}
 INLINE void load_bytes(u32 to, const void* from, int bytes, u32 barrier) {
     memcpy(&shared_at<char>(to), from, bytes);
     update(barrier, 0, -bytes);
@@ -105,7 +114,7 @@ INLINE void add_floats(float* to, u32 from, int bytes) {
 }
 INLINE void commit_stores() { self->stores.commit(); }
 template <int PENDING> void wait_stores() { yield(), self->stores.wait(PENDING); }
-INLINE void wait_stores_read() { wait_stores<0>(); }
+template <int PENDING = 0> void wait_stores_read() { wait_stores<PENDING>(); }
 
 template <class Copy> void for_matrices(u32 row, Copy copy) {
     exchange(&row, 1, [&](auto& rows) {

@@ -20,6 +20,7 @@ _FORWARD = {
     (256, 256): {"KEYS": 64, "CONSUMERS": 2, "STAGES": 2, "Q_REGISTERS": 0},
 }
 _WIDE_STAGES = {192: 4, 256: 2}
+_WAVES = 1, 2
 _CACHED_BYTES = 16 << 20
 
 
@@ -99,7 +100,7 @@ class Call:
         counters = lse.new_zeros(1 + 2 * self.streams * slots, dtype=torch.int32)
         # A group of streams has a block for each processor, and the last two. Packed sequences may be short.
         longest = cdiv(self.keys, _KEYS) if self.cu_seqlens is None else 1
-        together = cdiv(self.processors, longest), cdiv(2 * self.processors, longest)
+        together = cdiv(_WAVES[0] * self.processors, longest), cdiv(_WAVES[1] * self.processors, longest)
         pointers = by_tile.data_ptr(), sums.data_ptr(), counters.data_ptr() + 4
         arguments = (
             self._maps((self.q, tokens), (self.k, _KEYS), (self.v, _KEYS), (dout, tokens))

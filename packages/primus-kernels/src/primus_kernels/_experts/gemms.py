@@ -116,7 +116,7 @@ def _weight_grad(
 def _add_grads(
     total: Tensor, dy: Tensor, x: Tensor, offsets: Tensor, dy_tokens: Tensor | None, x_tokens: Tensor | None
 ) -> None:
-    if total.data_ptr() % 8 == 0 and _on_hopper(total, Rows(dy, dy_tokens), Rows(x, x_tokens), offsets):
+    if total.data_ptr() % 16 == 0 and _on_hopper(total, Rows(dy, dy_tokens), Rows(x, x_tokens), offsets):
         return
     dy, x = (
         each if at is None else each[at] * (at >= 0)[:, None] for each, at in ((dy, dy_tokens), (x, x_tokens))

@@ -90,6 +90,7 @@ struct Epilogue : Results {
     u32 loaded;
     float factor[2], dfactor[2];  // of the lane's two rows
 
+    INLINE void prepare(const Tile&, int) const {}
     INLINE void take(const float (&sums)[128], const Tile& tile, int warp) {
         round_pairs(held, sums);
         at = {FAR - tile.end + tile.row + 16 * warp, 0, tile.end}, column = tile.column;
@@ -202,7 +203,7 @@ INLINE void multiply_scaled(const Arguments& a, Epilogue& epilogue, u32 base, in
 
 GEMM_KERNEL grouped_gemm_hopper(const __grid_constant__ Arguments a) {
     using Right = Operand<TRANSPOSED ? 64 : 256, TRANSPOSED>;
-    run_roles([&](u32 base) { load(a, base); }, [&](u32 base, int warp) {
+    run_roles<40>([&](u32 base) { load(a, base); }, [&](u32 base, int warp) {
         Epilogue epilogue{{base + STAGING + warp * 2 * PANEL_BYTES}, a, base + LOADED + 8 * warp};
         if constexpr (EPILOGUE == SCALED) multiply_scaled(a, epilogue, base, warp);
         else multiply<Tiles, Operand<128, false>, Right>(a.routing, epilogue, base, warp);

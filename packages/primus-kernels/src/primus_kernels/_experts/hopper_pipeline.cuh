@@ -32,12 +32,13 @@ template <int ROWS> struct Gather {
     template <int PANELS, int WIDTH> INLINE void copy(u32 to, const Routing& routing, int column, u32 barrier) const {
         to += threadIdx.x / 8 * ROW_BYTES + (threadIdx.x ^ threadIdx.x / 8) % 8 * 16;
         column += threadIdx.x % 8 * 8;
-        const char* from = routing.source + 2 * column;
-        UNROLL for (int i = 0; i < ROWS / 16; ++i)
+        UNROLL for (int i = 0; i < ROWS / 16; ++i) {
+            const char* from = routing.source + 2 * column + u64(u32(max(token[i], 0))) * (2 * WIDTH);
+            pin(from);  // or each panel gets a pointer of its own, and they spill
             UNROLL for (int panel = 0; panel < PANELS; ++panel)
-                copy_or_clear(to + (panel * ROWS + 16 * i) * ROW_BYTES,
-                              from + u64(u32(max(token[i], 0))) * (2 * WIDTH) + panel * ROW_BYTES,
+                copy_or_clear(to + (panel * ROWS + 16 * i) * ROW_BYTES, from + panel * ROW_BYTES,
                               token[i] >= 0 && column + 64 * panel < WIDTH);
+        }
         arrive_after_copies(barrier);
     }
 };
@@ -76,7 +77,7 @@ struct Results {
     }
 };
 
-// `Left` and `Right` are the operands' layouts. The epilogue can `take` a tile's sums, and `run` one of its slices.
+// `Left` and `Right` are the operands' layouts. The epilogue can `prepare` for a tile, `take` its sums, and `run` a slice.
 template <class Tiles, class Left, class Right, class Epilogue>
 INLINE void multiply(const Routing& routing, Epilogue& epilogue, u32 base, int warp) {
     Ring<STAGES> ring{base + RING};
@@ -99,6 +100,7 @@ INLINE void multiply(const Routing& routing, Epilogue& epilogue, u32 base, int w
             ring.advance();
         };
         start(Flag<false>{});
+        epilogue.prepare(tile, warp);
         more = tiles.next(routing, following);
         const u32 later = tile.steps() - 1;
         UNROLL for (int slice = 0; slice < Epilogue::COUNT; ++slice) {
@@ -116,7 +118,7 @@ INLINE void multiply(const Routing& routing, Epilogue& epilogue, u32 base, int w
     }
 }
 
-template <class Load, class Multiply> INLINE void run_roles(Load load, Multiply multiply) {
+template <int LOADING_REGISTERS, class Load, class Multiply> INLINE void run_roles(Load load, Multiply multiply) {
     const u32 base = own_shared_base();
     if (threadIdx.x == 0) {
         check_shared_base();
@@ -127,12 +129,12 @@ template <class Load, class Multiply> INLINE void run_roles(Load load, Multiply 
     sync_cluster<CLUSTER>();
     const int warp = uniform(threadIdx.x / 32);
     if (warp < 4) {
-        give_up_registers<40>();
+        give_up_registers<LOADING_REGISTERS>();
         if (GATHER || threadIdx.x == 0) load(base);
         if constexpr (GATHER != 0) wait_copies();
         __syncwarp();
     } else {
-        take_registers<232>();
+        take_registers<(504 - LOADING_REGISTERS) / 2>();
         multiply(base, warp - 4);
         wait_stores<0>();
     }

@@ -53,9 +53,11 @@ INLINE void load(const Arguments& a, u32 base) {
     Ring<STAGES> ring{base + RING};
     Tiles tiles;
     for (Tile tile; tiles.next(a.routing, tile);) {
+        Gather<64> following(a.routing, tile.first, GATHER ? tile.end : 0);
         ROLLED for (int step = 0; step < tile.steps(); ++step) {
             const int row = tile.first + 64 * step;
-            const Gather<64> gather(a.routing, row, GATHER ? tile.end : 0);
+            const Gather<64> gather = following;
+            following = Gather<64>(a.routing, row + 64, GATHER ? tile.end : 0);
             const u32 left = base + ring.stage * STAGE_BYTES, right = left + HALF_BYTES, full = ring.full();
             ring.wait_empty();
             if (threadIdx.x == 0) {
@@ -77,16 +79,31 @@ struct Epilogue : Results {
 
     INLINE void take(const float (&sums)[128], const Tile& tile, int warp) {
         at = {tile.output + 16 * warp, 0, tile.expert}, column = tile.input;
-        if constexpr (!ACCUMULATE) return round_pairs(held, sums);
-        // Each element has one writer. A reduction adds in the cache, so nothing waits for the old values.
-        const int output = at.row + lane() / 4, input = column + lane() % 4 * 2;
-        float* corner = a.total + (u64(tile.expert) * OUTPUTS + output) * INPUTS + input;
-        UNROLL for (int half = 0; half < 2; ++half) {
-            if (output + 8 * half >= OUTPUTS) continue;
-            UNROLL for (int i = 2 * half; i < 128; i += 4)
-                if (INPUTS % TILE_INPUTS == 0 || input + fragment_column(i) < INPUTS)
-                    add_pair(corner + 8 * half * INPUTS + fragment_column(i), sums[i], sums[i + 1]);
+        if constexpr (ACCUMULATE) add(sums);
+        else round_pairs(held, sums);
+    }
+    // TMA adds in the cache, so nothing waits for the old values. Each has one writer, so the bits repeat.
+    INLINE void add(const float (&sums)[128]) const {
+        UNROLL for (int panel = 0; panel < 8; ++panel) {
+            const u32 own = lane(), buffer = staging + panel % 2 * PANEL_BYTES;
+            const u32 corner = buffer + own / 4 * ROW_BYTES + (own / 4 ^ own / 2 % 2) * 16 + own % 2 * 8;
+            wait_stores_read<1>();
+            __syncwarp();
+            UNROLL for (int i = 0; i < 16; i += 2)
+                shared_at<float2>((corner ^ 4 * fragment_column(i)) + fragment_half(i) * 8 * ROW_BYTES) = {
+                    sums[16 * panel + i], sums[16 * panel + i + 1]};
+            fence_shared();
+            __syncwarp();
+            if (own == 0) add_box(a.out, column + 32 * panel, at, buffer);
+            commit_stores();
         }
+    }
+    // The old values then come from memory while the tile is summed.
+    INLINE void prepare(const Tile& tile, int warp) const {
+        const int output = tile.output + 16 * warp + lane();
+        if (ACCUMULATE && lane() < 16 && output < OUTPUTS && tile.input < INPUTS)
+            prefetch_bytes(a.total + (u64(tile.expert) * OUTPUTS + output) * INPUTS + tile.input,
+                           4 * min(256, INPUTS - tile.input));
     }
     INLINE void run(int slice) {
         if constexpr (!ACCUMULATE) store(a.out, 2 * slice, false);
@@ -94,7 +111,7 @@ struct Epilogue : Results {
 };
 
 GEMM_KERNEL weight_grad_hopper(const __grid_constant__ Arguments a) {
-    run_roles([&](u32 base) { load(a, base); }, [&](u32 base, int warp) {
+    run_roles<56>([&](u32 base) { load(a, base); }, [&](u32 base, int warp) {
         Epilogue epilogue{{base + STAGING + warp * 2 * PANEL_BYTES}, a};
         multiply<Tiles, Operand<64, true>, Operand<64, true>>(a.routing, epilogue, base, warp);
     });

@@ -34,6 +34,7 @@ template <int COUNT> INLINE void take_registers() { asm volatile("setmaxnreg.inc
 // Keeps the compiler from moving accesses to a register across this point.
 INLINE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
 INLINE void pin(u32& pair) { asm volatile("" : "+r"(pair)::"memory"); }
+INLINE void pin(const char*& pointer) { asm volatile("" : "+l"(pointer)); }
 
 // Arithmetic
 
@@ -101,11 +102,6 @@ INLINE void store_release(int* to, int value) {
 INLINE void fence_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 INLINE void fence_global() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
 
-// Without waiting for the result.
-INLINE void add_pair(float* to, float first, float second) {
-    asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(to), "f"(first), "f"(second) : "memory");
-}
-
 // Asynchronous copies of 16 bytes
 
 INLINE void copy_or_clear(u32 to, const void* from, bool copies) {
@@ -128,9 +124,17 @@ template <int BLOCKS> INLINE void load_box(u32 to, const TensorMap& map, int col
     if constexpr (BLOCKS == 1) LOAD("", "");
     else LOAD(".multicast::cluster", ", %7");
 }
+#define WITH_BOX(instruction) \
+    asm volatile(instruction ::"r"(from), "l"(&map), "r"(column), "r"(at.row), "r"(at.head), "r"(at.outer), "r"(FAR) \
+                 : "memory")
 INLINE void store_box(const TensorMap& map, int column, Corner at, u32 from) {
-    asm volatile("cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%1, {%2, %3, %4, %5, %6}], [%0];"
-                 ::"r"(from), "l"(&map), "r"(column), "r"(at.row), "r"(at.head), "r"(at.outer), "r"(FAR) : "memory");
+    WITH_BOX("cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%1, {%2, %3, %4, %5, %6}], [%0];");
+}
+INLINE void add_box(const TensorMap& map, int column, Corner at, u32 from) {
+    WITH_BOX("cp.reduce.async.bulk.tensor.5d.global.shared::cta.add.bulk_group [%1, {%2, %3, %4, %5, %6}], [%0];");
+}
+INLINE void prefetch_bytes(const void* from, int bytes) {
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
 }
 INLINE void load_bytes(u32 to, const void* from, int bytes, u32 barrier) {
     asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
@@ -145,7 +149,9 @@ INLINE void add_floats(float* to, u32 from, int bytes) {
                  ::"l"(to), "r"(from), "r"(bytes) : "memory");
 }
 INLINE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
-INLINE void wait_stores_read() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+template <int PENDING = 0> INLINE void wait_stores_read() {
+    asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory");
+}
 template <int PENDING> INLINE void wait_stores() {
     asm volatile("cp.async.bulk.wait_group %0;" ::"n"(PENDING) : "memory");
 }
