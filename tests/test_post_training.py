@@ -174,7 +174,9 @@ def test_the_reference_scores_each_row_once_and_needs_its_own_weights(train):
     assert "the reference model scores" in train(settings, output="run").out
     assert "the reference model" not in train(f"{settings} train.steps=18 {TWO}", output="run").out
     refused = train(f"{settings} model.from=null checkpoint.from=run train.steps=20", code=2)
-    assert "model.from" in refused.err
+    assert "model.from base -> null" in refused.err
+    train(f"{settings} dpo.loss=simpo train.steps=1", output="simpo")
+    assert "set model.from to simpo" in train(f"{settings} checkpoint.from=simpo", code=2).err
 
 
 @pytest.mark.nightly

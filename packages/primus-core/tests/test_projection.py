@@ -16,6 +16,8 @@ from primus_core.backends.registry import require_backend
 from primus_core.hardware import GIB, hardware_for_card, load_hardware
 from primus_core.launch import train as launch
 from primus_core.launch.planning import make_plan
+from primus_core.loading.assemble import load_preset
+from primus_core.model.huggingface import to_config
 from primus_core.plan import Machine
 from primus_core.projection.advice import CAVEAT, fit_warning, out_of_memory_advice
 from primus_core.projection.collectives import Group
@@ -64,6 +66,31 @@ def test_lora_on_a_preset_is_projected_without_weights(primus):
     whole, lora = (primus(f"project memory --model llama3.2_1B {more}") for more in ("", "--lora.rank 16"))
     assert (lora.code, lora.err) == (0, "")
     assert lora.out != whole.out
+
+
+def test_quantized_weights_whole_parts_offloading_and_a_teacher_are_counted(project):
+    def rank(settings):
+        return project(f"memory {LLAMA} --gpus 1 train.micro_batch_size=1 train.recompute=full {settings}")[
+            "ranks"
+        ][0]
+
+    table, norms = 128256 * 4096, 65 * 4096
+    lora, linears = rank("lora.rank=16"), PARAMETERS - 2 * table - norms
+    assert state(lora) - state(rank("lora.rank=16 lora.quantize=nf4")) == linears * (16 - 4.25) / 8
+    assert state(rank("lora.rank=16 lora.train=[head,norms]")) - state(lora) == 16 * (table + norms)
+    offloaded = rank("lora.rank=16 train.offload=true")
+    assert lora["activations_bytes"] - offloaded["activations_bytes"] == 30 * 2048 * 4096 * 2
+    Path("teacher").mkdir()
+    Path("teacher/config.json").write_text(json.dumps(to_config(load_preset("llama3.2_1B"))))
+    taught = rank("lora.rank=16 train.task=distill distill.teacher=teacher distill.data=text")
+    assert state(taught) - state(lora) == pytest.approx(2 * 1_235_814_400, abs=2 * 2048)
+
+
+def test_qlora_of_an_8b_model_fits_a_24_gb_card_and_its_laptop_namesake_is_unknown(project):
+    settings = f"memory {LLAMA} --hardware rtx4090 --gpus 1 train.micro_batch_size=1"
+    assert project(f"{settings} lora.quantize=nf4")["fits"]
+    assert hardware_for_card("NVIDIA GeForce RTX 4090").memory_gib == 24
+    assert hardware_for_card("NVIDIA GeForce RTX 4090 Laptop GPU") is None
 
 
 def test_tensor_ranks_split_all_but_the_norms(project):

@@ -186,6 +186,11 @@ def _check_it_loads(checkpoint: Checkpoint, experiment: Experiment) -> None:
             f"{shown(checkpoint.path)} was written by {saved.backend}. To go on from its weights with "
             f"{experiment.backend}, set model.from to {run}, with a new output."
         )
+    if experiment.objective.reference and not saved.objective.reference:
+        raise ConfigError(
+            f"{run} had no reference model, and going on from its checkpoint would take the weights that it started "
+            f"from for one. To take its result, set model.from to {run}, with a new output."
+        )
     if changes := comparison.tensor_changes(saved, experiment):
         what = "another model" if changes[0].startswith("model.") else "other LoRA settings"
         raise ConfigError(
