@@ -23,6 +23,11 @@ BASE = (
 )
 DENSE = "model.qk_norm=true model.tie_embeddings=true"
 MOE = f"{FAMILIES['qwen3_moe']} model.head_dim=16"
+WIDE_MOE = f"{MOE} model.moe.ffn_hidden_size=32"
+MAMBA = f"{FAMILIES['mamba2']} model.mamba.groups=1"
+DELTA_NET = FAMILIES["qwen3_5"]
+THREE_HEADS = "model.num_heads=3 model.num_kv_heads=1"
+PACKED = "train.task=sft"
 BOTH = "megatron titan"
 V = "parallel.pipeline=2 parallel.virtual_stages=2"
 # The backends, the model, the ranks and the layout. A model with `train.task=sft` gets packed conversations.
@@ -39,6 +44,22 @@ LAYOUTS = {
     "tensor": (BOTH, DENSE, 2, "parallel.tensor=2"),
     "context": (BOTH, DENSE, 2, "parallel.context=2"),
     "expert": (BOTH, MOE, 2, "parallel.expert=2"),
+    "context-packed": (BOTH, f"{DENSE} {PACKED}", 2, "parallel.context=2"),
+    "context-queries": (BOTH, f"{DENSE} {PACKED} {THREE_HEADS}", 2, "parallel.context=2"),
+    "context-mamba": (BOTH, f"{MAMBA} {PACKED}", 2, "parallel.context=2"),
+    "context-delta-net": (BOTH, f"{DELTA_NET} {PACKED}", 2, "parallel.context=2"),
+    "tensor-mamba": (BOTH, f"{MAMBA} {PACKED}", 2, "parallel.tensor=2"),
+    "tensor-delta-net": (BOTH, f"{DELTA_NET} {PACKED}", 2, "parallel.tensor=2"),
+    "tensor-overlap": (BOTH, DENSE, 2, "parallel.tensor=2 parallel.overlap_tensor=true"),
+    "expert-overlap": (BOTH, WIDE_MOE, 2, "parallel.expert=2 parallel.overlap_expert=true"),
+    "expert-tensor": (BOTH, WIDE_MOE, 2, "parallel.tensor=2 parallel.expert_tensor=2"),
+    "fsdp-expert": ("megatron", WIDE_MOE, 4, "parallel.shard=weights parallel.expert=2"),
+    "fsdp-lora": (
+        "megatron",
+        f"{MOE} lora.rank=4 lora.targets=[attention,experts]",
+        2,
+        "parallel.shard=weights",
+    ),
     "pipeline": (BOTH, DENSE, 2, "parallel.pipeline=2"),
     "interleaved": (BOTH, DENSE, 2, V),
     "tensor-pipeline": (BOTH, DENSE, 4, "parallel.tensor=2 parallel.pipeline=2"),
@@ -56,6 +77,7 @@ CASES = [
     for name, (backends, *rest) in LAYOUTS.items()
     for backend in backends.split()
     if not (backend == "titan" and precision == "fp8" and "schedule=zb" in rest[-1])  # which it refuses
+    if not (precision == "fp8" and "overlap_tensor" in rest[-1])  # as both do
 ]
 
 

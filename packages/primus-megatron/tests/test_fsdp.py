@@ -114,9 +114,8 @@ def test_a_rank_holds_its_share_and_little_more(cli):
     ("settings", "cause"),
     [
         (f"{FSDP} parallel.pipeline=2", "parallel.pipeline"),
-        (f"{FSDP} {FAMILIES['mixtral']} parallel.expert=2", "parallel.expert"),
         (f"{TWO} parallel.shard_ranks=1", "parallel.shard_ranks"),
-        (f"{FSDP} lora.rank=4", "frozen weights"),
+        (f"{FSDP} lora.quantize=nf4", "quantized weights"),
         (f"{FSDP} optimizer.name=muon", "Muon's state"),
         (f"{FSDP} overlap_grad_reduce=true", "gradient buffers"),
         ("torch_fsdp2_reshard_after_forward=false", "only with parallel.shard weights"),

@@ -11,6 +11,8 @@ def check_layer_layout(experiment: Experiment) -> None:
     model, parallel, data = experiment.model, experiment.parallel, experiment.data
     shared = model.moe.shared_ffn_hidden_size if model.moe else 0
     require_divisor(experiment, "parallel.tensor", parallel.tensor, shared, "the shared expert's width")
+    _check_expert_tensor(experiment)
+    _check_overlap(experiment)
     for mixer in dict.fromkeys(layer.mixer for layer in layer_specs(model)):
         if isinstance(mixer, DeltaNet):
             _check_heads(experiment, "the delta net's", mixer.value_heads, mixer.key_heads * mixer.key_dim)
@@ -34,6 +36,37 @@ def check_layer_layout(experiment: Experiment) -> None:
     if parallel.context > 1 and data.seq_length % (pieces := 2 * parallel.context):
         problem = f"each row is cut into {pieces} pieces, so data.seq_length must be a multiple of that"
         raise experiment.error(problem, "parallel.context")
+
+
+def _check_expert_tensor(experiment: Experiment) -> None:
+    moe, parallel, key = experiment.model.moe, experiment.parallel, "parallel.expert_tensor"
+    if (ranks := parallel.expert_tensor or 1) == 1:
+        return
+    if not moe:
+        raise experiment.error("this model has no experts to split", key)
+    if ranks != parallel.tensor:
+        raise experiment.error(
+            f"the tensor ranks split the experts. Set parallel.tensor to {ranks} too.", key
+        )
+    if moe.ffn_hidden_size % (8 * ranks):
+        problem = (
+            f"grouped GEMMs need multiples of 8, and each rank's width is {moe.ffn_hidden_size / ranks:g}"
+        )
+        raise experiment.error(f"{problem}. Leave this key out.", key)
+
+
+def _check_overlap(experiment: Experiment) -> None:
+    parallel, train = experiment.parallel, experiment.train
+    for name in ("tensor", "expert"):
+        if getattr(parallel, f"overlap_{name}"):
+            key = f"parallel.overlap_{name}"
+            if getattr(parallel, name) == 1:
+                raise experiment.error(f"there is nothing to overlap without parallel.{name} above 1", key)
+            if train.kernels == "stock":
+                raise experiment.error("this needs the tuned path. Set train.kernels to auto.", key)
+    if parallel.overlap_tensor and (experiment.lora or train.precision.endswith("fp8")):
+        problem = f"{'LoRA' if experiment.lora else 'FP8'} multiplies the whole sequence at once"
+        raise experiment.error(f"{problem}. Leave this key out.", "parallel.overlap_tensor")
 
 
 def _check_heads(experiment: Experiment, whose: str, heads: int, keys: int) -> None:

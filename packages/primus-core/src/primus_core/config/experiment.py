@@ -167,6 +167,12 @@ class Parallel(Section):
     """Ranks that share each row's tokens."""
     expert: Size = 1
     """Ranks that share the experts, taken from the data and context ranks."""
+    expert_tensor: Size | None = None
+    """Ranks that share each expert's width: 1 or `tensor`. Default: 1, and on MaxText `tensor`."""
+    overlap_tensor: bool = False
+    """Run tensor parallelism's collectives beside the matmuls that need them."""
+    overlap_expert: bool = False
+    """Send the experts' rows in two halves, so that one travels while the other is computed."""
     shard: Literal["auto", "none", "optimizer", "weights"] = "auto"
     """What the data-parallel ranks split among them: nothing, the optimizer's state, or the weights and
     gradients too (FSDP). `auto` is the engine's usual way."""

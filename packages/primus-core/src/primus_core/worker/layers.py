@@ -18,7 +18,12 @@ from primus_core.worker.run import Run
 def layer_settings(run: Run) -> dict[str, Any]:
     """Keywords for the `Host` of `primus_kernels.layers`."""
     model, lora = run.experiment.model, run.experiment.lora
-    settings = _model_settings(run, model)
+    parallel = run.experiment.parallel
+    settings = _model_settings(run, model) | {
+        "splits_experts": (parallel.expert_tensor or 1) > 1,
+        "overlaps_tensor": parallel.overlap_tensor,
+        "overlaps_experts": parallel.overlap_expert,
+    }
     settings["loss_options"] = run.experiment.loss_options
     by_length = (
         model.rope_scaling and model.rope_scaling.type == "longrope"

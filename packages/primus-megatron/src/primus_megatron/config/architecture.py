@@ -22,6 +22,5 @@ def architecture(model: Model) -> dict[str, Any]:
             "moe_router_topk": moe.top_k,
             "moe_router_score_function": "sigmoid",  # it builds no router, and this passes its checks for any top_k
             "moe_grouped_gemm": False,
-            "expert_tensor_parallel_size": 1,
         }
     return settings

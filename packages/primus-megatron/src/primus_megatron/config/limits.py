@@ -95,7 +95,6 @@ def check_fsdp(request: Request, native: dict[str, Any]) -> None:
         return
     beyond = {
         "parallel.pipeline": parallel.pipeline > 1,
-        "parallel.expert": parallel.expert > 1,
         "parallel.shard_ranks": parallel.shard_ranks,
     }
     for key, asked in beyond.items():
@@ -103,8 +102,10 @@ def check_fsdp(request: Request, native: dict[str, Any]) -> None:
             raise experiment.error(
                 "Megatron's FSDP cannot be combined with this. The titan backend's can.", key
             )
-    if experiment.lora:
-        raise experiment.error("LoRA keeps the frozen weights whole. Leave this key out.", "parallel.shard")
+    if experiment.lora and experiment.lora.quantize:
+        raise experiment.error(
+            "quantized weights stay whole on every rank. Leave this key out.", "parallel.shard"
+        )
     for key in matching(experiment.native, GRADIENT_BUFFERS):
         if native[key]:
             problem = "this needs Megatron's gradient buffers, and parallel.shard weights has none"
@@ -117,6 +118,7 @@ def _check_megatron_fsdp(request: Request) -> None:
         raise experiment.error("this applies only with parallel.shard weights", "megatron.use_megatron_fsdp")
     only_torchs = {
         "parallel.expert": parallel.expert > 1,
+        "parallel.expert_tensor": (parallel.expert_tensor or 1) > 1,
         "parallel.copy_engine_gather": parallel.copy_engine_gather,
         "lora.rank": experiment.lora,
         "train.kernels": experiment.train.kernels == "stock",
@@ -162,6 +164,8 @@ def check_model(request: Request, native: dict[str, Any]) -> None:
     if parallel.tensor > 1 and not native["sequence_parallel"]:
         check_features(experiment, "needs this on", "megatron.sequence_parallel", has=STOCK)
     check_layer_layout(experiment)
+    if parallel.overlap_tensor and not native["sequence_parallel"]:
+        raise experiment.error("parallel.overlap_tensor needs this on", "megatron.sequence_parallel")
     if native["attention_dropout"]:
         kernel_only = {"Attention.window", "Attention.sinks"}
         check_features(experiment, "has no dropout", "megatron.attention_dropout", lacks=kernel_only)

@@ -15,7 +15,10 @@ _SUPPORTED = {
         "name lr min_lr warmup_steps warmup_ratio schedule decay_steps cooldown_steps "
         "weight_decay beta1 beta2 eps clip_grad moment_dtype gradient_dtype"
     ),
-    "parallel": "tensor pipeline virtual_stages schedule context expert shard shard_ranks copy_engine_gather",
+    "parallel": (
+        "tensor pipeline virtual_stages schedule context expert shard shard_ranks copy_engine_gather "
+        "expert_tensor overlap_tensor overlap_expert"
+    ),
     "checkpoint": "enabled every every_minutes keep keep_every keep_best from step",
     "eval": "every steps sets metric greater_is_better patience only",
     "profile": "start_step steps nvtx memory",

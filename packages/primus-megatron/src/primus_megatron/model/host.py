@@ -53,7 +53,7 @@ class MegatronHost(Host):
             attention_dropout=config.attention_dropout,
             attention_backend=config.attention_backend.name,
             sdpa_backends=[name for name, variable in SDPA_VARIABLES.items() if os.environ[variable] != "0"],
-            overlaps_shared_expert=config.moe_shared_expert_overlap,
+            overlaps_shared_expert=experiment.native.get("moe_shared_expert_overlap", True),
             fuses_delta_rule_inputs=experiment.native.get("pre_gated_delta_rule_impl") != "unfused",
         )
         if self.attention_backend == "local" and experiment.train.kernels != "stock":
@@ -66,11 +66,12 @@ class MegatronHost(Host):
 
     def parameter(self, owner: nn.Module, name: str, shape: tuple[int, ...], split: Split) -> Getter:
         if ".lora_" in name:
-            return partial(self.local, self.adapters.add(name))
+            adapter = self.adapters.add(name)
+            return lambda: self.local(adapter())
         return self.register(owner, parameter_path([name]), shape, split)
 
     def register(self, owner: nn.Module, path: str, shape: tuple[int, ...], split: Split) -> Getter:
-        module, leaf = holder(owner, path, _Holder)
+        module, leaf = holder(owner, path, Holder)
         made = self.empty(shape, split)
         vars(made).update(is_rmsnorm_weight=path.endswith("norm.weight") or path == "weight")
         module.register_parameter(leaf, made)
@@ -78,25 +79,27 @@ class MegatronHost(Host):
 
     def empty(self, shape: tuple[int, ...], split: Split) -> nn.Parameter:
         """Marked as Megatron's machinery expects. `build_stage` gives it its value."""
-        config = self.config
-        ranks, marks = {
-            # Each rank sees only its part of the sequence, so Megatron must sum the gradient over them.
-            "none": (1, {"sequence_parallel": config.sequence_parallel}),
-            "column": (
-                self.tensor.size,
-                {"tensor_model_parallel": True, "partition_dim": 0, "partition_stride": 1},
-            ),
+        config, own = self.config, list(shape)
+        axis = {"column": 0, "expert_column": 1, "expert_row": 2}.get(split)
+        # Each rank finds only its own term of a whole tensor's gradient, so Megatron must sum it over them.
+        marks: dict[str, Any] = {
+            "sequence_parallel": self.splits_experts if split == "expert" else config.sequence_parallel
+        }
+        if axis is not None:
+            own[axis] //= self.tensor.size
+            marks = {"tensor_model_parallel": True, "partition_dim": axis, "partition_stride": 1}
+        if split.startswith("expert"):
             # Reduced over the ranks that hold the same experts. It is so on every layout, so that the
             # optimizer in a checkpoint always has the same parts.
-            "expert": (self.expert.size, {"allreduce": False}),
-        }[split]
+            own[0] //= self.expert.size
+            marks |= {"allreduce": False}
         device = "cpu" if config.use_cpu_initialization else self.device
-        made = nn.Parameter(torch.empty(shape[0] // ranks, *shape[1:], dtype=self.dtype, device=device))
+        made = nn.Parameter(torch.empty(own, dtype=self.dtype, device=device))
         vars(made).update({"needs_value": True, "sequence_parallel": False} | marks)
         return made
 
     def buffer(self, owner: nn.Module, name: str, size: int) -> Getter:
-        module, leaf = holder(owner, parameter_path([name]), _Holder)
+        module, leaf = holder(owner, parameter_path([name]), Holder)
         module.register_buffer(leaf, torch.zeros(size, device=self.device))
         return partial(getattr, module, leaf)
 
@@ -183,12 +186,14 @@ class _Weights:
         if projection.sections and host.tensor.size > 1:
             vars(self._module.weight).update(sections=projection.sections)
         if self._module:
-            parent, name = holder(owner, path.removesuffix(".weight"), _Holder)
+            parent, name = holder(owner, path.removesuffix(".weight"), Holder)
             parent.add_module(name, self._module)
         else:
             stack = (projection.experts,) if projection.experts else ()
             host.register(owner, path, (*stack, outputs, projection.inputs), projection.split)
         self._holder, self._leaf = holder(owner, path)
+        if projection.split == "expert_column":
+            vars(getattr(self._holder, self._leaf)).update(sections=list(projection.parts.values()))
         if projection.experts and projection.bias:
             # Flat, because Megatron exempts from weight decay what has one axis.
             host.register(owner, f"{path}_bias", (projection.experts * outputs,), "expert")
@@ -212,7 +217,11 @@ class _Weights:
         return self._host.local(getattr(self._holder, "bias" if self._module else f"{self._leaf}_bias"))
 
 
-class _Holder(nn.Module):
+class Holder(nn.Module):
+    def forward(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """FSDP gathers a module's parameters when it is called, so this one runs what it is given."""
+        return function(*args, **kwargs)
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         # An expert bias moves in steps that bf16 would round away, so it is left out of the model's cast.
         buffers, self._buffers = self._buffers, {}

@@ -58,8 +58,8 @@ class MegatronLayer(Layer):
             key = prefix + name
             if name.startswith("mlp.experts."):
                 sharded[key] = expert_shard(key, tensor, groups)
-            elif sections := getattr(tensor, "sections", None):
-                sharded[key] = by_sections(sharded[key], sections, groups.tp)
+            if sections := getattr(tensor, "sections", None):
+                sharded[key] = by_sections(sharded[key], sections, tensor.partition_dim, groups.tp)
             elif name.endswith("linear_fc1.weight"):
                 sharded[key] = apply_swiglu_sharded_factory(
                     sharded[key], (), tp_group=groups.tp, dp_group=replicas
@@ -69,8 +69,10 @@ class MegatronLayer(Layer):
 
 
 def expert_shard(key: str, tensor: Tensor, groups: Any) -> ShardedTensor:
-    share = 0, groups.ep.rank(), groups.ep.size()
-    return ShardedTensor.from_rank_offsets(key, tensor, share, replica_id=(0, 0, groups.expt_dp.rank()))
+    shares, copy = [(0, groups.ep.rank(), groups.ep.size())], groups.expt_tp.rank()
+    if axis := getattr(tensor, "partition_dim", 0) * getattr(tensor, "tensor_model_parallel", False):
+        shares, copy = [*shares, (axis, groups.expt_tp.rank(), groups.expt_tp.size())], 0
+    return ShardedTensor.from_rank_offsets(key, tensor, *shares, replica_id=(0, copy, groups.expt_dp.rank()))
 
 
 class FinalNorm(nn.Module):

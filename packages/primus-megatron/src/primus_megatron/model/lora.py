@@ -1,18 +1,20 @@
 """Where a frozen stage keeps its LoRA adapters: each tensor under core's name, so a checkpoint needs no map."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from megatron.core.dist_checkpointing import ShardedTensor
-from megatron.core.models.gpt import GPTModel
 from torch import Tensor
 
 from primus_core.training import Run, Weights
+from primus_kernels.layers.host import Getter
 from primus_kernels.layers.token_rows import TokenRows
-from primus_megatron.model.host import MegatronHost
+from primus_megatron.model.host import Holder, MegatronHost
 from primus_megatron.model.layer import expert_shard
 from primus_megatron.model.names import recipes
+from primus_megatron.model.weights import base_state
 
 _EMBEDDING_ROWS, _OUTPUT_ROWS = "model.embed_tokens.token_rows", "lm_head.token_rows"
 
@@ -22,7 +24,8 @@ class StageAdapters(torch.nn.Module):
         super().__init__()
         assert run.experiment.lora
         self._host, self._initial, tied = host, run.initial_adapter(), run.experiment.model.tie_embeddings
-        self._tensors: dict[str, torch.nn.Parameter] = {}
+        self._homes: dict[str, torch.nn.Module] = {}
+        self.experts = Holder()  # FSDP shards these over other ranks
         self._second_copy = tied and not first
         self._tokens: Sequence[int] = run.experiment.lora.tokens or ()
         self._head_rows = _EMBEDDING_ROWS if tied else _OUTPUT_ROWS
@@ -33,17 +36,20 @@ class StageAdapters(torch.nn.Module):
         ]:
             # As for Megatron's tied embedding: a bucket of its own on both stages, and one count in the norm.
             shared = {"shared_embedding": True, "shared": self._second_copy} if tied and first != last else {}
-            vars(self.add(name)).update(shared)
+            vars(self.add(name)()).update(shared)
 
-    def add(self, name: str) -> Tensor:
-        if name not in self._tensors:
+    def add(self, name: str) -> Getter:
+        if name not in self._homes:
             value, experts = torch.from_numpy(self._initial(name)), self._host.expert
-            made = self._tensors[name] = self._host.empty(
-                value.shape, "expert" if value.ndim == 3 else "none"
-            )
+            made = self._host.empty(value.shape, "expert" if value.ndim == 3 else "none")
             made.data.copy_(value.chunk(experts.size)[experts.rank] if value.ndim == 3 else value)
-            self.register_parameter(name.replace(".", "/"), made)
-        return self._tensors[name]
+            self._homes[name] = self.experts if value.ndim == 3 else self
+            self._homes[name].register_parameter(name.replace(".", "/"), made)
+        return partial(getattr, self._homes[name], name.replace(".", "/"))
+
+    @property
+    def _tensors(self) -> dict[str, Tensor]:
+        return {name: self.add(name)() for name in self._homes}
 
     def over(self, base: Weights) -> Weights:
         """An adapter that goes on training brings its own values for what `lora.train` selects."""
@@ -55,7 +61,7 @@ class StageAdapters(torch.nn.Module):
             entry.data.requires_grad_()
         if _EMBEDDING_ROWS in self._tensors and stage.pre_process:
             table = stage.embedding.word_embeddings
-            rows = self._token_rows(_EMBEDDING_ROWS, table.weight)
+            rows = self._token_rows(_EMBEDDING_ROWS, lambda: table.weight)
             # Under sequence parallelism the embedding's output is sequence-first already.
             table.register_forward_hook(
                 lambda table, ids, embedded: rows.after_lookup(
@@ -63,13 +69,14 @@ class StageAdapters(torch.nn.Module):
                 )
             )
         if self._head_rows in self._tensors and stage.post_process:
-            own = stage.output_layer.weight
-            frozen = stage.shared_embedding_or_output_weight() if own is None else own
-            stage.output_layer.token_rows = self._token_rows(self._head_rows, frozen)
+            head = (
+                stage.embedding.word_embeddings if stage.output_layer.weight is None else stage.output_layer
+            )
+            stage.output_layer.token_rows = self._token_rows(self._head_rows, lambda: head.weight)
         stage.adapters = self
 
-    def _token_rows(self, name: str, frozen: Tensor) -> TokenRows:
-        return TokenRows(self._host, self._tokens, lambda: self._tensors[name], lambda: frozen)
+    def _token_rows(self, name: str, frozen: Getter) -> TokenRows:
+        return TokenRows(self._host, self._tokens, self.add(name), frozen)
 
     def sharded(self) -> dict[str, ShardedTensor]:
         groups, found = self._host.groups, {}
@@ -90,8 +97,7 @@ class StageAdapters(torch.nn.Module):
         """The stage's own tensors that train, as any checkpoint of Megatron's has them."""
         if not self._whole_keys:
             return {}
-        state = GPTModel.sharded_state_dict(stage, metadata={"dp_cp_group": self._host.groups.dp_cp})
-        return {name: entry for name, entry in state.items() if entry.key in self._whole_keys}
+        return {name: entry for name, entry in base_state(stage).items() if entry.key in self._whole_keys}
 
     @torch.no_grad()
     def load(self, stage: Any, saved: dict[str, Tensor]) -> None:
@@ -102,4 +108,4 @@ class StageAdapters(torch.nn.Module):
     @property
     def tied_rows(self) -> Tensor | None:
         """The trained rows of the embedding, on a stage that reads or predicts with them."""
-        return self._tensors.get(_EMBEDDING_ROWS)
+        return self.add(_EMBEDDING_ROWS)() if _EMBEDDING_ROWS in self._homes else None

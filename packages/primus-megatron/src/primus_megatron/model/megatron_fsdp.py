@@ -41,8 +41,15 @@ class MegatronFSDPStage(ShardedStage):
         self._stale = True
         """Whether the fp32 shards have changed since they were copied to those that are gathered."""
 
-    def _first_row(self, spread: Any, group: Any) -> int:
-        return spread.megatron_fsdp_slice.start // math.prod(spread.shape[1:])
+    def _marks(self, whole: torch.Tensor) -> dict[str, Any]:
+        marks = dict(vars(whole))
+        if not marks.get("allreduce", True):
+            # Experts are sharded like the rest. Each tensor rank has shown them only its own tokens.
+            marks.update(allreduce=True, sequence_parallel=self.config.sequence_parallel)
+        return marks
+
+    def _corner(self, spread: Any) -> list[int]:
+        return [spread.megatron_fsdp_slice.start // math.prod(spread.shape[1:])] + [0] * (spread.ndim - 1)
 
     def forward(self, *inputs: Any, **options: Any) -> Any:
         if self._stale:

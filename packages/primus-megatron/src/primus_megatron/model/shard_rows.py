@@ -1,10 +1,12 @@
-"""Where a run of a parameter's rows lies in the checkpoint's tensors, which are the same on every layout."""
+"""Where a rank's part of a parameter lies in the checkpoint's tensors, which are the same on every layout."""
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
+import numpy as np
 import torch
 from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory
 from torch import Tensor
@@ -16,44 +18,52 @@ def pieces_of(whole: ShardedTensor | ShardedTensorFactory) -> list[ShardedTensor
     return [piece.without_data() for piece in pieces]
 
 
-def by_sections(shard: ShardedTensor, sections: Sequence[int], group: Any) -> ShardedTensorFactory:
+def by_sections(shard: ShardedTensor, sections: Sequence[int], axis: int, group: Any) -> ShardedTensorFactory:
     """For a weight of which each tensor rank has its part of every section, one after the other."""
+
+    def along(values: tuple[int, ...], value: int) -> tuple[int, ...]:
+        return *values[:axis], value, *values[axis + 1 :]
+
     pieces = [
         replace(
             shard.without_data(),
-            local_shape=(rows // group.size(), *shard.local_shape[1:]),
-            global_offset=(end - rows + group.rank() * rows // group.size(), *shard.global_offset[1:]),
+            local_shape=along(shard.local_shape, rows // group.size()),
+            global_offset=along(shard.global_offset, end - rows + group.rank() * rows // group.size()),
             axis_fragmentations=None,
         )
         for rows, end in zip(sections, accumulate(sections), strict=True)
     ]
-    return own_rows(pieces, shard.data, 0, shard.replica_id)
+    return own_part(pieces, shard.data, [0] * shard.data.ndim, shard.replica_id)
 
 
-def own_rows(
-    pieces: list[ShardedTensor], rows: Tensor, first: int, replica: tuple[int, ...]
+def own_part(
+    pieces: list[ShardedTensor], part: Tensor, corner: Sequence[int], replica: tuple[int, ...]
 ) -> ShardedTensorFactory:
-    """A factory, so that Megatron describes the optimizer's state for these rows in the same way."""
+    """For the part of a parameter that starts at `corner`.
+
+    A factory, so that Megatron describes the optimizer's state for this part in the same way.
+    """
+    rows = max(part.ndim - 2, 0)  # the axis along which the pieces follow each other, also in a stack
 
     def build(key: str, data: Tensor, replica_id: Any, flattened_range: None) -> list[ShardedTensor]:
-        parts, at = [], -first
+        found, at = [], -np.array(corner)
         for piece in pieces:
-            start, stop = max(at, 0), min(at + piece.local_shape[0], len(data))
-            if start < stop:
-                part, (row, *rest) = data.detach()[start:stop], piece.global_offset
-                parts.append(
+            start, stop = np.maximum(at, 0), np.minimum(at + piece.local_shape, data.shape)
+            if (start < stop).all():
+                inside = data.detach()[*map(slice, start, stop)]
+                found.append(
                     replace(
                         piece,
                         key=key,
-                        data=part,
-                        dtype=part.dtype,
-                        local_shape=tuple(part.shape),
-                        global_offset=(row + start - at, *rest),
+                        data=inside,
+                        dtype=inside.dtype,
+                        local_shape=tuple(inside.shape),
+                        global_offset=tuple((start - at + piece.global_offset).tolist()),
                         axis_fragmentations=None,
                         replica_id=replica_id,
                     )
                 )
-            at += piece.local_shape[0]
-        return parts
+            at[rows] += piece.local_shape[rows]
+        return found
 
-    return ShardedTensorFactory(pieces[0].key, rows, build, torch.cat, replica)
+    return ShardedTensorFactory(pieces[0].key, part, build, partial(torch.cat, dim=rows), replica)

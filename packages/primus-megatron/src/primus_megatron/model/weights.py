@@ -20,8 +20,13 @@ from primus_megatron.model.names import recipes
 
 def load_weights(stage: Any, model: Model, weights: Weights, *, only_unset: bool = False) -> None:
     """With `only_unset`, what Megatron's initialiser has filled is left alone."""
+    fill(base_state(stage), model, weights, only_unset=only_unset)
+
+
+def base_state(stage: Any) -> dict[str, Any]:
+    """The sharded state dict of the model itself, frozen or not, without any adapters."""
     state = GPTModel.sharded_state_dict(stage, metadata={"dp_cp_group": stage.pg_collection.dp_cp})
-    fill(state, model, weights, only_unset=only_unset)
+    return {name: entry for name, entry in state.items() if not name.startswith("adapters.")}
 
 
 @torch.no_grad()

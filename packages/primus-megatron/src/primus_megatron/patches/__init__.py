@@ -84,6 +84,10 @@ def _fsdp(name: str, wrapper: str, library: str, *, megatrons: bool) -> Patch:
             Replace(
                 f"{_OPTIMIZER}:MegatronOptimizer.get_grad_stats_parallel_group", f"{_HERE}.fsdp:all_ranks"
             ),
+            Replace(
+                "megatron.training.config:PretrainConfigContainer._validate_ddp_config",
+                f"{_HERE}.fsdp:with_experts",
+            ),
         ],
         _ENGINE,
         skip=skip,

@@ -17,6 +17,18 @@ def megatron_wrapper(original: type) -> type:
     return MegatronFSDPStage
 
 
+def with_experts(original: Callable[..., Any]) -> Callable[..., Any]:
+    """Megatron's checks of FSDP, but for the one against expert parallelism, which only its own wrapper lacks."""
+
+    def check(self: Any) -> None:
+        layers = self.model.transformer
+        ranks, layers.expert_model_parallel_size = layers.expert_model_parallel_size, 1
+        original(self)
+        layers.expert_model_parallel_size = ranks
+
+    return check
+
+
 def all_ranks(original: Callable[..., Any]) -> Callable[..., Any]:
     """Every rank holds a part of the gradient, so all of them make up its norm."""
     return lambda self: torch.distributed.group.WORLD

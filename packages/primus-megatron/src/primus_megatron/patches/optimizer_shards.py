@@ -80,11 +80,26 @@ def _own_ranges(optimizer: Any) -> Iterator[tuple[Tensor, int]]:
                 yield from ((each, ranges["param"].start) for each, ranges in bucket["param_map"].items())
 
 
+def _in_memory_order(pieces: list[ShardedTensor]) -> list[ShardedTensor]:
+    """In a stack of experts, each expert has its rows of every piece."""
+    if len(pieces) == 1 or len(pieces[0].local_shape) < 3:
+        return pieces
+    return [
+        replace(
+            piece,
+            local_shape=(1, *piece.local_shape[1:]),
+            global_offset=(piece.global_offset[0] + expert, *piece.global_offset[1:]),
+        )
+        for expert in range(pieces[0].local_shape[0])
+        for piece in pieces
+    ]
+
+
 def _shards(
     pieces: list[ShardedTensor], name: str, flat: Tensor, first: int, copy: int
 ) -> Iterator[ShardedTensor]:
     at = 0
-    for piece in pieces:
+    for piece in _in_memory_order(pieces):
         size, stacked = math.prod(piece.local_shape), (0,) * piece.prepend_axis_num
         for offset, shape in blocks(piece.local_shape, max(first, 0), min(first + len(flat), size)):
             data = flat[at : at + math.prod(shape)].view(shape)

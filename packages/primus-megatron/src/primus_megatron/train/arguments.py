@@ -20,9 +20,10 @@ def configure(native: dict[str, Any]) -> PretrainConfigContainer:
     """Also sets Megatron's global arguments. Raises ConfigError for what Megatron refuses."""
     if native.get("attention_backend") == "local":
         native = native | {"spec": ["local"]}  # Megatron asks for this, and we bring our own spec
+    expert_ranks = native["expert_model_parallel_size"]
     if native.get("use_torch_fsdp2"):
-        # Megatron asks for this too. Our wrapper takes a tied head, and `build_stage` does the tying.
-        native = native | {"untie_embeddings_and_output_weights": True}
+        # Megatron asks for these too. Our wrapper takes experts and a tied head, and `build_stage` does the tying.
+        native = native | {"untie_embeddings_and_output_weights": True, "expert_model_parallel_size": 1}
     # The parser cannot be given an empty list, and must not see the keys that the backend carries out.
     parsed = {
         key: value
@@ -32,6 +33,7 @@ def configure(native: dict[str, Any]) -> PretrainConfigContainer:
     try:
         args = parse_and_validate_args(extra_args_provider=partial(_prepare, parsed))
         args.spec, args.recompute_modules = None, native.get("recompute_modules")
+        args.expert_model_parallel_size = expert_ranks
         args.padded_vocab_size = calculate_padded_vocab_size(
             args.vocab_size, args.make_vocab_size_divisible_by, args.tensor_model_parallel_size
         )

@@ -34,6 +34,7 @@ DIRECT = (
     Alias("parallel.pipeline", "parallelism.pipeline_parallel_degree"),
     Alias("parallel.context", "parallelism.context_parallel_degree"),
     Alias("parallel.expert", "parallelism.expert_parallel_degree"),
+    Alias("parallel.expert_tensor", "parallelism.expert_tensor_parallel_degree", lambda ranks: ranks or 1),
 )
 
 # Names that users may write, whose value core consumes or `translate` works out.
@@ -41,6 +42,7 @@ INDIRECT = (
     Alias("train.precision", "training.mixed_precision_param", to_neutral=_precision),
     Alias("optimizer.decay_steps", "lr_scheduler.total_steps"),
     Alias("optimizer.schedule", "lr_scheduler.decay_type"),
+    Alias("parallel.overlap_tensor", "parallelism.enable_async_tensor_parallel"),
     Alias("checkpoint.enabled", "checkpoint.enable"),
     Alias("checkpoint.every", "checkpoint.interval"),
     Alias("checkpoint.keep", "checkpoint.keep_latest_k"),

@@ -30,6 +30,9 @@ def check_limits(request: Request) -> None:
         if own.get("compile.enable"):
             problem = "PyTorch cannot split a compiled backward pass, as zero-bubble schedules must"
             raise experiment.error(problem, "titan.compile.enable")
+        if experiment.parallel.overlap_tensor:
+            problem = "a zero-bubble schedule would run each overlapped backward twice. Leave this key out."
+            raise experiment.error(problem, "parallel.overlap_tensor")
         if request.precision == "fp8":
             problem = "PyTorch cannot split the backward pass of an FP8 layer, as zero-bubble schedules must"
             raise experiment.error(problem, "train.precision")
@@ -47,6 +50,9 @@ def check_limits(request: Request) -> None:
         raise experiment.error(
             "the compiler would keep the dequantized weights for the backward pass", "titan.compile.enable"
         )
+    if experiment.parallel.overlap_tensor and own.get("compile.enable"):
+        problem = "a compiled layer cannot start a collective and wait for it later. Leave this key out."
+        raise experiment.error(problem, "parallel.overlap_tensor")
     if moe and own.get("compile.enable"):
         raise experiment.error("compiling a model with experts is not supported", "titan.compile.enable")
     if train.kernels == "stock":

@@ -32,7 +32,6 @@ _REFUSED = {
     "parallelism.pipeline_parallel_schedule*": "use parallel.schedule",
     "parallelism.module_fqns_per_model_part *_layers_per_stage": "use parallel.virtual_stages",
     "parallelism.context_parallel_*": "use parallel.context, which always exchanges heads with an all-to-all",
-    "parallelism.expert_tensor_parallel_degree": "use parallel.tensor",
     "parallelism.disable_loss_parallel": "under parallel.tensor the loss is always split over the vocabulary",
     "checkpoint.initial_load_*": "use checkpoint.from or model.from",
     "checkpoint.last_save_* checkpoint.export_dtype": "every checkpoint can be resumed. Use `primus export`",

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard, distribute_tensor
 
 from primus_core.training import Run, layer_settings
 from primus_kernels.layers.groups import Group
@@ -20,7 +20,14 @@ from primus_kernels.layers.micro_batch import pick
 from primus_titan.model.accumulation import Accumulator
 from primus_titan.model.names import stored_key
 
-_PLACEMENTS = {"none": Replicate(), "column": Shard(0), "row": Shard(1), "expert": Shard(0)}
+_PLACEMENTS: dict[Split, dict[str, Placement]] = {
+    "none": {"tp": Replicate()},
+    "column": {"tp": Shard(0)},
+    "row": {"tp": Shard(1)},
+    "expert": {"ep": Shard(0), "etp": Replicate()},
+    "expert_column": {"ep": Shard(0), "etp": Shard(1)},
+    "expert_row": {"ep": Shard(0), "etp": Shard(2)},
+}
 
 
 class Unit(nn.Module):
@@ -67,10 +74,11 @@ class TitanHost(Host):
         if not hasattr(module, leaf):
             trained = not self.lora or name in self.lora
             value = torch.empty(shape, dtype=torch.float32 if trained else self.dtype, device="meta")
-            mesh = self.dims.get_optional_mesh("ep" if split == "expert" else "tp")
-            value = (
-                distribute_tensor(value, mesh, [_PLACEMENTS[split]], src_data_rank=None) if mesh else value
-            )
+            if axes := {
+                axis: how for axis, how in _PLACEMENTS[split].items() if self.dims.get_optional_mesh(axis)
+            }:
+                mesh = self.dims.get_mesh(list(axes))
+                value = distribute_tensor(value, mesh, list(axes.values()), src_data_rank=None)
             module.register_parameter(leaf, nn.Parameter(value, trained))
         return partial(getattr, module, leaf)
 
@@ -129,14 +137,14 @@ class _Parts:
     def __init__(self, host: TitanHost, owner: nn.Module, projection: Projection) -> None:
         self._host, stack = host, (projection.experts,) if projection.experts else ()
 
-        def register(kind: str, *rest: int) -> list[Getter]:
+        def register(kind: str, split: Split, *rest: int) -> list[Getter]:
             return [
-                host.register(owner, f"{name}.{kind}", (*stack, outputs, *rest), projection.split)
+                host.register(owner, f"{name}.{kind}", (*stack, outputs, *rest), split)
                 for name, outputs in projection.parts.items()
             ]
 
-        self._weights = register("weight", projection.inputs)
-        self._biases = register("bias") if projection.bias else []
+        self._weights = register("weight", projection.split, projection.inputs)
+        self._biases = register("bias", "expert" if stack else projection.split) if projection.bias else []
         self._axis, self._order = len(stack), None
         stored = projection.own_rows(host.tensor, ordered=False)
         self._sizes = [

@@ -11,6 +11,7 @@ from torchtitan.distributed.activation_checkpoint import apply_ac
 from torchtitan.models.llama4.infra.parallelize import _op_sac_save_list
 
 from primus_kernels.layers.copy_engine import CopyEngineAllGather
+from primus_kernels.layers.prefetch import prefetch_layers
 from primus_titan.model.decoder import Decoder
 
 
@@ -66,10 +67,17 @@ def _shard(model: Any, dims: Dims, reshard: bool, summed: torch.dtype) -> None:
             ranks = dims.get_mesh("efsdp").size()
             few = layer.router.experts < dims.ep * ranks
             cut = Shard(
-                int(few and all(each.size(1) % ranks == 0 for each in layer.moe.experts.parameters()))
+                int(
+                    few
+                    and all(each.to_local().size(1) % ranks == 0 for each in layer.moe.experts.parameters())
+                )
             )
             shard(layer.moe.experts, "efsdp", shard_placement_fn=lambda _, cut=cut: cut)
         shard(layer, "fsdp")
+    if dims.ep > 1:
+        prefetch_layers(
+            [[layer, layer.moe.experts] if layer.router else [layer] for layer in model.layers.values()]
+        )
     if model.first and not model.tied:
         shard(model.tok_embeddings, "fsdp")
     shard(model, "fsdp", reshard_after_forward=False)
