@@ -76,7 +76,6 @@ CASES = [
     for precision in TOLERANCES
     for name, (backends, *rest) in LAYOUTS.items()
     for backend in backends.split()
-    if not (backend == "titan" and precision == "fp8" and "schedule=zb" in rest[-1])  # which it refuses
     if not (precision == "fp8" and "overlap_tensor" in rest[-1])  # as both do
 ]
 

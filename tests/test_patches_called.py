@@ -25,6 +25,7 @@ CASES = {
         [f"{SHORT} {FAMILIES['mixtral']} train.kernels=stock parallel.expert=2"],
         [f"{SHORT} model.num_layers=4 parallel.pipeline=2 parallel.virtual_stages=2 parallel.schedule=zbv"],
         [f"{SHORT} train.precision=bf16 train.kernels=stock checkpoint.enabled=false"],
+        [f"{SHORT} train.kernels=stock parallel.pipeline=2 parallel.schedule=zb-h1"],
     ],
     "maxtext": [
         [f"{SHORT} {FAMILIES['llama4_scout']} model.moe.balance_loss=0.1"],

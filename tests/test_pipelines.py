@@ -1,4 +1,4 @@
-"""Stages cut by cost on both PyTorch backends, and the zero-bubble schedules on Megatron."""
+"""Stages cut by cost, and the zero-bubble schedules, on both PyTorch backends."""
 
 import gzip
 import json
@@ -121,6 +121,36 @@ def test_zero_bubble_follows_the_curve(train, layout):
     run = train(f"train.steps=4 {layout}")
     assert_follows(run, replay(run))
     assert "never_called" not in run.column("status", "patch")
+
+
+ON_TITAN = {
+    "delta-net": slow(f"{plain('qwen3_5')} {V} launch.processes=2"),
+    "mamba2": nightly(f"{plain('mamba2')} model.mamba.groups=1 {H1} train.recompute=selective"),
+    "experts-tensor": nightly(f"{plain('deepseek_v3')} {H1} parallel.tensor=2 parallel.overlap_tensor=true"),
+    "experts-apart": nightly(f"{plain('qwen3_moe')} model.num_layers=4 {V} parallel.expert=2"),
+    "many-chunks": nightly(f"{QWEN2} model.num_layers=8 {H1} parallel.virtual_stages=4 launch.processes=4"),
+    "stock": nightly(f"{QWEN3} {H1} train.kernels=stock"),
+}
+
+
+@pytest.mark.e2e
+@pytest.mark.parametrize("layout", named(ON_TITAN))
+def test_zero_bubble_on_titan_follows_the_curve(train, layout):
+    run = train(f"train.steps=4 {layout}", backend="titan")
+    assert_follows(run, replay(run))
+
+
+@pytest.mark.e2e
+@pytest.mark.nightly
+def test_titan_defers_fp8_gradients_and_gets_those_of_1f1b(train):
+    settings = "backend=titan train.steps=2 train.precision=fp8 model.ffn_hidden_size=64 model.head_dim=16"
+    run, plain = train(f"{settings} {H1} profile.start_step=2"), train(f"{settings} parallel.pipeline=2")
+    assert run.column("grad_norm")[0] == pytest.approx(plain.column("grad_norm")[0], rel=2e-3)
+    with gzip.open(run.folder / "profile/trace-rank-1.json.gz") as trace:
+        events = json.load(trace)["traceEvents"]
+    later = [each for each in events if re.fullmatch(r"PP:\dW\d", each["name"])]
+    matmuls = [each["ts"] for each in events if each["name"] == "aten::_scaled_mm"]
+    assert [sum(0 < at - task["ts"] < task["dur"] for at in matmuls) for task in later] == [4] * 4
 
 
 @pytest.mark.e2e

@@ -31,7 +31,9 @@ def test_it_follows_the_curve(train, settings):
 @pytest.mark.nightly
 def test_bf16_stays_near_the_curve(train):
     run = train(f"{OWN} train.precision=bf16 optimizer.moment_dtype=bf16 optimizer.gradient_dtype=bf16")
-    assert_follows(run, replay(run), 0.03)
+    curve = replay(run)
+    assert run.column("loss") == pytest.approx(curve.loss, abs=0.02)
+    assert run.column("grad_norm")[0] == pytest.approx(curve.grad_norm[0], rel=2e-3)
 
 
 @pytest.mark.nightly

@@ -87,8 +87,8 @@ def test_triton_kernels_follow_the_curve_under_the_interpreter(train, layout, mo
     run = train(f"{QWEN3} train.kernels=triton {small} {layout}")
     assert_follows(run, replay(run))
     ran = {event["op"] for event in run.events("kernel") if event["impl"] == "triton"}
-    own = [] if layout else ["add_rms_norm", "accumulate_embedding_grad"]
-    assert ran == {"rms_norm", "swiglu", "split_qkv_rope", "linear_cross_entropy_into", *own}
+    own = [] if layout else ["accumulate_embedding_grad"]  # only the last rank reports
+    assert ran == {"rms_norm", "add_rms_norm", "swiglu", "split_qkv_rope", "linear_cross_entropy_into", *own}
 
 
 @pytest.mark.parametrize(

@@ -93,14 +93,13 @@ class Attention:
     def _heads_of(self, qkv: Tensor, batch: MicroBatch) -> tuple[Tensor, Tensor, Tensor]:
         host, norms = self._host, self._norm_weights(qkv)
         across = self._qk_norm == "across_heads"
-        apart = across or (bool(self._norms) and host.splits_backward)
-        if apart or self._keys_as_values:
+        if across or self._keys_as_values:
             groups = qkv.unflatten(-1, (self._kv_heads, -1, self._head_dim))
             q, k, v = groups.tensor_split(
                 [self._heads // self._kv_heads, self._heads // self._kv_heads + 1], -2
             )
             v = k if self._keys_as_values else v
-            if apart:
+            if across:
                 q, k, norms = self._normed(q, norms[0], across), self._normed(k, norms[1], across), []
             qkv = torch.cat([q, k, v], -2).flatten(2)
         q, k, v = self._rotated(qkv, norms, batch.positions, self._frequencies)

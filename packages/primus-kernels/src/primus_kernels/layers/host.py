@@ -111,8 +111,6 @@ class Host(ABC):
     compiled: bool = False
     checkpointed: bool = False
     """Whether `torch.utils.checkpoint` or the compiler decides what a layer saves."""
-    splits_backward: bool = False
-    """PyTorch's zero-bubble schedules get a weight's gradient wrong if its op has several outputs."""
     stored_adjacent: int = 0
     """The engine stores this many channels of each head reordered: in the QK norms too, and in NoPE layers."""
     hidden_dropout: float = 0.0

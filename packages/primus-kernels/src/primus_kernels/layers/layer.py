@@ -114,7 +114,7 @@ class Layer(nn.Module):
         stream: Stream,
     ) -> PendingAdd:
         host = self.host
-        apart = self._residual_in_fp32 or host.splits_backward or "layernorm" in host.recomputes
+        apart = self._residual_in_fp32 or "layernorm" in host.recomputes
         if isinstance(stream, Tensor) or apart or not norm:
             residual = _added(stream).float() if self._residual_in_fp32 else _added(stream)
             branch = (

@@ -45,11 +45,7 @@ class FusedHead(Head):
 
     def log_probs(self, hidden: Tensor, batch: MicroBatch) -> Tensor:
         hidden, weight, targets, buffer = self._operands(hidden, batch)
-        apart = self._host.splits_backward and weight.requires_grad
-        values = self._log_probs(hidden, weight.detach() if apart else weight, targets, buffer)
-        if apart:  # a zero-bubble schedule can start the weight's pass only from one of PyTorch's own ops
-            again = self._log_probs(hidden.detach(), weight, targets, buffer)
-            values = values + (again - again.detach())
+        values = self._log_probs(hidden, weight, targets, buffer)
         if batch.trained is not None:
             values = values.new_zeros(batch.targets.numel()).index_copy(0, batch.trained, values)
         return values.view(-1, len(batch.targets)).T
@@ -91,9 +87,6 @@ class FusedHead(Head):
         into = torch.zeros_like(weight, dtype=torch.float32) if returned else buffer
         total, for_hidden = run(into, hidden_grad=True)
         for_weight = into.to(weight.dtype) if returned and into is not None else None
-        if self._host.splits_backward:  # as above
-            zero = _known(torch.zeros_like(total), None, weight, None, for_weight)
-            return _known(total, hidden, None, for_hidden, None) + zero
         return _known(total, hidden, weight, for_hidden, for_weight)
 
     def _operands(self, hidden: Tensor, batch: MicroBatch) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:

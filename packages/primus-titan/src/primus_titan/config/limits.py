@@ -1,6 +1,6 @@
 """What this backend cannot do, and native settings that would have no effect, refused before a run starts."""
 
-from primus_core.backend import RECURRENT, Request, check_features, check_fp8
+from primus_core.backend import Request, check_features, check_fp8
 from primus_titan.config.layout import RESHARD, splits_weights
 
 # The features that TorchTitan's own layers have.
@@ -25,19 +25,14 @@ def check_limits(request: Request) -> None:
     if (profile.start_step or 0) > train.steps:
         raise experiment.error(f"the run ends at step {train.steps}", "profile.start_step")
     if experiment.parallel.schedule != "1f1b":
-        problem = "has a backward pass that a zero-bubble schedule cannot split. Use 1f1b."
-        check_features(experiment, problem, "parallel.schedule", lacks=RECURRENT)
         if own.get("compile.enable"):
             problem = "PyTorch cannot split a compiled backward pass, as zero-bubble schedules must"
             raise experiment.error(problem, "titan.compile.enable")
-        if experiment.parallel.overlap_tensor:
-            problem = "a zero-bubble schedule would run each overlapped backward twice. Leave this key out."
-            raise experiment.error(problem, "parallel.overlap_tensor")
-        if request.precision == "fp8":
-            problem = "PyTorch cannot split the backward pass of an FP8 layer, as zero-bubble schedules must"
-            raise experiment.error(problem, "train.precision")
-        if train.recompute == "selective":
-            problem = "a zero-bubble schedule goes backward twice, which selective cannot. Use full or none."
+        if request.bf16_gradients and train.kernels != "stock":
+            problem = "a zero-bubble schedule adds its deferred gradients to fp32 buffers. Use fp32."
+            raise experiment.error(problem, "optimizer.gradient_dtype")
+        if train.recompute == "selective" and train.kernels == "stock":
+            problem = "with stock layers, zero-bubble goes backward twice, which selective cannot. Use full or none."
             raise experiment.error(problem, "train.recompute")
     if "loss" in own.get("compile.components", ()) and train.kernels != "stock":
         problem = "the tuned loss is a kernel already. Leave `loss` out, or set train.kernels to stock."

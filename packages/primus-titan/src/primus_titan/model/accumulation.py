@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor, Partial, Placement
 
 type Unfuse = Callable[[Tensor], Sequence[Tensor]]
 
@@ -19,6 +20,7 @@ class Accumulator:
         self.last = False
         self.open: dict[int, tuple[Tensor, Tensor]] = {}
         """For this step, each fused weight and its buffer."""
+        self._parts: dict[int, tuple[Sequence[Tensor], Unfuse]] = {}
 
     def take(
         self, key: int, parts: Sequence[Tensor], fuse: Callable[[], Tensor], unfuse: Unfuse
@@ -29,7 +31,29 @@ class Accumulator:
             with torch.no_grad():
                 weight = fuse()
             self.open[key] = weight, torch.zeros_like(weight, dtype=torch.float32)
+            self._parts[key] = parts, unfuse
         return _HandOver.apply(self, key, unfuse, *parts), self.open[key][1]
+
+    def hand_over(self, key: int) -> None:
+        """Give the weights their gradients after the backward passes, and so after what those deferred."""
+        parts, unfuse = self._parts.pop(key)
+        for part, total in zip(parts, unfuse(self.open.pop(key)[1]), strict=True):
+            if isinstance(part, DTensor):
+                total = DTensor.from_local(
+                    total.contiguous(),
+                    part.device_mesh,
+                    gradient_placements(part),
+                    shape=part.shape,
+                    stride=part.stride(),
+                )
+            part.grad = (
+                total if part.grad is None else part.grad + total
+            )  # two projections may share a weight
+
+
+def gradient_placements(weight: DTensor) -> list[Placement]:
+    """Each rank finds only its own term of a replicated tensor's gradient."""
+    return [Partial() if each.is_replicate() else each for each in weight.placements]
 
 
 class _HandOver(torch.autograd.Function):

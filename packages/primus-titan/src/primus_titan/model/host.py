@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, Placement, Replicate, Shard, distribute_tensor
 
 from primus_core.training import Run, layer_settings
 from primus_kernels.layers.groups import Group
 from primus_kernels.layers.host import Getter, Host, Projection, Split, holder
 from primus_kernels.layers.micro_batch import pick
-from primus_titan.model.accumulation import Accumulator
+from primus_titan.model.accumulation import Accumulator, gradient_placements
 from primus_titan.model.names import stored_key
 
 _PLACEMENTS: dict[Split, dict[str, Placement]] = {
@@ -48,7 +48,8 @@ class TitanHost(Host):
         compiled = job_config.compile.enable and "model" in job_config.compile.components
         self.stays_whole = (parallel.shard == "optimizer" or dims.dp_shard * dims.cp == 1) and dims.pp == 1
         # A compiled layer can keep no state.
-        plain = self.stays_whole and not compiled and train.kernels != "stock"
+        self.defers_weight_grads = parallel.schedule != "1f1b" and train.kernels != "stock"
+        plain = (self.stays_whole or self.defers_weight_grads) and not compiled and train.kernels != "stock"
         plain = plain and job_config.training.mixed_precision_reduce == "float32"
         self.accumulator = Accumulator() if plain and run.plan.layout.micro_batches > 1 else None
         super().__init__(
@@ -61,7 +62,6 @@ class TitanHost(Host):
             token_groups=[group("tp"), group("loss")],
             compiled=compiled,
             checkpointed=compiled or train.recompute != "none",
-            splits_backward=parallel.schedule != "1f1b",
         )
 
     def parameter(self, owner: nn.Module, name: str, shape: tuple[int, ...], split: Split) -> Getter:
@@ -93,17 +93,16 @@ class TitanHost(Host):
     def local(self, parameter: Tensor) -> Tensor:
         if not isinstance(parameter, DTensor):
             return parameter
-        # Each rank finds only its own term of a replicated tensor's gradient.
-        placements = [Partial() if each.is_replicate() else each for each in parameter.placements]
-        return parameter.to_local(grad_placements=placements)
+        return parameter.to_local(grad_placements=gradient_placements(parameter))
 
     def with_buffer(self, parameter: Tensor) -> tuple[Tensor, Tensor | None]:
-        if accumulator := self.accumulator_of(parameter):
+        if not isinstance(parameter, DTensor) and (accumulator := self.accumulator_of(parameter)):
             return accumulator.take(id(parameter), [parameter], lambda: parameter, lambda total: [total])
         return self.local(parameter), None
 
     def accumulator_of(self, parameter: Tensor) -> Accumulator | None:
-        fits = torch.is_grad_enabled() and parameter.requires_grad and not isinstance(parameter, DTensor)
+        plain = self.defers_weight_grads or not isinstance(parameter, DTensor)  # autograd hands over no other
+        fits = torch.is_grad_enabled() and parameter.requires_grad and plain
         return self.accumulator if fits else None
 
 

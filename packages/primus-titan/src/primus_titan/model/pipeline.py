@@ -11,6 +11,7 @@ from torch.distributed.pipelining import PipelineStage
 from torch.distributed.tensor import DTensor
 from torchtitan.distributed.pipeline_parallel import build_pipeline_schedule
 
+from primus_kernels.layers import DeferredWeightGrads
 from primus_titan.config.layout import partition
 from primus_titan.model.decoder import Decoder
 from primus_titan.model.parallelize import Dims, parallelize
@@ -33,8 +34,9 @@ def pipeline(
     names[-1].append("norm")
     own = (rank, count - 1 - rank) if parallel.schedule == "zbv" else range(rank, count, dims.pp)
     parts = [parallelize(build(names[index]), dims, job_config) for index in own]
+    kind = _DeferringStage if whole.host.defers_weight_grads else _Stage
     stages = [
-        _Stage(part, index, count, device, group=mesh.get_group())
+        kind(part, index, count, device, group=mesh.get_group())
         for part, index in zip(parts, own, strict=True)
     ]
     return build_pipeline_schedule(job_config, stages, rest[-1]), parts, parts[0].first, parts[-1].last
@@ -47,6 +49,32 @@ class _Stage(PipelineStage):
             for each in received:
                 each.buffer.requires_grad_()  # type: ignore[union-attr]
         return super()._prepare_backward_infra(num_microbatches)
+
+
+class _DeferringStage(_Stage):
+    """For a zero-bubble schedule. PyTorch would go backward twice, which fails for an op with several outputs."""
+
+    def __init__(self, part: Decoder, *args: Any, **options: Any) -> None:
+        super().__init__(part, *args, dw_builder=lambda: self._deferred.run, **options)
+        assert part.host.accumulator
+        self._accumulator, self._deferred = part.host.accumulator, DeferredWeightGrads()
+        self._weights: list[int] = []
+
+    def forward_one_chunk(self, *args: Any, **options: Any) -> Any:
+        others = set(self._accumulator.open)
+        output = super().forward_one_chunk(*args, **options)
+        self._weights += self._accumulator.open.keys() - others
+        return output
+
+    def backward_one_chunk(self, *args: Any, **options: Any) -> None:
+        self._deferred = DeferredWeightGrads()
+        with self._deferred.collecting():
+            super().backward_one_chunk(*args, **options)
+
+    def perform_reduce_grad(self, grad_scale_factor: int) -> None:
+        while self._weights:
+            self._accumulator.hand_over(self._weights.pop())
+        super().perform_reduce_grad(grad_scale_factor)
 
 
 class TiedEmbedding:

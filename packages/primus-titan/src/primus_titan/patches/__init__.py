@@ -16,6 +16,11 @@ def _not_zbv(request: Request) -> str | None:
     return None if request.experiment.parallel.schedule == "zbv" else "parallel.schedule is not zbv"
 
 
+def _one_backward(request: Request) -> str | None:
+    twice = request.experiment.parallel.schedule != "1f1b" and request.experiment.train.kernels == "stock"
+    return None if twice else "this run goes backward once"
+
+
 def _no_stock_router(request: Request) -> str | None:
     used = request.experiment.model.moe and request.experiment.train.kernels == "stock"
     return None if used else "this run does not use TorchTitan's router"
@@ -84,9 +89,7 @@ PATCHES = (
         "between its two passes, a zero-bubble schedule would free the node of a kernel that ends a stage",
         [Replace("torch.distributed.pipelining.stage:stage_backward_input", f"{_HERE}:keeping_graph")],
         _ENGINE,
-        skip=lambda request: (
-            "parallel.schedule is 1f1b" if request.experiment.parallel.schedule == "1f1b" else None
-        ),
+        skip=_one_backward,
         required=True,
     ),
     Patch(

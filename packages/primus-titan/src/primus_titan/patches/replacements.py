@@ -45,7 +45,8 @@ def keeping_graph(backward_input: Function) -> Function:
     def run(outputs: list[torch.Tensor], *rest: Any) -> Any:
         owners = list(map(torch.autograd.graph.get_gradient_edge, outputs))
         gradients, groups = backward_input(outputs, *rest)
-        return gradients, [group | {"owners": owners} for group in groups]
+        sent = tuple(each if each is None else each.contiguous() for each in gradients)
+        return sent, [group | {"owners": owners} for group in groups]
 
     return run
 

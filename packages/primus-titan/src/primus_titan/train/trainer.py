@@ -99,6 +99,8 @@ class PrimusTrainer(Trainer):
         self._hold_gradients(not last)
         with self._nvtx_range("forward_backward"):
             loss = super().forward_backward_step(**batch, global_valid_tokens=1)
+        if self._host.defers_weight_grads and self._host.accumulator:
+            assert not self._host.accumulator.open, "no stage handed these gradients over"
         self._tied.collect_gradient()
         self._observer.sums += [each.metrics for each in self.model_parts[-1].micro_batches]
         tokens = torch.as_tensor(global_valid_tokens).clamp(min=1)
@@ -116,7 +118,7 @@ class PrimusTrainer(Trainer):
 
     def _hold_gradients(self, hold: bool) -> None:
         """Where the weights stay whole anyway, gather and reduce once a step. A pipeline does that itself."""
-        if self._host.accumulator:
+        if self._host.accumulator and self._host.stays_whole:
             self._host.accumulator.last = not hold
         if self._host.stays_whole:
             (model,) = self.model_parts
