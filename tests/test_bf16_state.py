@@ -25,7 +25,7 @@ def stored_moments(run):
     "layout",
     named(
         {
-            "one-rank": slow(QWEN2),
+            "one-rank": nightly(QWEN2),
             "replicas": nightly("launch.processes=2 parallel.shard=none"),
             "fsdp": nightly(f"{QWEN2} launch.processes=2 parallel.shard=weights"),
             "lora": nightly("lora.rank=4 parallel.tensor=2"),
