@@ -65,6 +65,15 @@ class Translation:
     """What the user should know, such as a setting that has no effect here."""
 
 
+@dataclass(frozen=True)
+class PlannedPhase:
+    number: int
+    last: int
+    """The number of the phase in which the run ends."""
+    total_steps: int
+    total_tokens: int
+
+
 class Plan(Section):
     """Everything that a worker is told. `--dry-run` prints it."""
 
@@ -79,6 +88,10 @@ class Plan(Section):
     """Where the data stands before the first step."""
     tokens: int = 0
     """Trained on before the first step."""
+    phase: PlannedPhase | None = None
+    """In a run with `phases`, `experiment` has the settings of this one, and ends with it."""
+    grad_norms: tuple[float, ...] = ()
+    """Of the last steps before the first."""
     identity: Identity = Identity()
     scores: Scores = Scores()
     train_tokens: tuple[Tokens, ...]
@@ -91,6 +104,10 @@ class Plan(Section):
     native: dict[str, Any]
     experiment: dict[str, Any]
     notes: tuple[str, ...]
+
+    @property
+    def total_steps(self) -> int:
+        return self.phase.total_steps if self.phase else int(self.experiment["train"]["steps"])
 
     @property
     def only_rank(self) -> int | None:

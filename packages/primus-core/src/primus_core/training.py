@@ -8,6 +8,7 @@ from primus_core.model.tensors import tensor_shapes
 from primus_core.model.weights import Weights
 from primus_core.projection.program import Action, pipeline_program
 from primus_core.projection.schedules import PipelineSchedule
+from primus_core.worker.layer_statistics import model_parts
 from primus_core.worker.layers import layer_settings, teacher_settings
 from primus_core.worker.run import Run
 
@@ -20,6 +21,7 @@ __all__ = [
     "checksums",
     "layer_settings",
     "layer_specs",
+    "model_parts",
     "pipeline_program",
     "rotary_frequencies",
     "teacher_settings",

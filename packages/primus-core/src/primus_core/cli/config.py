@@ -1,6 +1,7 @@
 """`primus config check`, `show` and `convert`."""
 
 import json
+import math
 import os
 import sys
 import textwrap
@@ -13,6 +14,7 @@ from primus_core.backends.registry import find_backend
 from primus_core.cluster.launcher import sized
 from primus_core.config.experiment import Experiment
 from primus_core.config.layout import lay_out, smallest_world
+from primus_core.config.phases import each_phase
 from primus_core.data.entries import list_entries
 from primus_core.errors import ConfigError, PrimusError
 from primus_core.files import shown
@@ -47,21 +49,11 @@ def _checked(file: str | None, arguments: Namespace) -> dict[str, Any]:
     experiment = sized(load_experiment(file, arguments.overrides, backend=arguments.backend))
     # Judged for the machine that the file asks for, not for this one.
     machine = Machine("cpu") if experiment.launch.device == "cpu" else Machine("gpu", name="GPU")
-    notes = list(experiment._notes)
-    if backend := find_backend(experiment.backend):
-        notes += backend.plan(
-            make_request(experiment, backend, machine, Path(experiment.output or "runs"))
-        ).notes
-    else:
-        lay_out(experiment, world_size(experiment, machine))
-        notes.append(f"primus-{experiment.backend} is not installed, so only the neutral keys were checked")
-    # A dataset may be a download, and a check needs no network.
-    for key in ["data.files"] * (not experiment.data.dataset) + experiment.eval_keys:
-        try:
-            list_entries(experiment, key, urls=False)
-        except ConfigError as error:
-            notes.append(f"{error} (`train` needs it, on the machine where it runs)")
-    parameters, smallest = count_parameters(experiment.model), smallest_world(experiment)
+    phases = each_phase(experiment)
+    notes = list(
+        dict.fromkeys([*experiment._notes, *(note for each in phases for note in _notes(each, machine))])
+    )
+    parameters, smallest = count_parameters(experiment.model), math.lcm(*map(smallest_world, phases))
     if not arguments.json:
         print(
             *(f"note: {note}" for note in notes),
@@ -76,6 +68,25 @@ def _checked(file: str | None, arguments: Namespace) -> dict[str, Any]:
         "smallest_world_size": smallest,
         "notes": notes,
     }
+
+
+def _notes(experiment: Experiment, machine: Machine) -> list[str]:
+    """Raises ConfigError for what the backend cannot run."""
+    notes: list[str] = []
+    if backend := find_backend(experiment.backend):
+        notes += backend.plan(
+            make_request(experiment, backend, machine, Path(experiment.output or "runs"))
+        ).notes
+    else:
+        lay_out(experiment, world_size(experiment, machine))
+        notes.append(f"primus-{experiment.backend} is not installed, so only the neutral keys were checked")
+    # A dataset may be a download, and a check needs no network.
+    for key in ["data.files"] * (not experiment.data.dataset) + experiment.eval_keys:
+        try:
+            list_entries(experiment, key, urls=False)
+        except ConfigError as error:
+            notes.append(f"{error} (`train` needs it, on the machine where it runs)")
+    return notes
 
 
 def show(arguments: Namespace) -> None:

@@ -6,12 +6,13 @@ import os
 import re
 import sys
 from argparse import Namespace
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
 
 from primus_core.config.experiment import Experiment
+from primus_core.config.phases import each_phase
 from primus_core.data import prepare as tokenizing
 from primus_core.data.batch import Sample
 from primus_core.data.samples import StoredSamples
@@ -39,10 +40,15 @@ def prepare(arguments: Namespace) -> int:
     if arguments.part is not None:
         _prepare_part(experiment, arguments)
         return 0
-    made = tokenizing.prepare_part(experiment, 0, 1, only_remote=True) if _reads_urls(experiment) else {}
-    sources = find_sources(experiment)
-    new = tokenizing.prepare(sources, experiment) | {prefix for prefix, now in made.items() if now}
-    found = [_prepared(source, new) for source in sources.train + sources.eval]
+    known, lines = dict[str, dict[str, Any]](), list[str]()
+    for phase in each_phase(experiment):
+        made = tokenizing.prepare_part(phase, 0, 1, only_remote=True) if _reads_urls(phase) else {}
+        sources = find_sources(phase)
+        new = tokenizing.prepare(sources, phase) | {prefix for prefix, now in made.items() if now}
+        added = [each for each in sources.train + sources.eval if each.name + each.tokens.prefix not in known]
+        known |= {each.name + each.tokens.prefix: _prepared(each, new) for each in added}
+        lines += _account(replace(sources, train=added, eval=[]))[0] if added else []
+    found = list(known.values())
     if arguments.json:
         print(json.dumps(found, indent=2))
         return 0
@@ -51,7 +57,7 @@ def prepare(arguments: Namespace) -> int:
         for each in found
     ]
     print_table(("source", "tokens", "documents", "status", "file"), rows, right=(1, 2))
-    for line in _account(sources)[0]:
+    for line in lines:
         print(line.translate(_ESCAPED))
     return 0
 
@@ -77,7 +83,9 @@ def _prepare_part(experiment: Experiment, arguments: Namespace) -> None:
     numbers = re.fullmatch(r"([0-9]+)/([0-9]+)", arguments.part)
     if not numbers or int(numbers[1]) >= int(numbers[2]):
         raise ConfigError(f"--part: expected I/N with I from 0 to N - 1, such as 0/8; got {arguments.part!r}")
-    made = tokenizing.prepare_part(experiment, int(numbers[1]), int(numbers[2]))
+    made: dict[str, bool] = {}
+    for phase in each_phase(experiment):
+        made = tokenizing.prepare_part(phase, int(numbers[1]), int(numbers[2])) | made
     shards = [{"prefix": prefix, "tokenized": now} for prefix, now in made.items()]
     summary = f"Part {arguments.part} is ready: {len(made):,} shard(s), {sum(made.values()):,} tokenized now."
     print(json.dumps(shards, indent=2) if arguments.json else summary)

@@ -235,6 +235,8 @@ def _add_project(root: _Parser) -> None:
         child.add_argument(
             "--gpus", type=int, metavar="N", help="default: from `launch`, else the fewest possible"
         )
+        default = "all" if name == "performance" else "the first"
+        child.add_argument("--phase", type=int, metavar="N", help=f"in a run with phases; default: {default}")
     project.commands["performance"].add_argument(
         "--measure",
         action="store_true",

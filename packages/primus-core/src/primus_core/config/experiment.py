@@ -10,6 +10,7 @@ from primus_core.config.data import CONVERSATION_KEYS, PRETRAINING_KEYS, Data, F
 from primus_core.config.evaluation import Eval
 from primus_core.config.launch import Launch
 from primus_core.config.objective import Objective, objectives
+from primus_core.config.phase import Phase
 from primus_core.config.post_training import Distill, Dpo, Kto
 from primus_core.config.verdicts import Verdict
 from primus_core.errors import ConfigError, suggest
@@ -51,6 +52,8 @@ class Train(Section):
     """Rows in a step, over all ranks."""
     micro_batch_size: Size | None = None
     """Rows that a rank processes at once. Default: the most that divide its share, up to 8,192 tokens."""
+    z_loss: NonNegative = 0.0
+    """Weight of each token's squared logsumexp of the logits, such as 1e-4. It is not part of `loss`."""
     precision: Literal["auto", "fp32", "bf16", "fp8", "mxfp8"] = "auto"
     """`auto` is bf16 on a GPU and fp32 on a CPU. The optimizer keeps fp32 master weights."""
     kernels: Literal["auto", "triton", "reference", "stock"] = "auto"
@@ -128,6 +131,8 @@ class Optimizer(Section):
     """Length of the fall under `wsd`. Default: a fifth of `decay_steps`."""
     weight_decay: NonNegative = 0.1
     """Decoupled decay of the tensors that have two or more dimensions."""
+    decay_embeddings: bool = True
+    """Whether weight decay applies to the embedding, and so to a head that is tied to it."""
     beta1: Fraction = 0.9
     """Adam's first-moment decay."""
     beta2: Fraction = 0.95
@@ -136,6 +141,9 @@ class Optimizer(Section):
     """Adam's epsilon."""
     clip_grad: NonNegative = 1.0
     """Largest global gradient norm; 0 turns clipping off."""
+    skip_spikes: Positive | None = None
+    """Skip the update of a step whose gradient norm is so many standard deviations above the mean of the last 128
+    steps, such as 6."""
     moment_dtype: Literal["fp32", "bf16"] = "fp32"
     """How AdamW's two moments are stored. `bf16` rounds stochastically, and saves 4 bytes for each parameter."""
     gradient_dtype: Literal["fp32", "bf16"] = "fp32"
@@ -222,6 +230,8 @@ class Log(Section):
 
     every: Size = 10
     """Steps between printed lines."""
+    layers_every: Count = 0
+    """Steps between reports of each layer's weight norm, gradient norm and experts' load; 0 turns them off."""
     skip_steps: Count = 2
     """Warm-up steps that are left out of the average step time."""
     tensorboard: bool = False
@@ -254,6 +264,9 @@ class Experiment(Section):
     distill: Distill | None = None
     optimizer: Optimizer = Field(default_factory=Optimizer)
     parallel: Parallel = Field(default_factory=Parallel)
+    phases: Annotated[tuple[Phase, ...], Listed] = ()
+    """Later parts of the run. Each has `after_tokens` or `after_steps`, and the `data`, `train`, `parallel` and RoPE
+    keys that change from there on."""
     checkpoint: Checkpoints = Field(default_factory=lambda: Checkpoints.model_validate({}))
     eval: Eval = Field(default_factory=Eval)
     launch: Launch = Field(default_factory=Launch)
@@ -280,6 +293,7 @@ class Experiment(Section):
             )
         self._check_post_training()
         self._check_task()
+        self._check_phases()
         self._check_ranking()
         return self
 
@@ -314,6 +328,14 @@ class Experiment(Section):
                 "FP8 would keep a second copy of the quantized weights. Use bf16.", "train.precision"
             )
 
+    def _check_phases(self) -> None:
+        if self.phases and self.train.epochs:
+            raise Conflict("phases need a length in train.tokens or train.steps", "train.epochs")
+        in_tokens = self.train.tokens or any(phase.after_tokens for phase in self.phases)
+        if self.phases and in_tokens and self.objective.conversations:
+            problem = "phases count tokens only in pretraining. Use after_steps and train.steps."
+            raise Conflict(problem, "phases")
+
     def _check_task(self) -> None:
         data, task, conversations = self.data, self.train.task, self.objective.conversations
         if conversations and not (data.files or data.dataset) and self.reads_training_data:
@@ -325,6 +347,10 @@ class Experiment(Section):
             raise Conflict(
                 "mock data and weighted blends have no end. Set train.steps or train.tokens.", "train.epochs"
             )
+        if self.train.z_loss and self.objective.loss != "cross_entropy":
+            raise Conflict(f"this does not apply to train.task {task}", "train.z_loss")
+        if self.lora and not self.optimizer.decay_embeddings:
+            raise Conflict("this does not apply under LoRA", "optimizer.decay_embeddings")
         for target in self.lora.targets if self.lora else ():
             if target not in targets_in(self.model):
                 raise Conflict(f"this model has no {target} to adapt", "lora.targets")

@@ -70,7 +70,7 @@ class Batches:
             self._check_held_out(experiment)
         if train:
             sizes = {sources: rows.training_rows for sources, rows in streams.items()}
-            self._mix = Mix(sizes, self._weights, self._seed, start)
+            self._mix = Mix(sizes, self._weights, self._seed, start, self._length)
             if self._mix.cut_again:
                 self.notes.append(
                     f"{len(self._mix.cut_again)} of {len(sizes)} sources now lie in other rows than before the "
@@ -98,7 +98,8 @@ class Batches:
     def train(self, samples: Sequence[int]) -> Batch:
         if self._mock:
             return self._batch([self._random_row(self._seed, 0, sample) for sample in samples])
-        return self._batch([self._row(*self._locate(sample)) for sample in samples])
+        rows = [self._row(*self._locate(sample)) for sample in samples]
+        return self._batch(rows, list(map(self._mix.trained, samples)))
 
     def eval(self, samples: Sequence[int], name: str | None = None) -> Batch:
         """Each held-out row comes once, whatever the seed. Past the last, rows are empty and masked."""
@@ -153,11 +154,12 @@ class Batches:
         }
         if self._weights:
             return streams
-        if not self._whole_samples:  # what is left of each after its last whole row, end to end
-            ends = [
-                tokens[rows.training_rows * self._length + bool(rows.training_rows) :]
-                for tokens, rows in zip(self._heads.values(), streams.values(), strict=True)
-            ]
+        if not self._whole_samples:  # what is left of each after its last whole row or block, end to end
+            ends, size = [], start.block or self._length
+            for name, tokens in self._heads.items():
+                cut = whole + 1 if (whole := max(len(tokens) - 1, 0) // size * size) else 0
+                streams[(name,)] = self._rows([tokens[:cut]])
+                ends.append(tokens[cut:])
             streams[(f"ends of {digest_of(every)[:32]}",)] = self._rows(ends)
         return {sources: rows for sources, rows in streams.items() if rows.training_rows}
 
@@ -178,7 +180,8 @@ class Batches:
     def _random_row(self, *key: int) -> list[Sample]:
         return [Sample.whole(np.random.default_rng(key).integers(self._vocab_size, size=self._length + 1))]
 
-    def _batch(self, rows: list[list[Sample]]) -> Batch:
+    def _batch(self, rows: list[list[Sample]], trained: Sequence[int] = ()) -> Batch:
+        """`trained` counts the targets at the start of each row that an earlier phase has had."""
         shape, places = (len(rows), self._length), np.arange(self._length)
         tokens, targets = np.zeros(shape, np.int64), np.zeros(shape, np.int64)
         mask, padding = np.zeros(shape, np.bool_), np.ones(shape, np.bool_)
@@ -202,6 +205,8 @@ class Batches:
                 segments[number, start:] += 1
             if self._packed:
                 positions[..., number, start:] = places[: self._length - start]
+        for number, count in enumerate(trained):
+            mask[number, :count] = False
         if self._masked_after is not None:
             mask &= tokens != self._masked_after
         samples, empty = [each for row in rows for each in row], np.zeros(0, np.float32)

@@ -18,6 +18,12 @@ class Position:
     done: int = 0
     reseeded: tuple[tuple[int, int], ...] = ()
     """For each branch with another seed, the rows done by then and that seed."""
+    block: int = 0
+    """The `Cursor.block` that the rows are shuffled in."""
+    length: int = 0
+    """Tokens in a row. Recorded only beside a `block`."""
+    trained: int = 0
+    """Targets at the start of the next row that shorter rows have already trained on."""
 
     def with_seed(self, seed: int) -> Self:
         same = seed == (self.reseeded[-1][1] if self.reseeded else self.seed)
@@ -27,8 +33,20 @@ class Position:
         """The same share of a pass, where the tokens now lie in other rows."""
         reseeded = tuple((start * rows // self.rows, seed) for start, seed in self.reseeded)
         return replace(
-            self, sources=sources, rows=rows, done=self.done * rows // self.rows, reseeded=reseeded
+            self, sources=sources, rows=rows, done=self.done * rows // self.rows, reseeded=reseeded, trained=0
         )
+
+    def with_length(self, length: int, rows: int) -> Self:
+        """The same token of the pass, where its blocks are cut into rows of another length."""
+
+        def place(row: int, beyond: int) -> tuple[int, int]:
+            passes, within = divmod(row, self.rows)
+            whole, part = divmod(min(within * self.length + beyond, rows * length), length)
+            return passes * rows + whole, part
+
+        done, trained = place(self.done, self.trained)
+        reseeded = tuple((place(start, length - 1)[0], seed) for start, seed in self.reseeded)
+        return replace(self, rows=rows, length=length, done=done, trained=trained, reseeded=reseeded)
 
 
 @dataclass(frozen=True)
@@ -39,6 +57,9 @@ class Cursor:
     """Those of them that came from the present data and weights. `train.epochs` counts these."""
     positions: tuple[Position, ...] = ()
     """Also of sources that the mix no longer has, so that a later branch can take them up again."""
+    block: int = 0
+    """In a run whose phases change `data.seq_length`, the longest. Blocks of so many tokens are then shuffled in
+    the place of rows, so that the text comes in one order at every length."""
 
 
 START = Cursor()

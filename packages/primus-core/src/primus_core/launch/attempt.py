@@ -55,8 +55,9 @@ class Attempt:
             sinks += open_sinks(self.experiment, plan, opened)
             self._run(plan, progress, read, console.say)
             ending = progress.ending()
-            unfinished = progress.saved != progress.last_step
+            unfinished = progress.saved != progress.last_step + progress.later_steps
             again = may_restart and ending.worth_restarting and unfinished and not progress.stop
+            again |= ending.reason == "phase"
             trained = ending.status == "ok" and not self.experiment.eval.only
             for name in progress.never_called() if trained else []:
                 append_event(folder, "patch", id=name, status="never_called", reason="no rank called it")
@@ -91,7 +92,9 @@ class Attempt:
     def _progress(self, plan: Plan) -> Progress:
         done = plan.resume.step if plan.resume else 0
         last = done if self.experiment.eval.only else self.experiment.train.steps
-        return Progress(plan.output, self.launcher.count, last, done)
+        return Progress(
+            plan.output, self.launcher.count, last, done, plan.total_steps - self.experiment.train.steps
+        )
 
     def _run(
         self, plan: Plan, progress: Progress, read: Callable[[], list[Event]], say: Callable[[str], None]

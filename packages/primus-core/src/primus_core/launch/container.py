@@ -106,8 +106,16 @@ def _mounts(experiment: Experiment, container: Container, folder: Path) -> list[
 
 def _locations(experiment: Experiment) -> list[str]:
     """The paths, URLs and ids of the experiment's inputs."""
-    values = flatten(experiment.to_dict() | {"output": None})
-    given = [value or [] for key, value in values.items() if takes_paths(key) or key in PATHS_OR_IDS]
+    layers = [
+        flatten(experiment.to_dict() | {"output": None}),
+        *(phase.settings for phase in experiment.phases),
+    ]
+    given = [
+        value or []
+        for values in layers
+        for key, value in values.items()
+        if takes_paths(key) or key in PATHS_OR_IDS
+    ]
     entries = [each for value in given for each in (value if isinstance(value, list) else [value])]
     return [each if isinstance(each, str) else each["path"] for each in entries]
 

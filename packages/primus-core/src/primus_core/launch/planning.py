@@ -13,7 +13,7 @@ from primus_core.digests import digest_of
 from primus_core.launch.environment import worker_environment
 from primus_core.loading.writer import masked, masked_env
 from primus_core.patches.patch import decide, unselected
-from primus_core.plan import Machine, Plan, Request
+from primus_core.plan import Machine, Plan, PlannedPhase, Request
 
 if TYPE_CHECKING:
     from primus_core.data.batches import Batches
@@ -73,6 +73,8 @@ def make_plan(
         resume=resume,
         cursor=start.cursor,
         tokens=start.tokens,
+        phase=_planned_phase(start),
+        grad_norms=start.grad_norms,
         identity=start.identity,
         train_tokens=tuple(source.tokens for source in sources.train),
         eval_tokens=tuple(source.tokens for source in sources.eval),
@@ -84,6 +86,13 @@ def make_plan(
         notes=(*experiment._notes, *sources.notes, *start.notes, *translation.notes),
     )
     return plan, env, start
+
+
+def _planned_phase(start: "Start") -> PlannedPhase | None:
+    if not start.spans:
+        return None
+    first, last, tokens = start.spans[0], start.spans[-1], sum(span.tokens for span in start.spans)
+    return PlannedPhase(first.number, last.number, last.experiment.train.steps, start.tokens + tokens)
 
 
 def with_scores(plan: Plan, experiment: Experiment, batches: "Batches") -> Plan:

@@ -19,7 +19,7 @@ class Ending:
     cause: str | None = None
     reason: str | None = None
     """The kind of failure: `refused`, `memory`, `crashed`, `died` or `hung`. A run that ended well before its
-    last step has `patience`."""
+    last step has `patience`, or `phase` when the next one follows."""
 
     @property
     def worth_restarting(self) -> bool:
@@ -32,6 +32,8 @@ class Progress:
     launchers: int
     last_step: int
     step: int
+    later_steps: int = 0
+    """Those of the phases after this one."""
     saved: int | None = None
     """The last step that this attempt saved."""
     training: bool = False
@@ -55,7 +57,7 @@ class Progress:
             case "checkpoint":
                 self.saved = event["step"]
             case "stopped_early":
-                self.stopped_early, self.last_step = True, event["step"]
+                self.stopped_early, self.last_step, self.later_steps = True, event["step"], 0
             case "stop_requested" if not self.abandoned:
                 self.stop = event
             case "rank_ended":
@@ -88,9 +90,11 @@ class Progress:
         if failures := self.failures():
             # A rank that raises stays until it is killed, so a death is never the result of another's error.
             return self._failed(next((each for each in failures if each.get("unreported")), failures[0]))
-        if self.step < self.last_step:
+        if self.step < self.last_step or (self.later_steps and self.stop):
             return self._interrupted()
-        return Ending("ok", 0, reason="patience" if self.stopped_early else None)
+        return Ending(
+            "ok", 0, reason="patience" if self.stopped_early else "phase" if self.later_steps else None
+        )
 
     def _failed(self, event: Event) -> Ending:
         if event.get("exit_code") == 2 or "rank" not in event:
@@ -102,7 +106,7 @@ class Progress:
         )
 
     def _interrupted(self) -> Ending:
-        where = f"at step {self.step} of {self.last_step}"
+        where = f"at step {self.step} of {self.last_step + self.later_steps}"
         if not self.stop:
             return Ending("interrupted", 1, f"the engine stopped {where}")
         number = signal.Signals[self.stop["signal"]]

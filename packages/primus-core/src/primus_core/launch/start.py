@@ -19,6 +19,7 @@ from primus_core.checkpoint.store import (
     verify,
 )
 from primus_core.config.experiment import Experiment
+from primus_core.config.phases import Span, in_phase, phase_after, timeline
 from primus_core.data.cursor import START, Cursor
 from primus_core.data.length import with_steps
 from primus_core.data.prepare import prepare
@@ -32,6 +33,7 @@ from primus_core.loading.task_defaults import with_saved_defaults
 from primus_core.settings.dotted import with_settings
 
 _RESULT = ("model", "data", "train", "lora", "dpo", "kto", "distill", "optimizer")
+_SAME_SOURCES = {"data.seq_length", "data.document_masking", "data.mask_eos", "data.packing"}
 _NOT_THE_RESULT = ("train.micro_batch_size ", "train.recompute ", "train.kernels ", "train.deterministic ")
 
 
@@ -47,6 +49,11 @@ class Start:
     cursor: Cursor = START
     tokens: int = 0
     notes: tuple[str, ...] = ()
+    grad_norms: tuple[float, ...] = ()
+    spans: tuple[Span, ...] = ()
+    """In a run with `phases`, what is left of each. `experiment` is the first one's."""
+    whole: Experiment | None = None
+    """The experiment with those phases."""
 
 
 def find_start(experiment: Experiment, output: Path) -> Start:
@@ -59,6 +66,8 @@ def find_start(experiment: Experiment, output: Path) -> Start:
     known = recorded_identity(resume).resolved if resume else {}
     experiment, resolved, initial = resolve_sources(experiment, output, resume, known)
     experiment = _with_saved(experiment, resume)
+    whole, spans = experiment, _spans(experiment, resume)
+    experiment = spans[0].experiment if spans else experiment
     sources, identity = identified_sources(experiment)
     if sources.tokenizer:
         experiment, resolved = resolve_tokenizer(experiment, resolved)
@@ -67,7 +76,7 @@ def find_start(experiment: Experiment, output: Path) -> Start:
         start = _evaluating(Start(experiment, sources, identity, initial, resume), resume)
     elif resume:
         start = _continuing(
-            Start(experiment, sources, identity, initial, resume), resume, output, branch=branch
+            Start(experiment, sources, identity, initial, resume, spans=spans), resume, output, branch=branch
         )
     else:
         start = Start(
@@ -75,10 +84,16 @@ def find_start(experiment: Experiment, output: Path) -> Start:
             sources,
             identity,
             initial,
+            cursor=_in_blocks(START, spans),
             notes=_fresh_notes(experiment, output),
+            spans=spans,
         )
+    last_step = (spans[-1] if spans else start).experiment.train.steps
+    if spans:
+        resolved_keys = {"data.tokenizer": experiment.data.tokenizer, "train.steps": last_step}
+        start = replace(start, whole=with_settings(whole, resolved_keys))
     if experiment.checkpoint.enabled:
-        check_nothing_is_overwritten(output, resume.step if resume else 0, start.experiment.train.steps)
+        check_nothing_is_overwritten(output, resume.step if resume else 0, last_step)
     return start
 
 
@@ -87,8 +102,47 @@ def _for_evaluation(experiment: Experiment, output: Path, resume: Checkpoint | N
     if (output / "checkpoints").exists():
         problem = f"{shown(output)} holds a training run. Choose another output, or use `primus eval {shown(output)}`."
         raise experiment.error(problem, "output", "eval.only")
+    if experiment.phases:
+        steps, tokens, last_batch = _progress(resume)
+        experiment = in_phase(experiment, phase_after(experiment, steps - 1, tokens - last_batch))
     length = {"train.steps": resume.step + 1 if resume else 1, "train.epochs": None, "train.tokens": None}
     return with_settings(experiment, length | {"checkpoint.enabled": False})
+
+
+def entering(cursor: Cursor, before: Identity, after: Identity, experiment: Experiment) -> Cursor:
+    """The cursor as a phase or a branch takes it over."""
+    fits = cursor.block % experiment.data.seq_length == 0
+    return replace(cursor, in_mix=cursor.in_mix * (before.mix == after.mix), block=cursor.block * fits)
+
+
+def _spans(experiment: Experiment, resume: Checkpoint | None) -> tuple[Span, ...]:
+    return tuple(timeline(experiment, *_progress(resume))) if experiment.phases else ()
+
+
+def _progress(resume: Checkpoint | None) -> tuple[int, int, int]:
+    """The steps and the tokens so far, and the tokens of the last step."""
+    if not resume:
+        return 0, 0, 0
+    saved = resume.experiment()
+    tokens = read_record(resume.path).get("tokens", resume.samples * saved.data.seq_length)
+    return resume.step, tokens, saved.tokens_per_step
+
+
+def _in_blocks(cursor: Cursor, spans: tuple[Span, ...]) -> Cursor:
+    """For a new run or a branch. A resume keeps the order that its run began with."""
+    lengths = {
+        span.experiment.data.seq_length for span in spans if not span.experiment.objective.conversations
+    }
+    needed = len(lengths) > 1 and (not cursor.block or cursor.block % max(lengths))
+    return replace(cursor, block=max(lengths)) if needed else cursor
+
+
+def _unplanned(changes: list[str], spans: tuple[Span, ...]) -> list[str]:
+    """Without those that come with the phase which now begins."""
+    planned = {".".join(key.split(".")[:2]) for span in spans[:1] for key in (*span.changes, "train.steps")}
+    if any(key.startswith("data.") for key in planned - _SAME_SOURCES):
+        planned.add("data:")
+    return [each for each in changes if ".".join(each.split()[0].split(".")[:2]) not in planned]
 
 
 def with_saved_values(experiment: Experiment, output: Path) -> Experiment:
@@ -148,21 +202,26 @@ def _continuing(start: Start, resume: Checkpoint, output: Path, *, branch: bool)
     after = Described(experiment, identity)
     course = comparison.course_changes(before, after)
     refused = comparison.origin_changes(before, after, branch=branch)
-    if refused := refused + ([] if branch else course + _parent_changes(before, experiment, output)):
+    if not branch:
+        refused += _unplanned(course, start.spans) + _parent_changes(before, experiment, output)
+    if refused:
         raise _another_experiment(resume, refused, branch=branch)
-    cursor = before.cursor if before.identity.mix == identity.mix else replace(before.cursor, in_mix=0)
+    cursor = entering(before.cursor, before.identity, identity, experiment)
+    cursor = _in_blocks(cursor, start.spans) if branch else cursor
     experiment = with_steps(experiment, start.sources, resume.step, cursor, before.tokens)
     _check_skips(resume, before.experiment, experiment)
     if resume.step >= experiment.train.steps:
         _check_finished(resume, before.experiment, experiment, branch=branch)
     sections = (*_RESULT, "parallel", experiment.backend)
     changed = comparison.changed_settings(before.experiment, experiment, sections)
-    changed += [each for each in course if each.startswith("data:")]
+    changed = _unplanned(changed + [each for each in course if each.startswith("data:")], start.spans)
     notes = [f"changed since the checkpoint: {', '.join(changed)}"] if changed else []
     notes += [] if course else _token_notes(before.identity, start.sources, experiment)
-    return Start(
-        experiment, start.sources, identity, start.initial, resume, cursor, before.tokens, tuple(notes)
-    )
+    # Another mix or batch has gradient norms of its own, which would count as spikes beside the earlier ones.
+    alike = not course and before.experiment.tokens_per_step == experiment.tokens_per_step
+    norms = tuple(read_record(resume.path).get("grad_norms", ())) if alike else ()
+    start = replace(start, experiment=experiment, identity=identity, notes=tuple(notes))
+    return replace(start, cursor=cursor, tokens=before.tokens, grad_norms=norms)
 
 
 def _evaluating(start: Start, resume: Checkpoint) -> Start:

@@ -18,6 +18,7 @@ from pathlib import Path
 from primus_core.backends.registry import find_backend, require_backend
 from primus_core.cluster.launcher import INSIDE, slurm_tasks, under_torchrun
 from primus_core.config.experiment import Experiment
+from primus_core.config.phases import each_phase
 from primus_core.config.secrets import is_credential, stored_value, take_private
 from primus_core.errors import PrimusError
 from primus_core.files import cache_root, shown, write_whole
@@ -81,7 +82,8 @@ def submit_training(experiment: Experiment, folder: Path, *, dry_run: bool) -> i
     backend = (find_backend if launch.container else require_backend)(experiment.backend)
     if backend and (launch.processes or launch.device == "cpu"):
         machine = Machine("cpu") if launch.device == "cpu" else Machine("gpu", name="GPU")
-        backend.plan(make_request(_with_allocation(experiment), backend, machine, folder))
+        for each in each_phase(_with_allocation(experiment)):
+            backend.plan(make_request(each, backend, machine, folder))
     job = make_job(experiment, folder, ["train"])
     for note in experiment._notes:  # the resolved file no longer gives rise to them
         print(f"note: {note}", file=sys.stderr)

@@ -20,6 +20,7 @@ from primus_core.files import shown
 from primus_core.launch.attempt import Attempt
 from primus_core.launch.folder import holding, record_experiment
 from primus_core.launch.from_weights import settings_from_weights
+from primus_core.launch.phases import preview
 from primus_core.launch.planning import make_plan, with_scores
 from primus_core.launch.rendezvous import heartbeat
 from primus_core.loading.stages import copy_weights
@@ -43,6 +44,7 @@ def train(
         # there is something to run.
         if held := launcher.index == 0 and folder.exists():
             stack.enter_context(holding(folder))
+        restarted = 0
         for number in itertools.count(1):
             plan, env, start = make_plan(asked, backend, machine, folder)
             experiment = start.experiment
@@ -50,7 +52,7 @@ def train(
             if plan.resume and plan.resume.step >= experiment.train.steps:
                 print(
                     f"Training completed earlier: {shown(plan.resume.path)} is at step {plan.resume.step}. "
-                    f"Raise {experiment.train.length_key} to go on, or choose a new output."
+                    f"Raise {asked.train.length_key} to go on, or choose a new output."
                 )
                 return 0
             if (
@@ -60,6 +62,8 @@ def train(
                 and (warning := fit_warning(experiment, plan, backend))
             ):
                 print(f"warning: {warning}", file=sys.stderr, flush=True)
+            if number == 1 and len(start.spans) > 1:
+                preview(start, plan, backend, quiet=launcher.index > 0)
             batches = prepared_batches(start.sources, experiment, start.cursor)
             if experiment.model.from_ and (experiment.lora or not plan.resume):
                 copy_weights(start.initial)
@@ -89,14 +93,19 @@ def train(
                 if not held:
                     stack.enter_context(holding(folder))
                     held = True
-                record_experiment(folder, experiment)
+                record_experiment(folder, start.whole or experiment)
                 with downloading:
-                    ending, again = attempt.lead(plan, backend, batches, advice, number <= restarts)
+                    ending, again = attempt.lead(plan, backend, batches, advice, restarted < restarts)
             if not again:
                 break
-            if launcher.index == 0:
+            if not asked.checkpoint.from_:  # that step of its own is now behind it
+                asked = with_settings(asked, {"checkpoint.step": None})
+            restarted += ending.reason != "phase"
+            if launcher.index == 0 and ending.reason != "phase":
                 print(
-                    f"warning: {ending.cause}\nRestart {number} of {restarts}.", file=sys.stderr, flush=True
+                    f"warning: {ending.cause}\nRestart {restarted} of {restarts}.",
+                    file=sys.stderr,
+                    flush=True,
                 )
     if ending.reason == "memory" and launcher.index == 0:
         raise PrimusError(
@@ -120,5 +129,10 @@ def _check_launchers(experiment: Experiment, plan: Plan, launcher: Launcher) -> 
         raise ConfigError(
             f"{plan.backend} drives a node's GPUs from one process. Start one task on each node."
         )
+    if plan.total_steps > experiment.train.steps and under_torchrun():
+        problem = (
+            "each phase starts the ranks anew, which your own torchrun cannot. Start one primus on each node."
+        )
+        raise experiment.error(problem, "phases")
     if experiment.launch.restarts and under_torchrun():
         raise experiment.error("under your own torchrun, give it --max-restarts instead", "launch.restarts")

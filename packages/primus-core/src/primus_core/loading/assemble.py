@@ -13,6 +13,7 @@ from primus_core.backends.registry import backend_names, default_backend, find_b
 from primus_core.config import keys
 from primus_core.config.experiment import FORMAT_VERSION, Experiment
 from primus_core.config.native import convert
+from primus_core.config.phases import check_timeline, in_phase, phase_history, timeline
 from primus_core.config.plugins import load_plugins
 from primus_core.config.presets import preset_layers
 from primus_core.errors import ConfigError, suggest
@@ -20,12 +21,12 @@ from primus_core.files import SCHEMES, is_url
 from primus_core.loading.names import KeyResolver
 from primus_core.loading.task_defaults import task_layer
 from primus_core.model.description import Model
-from primus_core.settings.dotted import nest, with_settings
+from primus_core.settings.dotted import flatten, nest, with_settings
 from primus_core.settings.layers import absolute
 from primus_core.settings.problems import expected
 from primus_core.settings.reader import read_file
 from primus_core.settings.section import Conflict
-from primus_core.settings.setting import Layer, Raw, Setting, raise_all
+from primus_core.settings.setting import Layer, Raw, Setting, canonical, raise_all
 
 type History = dict[str, list[Setting]]
 
@@ -71,6 +72,8 @@ def assemble(files: list[Layer], flags: list[Layer], backend: str | None) -> Exp
     engines = _engine_settings(values, history, names, notes)
     experiment = _validate(values, history, names.problems)
     experiment._engines, experiment._history, experiment._notes = engines, history, notes
+    if experiment.phases:
+        return _with_checked_phases(experiment, names)
     if not (tokens := experiment.train.tokens) or experiment.objective.conversations:
         return experiment
     # As for a run that starts afresh, so that every command has the steps without reading any data.
@@ -194,10 +197,46 @@ def _anchored(key: str, setting: Setting) -> Raw:
         return str(absolute(value, setting.folder)) if isinstance(value, str) else value
 
     value = setting.value
+    if key == "phases":
+        return _anchored_phase(value, setting)
     if key in PATHS_OR_IDS and isinstance(value, str) and value != "bytes":
         is_path = value.startswith((".", "~")) or absolute(value, setting.folder).exists()
         return anchor(value) if is_path else value
     return anchor(value) if takes_paths(key) else value
+
+
+def _anchored_phase(value: Raw, setting: Setting) -> Raw:
+    if isinstance(value, list):
+        return [_anchored_phase(each, setting) for each in value]
+    if not isinstance(value, dict):
+        return value
+    return {
+        canonical(k): _anchored(canonical(k), replace(setting, value=v)) for k, v in flatten(value).items()
+    }
+
+
+def _with_checked_phases(experiment: Experiment, names: KeyResolver) -> Experiment:
+    """With their values typed, and the steps of a run that starts afresh."""
+    typed = []
+    for number, phase in enumerate(experiment.phases, 2):
+        history = phase_history(experiment, number)
+        names.resolve({key: history[key][-1] for key in phase.settings})
+        raise_all(names.problems)
+        try:
+            values = in_phase(experiment, number).model_dump(mode="json", exclude_none=True)
+        except ValidationError as error:
+            raise_all([_placed(detail, history) for detail in _details(error)])
+        given = {key: flatten(values).get(key) for key in phase.settings}
+        typed.append(phase.model_copy(update=nest(given)))
+        experiment._notes += [
+            f"the command line's {key} holds only until phase {number}, which sets it"
+            for key in phase.settings
+            if experiment.origin(key) == "command line"
+        ]
+    experiment = experiment.model_copy(update={"phases": tuple(typed)})
+    spans = timeline(experiment)
+    check_timeline(experiment, spans)
+    return with_settings(experiment, {"train.steps": spans[-1].experiment.train.steps})
 
 
 def _checked_url(url: str, key: str, setting: Setting) -> str:
@@ -245,11 +284,14 @@ def _validate(values: dict[str, Raw], history: History, problems: list[ConfigErr
     try:
         experiment = Experiment.model_validate(nest(values))
     except ValidationError as error:
-        # A list entry that fits neither of its forms is reported once, for the form it resembles.
-        details = [d for d in error.errors() if d["loc"][-1:] != ("str",) or not isinstance(d["input"], dict)]
-        problems += [_placed(detail, history) for detail in details]
+        problems += [_placed(detail, history) for detail in _details(error)]
     raise_all(problems)
     return experiment
+
+
+def _details(error: ValidationError) -> list[ErrorDetails]:
+    """A list entry that fits neither of its forms is reported once, for the form it resembles."""
+    return [d for d in error.errors() if d["loc"][-1:] != ("str",) or not isinstance(d["input"], dict)]
 
 
 def _placed(error: ErrorDetails, history: History) -> ConfigError:

@@ -116,6 +116,10 @@ class KeyResolver:
 
     def _unknown(self, key: str, setting: Setting) -> ConfigError:
         head = key.partition(".")[0]
+        if head == "phases":
+            return setting.error(
+                "phases takes a list. Begin each phase with a dash, as in `- after_tokens: 10B`."
+            )
         if parent := next(
             (each for each in keys.fields() if key.startswith(each + ".") and each != "env"), None
         ):

@@ -16,7 +16,7 @@ from primus_core.settings.layers import override_layers
 _INHERITED = ("preset ", IMPORTED, "the checkpoint of ")
 _RESIDUAL = "mamba.residual_in_fp32"
 _NOT_THE_NETWORK = ("preset", "from", "init", "init_std", "max_positions")
-_TUNING = ("moe.balance_loss", "moe.bias_update_rate", _RESIDUAL)
+_TUNING = ("moe.balance_loss", "moe.z_loss", "moe.bias_update_rate", _RESIDUAL)
 _FITTED = ("model.tie_embeddings", "model.vocab_size", f"model.{_RESIDUAL}")
 # Earlier versions of Primus read these from a config.json in another way.
 _REREAD = ("model.max_positions", "model.init_std", "model.rope_scaling", "model.moe.balance_loss")

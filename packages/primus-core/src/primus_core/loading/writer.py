@@ -78,8 +78,16 @@ def to_short_yaml(experiment: Experiment, folder: Path, hide: Hide = shown_value
             optional = key.startswith(("lora.", "model.")) and key.count(".") > key.startswith("model.")
             same = field is not None and not optional and value == field.default
         if key == "backend" or (history and not same):
-            kept[key] = _relative(value, folder) if takes_paths(key) or key in PATHS_OR_IDS else value
+            kept[key] = _with_relative_paths(key, value, folder)
     return _dump(hidden(nest(kept), hide))
+
+
+def _with_relative_paths(key: str, value: Any, folder: Path) -> Any:
+    if key == "phases":
+        return [
+            nest({k: _with_relative_paths(k, v, folder) for k, v in flatten(each).items()}) for each in value
+        ]
+    return _relative(value, folder) if takes_paths(key) or key in PATHS_OR_IDS else value
 
 
 def _relative(value: Any, folder: Path) -> Any:

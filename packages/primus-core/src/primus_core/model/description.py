@@ -289,6 +289,6 @@ class Model(Section):
         """The fields that a checkpoint's tensors depend on."""
         free = ("preset", "from_", "init", "init_std", "max_positions")
         constants = ("norm_eps", "rope_theta", "rope_scaling")
-        tuning = {"balance_loss": True, "bias_update_rate": True, "force_balance": True}
+        tuning = {"balance_loss": True, "z_loss": True, "bias_update_rate": True, "force_balance": True}
         parts = {"moe": tuning, "mamba": {"residual_in_fp32": True}}
         return self.model_dump(mode="json", exclude={**dict.fromkeys(free + constants, True), **parts})

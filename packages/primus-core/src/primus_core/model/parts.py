@@ -106,6 +106,8 @@ class Experts(Section):
     """How far that bias moves."""
     balance_loss: NonNegative = 1e-3
     """Weight of the load-balancing loss, which is taken for each row and layer. It is not part of `loss`."""
+    z_loss: NonNegative = 0.0
+    """Weight of each token's squared logsumexp of the router's logits, in each layer. It is not part of `loss`."""
     force_balance: bool = False
     """Route at random, to measure speed and memory."""
     weigh_inputs: bool = False

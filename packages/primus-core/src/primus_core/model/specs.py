@@ -307,6 +307,7 @@ class Router(Spec):
     expert_bias: bool = False
     bias_update_rate: float
     balance_loss: float
+    z_loss: float
     force_balance: bool = False
     softcap: float | None = None
     linear_bias: bool = False

@@ -31,7 +31,7 @@ class RunConsole:
         )
         self._task = self._bar.add_task(
             f"starting {plan.backend}",
-            total=experiment.train.steps,
+            total=plan.total_steps,
             completed=plan.resume.step if plan.resume else 0,
         )
         self._first: Event | None = None
@@ -104,9 +104,10 @@ class RunConsole:
                 f"  data    {count(event['data']['eval_tokens'])} tokens, in rows of {experiment.data.seq_length}"
             )
             return
+        until = f"in phase {plan.phase.number} of {plan.phase.last}, up to step" if plan.phase else "for"
         self.say(
             f"  batch   {train.global_batch_size} rows of {experiment.data.seq_length} tokens, "
-            f"{layout.micro_batch_size} at a time, for {train.steps:,} steps"
+            f"{layout.micro_batch_size} at a time, {until} {train.steps:,}{'' if plan.phase else ' steps'}"
         )
         if lora := experiment.lora:
             trained = sum(map(math.prod, lora.shapes(model).values()))
@@ -135,7 +136,7 @@ class RunConsole:
         return f"{count(data['train_tokens'])} tokens{what} ({passes:,.2f} passes), {held}"
 
     def _step(self, event: Event) -> None:
-        log, total, step = self._experiment.log, self._experiment.train.steps, event["step"]
+        log, total, step = self._experiment.log, self._plan.total_steps, event["step"]
         self._first, self._last = self._first or event, event
         self._seen += 1
         if self._seen > log.skip_steps:
@@ -143,14 +144,21 @@ class RunConsole:
             self._tokens += event["tokens"]
             self._seconds += event["seconds"]
         average = self._seconds / self._timed if self._timed else None
-        eta = f"ETA {duration(max((total - step) * average, 1))}" if average and step < total else ""
+        phase, batch = self._plan.phase, self._experiment.tokens_per_step
+        left = (phase.total_tokens - event["total_tokens"]) / batch if phase else total - step
+        eta = f"ETA {duration(max(left * average, 1))}" if average and step < total else ""
         loss = f"loss {_number(event['loss']):.4f}"
         self._bar.update(self._task, completed=step, description=f"{loss}  {eta}")
         if self._seen == 1 and self._kernels:
             self.say(
                 "  kernels " + "; ".join(f"{impl}: {', '.join(ops)}" for impl, ops in self._kernels.items())
             )
-        if self._seen == 1 or step % log.every == 0 or step == total:
+        if event.get("skipped"):
+            self.say(
+                f"step {step} is skipped: its gradient norm spiked to {_number(event['grad_norm']):.3f}",
+                "yellow",
+            )
+        if self._seen == 1 or step % log.every == 0 or step == self._experiment.train.steps:
             parts = [
                 f"step {step:>{len(str(total))}}/{total}",
                 _loss_and_metrics(event),
@@ -173,6 +181,8 @@ class RunConsole:
             )
             resume = f"{again} to resume from step {self._saved}." if self._saved else "Nothing was saved."
             self.say(f"Training interrupted after {took}: {event['cause']}. {resume}", "bold yellow")
+        elif event["reason"] == "phase" and self._plan.phase:
+            self.say(f"Phase {self._plan.phase.number} completed in {took}.\n", "green")
         elif event["status"] == "ok" and self._first and self._last:
             if self._advice:
                 self.say("\n".join(["", *self._advice, ""]))
@@ -186,8 +196,9 @@ class RunConsole:
                 facts.append(f"held-out loss {_number(self._eval['loss']):.3f}")
             if self._timed:
                 facts.append(f"{self._tokens / self._seconds:,.0f} tokens/s")
+            last_phase = ", the last phase" if self._plan.phase and self._plan.phase.number > 1 else ""
             self.say(
-                f"Training completed: {self._last['step']:,} steps in {took}, {', '.join(facts)}.",
+                f"Training completed: {self._last['step']:,} steps{last_phase} in {took}, {', '.join(facts)}.",
                 "bold green",
             )
 

@@ -10,6 +10,7 @@ from primus_core.backends.protocol import Backend
 from primus_core.backends.registry import require_backend
 from primus_core.checkpoint.store import complete_checkpoints
 from primus_core.config.experiment import Experiment
+from primus_core.config.phases import each_phase
 from primus_core.data.entries import list_entries, list_eval_entries
 from primus_core.errors import PrimusError
 from primus_core.files import shown
@@ -28,17 +29,19 @@ _SAVED_BYTES = 12
 
 def check_experiment(experiment: Experiment, machine: Machine) -> Iterator[Check]:
     folder = choose_folder(experiment)
-    yield _data(experiment)
+    phases = each_phase(experiment)
+    yield from dict.fromkeys(map(_data, phases))
     yield _output(experiment, folder)
     try:
         backend = require_backend(experiment.backend)
-        request = make_request(experiment, backend, machine, folder)
-        backend.plan(request)
+        requests = [make_request(each, backend, machine, folder) for each in phases]
+        for request in requests:
+            backend.plan(request)
     except PrimusError as error:
         yield Check("settings", "fail", str(error), "Mend the file, or the job's size.")
         return
     yield Check("settings", "pass", f"{backend.name} can run this on {request.layout.world_size} rank(s)")
-    yield _fit(request, backend)
+    yield from dict.fromkeys(_fit(each, backend) for each in requests)
 
 
 def _fit(request: Request, backend: Backend) -> Check:

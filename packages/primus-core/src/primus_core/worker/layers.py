@@ -73,6 +73,7 @@ def _model_settings(run: Run, model: Model) -> dict[str, Any]:
         "zero_centered_norms": model.zero_centered_norms,
         "logits_scaling": model.logits_scaling,
         "logit_softcap": model.logit_softcap,
+        "z_loss": train.z_loss,
         "impl": "reference" if train.kernels == "stock" else train.kernels,
         "report": run.kernel,
         "error": ConfigError,

@@ -22,7 +22,9 @@ from primus_core.model.tensors import flops_per_token
 from primus_core.model.weights import Weights, base_weights, portable_weights
 from primus_core.plan import Plan
 from primus_core.worker.due import Due
+from primus_core.worker.layer_statistics import layer_statistics
 from primus_core.worker.reference import ReferenceScores
+from primus_core.worker.spikes import GradientNorms
 from primus_core.worker.throughput import throughput
 
 _STEPS_AHEAD = 2
@@ -57,6 +59,7 @@ class Run:
         self.reference = ReferenceScores(plan, *share) if self.experiment.objective.reference else None
         self.due = Due(self.experiment, plan)
         self._last_saved: Checkpoint | None = None
+        self._norms = GradientNorms(plan.grad_norms, self.due.start, self.experiment.optimizer.skip_spikes)
         self._counted = 0, 0
         self._trained, self._trained_by = plan.tokens, dict[int, int]()
         self._kernels: set[tuple[str, str]] = set()
@@ -128,6 +131,10 @@ class Run:
         self.due.restart_clock()
         self._emit("training_started")
 
+    def spike_limit(self, step: int) -> float:
+        """Once the step before is reported: the gradient norm above which this one must update nothing."""
+        return self._norms.limit(step)
+
     def step(
         self,
         step: int,
@@ -151,6 +158,8 @@ class Run:
         speed = throughput(self._flops, tokens, seconds, self.plan.layout.world_size, self.plan.machine.name)
         values = {"step": step, "loss": loss, "grad_norm": grad_norm, "lr": lr, "tokens": tokens}
         values["total_tokens"] = self._trained
+        metrics = {**(metrics or {}), "skipped": 1 if grad_norm > self.spike_limit(step) else None}
+        self._norms.add(grad_norm)
         self._emit(
             "step", **values, seconds=seconds, peak_memory=peak_memory, **asdict(speed), **_checked(metrics)
         )
@@ -160,6 +169,21 @@ class Run:
                 f"step {step} diverged (loss {loss:.4g}, gradient norm {grad_norm:.4g}), and was not saved. "
                 "Try a lower optimizer.lr or more optimizer.warmup_steps."
             )
+
+    def layers_due(self, step: int) -> bool:
+        every = self.experiment.log.layers_every
+        return every > 0 and step % every == 0
+
+    def layers(
+        self, step: int, squares: Mapping[str, Sequence[float]], loads: Mapping[int, Sequence[float]]
+    ) -> None:
+        """After `step`, when `layers_due`.
+
+        `squares` has, for each of `model_parts` that trains, the sums of squares of its weights after the update and
+        of its gradients. `loads` has each expert's tokens, by layer.
+        """
+        grad_norm = self._norms.before(step + 1)[-1]
+        self._emit("layers", step=step, **layer_statistics(self.experiment.model, squares, grad_norm, loads))
 
     def evaluate(self, step: int, measure: Callable[[str | None], Mapping[str, float]]) -> None:
         """`measure(name)` gives the `loss` and the metrics of `eval_batches(replica, name)`, on every rank."""
@@ -192,6 +216,7 @@ class Run:
             samples = self._rows(step).stop
             contents: dict[str, Any] = {
                 "tokens": self._trained_by.get(step, self._trained),
+                "grad_norms": self._norms.before(step + 1),
                 "cursor": asdict(self.batches.cursor(samples)),
                 "identity": asdict(self.plan.identity),
                 "experiment": self.plan.experiment,

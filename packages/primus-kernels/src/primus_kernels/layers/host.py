@@ -79,6 +79,7 @@ class Host(ABC):
     zero_centered_norms: bool
     logits_scaling: float = 1.0
     logit_softcap: float | None = None
+    z_loss: float = 0.0
     dtype: torch.dtype
     device: torch.device
     impl: Impl

@@ -52,7 +52,13 @@ class FusedHead(Head):
 
     def whole_loss(self, hidden: Tensor, batch: MicroBatch) -> Tensor:
         hidden, weight, targets, buffer = self._operands(hidden, batch)
-        return self._in_one_pass(partial(self._loss_into, hidden, weight, targets), hidden, weight, buffer)
+        z_loss = self._host.z_loss
+        sums = torch.empty_like(targets, dtype=torch.float32) if z_loss and torch.is_grad_enabled() else None
+        run = partial(self._loss_into, hidden, weight, targets, z_loss=z_loss, logsumexp=sums)
+        total = self._in_one_pass(run, hidden, weight, buffer)
+        if sums is not None:
+            batch.metrics["z_loss"] = torch.stack([sums.square().sum(), sums.new_full((), batch.count)])
+        return total
 
     def distillation_loss(
         self, hidden: Tensor, batch: MicroBatch, teacher: "FusedHead", teacher_hidden: Tensor, *, temperature: float,

@@ -20,17 +20,21 @@ class _Load(NamedTuple):
     loss: Tensor
     weight: float
     """What the loss is summed over: rows, or in fine-tuning the trained tokens."""
+    token_weights: Tensor | float
+    """Each token's share of that."""
+    z_loss: Tensor | None = None
 
 
 class Router:
     def __init__(
         self, scope: Scope, *, experts: int, top_k: int, score: Literal["softmax", "sigmoid"], normalize: bool,
         scale: float, groups: int, top_groups: int, expert_bias: bool, bias_update_rate: float,
-        balance_loss: float, force_balance: bool, softcap: float | None, linear_bias: bool,
+        balance_loss: float, z_loss: float, force_balance: bool, softcap: float | None, linear_bias: bool,
     ) -> None:  # fmt: skip
         host = self._host = scope.host
         self.experts, self._top_k, self._softcap = experts, top_k, softcap
-        self._balance_loss, self._force_balance = balance_loss, force_balance
+        self._balance_loss, self._z_loss, self._force_balance = balance_loss, z_loss, force_balance
+        self._layer = int(scope.prefix.split(".")[2])
         self._weight = scope.parameter("weight", experts, host.hidden_size)
         self._bias = scope.parameter("bias", experts) if linear_bias else None
         name = f"{scope.prefix}e_score_correction_bias"
@@ -49,7 +53,7 @@ class Router:
         self._loads: dict[MicroBatch, _Load] = {}  # by micro-batch, so that a recomputed one counts once
 
     def __call__(self, x: Tensor, batch: MicroBatch) -> tuple[Tensor, Tensor]:
-        """The weights and experts of each token, both [tokens, top_k]. The weights carry the balance loss."""
+        """The weights and experts of each token, both [tokens, top_k]. The weights carry the router's losses."""
         logits = _Logits.apply(x.flatten(0, 1), self._weight()).unflatten(0, x.shape[:2])
         if self._bias:
             logits = logits + self._bias()
@@ -62,6 +66,10 @@ class Router:
         if torch.is_grad_enabled():
             owners = batch.owners
             load, factor = self._by_sample(chosen, shares, owners) if owners else self._by_row(chosen, shares)
+            if self._z_loss:
+                z_loss = (logits.logsumexp(-1).square() * load.token_weights).sum()
+                weights = _WithLoss.apply(weights, z_loss, self._z_loss * factor)
+                load = load._replace(z_loss=z_loss.detach())
             self._loads[batch] = load._replace(loss=load.loss.detach())
             weights = _WithLoss.apply(weights, load.loss, self._balance_loss * factor)
         return weights.flatten(0, 1), chosen.flatten(0, 1)
@@ -73,7 +81,7 @@ class Router:
         own, length = counts.sum(0), len(chosen) * ranks
         loss = (self._over_row(counts) * shares.sum(0)).sum() * (self.experts / self._top_k / length**2)
         # Gradients are divided by the step's tokens later, so a row weighs as much as its length.
-        return _Load(own, loss, len(picks) / ranks), length
+        return _Load(own, loss, len(picks) / ranks, 1 / length), length
 
     def _by_sample(self, chosen: Tensor, shares: Tensor, owners: Owners) -> tuple[_Load, float]:
         """The same for each sample, which weighs as much as it does in the loss. Padding counts for nothing."""
@@ -84,10 +92,10 @@ class Router:
         counts = picks.new_zeros(len(weights) * self.experts).scatter_add_(0, picks, torch.ones_like(picks))
         counts, ranks = counts.view(-1, self.experts), self._host.tensor.size * self._host.context.size
         own = (counts * (weights > 0)).sum(0)
-        loss = ((self._over_row(counts) * weights)[owners.of_token] * shares).sum() * (
-            self.experts / self._top_k
-        )
-        return _Load(own, loss, owners.trained / ranks), 1
+        by_token = (self._over_row(counts) * weights)[owners.of_token]
+        loss = (by_token * shares).sum() * (self.experts / self._top_k)
+        token_weights = by_token.sum(-1) / self._top_k if self._z_loss else 0
+        return _Load(own, loss, owners.trained / ranks, token_weights), 1
 
     def _over_row(self, counts: Tensor) -> Tensor:
         for group in (self._host.tensor, self._host.context):
@@ -95,13 +103,30 @@ class Router:
         return counts
 
 
+def expert_loads(routers: Sequence[Router]) -> dict[int, list[int]]:
+    """Each expert's tokens in the step, by layer. Every rank calls this, before `finish_balancing`."""
+    own = {
+        each._layer: torch.stack([load.tokens for load in each._loads.values()]).sum(0).tolist()
+        for each in routers
+    }
+    ranks: list[Any] = [None] * torch.distributed.get_world_size()
+    torch.distributed.all_gather_object(ranks, own)
+    layers = {layer for rank in ranks for layer in rank}
+    return {
+        layer: torch.tensor([rank[layer] for rank in ranks if layer in rank]).sum(0).tolist()
+        for layer in layers
+    }
+
+
 @torch.no_grad()
-def finish_balancing(host: Host, routers: Sequence[Router]) -> float:
-    """Move the expert biases after a step, and return its balance loss before the weight. Every rank calls this."""
+def finish_balancing(host: Host, routers: Sequence[Router]) -> dict[str, float | None]:
+    """Move the expert biases after a step, and return its losses before their weights. Every rank calls this."""
     loads = [load for router in routers for load in router._loads.values()]
-    totals = torch.tensor([0.0, sum(load.weight for load in loads)], device=host.device)
+    totals = torch.tensor([0.0, sum(load.weight for load in loads), 0.0], device=host.device)
     if loads:
         totals[0] = torch.stack([load.loss for load in loads]).sum()
+    if z_losses := [load.z_loss for load in loads if load.z_loss is not None]:
+        totals[2] = torch.stack(z_losses).sum()
     torch.distributed.all_reduce(totals)
     if moved := [router for router in routers if router._bias_update_rate]:
         tokens = torch.stack(
@@ -115,7 +140,8 @@ def finish_balancing(host: Host, routers: Sequence[Router]) -> float:
             router._expert_bias().add_(direction * router._bias_update_rate)
     for router in routers:
         router._loads.clear()
-    return float(totals[0] / totals[1])
+    balance_loss, _, z_loss = (totals / totals[1]).tolist()
+    return {"balance_loss": balance_loss, "router_z_loss": z_loss or None}
 
 
 class _Logits(torch.autograd.Function):

@@ -31,6 +31,7 @@ DIRECT = (
     Alias("data.seq_length", "max_target_length"),
     Alias("train.steps", "steps"),
     Alias("train.seed", "init_weights_seed"),
+    Alias("train.z_loss", "z_loss_multiplier"),
     Alias("optimizer.name", "opt_type"),
     Alias("optimizer.lr", "learning_rate"),
     Alias("optimizer.weight_decay", "adam_weight_decay"),

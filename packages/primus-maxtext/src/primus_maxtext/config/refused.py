@@ -55,7 +55,7 @@ _KEYS = {
     "Primus chooses this from `quantization`": "use_qwix_quantization",
     "use launch.device and launch.nodes": "hardware num_slices skip_jax_distributed_system",
     "dropout is 0 on this backend": "enable_dropout dropout_rate",
-    "the loss is plain cross-entropy on this backend": "z_loss_multiplier",
+    "use optimizer.skip_spikes": "skip_step_*",
     "Transformer Engine is not supported": "te_* use_te_*",
     _CLOUD: "*gcs* *vertex* *cloud*",
 }

@@ -35,6 +35,8 @@ _NO_YNNPACK = "--xla_cpu_experimental_ynn_fusion_type="
 def translate(request: Request) -> Translation:
     experiment = request.experiment
     check_limits(request)
+    if experiment.log.layers_every or (experiment.model.moe and experiment.model.moe.z_loss):
+        raise experiment.error("this is not supported on MaxText", "log.layers_every", "model.moe.z_loss")
     _check_resume(request)
     if experiment.native.get("vocab_tiling_ag_once") and experiment.native.get("num_vocab_tiling", 1) == 1:
         raise experiment.error("this needs num_vocab_tiling above 1", "maxtext.vocab_tiling_ag_once")
@@ -43,6 +45,7 @@ def translate(request: Request) -> Translation:
         _DEFAULTS
         | {alias.native: attrgetter(alias.neutral)(experiment) for alias in DIRECT}
         | architecture(experiment.model)
+        | _undecayed(request)
         | experts(request)
         | mesh(request)
         | batch_sizes(request)
@@ -59,6 +62,12 @@ def translate(request: Request) -> Translation:
     env |= {"NVTE_FUSED_ATTN": "1"} if attention == "cudnn_flash_te" else {}  # off by default under JAX
     forced, notes = _forced_env(request)
     return Translation(native, start="host", env=env, forced_env=forced, notes=notes)
+
+
+def _undecayed(request: Request) -> dict[str, Any]:
+    """Matched by name, because stacking the layers gives norms and biases a second dimension."""
+    embedding = [] if request.experiment.optimizer.decay_embeddings else ["token_embedder/embedding"]
+    return {"adamw_mask": ["(scale|bias|sinks)(/|$)", *embedding]}
 
 
 def _folders(request: Request) -> dict[str, Any]:

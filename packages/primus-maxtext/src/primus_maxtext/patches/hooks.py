@@ -36,7 +36,7 @@ def observed(original: Function) -> Function:
         observer = OBSERVER.get()
         observer.before_step(loop["step"] + 1, device, loop)
         metrics = original(device, loop, *args, **kwargs)
-        observer.after_step(loop["step"] + 1, metrics["scalar"], device, loop)
+        observer.after_step(loop["step"] + 1, metrics, device, loop)
         return metrics
 
     return iteration

@@ -1,5 +1,6 @@
 """What happens between MaxText's steps: reports, evaluations, saves and traces."""
 
+import math
 import resource
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -25,12 +26,15 @@ class Observer:
         self._rate = Schedule.of(run.experiment)
         self._stop = StopRequest()
         self._first = run.plan.resume.step + 1 if run.plan.resume else 1
+        self.step = self._first
+        """The one that is being queued."""
         self._reporter = ThreadPoolExecutor(1, "reporter")
         self._reports: list[Future[None]] = []
         start, steps = run.experiment.profile.start_step, run.experiment.profile.steps
         self._traced = range(max(start, self._first), start + steps) if start else range(0)
 
     def before_step(self, step: int, device: dict[str, Any], loop: dict[str, Any]) -> None:
+        self.step = step
         if step == self._first:
             self._evaluate_if_due(step - 1, device, loop)
             if self.run.due.stop:
@@ -65,6 +69,12 @@ class Observer:
         while self._reports:
             self._reports.pop().result()
 
+    def spike_limit(self) -> float:
+        if not self.run.experiment.optimizer.skip_spikes:
+            return math.inf
+        self.finish_report()
+        return self.run.spike_limit(self.step)
+
     def _save_if_due(self, step: int, device: dict[str, Any], *, stopping: bool = False) -> None:
         if self.run.due.save(step, on_any_host, stopping=stopping):
             self.finish_report()
@@ -77,7 +87,8 @@ class Observer:
             held_out = loop["eval_data_iterator"]
             self.run.evaluate(step, lambda name: {"loss": self._evaluate(device, held_out(name))})
 
-    def _report_step(self, step: int, metrics: dict[str, Any]) -> None:
+    def _report_step(self, step: int, results: dict[str, Any]) -> None:
+        metrics = results["scalar"]
         loss = jax.block_until_ready(metrics["learning/lm_loss"])
         ended = time.perf_counter()  # on a GPU, the figures reach the host only once the next step is queued
         self.run.step(
@@ -87,8 +98,22 @@ class Observer:
             grad_norm=float(metrics["learning/raw_grad_norm"]),
             lr=self._rate(step),
             peak_memory=_peak_memory(),
-            metrics={"balance_loss": self._balance_loss(metrics)},
+            metrics={"balance_loss": self._balance_loss(metrics), **self._z_losses(metrics)},
         )
+        if self.run.layers_due(step):
+            found = jax.tree.map(lambda each: each.tolist(), [results["squares"], results["expert_load"]])
+            self.run.layers(step, *found)
+
+    def _z_losses(self, metrics: dict[str, Any]) -> dict[str, float]:
+        """Means over the tokens and the layers, before their weights."""
+        experiment, found = self.run.experiment, {}
+        if weight := experiment.train.z_loss:
+            tokens = max(float(metrics["learning/total_weights"]), 1)
+            found["z_loss"] = float(metrics["learning/z_loss"]) / weight / tokens
+        if "learning/router_z" in metrics:
+            routed = experiment.tokens_per_step * len(experiment.model.expert_layers)
+            found["router_z_loss"] = float(metrics["learning/router_z"]) / routed
+        return found
 
     def _balance_loss(self, metrics: dict[str, Any]) -> float | None:
         """The mean over the layers, before its weight. MaxText does not take it when the weight is 0."""

@@ -139,6 +139,12 @@ def check_finetuning(request: Request, native: dict[str, Any]) -> None:
     for key, asked in not_packed.items():
         if asked:
             experiment.require_unpacked(key)
+    own_head = {
+        f"megatron.{key}": native.get(key) for key in ("defer_embedding_wgrad_compute", "logit_dtype")
+    }
+    for key, asked in {"train.kernels": stock, **own_head}.items():
+        if asked and experiment.train.z_loss:
+            raise experiment.error("train.z_loss needs the fused loss. Leave this key out.", key)
     not_adapted = {
         "train.kernels": stock,
         "optimizer.name": experiment.optimizer.name == "muon",

@@ -21,6 +21,7 @@ GRADIENT_BUFFERS = (
     "log_params_norm save_*grads_interval save_params_interval optimizer_cpu_offload embedding_min_norm"
 )
 
+RESET_POSITIONS = "reset_position_ids"
 OVERLAP = "moe_shared_expert_overlap"
 
 # What only Transformer Engine's layers read: in any precision, and in FP8.
@@ -49,10 +50,13 @@ _KEYS = {
         "use_tokenizer_model_from_checkpoint_args exit_on_missing_checkpoint override_ckpt_iteration "
         "ckpt_convert_* non_persistent_* replication* save_tokenizer_assets no_save_* no_load_*"
     ),
+    "use phases, whose entries can change train.global_batch_size": "rampup_batch_size step_batch_size_schedule",
+    "use train.skip_data, which passes over the data of those steps and trains on what follows": "iterations_to_skip",
+    "use optimizer.warmup_ratio": "lr_warmup_fraction",
     "use checkpoint.keep": "save_retain_interval",
-    "the keys under `train` and `optimizer` count in steps of one fixed batch size": (
-        "train_samples train_full_dataset max_steps lr_*_samples lr_warmup_fraction lr_warmup_init warmup "
-        "rampup_batch_size step_batch_size_schedule decrease_batch_size_if_needed iterations_to_skip "
+    "the keys under `train` and `optimizer` count in steps or tokens": (
+        "train_samples train_full_dataset max_steps lr_*_samples lr_warmup_init warmup "
+        "decrease_batch_size_if_needed "
         "use_checkpoint_opt_param_scheduler skip_train"
     ),
     "evaluation uses the training batch sizes and the keys under `eval`": (
@@ -92,7 +96,7 @@ _KEYS = {
     "use train.kernels and attention_backend": "spec use_flash_attn rmsnorm_impl",
     "multi-token prediction is not supported": "mtp_* *_for_mtp keep_mtp_in_bf16",
     "Megatron no longer reads this key": (
-        "batch_size model_parallel_size deprecated_* *_deprecated rampup_batch_size onnx_safe openai_gelu "
+        "batch_size model_parallel_size deprecated_* *_deprecated onnx_safe openai_gelu "
         "bert_binary_head apply_residual_connection_post_layernorm relative_attention_*"
     ),
     "Primus sets this itself": "yaml_cfg local_rank lazy_mpu_init exit_signal exit_signal_handler_for_*",
@@ -116,7 +120,9 @@ def matching(names: Iterable[str], patterns: str) -> list[str]:
 
 
 def why_refused(name: str, group: str) -> str | None:
-    if matching([name], f"{STOCK_FUSIONS} {OVERLAP} {ENGINE_KEYS} {ENGINE_FP8} use_megatron_fsdp"):
+    if matching(
+        [name], f"{STOCK_FUSIONS} {RESET_POSITIONS} {OVERLAP} {ENGINE_KEYS} {ENGINE_FP8} use_megatron_fsdp"
+    ):
         return None
     for reason, patterns in _KEYS.items():
         if matching([name], patterns):

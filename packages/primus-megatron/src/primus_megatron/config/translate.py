@@ -16,7 +16,7 @@ from primus_megatron.config import attention, pipeline, transformer_engine
 from primus_megatron.config.aliases import DIRECT
 from primus_megatron.config.architecture import architecture
 from primus_megatron.config.limits import check_finetuning, check_fsdp, check_limits, check_model
-from primus_megatron.config.refused import OVERLAP, STOCK_FUSIONS, matching
+from primus_megatron.config.refused import OVERLAP, RESET_POSITIONS, STOCK_FUSIONS, matching
 from primus_megatron.config.supported import check_supported
 
 
@@ -26,6 +26,11 @@ def translate(request: Request) -> Translation:
     own = experiment.native
     superseded = matching(own, STOCK_FUSIONS) if experiment.train.kernels != "stock" else []
     own = {key: value for key, value in own.items() if key not in superseded}
+    if own.pop(RESET_POSITIONS, masked := experiment.data.document_masking) != masked:
+        problem = (
+            "positions start again exactly where attention is masked. Set data.document_masking in its place."
+        )
+        raise experiment.error(problem, f"megatron.{RESET_POSITIONS}")
     fixed = architecture(experiment.model) | _contract(request)
     for key, value in fixed.items():
         if key in own and own[key] != value:

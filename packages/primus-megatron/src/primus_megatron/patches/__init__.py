@@ -252,6 +252,20 @@ PATCHES = (
         required=True,
     ),
     Patch(
+        "undecayed_embedding",
+        "puts the embedding among the parameters without weight decay, for which Megatron has no setting",
+        [
+            Replace(
+                "megatron.training.training:get_standard_config_overrides", f"{_HERE}.decay:without_embedding"
+            )
+        ],
+        _ENGINE,
+        skip=lambda request: (
+            "optimizer.decay_embeddings is on" if request.experiment.optimizer.decay_embeddings else None
+        ),
+        required=True,
+    ),
+    Patch(
         "muon_import",
         "gives emerging-optimizers 0.3 a module name that Megatron expects of it",
         [Replace("emerging_optimizers:legacy_soap", f"{_HERE}.muon:legacy_soap", optional_import=True)],

@@ -13,8 +13,9 @@ from megatron.training.global_vars import get_run_config
 import primus_kernels
 from primus_core.pytorch import Profiler, gather_checksums, on_any_rank, peak_memory
 from primus_core.training import Run
-from primus_kernels.layers.router import finish_balancing
+from primus_kernels.layers.router import expert_loads, finish_balancing
 from primus_megatron.patches.background import taken, written
+from primus_megatron.train.norms import sums_of_squares
 from primus_megatron.train.step import LOSS
 
 
@@ -31,18 +32,19 @@ class Observer(Callback):
 
     def on_train_start(self, context: CallbackContext) -> None:
         self._stages = unwrap_model(context.model)
-        if self._run.plan.resume:
-            # The scheduler counts rows, which no longer match the steps once the batch size has changed.
-            context.scheduler.num_steps = (
-                self._run.plan.resume.step * self._run.experiment.train.global_batch_size
-            )
-            context.scheduler.step(0)
         self._run.start_clock()
 
     def on_train_step_start(self, context: CallbackContext) -> None:
+        step, experiment = context.train_state.iteration + 1, self._run.experiment
+        if step - 1 == self._run.due.start > 0 or experiment.optimizer.skip_spikes:
+            # The scheduler counts rows, which no longer match the steps after another batch size or a skipped step.
+            context.scheduler.num_steps = (step - 1) * experiment.train.global_batch_size
+            context.scheduler.step(0)
+        if experiment.optimizer.skip_spikes:
+            context.optimizer.config.grad_norm_skip_threshold = self._run.spike_limit(step)
         # By the end of the step, the scheduler has moved on to the next one's rate.
         self._lr = get_canonical_lr_for_logging(context.optimizer.param_groups) or 0.0
-        self._profiler.before_step(context.train_state.iteration + 1)
+        self._profiler.before_step(step)
 
     def on_train_step_end(self, context: CallbackContext) -> None:
         for choice in primus_kernels.choices():
@@ -53,18 +55,24 @@ class Observer(Callback):
         # Only the last pipeline stage has these, and that is the stage that reports.
         metrics = {name: float(value) for name, value in context.loss_dict.items()}
         memory, loss = self._peak_memory(), metrics.pop(LOSS, 0.0)
+        step, model = context.train_state.iteration + 1, self._run.experiment.model
+        layers = [layer for stage in self._stages for layer in stage.decoder.layers] if model.moe else []
+        routers = [layer.router for layer in layers if layer.router]
+        loads = expert_loads(routers) if self._run.layers_due(step) else None
         self._run.step(
-            context.train_state.iteration + 1,
+            step,
             loss=loss,
             grad_norm=float(context.grad_norm),
             lr=self._lr,
             peak_memory=memory,
-            metrics={**metrics, "balance_loss": self._balance_loss()},
+            metrics={**metrics, **(finish_balancing(self._stages[0].host, routers) if model.moe else {})},
         )
+        if loads is not None:
+            self._run.layers(step, sums_of_squares(self._stages, context.optimizer, model), loads)
         self.finish_saves(wait=False)
         get_run_config().checkpoint.save_interval = None
-        save_if_due(self._run, context.train_state.iteration + 1)
-        self._profiler.after_step(context.train_state.iteration + 1)
+        save_if_due(self._run, step)
+        self._profiler.after_step(step)
 
     def on_train_end(self, context: CallbackContext) -> None:
         self._profiler.finish()
@@ -84,12 +92,6 @@ class Observer(Callback):
             path = Path(get_checkpoint_name(self._run.plan.native["save"], step, return_base_dir=True))
             self._run.saved(step, path, taken.pop(path, None) or gather_checksums(path))
         self._saving.clear()
-
-    def _balance_loss(self) -> float | None:
-        if not self._run.experiment.model.moe:
-            return None
-        routers = [layer.router for stage in self._stages for layer in stage.decoder.layers if layer.router]
-        return finish_balancing(self._stages[0].host, routers)
 
     def _peak_memory(self) -> int:
         """Bytes, on the rank that needed most."""

@@ -63,6 +63,7 @@ def _check_stock(request: Request) -> None:
     )
     beyond = {
         "LoRA": experiment.lora,
+        "train.z_loss": experiment.train.z_loss,
         "groups of experts with no expert_bias": moe and moe.top_groups < moe.groups and not moe.expert_bias,
         "experts under parallel.tensor": moe and experiment.parallel.tensor > 1,
         "MLA under parallel.tensor": experiment.model.latent_attention and experiment.parallel.tensor > 1,

@@ -3,16 +3,18 @@
 from primus_core.backend import Experiment, unlisted_keys
 
 # Core does all that these ask.
-_CORE = "version backend output plugins data.* launch.* log.* env"
+_CORE = "version backend output phases plugins data.* launch.* log.* env"
 _SUPPORTED = {
     "": f"{_CORE} model.* train lora dpo.* kto.* distill.* optimizer parallel checkpoint eval profile",
     "lora": "from rank alpha rslora dropout targets tokens train quantize",
     "train": (
-        "task steps epochs tokens skip_data global_batch_size micro_batch_size precision kernels recompute seed "
+        "task steps epochs tokens skip_data z_loss "
+        "global_batch_size micro_batch_size precision kernels recompute seed "
         "deterministic offload"
     ),
     "optimizer": (
         "lr min_lr warmup_steps warmup_ratio schedule decay_steps cooldown_steps "
+        "decay_embeddings skip_spikes "
         "weight_decay beta1 beta2 eps clip_grad moment_dtype gradient_dtype"
     ),
     "parallel": (

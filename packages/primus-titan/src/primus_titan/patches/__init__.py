@@ -93,6 +93,16 @@ PATCHES = (
         required=True,
     ),
     Patch(
+        "skip_spikes",
+        "drops the gradients of a step whose norm is a spike, which the trainer finds with no hook before the update",
+        [Replace("torchtitan.distributed.utils:clip_grad_norm_", f"{_HERE}:dropping_spikes")],
+        _ENGINE,
+        skip=lambda request: (
+            None if request.experiment.optimizer.skip_spikes else "optimizer.skip_spikes is off"
+        ),
+        required=True,
+    ),
+    Patch(
         "no_final_sleep",
         "rank 0 would sleep for two seconds at the end, where the ranks now meet at a barrier",
         [Replace("torchtitan.train:time", f"{_HERE}:sleepless")],

@@ -1,12 +1,15 @@
 """What the patches put in place of TorchTitan's own."""
 
 from collections.abc import Callable
+from contextvars import ContextVar
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
 
 type Function = Callable[..., Any]
+
+SPIKE_LIMIT: ContextVar[float] = ContextVar("spike_limit")
 
 
 def cpu_type(original: str) -> str:
@@ -47,6 +50,17 @@ def keeping_graph(backward_input: Function) -> Function:
         gradients, groups = backward_input(outputs, *rest)
         sent = tuple(each if each is None else each.contiguous() for each in gradients)
         return sent, [group | {"owners": owners} for group in groups]
+
+    return run
+
+
+def dropping_spikes(clip: Function) -> Function:
+    def run(parameters: list[torch.Tensor], *args: Any, **options: Any) -> Any:
+        norm = clip(parameters, *args, **options)
+        if norm > SPIKE_LIMIT.get():
+            for parameter in parameters:
+                parameter.grad = None  # AdamW then leaves it, its moments and its count of steps alone
+        return norm
 
     return run
 

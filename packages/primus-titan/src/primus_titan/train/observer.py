@@ -3,7 +3,7 @@
 import math
 import signal
 from collections import defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from itertools import chain
 from types import SimpleNamespace
 from typing import Any
@@ -25,7 +25,7 @@ class Observer:
 
     color = NoColor()
 
-    def __init__(self, run: Run, finish_balancing: Callable[[], float | None]) -> None:
+    def __init__(self, run: Run, finish_balancing: Callable[[], Mapping[str, float | None]]) -> None:
         self.finish_balancing = finish_balancing
         self._run, self._gpu = run, run.plan.machine.device == "gpu"
         self._signalled = False
@@ -63,7 +63,7 @@ class Observer:
             grad_norm=grad_norm,
             lr=extra_metrics["lr"],
             peak_memory=int(memory),
-            metrics={**metrics, "balance_loss": self.finish_balancing()},
+            metrics={**metrics, **self.finish_balancing()},
         )
 
     def close(self) -> None:

@@ -22,10 +22,8 @@ class Optimizers(OptimizersContainer):
 
     def __init__(self, parts: list[Decoder], config: Any, frozen: Tensor | None) -> None:
         named = (each for part in parts for each in stored_tensors([part]).items())
-        self._weights = {
-            key: weight for key, weight in named if weight.requires_grad and weight is not frozen
-        }
-        weights = list(self._weights.values())
+        self.weights = {key: weight for key, weight in named if weight.requires_grad and weight is not frozen}
+        weights = list(self.weights.values())
         settings = {
             "lr": 1.0,  # the schedule's factor is then the rate itself
             "betas": (config.beta1, config.beta2),
@@ -35,13 +33,15 @@ class Optimizers(OptimizersContainer):
             "foreach": config.implementation == "foreach",
         }
         # The experts' biases have two dimensions only because they are stacked.
-        vectors = {
-            name for name, weight in self._weights.items() if weight.ndim == 1 or name.endswith("bias")
+        undecayed = {
+            name for name, weight in self.weights.items() if weight.ndim == 1 or name.endswith("bias")
         }
+        if not parts[0].experiment.optimizer.decay_embeddings:
+            undecayed.add("tok_embeddings.weight")
         groups: list[dict[str, Any]] = [
-            {"params": [weight for name, weight in self._weights.items() if name not in vectors]},
+            {"params": [weight for name, weight in self.weights.items() if name not in undecayed]},
             {
-                "params": [weight for name, weight in self._weights.items() if name in vectors],
+                "params": [weight for name, weight in self.weights.items() if name in undecayed],
                 "weight_decay": 0.0,
             },
         ]
@@ -63,7 +63,7 @@ class Optimizers(OptimizersContainer):
         self._post_init([{"params": weights}], settings)  # as a group, which may be empty
 
     def state_dict(self) -> dict[str, Tensor]:
-        states = {name: self._adamw.state[weight] for name, weight in self._weights.items()}
+        states = {name: self._adamw.state[weight] for name, weight in self.weights.items()}
         return {
             f"state.{name}.{key}": value for name, state in states.items() for key, value in state.items()
         }

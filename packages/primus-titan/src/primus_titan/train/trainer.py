@@ -18,7 +18,7 @@ from primus_core.backend import Schedule
 from primus_core.pytorch import Profiler, rendezvous_store
 from primus_core.training import Run
 from primus_kernels.layers.micro_batch import MicroBatch
-from primus_kernels.layers.router import finish_balancing
+from primus_kernels.layers.router import expert_loads, finish_balancing
 from primus_titan.config.translate import SPEC
 from primus_titan.model.decoder import Decoder, NoArgs
 from primus_titan.model.host import TitanHost
@@ -26,9 +26,11 @@ from primus_titan.model.parallelize import Dims, parallelize
 from primus_titan.model.pipeline import TiedEmbedding, pipeline
 from primus_titan.model.stock import StockDecoder
 from primus_titan.model.weights import fill_initial_weights
+from primus_titan.patches.replacements import SPIKE_LIMIT
 from primus_titan.train.checkpoints import Checkpointer
 from primus_titan.train.data import Loader
 from primus_titan.train.evaluation import Evaluation
+from primus_titan.train.norms import sums_of_squares
 from primus_titan.train.observer import Observer, Sums
 from primus_titan.train.optimizer import LRSchedule, Optimizers
 
@@ -79,9 +81,16 @@ class PrimusTrainer(Trainer):
         torch.manual_seed(hash((self._run.experiment.train.seed, self.step, self._run.rank)))
         # With no adapter on this rank, torch would make the zero that is its gradient norm on the CPU.
         frozen = not any(group["params"] for group in self.optimizers.param_groups)
+        SPIKE_LIMIT.set(self._run.spike_limit(self.step))
         self._profiler.before_step(self.step)
         with self._nvtx_range("train_step"), self.device if frozen else nullcontext():
             super().train_step(data_iterator)
+        if self._run.layers_due(self.step):
+            gradients, loads = self._measured
+            weights = sums_of_squares(self.optimizers.weights)
+            self._run.layers(
+                self.step, {part: (weights[part], gradients.get(part, 0)) for part in weights}, loads
+            )
         self._profiler.after_step(self.step)
 
     def post_dataloading_process(self, input_dict: dict[str, Any], labels: Tensor) -> tuple[Any, ...]:
@@ -107,6 +116,9 @@ class PrimusTrainer(Trainer):
         weights = (each for part in self.model_parts for each in part.parameters())
         if last and (grads := [each.grad.to_local() for each in weights if each.grad is not None]):
             torch._foreach_div_(grads, tokens.to(self.device))
+        if last and self._run.layers_due(self.step):  # a skipped step's gradients are gone by its end
+            named = {key: each.grad for key, each in self.optimizers.weights.items() if each.grad is not None}
+            self._measured = sums_of_squares(named), expert_loads(self._routers())
         return loss / tokens
 
     def close(self) -> None:
@@ -125,9 +137,11 @@ class PrimusTrainer(Trainer):
             model.set_requires_gradient_sync(not hold)
             model.set_reshard_after_backward(not hold)
 
-    def _finish_balancing(self) -> float | None:
-        routers = [router for part in self.model_parts for router in part.routers]
-        return finish_balancing(self._host, routers) if self._run.experiment.model.moe else None
+    def _routers(self) -> list[Any]:
+        return [router for part in self.model_parts for router in part.routers]
+
+    def _finish_balancing(self) -> dict[str, float | None]:
+        return finish_balancing(self._host, self._routers()) if self._run.experiment.model.moe else {}
 
     def _held_out_losses(self, name: str | None) -> Iterator[Sums]:
         for inputs in self.dataloader.held_out(name):

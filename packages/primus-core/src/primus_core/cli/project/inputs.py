@@ -1,5 +1,6 @@
 """The experiment, hardware and number of GPUs that a command line names."""
 
+import sys
 from argparse import Namespace
 
 from primus_core.backends.protocol import Backend
@@ -8,6 +9,7 @@ from primus_core.cluster.launcher import sized
 from primus_core.cluster.machine import find_machine
 from primus_core.config.experiment import Experiment
 from primus_core.config.layout import smallest_world
+from primus_core.config.phases import Span, each_phase, timeline
 from primus_core.errors import ConfigError
 from primus_core.hardware import Hardware, hardware_for_card, load_hardware
 from primus_core.loading.load import load_shape
@@ -22,6 +24,7 @@ def read_inputs(arguments: Namespace, timed: bool) -> tuple[Experiment, int, Har
         each = min(arguments.gpus, hardware.gpus_per_node)
         size = [f"launch.nodes={arguments.gpus // each}", f"launch.processes={each}"]
         experiment = load_shape(arguments.file, [*size, *arguments.overrides], backend=arguments.backend)
+    experiment = _chosen_phase(experiment, arguments)
     launch, train = experiment.launch, experiment.train
     if train.kernels == "stock":
         raise experiment.error(
@@ -51,6 +54,19 @@ def read_job(arguments: Namespace, timed: bool = True) -> tuple[ProjectedJob, Ba
     except ConfigError as error:
         raise ConfigError(f"{error}\n`{arguments.program} project search` lists layouts that run.") from None
     return measured(job, backend) if getattr(arguments, "measure", False) else job, backend
+
+
+def read_phases(arguments: Namespace) -> list[Span]:
+    return timeline(load_shape(arguments.file, arguments.overrides, backend=arguments.backend))
+
+
+def _chosen_phase(experiment: Experiment, arguments: Namespace) -> Experiment:
+    phases = each_phase(experiment)
+    if arguments.phase is None and len(phases) > 1:
+        print(f"note: this is the first of {len(phases)} phases. --phase picks another.", file=sys.stderr)
+    if arguments.phase is not None and not 1 <= arguments.phase <= len(phases):
+        raise ConfigError(f"--phase: expected 1 to {len(phases)}; got {arguments.phase}")
+    return phases[(arguments.phase or 1) - 1]
 
 
 def _hardware(arguments: Namespace, experiment: Experiment) -> Hardware:

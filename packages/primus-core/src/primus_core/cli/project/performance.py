@@ -1,9 +1,11 @@
 """`primus project performance`."""
 
 from argparse import Namespace
+from typing import Any
 
 from primus_core.cli.project import output
-from primus_core.cli.project.inputs import read_job
+from primus_core.cli.project.inputs import read_job, read_phases
+from primus_core.config.phases import Span
 from primus_core.projection.memory import project_memory
 from primus_core.projection.performance import host_notes, pipeline_times, project_step
 from primus_core.projection.simulator import busy_times
@@ -11,8 +13,12 @@ from primus_core.terminal import count, duration
 
 
 def performance(arguments: Namespace) -> None:
+    spans = read_phases(arguments)
+    if arguments.phase is None and len(spans) > 1:
+        _all_phases(arguments, spans)
+        return
     job, backend = read_job(arguments)
-    step, steps = project_step(job), job.experiment.train.steps
+    step, steps = project_step(job), spans[(arguments.phase or 1) - 1].steps
     if job.experiment.train.length_key != "train.steps":
         from primus_core.data.length import with_steps
 
@@ -60,6 +66,56 @@ def performance(arguments: Namespace) -> None:
     ]
     output.print_numbers(("rank", "bubble", "of the passes", "activations GiB", "peak GiB"), rows)
     output.print_ending([*job.notes(), *host_notes(job)], sentence)
+
+
+def _all_phases(arguments: Namespace, spans: list[Span]) -> None:
+    phases: list[dict[str, Any]] = []
+    notes, misfits = ["each phase starts the ranks anew, which is not counted"], []
+    for span in spans:
+        job, backend = read_job(Namespace(**vars(arguments) | {"phase": span.number}))
+        step, (verdict, sentence) = project_step(job).total, output.judge_fit(job, backend)
+        seconds = span.steps * step
+        length = {"steps": span.steps, "tokens": span.tokens, "time_to_finish": seconds}
+        length["gpu_hours"] = seconds * job.layout.world_size / 3600
+        phases.append(
+            {"phase": span.number}
+            | output.job_fields(job)
+            | output.speed_fields(job, step)
+            | length
+            | verdict
+        )
+        notes += [*job.notes(), *host_notes(job)]
+        misfits += [] if verdict["fits"] else [f"Phase {span.number}: {sentence}"]
+    total = {name: sum(each[name] for each in phases) for name in length}
+    if arguments.json:
+        output.print_json(output.subject_fields(job) | total | {"fits": not misfits, "phases": phases})
+        return
+
+    def lengths(each: dict[str, Any]) -> tuple[str, ...]:
+        return (
+            f"{each['steps']:,}",
+            count(each["tokens"]),
+            _days(each["time_to_finish"]),
+            f"{each['gpu_hours']:,.1f}",
+        )
+
+    rows = [
+        (
+            f"{each['phase']}",
+            *lengths(each),
+            f"{each['step_time']:.4g} s",
+            f"{each['mfu']:.1%}",
+            output.gib(each["peak_bytes"]),
+        )
+        for each in phases
+    ]
+    about = output.subject_fields(job)
+    print(
+        f"{about['model']} ({count(about['parameters'])} parameters) on {about['gpus']} x {about['card']}\n"
+    )
+    header = ("phase", "steps", "tokens", "to finish", "GPU-hours", "step", "MFU", "peak GiB")
+    output.print_numbers(header, [*rows, ("all", *lengths(total), "", "", "")])
+    output.print_ending(list(dict.fromkeys(notes)), *misfits or ["Every phase fits."])
 
 
 def _days(seconds: float) -> str:
