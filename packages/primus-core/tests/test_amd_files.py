@@ -66,6 +66,15 @@ def test_models_in_each_frameworks_spelling(framework, name, preset, precision):
     assert (experiment.model.preset, experiment.train.precision) == (preset, precision)
 
 
+def test_overlapped_collectives_and_split_experts_are_carried_over(primus):
+    asked = "tp_comm_overlap: true, overlap_moe_expert_parallel_comm: true, expert_tensor_parallel_size: 2"
+    assert not load(asked).parallel.overlap_tensor
+    split = f"{asked}, tensor_model_parallel_size: 2"
+    assert load(split).parallel.overlap_tensor
+    assert primus(f"config check {write(split)}").code == 0
+    assert not load(f"{split}, fp8: hybrid").parallel.overlap_tensor
+
+
 def test_fsdp_splits_the_weights_where_megatron_can_and_says_where_it_cannot(primus):
     fsdp = "use_torch_fsdp2: true, use_distributed_optimizer: false, overlap_grad_reduce: true"
     assert load(fsdp).parallel.shard == "weights"

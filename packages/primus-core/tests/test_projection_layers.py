@@ -32,6 +32,18 @@ CASES = [
     nightly("lora.rank=8", 1, id="dense-lora"),
     nightly("parallel.tensor=2", 2, id="dense-tensor"),
     nightly("parallel.context=2", 2, id="dense-context"),
+    nightly("parallel.tensor=2 parallel.overlap_tensor=true", 2, id="dense-tensor-overlap"),
+    nightly(f"{LATENT} parallel.context=2", 2, id="deepseek_v3-context"),
+    nightly(
+        f"{FAMILIES['gpt_oss']} parallel.tensor=2 parallel.expert_tensor=2", 2, id="gpt_oss-expert-tensor"
+    ),
+    nightly(
+        f"{FAMILIES['mixtral']} model.moe.top_k=4 parallel.expert=2 parallel.overlap_expert=true",
+        2,
+        id="mixtral-overlap",
+    ),
+    nightly(f"{FAMILIES['qwen3_5']} parallel.context=2", 2, id="qwen3_5-context"),
+    nightly(f"{FAMILIES['mamba2']} model.mamba.groups=1 parallel.tensor=2", 2, id="mamba2-tensor"),
     nightly(GEMMA3, 1, id="gemma3"),
     nightly(f"{GEMMA3} {FP8}", 1, id="gemma3-fp8"),
     # At a width of 32, the statistics of its six norms in a layer add up to as much as the residual stream.

@@ -20,6 +20,8 @@ class EngineTraits:
     """Whether `parallel.shard: auto` shards the weights too."""
     splits_experts: bool = True
     """Whether tensor parallelism splits an expert's width. Otherwise each of its ranks routes its own tokens."""
+    tuned_layers: bool = False
+    """Whether it runs the layers of primus-kernels. Otherwise its context ranks are taken to gather the keys."""
     sequence_parallel_key: str = ""
     """The engine's setting that turns sequence parallelism off."""
     zero_bubble: bool = False

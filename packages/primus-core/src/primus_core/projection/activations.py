@@ -50,6 +50,14 @@ def block_activations(share: Share, layer: Layer) -> tuple[int, int]:
     return mixer and mixer + norms, block and block + norms
 
 
+def repeated_keys(share: Share, layer: Layer) -> int:
+    """The whole row's keys and values, where context ranks have the same and so exchange them for each pass."""
+    if not (share.tuned_layers and isinstance(mixer := layer.mixer, Attention | MLA)):
+        return 0
+    copies = share.key_copies(mixer.heads, mixer.kv_heads if isinstance(mixer, Attention) else mixer.heads)
+    return (copies > 1) * copies * share.tokens * mixer.kv_width * share.element // share.tensor
+
+
 def _adapters(share: Share, layer: Layer, in_block: bool) -> int:
     """Each keeps its low-rank activation, and the first in a block keeps its input gathered. Dropout adds a mask."""
     assert share.lora
@@ -75,9 +83,9 @@ def _fp8_mixer(share: Share, mixer: Mixer) -> int:
     tokens, hidden = share.tokens, share.hidden
     entering = tokens * hidden - share.stream
     if isinstance(mixer, ShortConv):
-        return entering - tokens * hidden
+        return entering - tokens * hidden // share.tensor
     if isinstance(mixer, DeltaNet | Mamba):
-        inner = mixer.tensors(hidden)["out_proj.weight"][1]
+        inner = mixer.tensors(hidden)["out_proj.weight"][1] // share.tensor
         return entering + tokens * inner * (1 if share.recompute == "selective" else -1)
     leaving = tokens * mixer.tensors(hidden)["o_proj.weight"][1] // share.tensor
     if isinstance(mixer, MLA):
@@ -97,7 +105,8 @@ def _fp8_block(share: Share, layer: Layer) -> int:
 
 def _attention(share: Share, attention: Attention) -> int:
     queries, keys = attention.heads * attention.head_dim, attention.kv_width
-    width = 2 * queries + keys * share.context  # the queries, the output, and the whole row's keys and values
+    # The queries, the output, and the keys and values: its own, unless it keeps what it has gathered.
+    width = 2 * queries + keys * (1 if share.tuned_layers else share.context)
     if attention.qk_norm:
         width += queries + keys  # as they were before the norm
     if attention.value_norm:
@@ -115,7 +124,7 @@ def _mla(share: Share, mla: MLA) -> int:
     # The values are a view of the projection that also holds the keys' NoPE part.
     head = 2 * key + (mla.nope_dim + value) + value
     if share.context > 1:
-        head = key + (key + value) * share.context + 2 * value
+        head = key + (key + value) * (1 if share.tuned_layers else share.context) + 2 * value
     heads = share.tokens * mla.heads // share.tensor
     return share.own_tokens * latents * share.element + heads * (head * share.element + _FP32)
 
@@ -124,16 +133,23 @@ def _recurrence(share: Share, heads: int, matrices: int) -> int:
     """The gates, and each chunk's square matrices."""
     chunk = 64 if share.element == 2 else 16
     padded = share.rows * -(-share.length // chunk) * chunk
-    return padded * heads * (2 * _FP32 + matrices * chunk * share.element)
+    return padded * heads * (2 * _FP32 + matrices * chunk * share.element) // share.context
+
+
+def _own_filter(share: Share, size: int) -> int:
+    """Split ranks each copy their part of the convolution's weights."""
+    return size * share.element // share.context if share.tensor * share.context > 1 else 0
 
 
 def _delta_net(share: Share, net: DeltaNet) -> int:
-    keys, values = 2 * net.key_heads * net.key_dim, net.value_heads * net.value_dim
+    keys = 2 * net.key_heads * net.key_dim * share.state_copies(net.key_heads)
+    values = net.value_heads * net.value_dim
     width = (keys + 2 * values + 2 * net.value_heads) + values  # the projection, and the rule's output
     if share.recompute != "selective":
         # The rule's inputs, with a query and key for each value head, and the gated norm's output.
         width += (2 * net.value_heads * net.key_dim + values) + values
-    return (share.tokens * width * share.element + _recurrence(share, net.value_heads, 2)) // share.tensor
+    kept = share.tokens * width * share.element + _recurrence(share, net.value_heads, 2)
+    return (kept + _own_filter(share, (keys + values) * net.conv_width)) // share.tensor
 
 
 def _kda(share: Share, kda: KDA) -> int:
@@ -148,11 +164,12 @@ def _short_conv(share: Share, conv: ShortConv) -> int:
 
 def _mamba(share: Share, mamba: Mamba) -> int:
     inner = mamba.heads * mamba.head_dim
-    convolved = inner + 2 * mamba.groups * mamba.state_dim
+    convolved = inner + 2 * mamba.groups * mamba.state_dim * share.state_copies(mamba.groups)
     width = (inner + convolved + mamba.heads) + convolved + inner  # the projection, convolution and scan
     if share.recompute != "selective":
         width += inner  # the gated norm's output
-    return (share.tokens * width * share.element + _recurrence(share, mamba.heads, 1)) // share.tensor
+    kept = share.tokens * width * share.element + _recurrence(share, mamba.heads, 1)
+    return (kept + _own_filter(share, convolved * (mamba.conv_width + 1))) // share.tensor
 
 
 def _mlp(share: Share, mlp: MLP) -> int:
@@ -166,7 +183,8 @@ def _moe(share: Share, moe: MoE) -> int:
     tensors = 7 if moe.swiglu_limit else 2 + moe.expert.gated
     row = (2 * (moe.latent_size or share.hidden) + tensors * moe.width // share.expert_split) * share.element
     row += 2 * _ID * moe.linear_bias  # whose biases to add
-    routing = share.own_tokens * (moe.router.experts * _FP32 + moe.router.top_k * (_FP32 + _INDEX + _ID))
+    routing = share.own_tokens * (moe.router.experts * _FP32 + moe.router.top_k * _ID)
+    routing += share.routed_rows(moe) * (_FP32 + _INDEX)
     shared = _mlp(share, moe.shared_expert) + moe.shared_gate * share.stream if moe.shared_expert else 0
     around = 3 * share.stream * moe.branch_norms + share.own_tokens * (moe.latent_size or 0) * share.element
     return share.routed_rows(moe) * row + routing + shared + around

@@ -69,10 +69,13 @@ class ProjectedJob:
             parallel.context,
             parallel.expert,
             parallel.tensor > 1 and experiment.native.get(self.engine.sequence_parallel_key, True),
-            self.engine.splits_experts,
+            self.engine.splits_experts or (parallel.expert_tensor or 1) > 1,
             experiment.train.recompute,
             experiment.train.precision == "fp8",
             experiment.lora,
+            self.engine.tuned_layers,
+            parallel.overlap_tensor,
+            parallel.overlap_expert,
         )
 
     @cached_property
@@ -127,7 +130,7 @@ class ProjectedJob:
         if parallel.shard == "none":  # FSDP still shards whole experts over the tensor ranks
             return 1, max(
                 self.replicas[1] // ranks, 1
-            ) if self.engine.fsdp and not self.engine.splits_experts else 1
+            ) if self.engine.fsdp and not self.share.splits_experts else 1
         copies = ranks // (parallel.shard_ranks or ranks)
         return self.replicas[0] // copies, max(self.replicas[1] // copies, 1)
 
@@ -165,6 +168,8 @@ class ProjectedJob:
         notes += [f"times leave out {what}" for what, asked in untimed.items() if asked]
         if experiment.model.moe:
             notes.append("the experts' load is taken to be even; an uneven one needs more memory and time")
+        if experiment.parallel.overlap_tensor or experiment.parallel.overlap_expert:
+            notes.append("overlapped collectives are taken not to slow the matmuls beside them")
         if unread := sorted(
             set(experiment.native) - {*self.engine.partition_keys, self.engine.sequence_parallel_key}
         ):

@@ -14,6 +14,7 @@ from primus_core.model.specs import BUFFERS, Layer, MoE, layer_specs
 
 # Tensors that every tensor-parallel rank has whole.
 _WHOLE = ("norm", "mlp.gate.", "shared_expert_gate", "_a_proj", "latent_proj", "o_proj.bias")
+_WHOLE += ("conv1d.", "A_log", "dt_bias", "mixer.D")
 _BY_ROWS = ("o_proj", "out_proj", "down_proj")
 _VOCABULARY_MULTIPLE = 128
 
@@ -35,6 +36,9 @@ class Share:
     recompute: str
     fp8: bool
     lora: Lora | None
+    tuned_layers: bool = True
+    overlaps_tensor: bool = False
+    overlaps_experts: bool = False
 
     @property
     def hidden(self) -> int:
@@ -58,6 +62,18 @@ class Share:
     @property
     def expert_split(self) -> int:
         return self.tensor if self.splits_experts else 1
+
+    def head_ways(self, heads: int) -> int:
+        """How many of the context ranks split a tensor rank's attention heads. The rest split the queries."""
+        return math.gcd(heads // self.tensor, self.context) if self.tuned_layers else 1
+
+    def key_copies(self, heads: int, kv_heads: int) -> int:
+        """How many context ranks attend with the same keys."""
+        return self.context // math.gcd(kv_heads // self.tensor, self.head_ways(heads))
+
+    def state_copies(self, key_heads: int) -> int:
+        """How many tensor and context ranks scan with the same keys."""
+        return self.tensor * self.context // math.gcd(key_heads, self.tensor * self.context)
 
     def routed_rows(self, moe: MoE) -> int:
         """Rows that reach this rank's experts, when the load is even."""
@@ -112,7 +128,8 @@ def layer_parameters(share: Share, layer: Layer) -> Parameters:
     )
     if not (moe := layer.moe):
         return Parameters(dense, 0)
-    each = sum(map(math.prod, moe.expert_tensors(share.hidden).values())) // share.expert_split
+    shapes = moe.expert_tensors(share.hidden).values()
+    each = sum(math.prod(shape) // (share.expert_split if shape[1:] else 1) for shape in shapes)
     return Parameters(dense, each * moe.router.experts // share.expert)
 
 

@@ -6,7 +6,12 @@ from operator import mul
 from typing import NamedTuple
 
 from primus_core.model.specs import Layer
-from primus_core.projection.activations import block_activations, layer_activations, stage_activations
+from primus_core.projection.activations import (
+    block_activations,
+    layer_activations,
+    repeated_keys,
+    stage_activations,
+)
 from primus_core.projection.job import ProjectedJob
 from primus_core.projection.layers import (
     Share,
@@ -124,20 +129,25 @@ def _state(job: ProjectedJob, stages: tuple[Stage, ...]) -> tuple[int, int, int]
     share, (gradient, moments) = job.share, job.state_bytes
     dense, experts = trained_parameters(share, stages)
     whole, part = dense + experts, dense // job.shard_sizes[0] + experts // job.shard_sizes[1]
+    frozen = sum(rank_parameters(share, stages)) - whole_parameters(share, stages) - _quantized(share, stages)
     if job.splits_weights:
         # The head stays gathered, beside the layer at work and the next one.
         layer = max(sum(layer_parameters(share, n)) for n, _ in stages[0].layers)
         head = share.vocabulary * share.model.hidden_size
+        held, summed = head + 2 * layer, head + layer
+        if share.lora:  # the adapters, gathered, and this rank's shards of the frozen weights
+            stacks = 0 if share.lora.quantize else rank_parameters(share, stages).experts
+            held += whole + (frozen - stacks) // job.shard_sizes[0] + stacks // job.shard_sizes[1]
+            summed = whole
         return (
-            (head + 2 * layer) * share.element + _nf4_bytes(share, stages),
-            part * _FP32 + (head + layer) * gradient,
+            held * share.element + _nf4_bytes(share, stages),
+            part * _FP32 + summed * gradient,
             part * (_FP32 + moments),
         )
     # FSDP's reduced gradients and master weights have storage of their own.
     reduced = part if job.engine.fsdp and part < whole else 0
     gradient = _FP32 if job.engine.fsdp and not reduced else gradient  # they take the place of the whole ones
     masters = share.element < _FP32 or bool(reduced)
-    frozen = sum(rank_parameters(share, stages)) - whole_parameters(share, stages) - _quantized(share, stages)
     return (
         (whole + frozen * bool(share.lora)) * share.element + _nf4_bytes(share, stages),
         whole * gradient + reduced * _FP32,
@@ -179,6 +189,7 @@ def _backward_workspace(share: Share, layer: Layer) -> int:
     """A block's gradients are about half of what it keeps, and one weight's gradient is alive beside them."""
     weight = max(each.inputs * each.outputs * each.groups for each in layer_matmuls(share, layer))
     again = layer_activations(share, layer) if share.recompute == "full" else 0
+    again += 3 * repeated_keys(share, layer)  # as they arrive, in the row's order, and their gradients
     if share.lora and share.lora.quantize:  # dequantized: all the experts' stacks, or gate and up as one
         again += (layer_parameters(share, layer).experts or 2 * weight) * share.element
     return (

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from primus_core.hardware import Hardware
 from primus_core.model.specs import KDA, MLA, Attention, DeltaNet, Layer, Mamba
-from primus_core.projection.activations import layer_activations
+from primus_core.projection.activations import layer_activations, repeated_keys
 from primus_core.projection.collectives import Group
 from primus_core.projection.layers import Matmul, Share, Stage, layer_matmuls
 from primus_core.projection.simulator import Times
@@ -114,15 +114,41 @@ def _tensor_collective(hardware: Hardware, share: Share) -> float:
 
 def _collectives(hardware: Hardware, share: Share, layer: Layer, tensor_overlap: float) -> float:
     """What a layer waits for in each direction."""
-    blocks, seconds = bool(layer.mixer) + bool(layer.feed_forward), 0.0
-    if moe := layer.moe:
-        blocks = bool(layer.mixer) + bool(moe.shared_expert or share.splits_experts)
+    matmuls, moe = layer_matmuls(share, layer), layer.moe
+    stacks = sum(len(shape) == 2 for shape in moe.expert_tensors(share.hidden).values()) if moe else 0
+    times = [_matmul(hardware, share, each).forward for each in matmuls]
+    dense, routed = sum(times[: len(times) - stacks]), sum(times[len(times) - stacks :])
+    blocks = bool(layer.mixer) + bool(moe.shared_expert if moe else layer.feed_forward)
+    block = 2 * _tensor_collective(hardware, share) * (1 - tensor_overlap)
+    # The first rank's part of each matmul has no collective left to hide.
+    seconds = max(blocks * block - share.overlaps_tensor * dense * (1 - 1 / share.tensor), 0.0)
+    if moe:
         rows = share.routed_rows(moe) * (moe.latent_size or share.hidden) * share.element
-        seconds += 2 * Group(hardware, share.expert, share.expert_split).all_to_all(rows)
-    if isinstance(layer.mixer, Attention | MLA):
-        keys = share.rows * share.length * layer.mixer.kv_width * share.element / share.tensor
-        seconds += Group(hardware, share.context, share.tensor).gather(keys)
-    return seconds + 2 * blocks * _tensor_collective(hardware, share) * (1 - tensor_overlap)
+        both = 2 * Group(hardware, share.expert, share.expert_split).all_to_all(rows)
+        # Nothing runs beside the first half on its way out, or the second on its way back.
+        seconds += max(both / 2, both - routed) if share.overlaps_experts else both
+        seconds += block * (share.splits_experts and (share.tuned_layers or not moe.shared_expert))
+    return seconds + (_context_exchange(hardware, share, layer) if layer.mixer and share.context > 1 else 0.0)
+
+
+def _context_exchange(hardware: Hardware, share: Share, layer: Layer) -> float:
+    mixer, group = layer.mixer, Group(hardware, share.context, share.tensor)
+    each = share.tokens * share.element / share.tensor
+    if isinstance(mixer, Attention | MLA):
+        if not share.tuned_layers:
+            return group.gather(each * share.context * mixer.kv_width)
+        # Repeated keys travel once more for the backward, which is half of that for each direction.
+        keys = (
+            repeated_keys(share, layer) * (1 if share.recompute == "full" else 1.5) or each * mixer.kv_width
+        )
+        queries = mixer.kv_width if isinstance(mixer, MLA) else 2 * mixer.heads * mixer.head_dim
+        return group.all_to_all(keys) + group._replace(size=share.head_ways(mixer.heads)).all_to_all(
+            each * queries
+        )
+    # A recurrence gets its projections' outputs and returns the last one's input.
+    assert mixer
+    shapes = [shape for shape in mixer.tensors(share.hidden).values() if len(shape) == 2]
+    return group.all_to_all(each * (sum(outputs for outputs, _ in shapes[:-1]) + shapes[-1][1]))
 
 
 def _sum(parts: Iterable[tuple[Times, float]]) -> Times:

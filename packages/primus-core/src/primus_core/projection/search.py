@@ -13,6 +13,7 @@ from primus_core.config.experiment import Experiment
 from primus_core.config.layout import Layout
 from primus_core.errors import ConfigError, PrimusError
 from primus_core.hardware import GIB, Hardware
+from primus_core.model.specs import MLA, Attention, layer_specs
 from primus_core.model.tensors import count_parameters
 from primus_core.projection.job import ProjectedJob
 from primus_core.projection.layers import cut_stages
@@ -173,10 +174,10 @@ class Space:
         """For each choice, its values. The first is the experiment's own, which changes nothing."""
         experiment, model, length = self.experiment, self.experiment.model, self.experiment.data.seq_length
         fsdp, ranks = engine_traits(experiment.backend).fsdp, _divisors(self.gpus)
+        attends = any(isinstance(layer.mixer, Attention | MLA) for layer in layer_specs(model))
+        kv_heads = model.num_kv_heads * attends
         choices: dict[str, Iterable[Any]] = {
-            "parallel.tensor": [
-                n for n in ranks if n <= self.hardware.gpus_per_node and model.num_kv_heads % n == 0
-            ],
+            "parallel.tensor": [n for n in ranks if n <= self.hardware.gpus_per_node and kv_heads % n == 0],
             "parallel.context": [n for n in ranks if n == 1 or length // n >= _FEWEST_TOKENS],
             "parallel.expert": [n for n in ranks if (model.moe.experts if model.moe else 1) % n == 0],
             _SHARD: ("auto", "optimizer" if fsdp else "weights"),

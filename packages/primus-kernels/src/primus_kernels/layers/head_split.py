@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import silu
@@ -32,8 +33,17 @@ class HeadSplit:
         whole = scope.parameter(name, rows, *rest)
         if self.ranks == 1:
             return whole
-        own = _shares(torch.arange(rows, device=scope.host.device), sections, self.ranks)[self._rank]
-        return lambda: whole().index_select(0, own)
+        own = _shares(torch.arange(rows, device="cpu"), sections, self.ranks)[self._rank].numpy()
+        runs = [
+            slice(int(run[0]), int(run[-1]) + 1)
+            for run in np.split(own, np.flatnonzero(np.diff(own) != 1) + 1)
+        ]
+
+        def part() -> Tensor:
+            stored = whole()
+            return torch.cat([stored[run] for run in runs]) if runs[1:] else stored[runs[0]]
+
+        return part
 
     def to_heads(self, projected: Tensor, sections: Sections) -> Tensor:
         """From a column-parallel projection, whose ranks split each section evenly, to this rank's heads."""

@@ -14,6 +14,7 @@ def _partitions_to_try(layers: int, ranks: int, virtual: int) -> list[dict[str, 
 TRAITS = EngineTraits(
     fsdp=False,
     splits_experts=False,
+    tuned_layers=True,
     sequence_parallel_key="sequence_parallel",
     zero_bubble=True,
     eager=True,

@@ -12,6 +12,7 @@ def _partitions_to_try(layers: int, ranks: int, virtual: int) -> list[dict[str, 
 
 TRAITS = EngineTraits(
     splits_experts=False,
+    tuned_layers=True,
     zero_bubble=True,
     eager=True,
     partition_keys=FEWER,

@@ -3,6 +3,7 @@
 import os
 
 from primus_core.config.experiment import Experiment
+from primus_core.loading.amd import overlap
 from primus_core.loading.amd.module import OUR_FP8, AmdModule, Framework
 
 _DEFAULTS = {
@@ -54,12 +55,11 @@ _IDLE = {
     "a save is finished before the next step": "checkpoint.async_mode",
     "the console follows NO_COLOR": "metrics.disable_color_printing",
     "this picks among kernels for the same mathematics, and the tuned path has its own": (
-        "primus_turbo.use_classic_attention primus_turbo.use_turbo_async_tp parallelism.enable_async_tensor_parallel"
+        "primus_turbo.use_classic_attention primus_turbo.use_turbo_async_tp"
     ),
     "weights are gathered in bf16, and then cast to FP8": (
         "quantize.linear.float8.enable_fsdp_float8_all_gather quantize.linear.float8.precompute_*"
     ),
-    "tensor parallelism does not split an expert's width": "parallelism.expert_tensor_parallel_degree",
 }
 
 _LACKING = {"attention in FP8 is not supported": "primus_turbo.enable_attention_float8"}
@@ -84,6 +84,10 @@ def _rules(amd: AmdModule) -> None:
     _pipeline(amd, draft)
     _batches(amd, draft)
     _speed(amd, draft)
+    tensor, split = "parallelism.enable_async_tensor_parallel", "parallelism.expert_tensor_parallel_degree"
+    if draft.train.kernels == "stock":
+        amd.idle(f"{tensor} {split}", "only the tuned path has this")
+    overlap.judge(amd, draft, tensor=tensor, expert="", split=split, adapted=False)
     _reports(amd, draft)
     amd.require("optimizer.name", "adamw", "the optimizer is AdamW")
     if draft.model.moe:

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from primus_core.config.experiment import Experiment
+from primus_core.loading.amd import overlap
 from primus_core.loading.amd.megatron import inputs, lora, network, outputs
 from primus_core.loading.amd.module import OUR_FP8, AmdModule, Framework
 
@@ -202,13 +203,16 @@ def _process(amd: AmdModule) -> None:
 
 def _sharding(amd: AmdModule, draft: Experiment) -> None:
     fsdp = next((key for key in ("use_torch_fsdp2", "use_megatron_fsdp") if amd.on(key)), None)
-    beyond = draft.parallel.pipeline > 1 or draft.parallel.expert > 1 or lora.asked(amd)
-    if fsdp and draft.backend == "megatron" and beyond:
+    if fsdp and draft.backend == "megatron" and draft.parallel.pipeline > 1:
         amd.differs(
             fsdp,
             {"parallel.shard": "optimizer"},
-            "with a pipeline, expert parallelism or LoRA, only the optimizer's state is split, so each rank needs "
+            "with a pipeline, only the optimizer's state is split, so each rank needs "
             "room for all its weights and gradients. `primus project memory` says whether they fit.",
+        )
+    elif fsdp == "use_megatron_fsdp" and (draft.parallel.expert > 1 or lora.asked(amd)):
+        amd.differs(
+            fsdp, {"parallel.shard": "weights"}, "with expert parallelism or LoRA, torch's FSDP2 runs"
         )
     elif fsdp:
         own = (
@@ -217,6 +221,7 @@ def _sharding(amd: AmdModule, draft: Experiment) -> None:
             else {}
         )
         amd.set(fsdp, {"parallel.shard": "weights"} | own)
+    if amd.experiment().parallel.shard == "weights":
         amd.idle(
             _GRADIENT_BUFFERS, "FSDP gathers the weights and reduces the gradients itself, a layer ahead"
         )
@@ -237,6 +242,10 @@ def _layout(amd: AmdModule, draft: Experiment) -> None:
         amd.idle("sequence_parallel", "there is one tensor-parallel rank")
     elif lora.asked(amd):
         amd.idle("sequence_parallel", "with LoRA, tensor parallelism always splits the sequence too")
+    if draft.train.kernels != "stock":
+        names = {"tensor": "tp_comm_overlap", "expert": "overlap_moe_expert_parallel_comm"}
+        overlap.judge(amd, draft, **names, split="expert_tensor_parallel_size", adapted=lora.asked(amd))
+        amd.idle("tp_comm_*", "this tunes Transformer Engine, which is not used")
     if amd.on("ddp_average_in_collective"):
         amd.idle("ddp_average_in_collective", "gradients are summed, and divided once by the count of tokens")
 
