@@ -23,7 +23,7 @@ GPU = "launch.device=gpu launch.processes=1"
 BF16 = f"{GPU} train.precision=bf16 checkpoint.enabled=false eval.steps=0"
 FLASH = "train.precision=bf16 attention_backend=flash"
 EXPERTS = {"moe_route", "moe_plan", "moe_permute", "moe_unpermute"}
-ROUTED = EXPERTS | {"moe_experts"}
+ROUTED = {"moe_route", "moe_plan", "moe_mlp"}
 SCAN = {"mamba2_mix", "gated_rms_norm"}
 # Each family's shrunken form, and the kernels that it must run.
 SHRUNKEN = {
@@ -34,7 +34,7 @@ SHRUNKEN = {
     # Heads wide enough for cuDNN.
     "deepseek_v3": (f"{FAMILIES['deepseek_v3']} qk_pos_emb_head_dim=8 v_head_dim=16", ROUTED | {"rope"}),
     "gpt_oss": (FAMILIES["gpt_oss"], EXPERTS | {"attention"}),
-    "llama4_scout": (f"{FAMILIES['llama4_scout']} model.window=1024", ROUTED),
+    "llama4_scout": (f"{FAMILIES['llama4_scout']} model.window=1024", EXPERTS | {"moe_experts"}),
     "qwen3_5": (FAMILIES["qwen3_5"], ROUTED | {"pre_gated_delta_rule", "gated_delta_rule", "split_qkv_rope"}),
     "mamba2": (FAMILIES["mamba2"], SCAN),
     "zebra_llama": (f"{ZEBRA} qk_pos_emb_head_dim=8 v_head_dim=16", SCAN | {"rope"}),
@@ -130,11 +130,11 @@ def test_one_rank_of_a_large_layout_runs(train, rank, layout):
 
 
 def test_the_host_waits_for_nothing_in_a_layer_with_experts(train):
-    """Whole micro-batches lie between a step's first grouped product and its last."""
+    """Whole micro-batches lie between a step's first router and its last."""
     run = train(f"{FAMILIES['qwen3_moe']} {BF16} train.steps=4 profile.start_step=4")
     with gzip.open(run.folder / "profile/trace-rank-0.json.gz") as trace:
         events = json.load(trace)["traceEvents"]
-    ops = [each["ts"] for each in events if each["name"] == "aten::_grouped_mm"]
+    ops = [each["ts"] for each in events if each["name"] == "_Logits"]
     waits = [each["ts"] for each in events if "Synchronize" in each["name"]]
     assert max(waits) > max(ops)  # the optimizer's
     assert [each for each in waits if min(ops) < each < max(ops)] == []

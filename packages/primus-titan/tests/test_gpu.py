@@ -19,8 +19,8 @@ BF16 = "train.precision=bf16"
 # The settings, whether it fine-tunes, a kernel that must run, and the tolerance.
 CASES = {
     "packed": (QWEN2, True, "attention", 1e-4),
-    "experts": (plain("qwen3_moe"), False, "moe_experts", 1e-4),
-    "experts-bf16": (f"{plain('qwen3_moe')} {BF16}", False, "moe_experts", 0.05),
+    "experts": (plain("qwen3_moe"), False, "moe_mlp", 1e-4),
+    "experts-bf16": (f"{plain('qwen3_moe')} {BF16}", False, "moe_mlp", 0.05),
     "lora": (f"{QWEN2} lora.rank=4 lora.tokens=[1,2]", True, "attention", 1e-4),
     "experts-lora": (f"{plain('qwen3_moe')} {BF16} lora.rank=4", True, "moe_permute", 0.05),
     "delta-net": (plain("qwen3_5"), True, "gated_delta_rule", 1e-3),

@@ -12,7 +12,7 @@ from primus_maxtext.config.families import LLAMA_4, cycle, family
 _CARRIED_OUT = {
     "train": (
         "task steps epochs tokens skip_data global_batch_size micro_batch_size precision kernels recompute seed "
-        "deterministic"
+        "deterministic cuda_graphs"
     ),
     "optimizer": (
         "lr min_lr warmup_steps warmup_ratio schedule decay_steps cooldown_steps "

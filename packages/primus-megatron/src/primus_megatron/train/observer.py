@@ -14,6 +14,7 @@ import primus_kernels
 from primus_core.pytorch import Profiler, gather_checksums, on_any_rank, peak_memory
 from primus_core.training import Run
 from primus_kernels.layers.router import expert_loads, finish_balancing
+from primus_megatron.model.graphs import use_graphs
 from primus_megatron.patches.background import taken, written
 from primus_megatron.train.norms import sums_of_squares
 from primus_megatron.train.step import LOSS
@@ -32,6 +33,7 @@ class Observer(Callback):
 
     def on_train_start(self, context: CallbackContext) -> None:
         self._stages = unwrap_model(context.model)
+        use_graphs(self._run, context.model[0])
         self._run.start_clock()
 
     def on_train_step_start(self, context: CallbackContext) -> None:

@@ -10,7 +10,7 @@ _SUPPORTED = {
     "train": (
         "task steps epochs tokens skip_data z_loss "
         "global_batch_size micro_batch_size precision kernels recompute seed "
-        "deterministic offload"
+        "deterministic cuda_graphs offload"
     ),
     "optimizer": (
         "lr min_lr warmup_steps warmup_ratio schedule decay_steps cooldown_steps "

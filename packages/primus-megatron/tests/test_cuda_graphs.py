@@ -1,0 +1,54 @@
+"""Small layers are replayed from CUDA graphs, and train as they do without."""
+
+import pytest
+import torch
+from harness.chats import write_chats
+from harness.families import FAMILIES, plain
+from harness.oracle import assert_follows, replay
+
+pytestmark = [
+    pytest.mark.e2e,
+    pytest.mark.gpu,
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"),
+]
+GRAPHS = "launch.device=gpu launch.processes=1 train.cuda_graphs=true"
+
+
+def layers(run):
+    return [(each["impl"], each["reason"]) for each in run.events("kernel") if each["op"] == "layers"]
+
+
+@pytest.mark.parametrize(
+    ("packed", "settings", "tolerance"),
+    [
+        (False, "model.tie_embeddings=true model.qk_norm=true model.qkv_bias=true", 1e-4),
+        (True, "lora.rank=4 lora.tokens=[1,2]", 1e-4),
+        (True, f"{plain('mamba2')} model.mamba.groups=1", 1e-3),
+        (True, "train.precision=bf16 model.head_dim=64", 0.03),
+    ],
+    ids=["pretrain", "lora", "mamba2", "bf16"],
+)
+def test_replayed_layers_follow_transformers(train, packed, settings, tolerance):
+    run = train(f"{write_chats() if packed else ''} {GRAPHS} {settings}")
+    assert [impl for impl, _ in layers(run)] == ["cuda-graphs"]
+    assert_follows(run, replay(run), tolerance)
+
+
+def test_fp8_sees_each_update_of_the_weights(train):
+    settings = (
+        f"{GRAPHS} train.precision=fp8 model.ffn_hidden_size=64 model.head_dim=16 train.micro_batch_size=1"
+    )
+    graphed, eager = train(settings), train(f"{settings} train.cuda_graphs=false", output="eager")
+    assert (len(layers(graphed)), layers(eager)) == (1, [])
+    assert graphed.column("loss") == pytest.approx(eager.column("loss"), abs=0.01)
+
+
+def test_replicas_overlap_their_collectives_with_replays(nccl):
+    run = nccl("launch.processes=2 train.cuda_graphs=true train.micro_batch_size=1")
+    assert {impl for impl, _ in layers(run)} == {"cuda-graphs"}
+    assert_follows(run, replay(run))
+
+
+def test_what_cannot_be_captured_is_named(train):
+    run = train(f"{GRAPHS} {FAMILIES['qwen3_moe']} train.steps=2")
+    assert layers(run) == [("eager", "CUDA graphs do not capture experts")]
