@@ -57,9 +57,9 @@ def first_batch(mix: str, step: str, began: float) -> None:
         experiment, [each.tokens for each in sources.train], [], None, launcher.cursor(start.samples)
     )
     rank.train(range(start.samples, start.samples + ROWS))
-    seconds, peak = time.time() - began, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024
-    tokens = rank.train_tokens + rank.eval_tokens
-    print(json.dumps({"mix": mix, "step": step, "tokens": tokens, "seconds": round(seconds, 1), "mib": peak}))
+    times = {"seconds": round(time.time() - began, 1), "cpu_seconds": round(time.process_time(), 1)}
+    tokens, peak = rank.train_tokens + rank.eval_tokens, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    print(json.dumps({"mix": mix, "step": step, "tokens": tokens, **times, "mib": peak // 1024}))
     saved.write_bytes(cursors.dump_json(rank.cursor(rank.train_rows - ROWS)))
 
 
