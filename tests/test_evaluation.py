@@ -189,6 +189,19 @@ def test_other_rows_start_a_new_ranking_and_a_missed_evaluation_is_made_up(train
     assert saved_steps(other) == [6, 10]
 
 
+@pytest.mark.nightly
+def test_patience_ends_a_run_at_a_phases_end_and_another_mix_is_ranked_by_itself(train, primus, texts):
+    # At rate 0 no evaluation beats the first.
+    still = "optimizer.lr=0 optimizer.min_lr=0 eval.every=1 eval.patience=2 eval.steps=1 train.global_batch_size=2"
+    still += " data.files=ours.txt data.held_out=0.3"
+    run = train(f"{still} phases='[{{after_steps: 3, train: {{micro_batch_size: 1}}}}]'")
+    assert (run.column("step", "stopped_early"), run.column("restarting", "run_ended")) == ([3], [False])
+    run = train(f"{still} phases='[{{after_steps: 2, data: {{files: same.txt}}}}]'")
+    assert run.column("step") == [3, 4, 5]
+    (found,) = primus(f"eval {run.folder} --eval.steps 1 --json --launch.device cpu").json()
+    assert found["loss"] == pytest.approx(run.column("loss", "eval")[-1], abs=1e-6)
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [

@@ -18,7 +18,7 @@ from primus_core.errors import ConfigError
 from primus_core.events import iter_events, metrics_of
 from primus_core.extras import missing_extra
 from primus_core.files import cache_root, shown
-from primus_core.inference.held_out import evaluation_of
+from primus_core.inference.held_out import evaluation_of, with_small_batches
 from primus_core.inference.source import find_source
 from primus_core.launch import train as launch
 from primus_core.launch.folder import choose_folder
@@ -43,6 +43,7 @@ def evaluate(arguments: Namespace) -> int:
     experiment = fit_preset(sized(experiment))
     if runs_elsewhere(experiment):  # its log then has the result
         return submit_training(experiment, choose_folder(experiment), dry_run=False)
+    experiment = with_small_batches(experiment)
     folder = Path(experiment.output or cache_root() / f"eval-{uuid.uuid4().hex[:12]}")
     results = list[dict[str, Any]]()
     with redirect_stdout(sys.stderr):

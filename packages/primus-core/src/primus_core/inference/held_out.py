@@ -5,16 +5,20 @@ from pathlib import Path
 from typing import Any
 
 from primus_core.checkpoint.store import Checkpoint
+from primus_core.cluster.machine import find_machine
 from primus_core.config.experiment import Experiment
 from primus_core.errors import ConfigError
 from primus_core.files import shown
 from primus_core.inference.source import locate
+from primus_core.launch.planning import world_size
 from primus_core.loading.assemble import assemble, use_plugins
+from primus_core.settings.dotted import with_settings
 from primus_core.settings.layers import absolute, file_layers, override_layers, value_layers
 from primus_core.settings.setting import Layer
 from primus_core.settings.variables import as_written
 
 _EVERY_BATCH = 10**9
+_MICRO_BATCH_TOKENS = 2048
 # The rest of a run's settings are about its training or its machines. A checkpoint must not set `env` either.
 _OF_THE_RUN = ("backend", "model", "data", "lora", "dpo", "kto", "distill", "optimizer", "parallel")
 _OF_ITS_TRAINING = ("task", "global_batch_size", "micro_batch_size", "precision", "kernels", "seed")
@@ -59,6 +63,19 @@ def evaluation_of(
         problem = "this is measured against the weights that a run started from. Give the run as the source."
         raise experiment.error(problem, "train.task")
     return experiment, checkpoint
+
+
+def with_small_batches(experiment: Experiment) -> Experiment:
+    """The engines pad the last global batch with empty rows, which cost as much as any. The loss is the same."""
+    counted = ("train.global_batch_size", "eval.steps")
+    if experiment.data.mock or "command line" in map(experiment.origin, counted):
+        return experiment
+    parallel, ranks = experiment.parallel, world_size(experiment, find_machine(experiment))
+    replicas = max(ranks // (parallel.tensor * parallel.pipeline * parallel.context), 1)
+    rows = experiment.train.micro_batch_size or max(_MICRO_BATCH_TOKENS // experiment.data.seq_length, 1)
+    micro_batches = 4 * parallel.pipeline if parallel.pipeline > 1 else 1  # so that a pipeline stays busy
+    sizes = {"train.micro_batch_size": rows, "train.global_batch_size": rows * replicas * micro_batches}
+    return with_settings(experiment, sizes)
 
 
 def _of_a_run(checkpoint: Checkpoint, backend: str | None) -> dict[str, Any]:

@@ -81,7 +81,7 @@ def _regrouped(span: Span, sources: Sources, readers: dict[str, Source]) -> list
             continue
         fact = f"{source.name} of phase {span.number} and {earlier.name} of an earlier one both have {shown(file)}"
         way = "Name the files by the same entries in every phase"
-        if experiment.eval.steps and not sources.eval:
+        if experiment.eval.steps and experiment.data.held_out and not experiment.data.eval_files:
             problem = (
                 f"{fact}, so one would hold out what the other trains on. {way}, or give data.eval_files."
             )

@@ -103,6 +103,8 @@ def with_scores(plan: Plan, experiment: Experiment, batches: "Batches") -> Plan:
         min(settings.steps * experiment.train.global_batch_size, batches.eval_rows[each]) for each in judged
     ]
     held = [Path(each.prefix).name for each in plan.eval_tokens if each.eval_set in judged]
+    if None in judged and not experiment.data.eval_files:  # the end of each source, which a phase may change
+        held += [each.content or "" for each in plan.train_tokens]
     basis = digest_of([settings.metric, settings.maximized, held, rows, experiment.data.seq_length])[:16]
     scores, notes = scores_so_far(plan.output, experiment, plan.resume, basis)
     notes += ["eval.steps is 0, so eval.patience has no effect"] * bool(

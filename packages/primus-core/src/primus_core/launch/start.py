@@ -106,7 +106,7 @@ def _for_evaluation(experiment: Experiment, output: Path, resume: Checkpoint | N
         steps, tokens, last_batch = _progress(resume)
         experiment = in_phase(experiment, phase_after(experiment, steps - 1, tokens - last_batch))
     length = {"train.steps": resume.step + 1 if resume else 1, "train.epochs": None, "train.tokens": None}
-    return with_settings(experiment, length | {"checkpoint.enabled": False})
+    return with_settings(experiment, length | {"phases": (), "checkpoint.enabled": False})
 
 
 def entering(cursor: Cursor, before: Identity, after: Identity, experiment: Experiment) -> Cursor:

@@ -13,7 +13,7 @@ type OnAnyRank = Callable[[bool], bool]
 
 class Due:
     def __init__(self, experiment: Experiment, plan: Plan) -> None:
-        self._experiment, self.scores = experiment, plan.scores
+        self._experiment, self.scores, self._total_steps = experiment, plan.scores, plan.total_steps
         self.start = plan.resume.step if plan.resume else 0
         """The steps that are done before the first one."""
         self.stop = experiment.eval.only
@@ -68,7 +68,7 @@ class Due:
         # Not the one that only follows the last step, so that a run which is extended equals an unbroken one.
         if settings.is_due(step):
             self.scores = self.scores.after(step, score)
-            self.stop |= self.scores.exhausted(settings) and step < experiment.train.steps
+            self.stop |= self.scores.exhausted(settings) and step < self._total_steps
 
     def best(self, complete: Collection[int]) -> set[int]:
         """The steps to keep for their scores. One that is still being written displaces none."""

@@ -187,6 +187,7 @@ class Run:
 
     def evaluate(self, step: int, measure: Callable[[str | None], Mapping[str, float]]) -> None:
         """`measure(name)` gives the `loss` and the metrics of `eval_batches(replica, name)`, on every rank."""
+        self._clock = time.perf_counter()
         found = {name: measure(name) for name in self.batches.eval_rows}
         values = {
             f"{name}/{key}" if name else key: each for name in found for key, each in found[name].items()
