@@ -1,7 +1,5 @@
 """Mistral on each engine, against transformers."""
 
-from pathlib import Path
-
 import pytest
 import torch
 from harness.oracle import assert_follows, open_model, replay
@@ -21,7 +19,7 @@ def test_a_preset_is_written_as_mistral_only_when_it_has_a_window():
 
 
 @pytest.mark.e2e
-@pytest.mark.parametrize(("backend", "window"), [("megatron", 5), ("titan", 5), slow("maxtext", None)])
+@pytest.mark.parametrize(("backend", "window"), [("megatron", 5), ("titan", 5), slow("maxtext", 5)])
 def test_it_is_imported_trained_and_exported_as_mistral(train, primus, backend, window):
     save_model("base", "mistral", sliding_window=window)
     run = train(FROM_BASE, backend=backend)
@@ -31,11 +29,3 @@ def test_it_is_imported_trained_and_exported_as_mistral(train, primus, backend, 
     config = read_json("out/config.json")
     assert (config["model_type"], config["sliding_window"]) == ("mistral", window)
     torch.testing.assert_close(open_model("out").state_dict(), curve.model.state_dict(), atol=1e-3, rtol=0)
-
-
-def test_maxtext_refuses_its_window_by_the_configs_name(primus):
-    save_model("base", "mistral")
-    Path("exp.yaml").write_text("model: {from: base}\ndata: {mock: true}\nlaunch: {device: cpu}")
-    refused = primus("train exp.yaml --dry-run", "maxtext")
-    assert refused.code == 2
-    assert "sliding_window (model.window): 5 is not supported on MaxText" in refused.err

@@ -3,7 +3,7 @@
 from typing import Any
 
 from primus_core.backend import Model
-from primus_maxtext.config.families import DEEPSEEK_V3, GPT_OSS, LLAMA_4, cycle, family
+from primus_maxtext.config.families import DEEPSEEK_V3, GEMMA_2, GEMMA_4, GPT_OSS, LLAMA_4, cycle, family
 
 
 def architecture(model: Model) -> dict[str, Any]:
@@ -15,9 +15,9 @@ def architecture(model: Model) -> dict[str, Any]:
         "normalize_embedding_logits": False,
         "enable_dropout": False,
         # Matched by name, because stacking the layers gives norms and biases a second dimension.
-        "adamw_mask": ["(scale|bias|sinks)(/|$)"],
+        "adamw_mask": ["(scale|scale_2|scalar|bias|sinks)(/|$)"],
     }
-    return plain | _rotation(model) | _deepseek(model) | _gpt_oss(model) | _llama_4(model)
+    return plain | _rotation(model) | _deepseek(model) | _gpt_oss(model) | _llama_4(model) | _gemma(model)
 
 
 def _rotation(model: Model) -> dict[str, Any]:
@@ -84,3 +84,23 @@ def _llama_4(model: Model) -> dict[str, Any]:
         "interleave_moe_layer_step": model.moe.every,
         "shared_experts": model.moe.shared_ffn_hidden_size // model.moe.ffn_hidden_size,
     }
+
+
+def _gemma(model: Model) -> dict[str, Any]:
+    if not family(model).block.startswith("gemma"):
+        return {}
+    settings: dict[str, Any] = {
+        "mlp_activations": ["gelu", "linear"],
+        "use_post_attn_norm": True,
+        "use_post_ffw_norm": True,
+        "sliding_window_size": model.window or 0,
+        "final_logits_soft_cap": model.logit_softcap or 0.0,
+    }
+    if family(model) is GEMMA_2:  # each of its layers is two of ours
+        settings["base_num_decoder_layers"] = model.num_layers // 2
+    if family(model) is GEMMA_4:
+        settings |= {"v_norm_with_scale": False, "global_rope_proportion": 1.0}
+    if wide := model.global_attention:
+        settings |= {"global_head_dim": wide.head_dim, "global_num_kv_heads": wide.num_kv_heads}
+        settings["share_kv_projections"] = wide.keys_as_values
+    return settings | ({"shared_experts": 1, "norm_topk_prob": True} if model.moe else {})

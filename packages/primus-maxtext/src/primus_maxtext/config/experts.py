@@ -28,12 +28,14 @@ def experts(request: Request) -> dict[str, Any]:
         )
     tensor, width = experiment.parallel.tensor, moe.ffn_hidden_size
     require_divisor(experiment, "parallel.tensor", tensor, width, "an expert's width")
+    # MaxText gives Gemma 4's shared expert the width of a dense layer.
+    unused = moe.shared_ffn_hidden_size if moe.branch_norms else width
     return {
         "num_experts": moe.experts,
         "num_experts_per_tok": moe.top_k,
         "base_moe_mlp_dim": width,
         # Where no layer is dense, MaxText wants the two widths equal.
-        "base_mlp_dim": model.ffn_hidden_size if moe.dense_layers or moe.every > 1 else width,
+        "base_mlp_dim": model.ffn_hidden_size if moe.dense_layers or moe.every > 1 else unused,
         "float32_gate_logits": True,
         "unquantized_modules": ["routed_experts"],
         # A patch has MaxText sum the layers' losses, where it would take their mean.

@@ -17,12 +17,16 @@ class DecoderBlock:
     features: str
     fixed: dict[str, Any] = field(default_factory=dict)
     """The keys of the features that the block cannot go without, and of its pattern of layers."""
+    pattern: tuple[str, ...] = ()
+    """The mixers that it repeats, where it fixes them. A patch then gives its attention our scale and rotation."""
 
 
 # Llama and Mixtral run on Qwen's blocks. Their own fold the attention scale into the query weights, which
 # changes what Adam and weight decay do to them.
 DENSE = DecoderBlock(
-    "a dense model", "qwen2", "Attention Attention.scale Attention.qkv_bias Attention.qk_norm=rms MLP"
+    "a dense model",
+    "qwen2",
+    "Attention Attention.scale Attention.qkv_bias Attention.qk_norm=rms Attention.window MLP",
 )
 MIXTURE = DecoderBlock("a plain mixture of experts", "qwen3_moe", f"{_ROUTED} Attention.qk_norm=rms")
 DEEPSEEK_V2 = DecoderBlock(
@@ -52,10 +56,43 @@ LLAMA_4 = DecoderBlock(
     "Rotary.adjacent MLP MoE.shared_expert MoE.weigh_inputs Router.score=sigmoid Router.normalize=False",
     {"rope_adjacent": True, "moe.score": "sigmoid", "moe.normalize": False, "moe.dense_layers": 0},
 )
+_SLIDING = "Attention Attention.scale Attention.window Rotary.per_layer MLP Layer.post_norms"
+_GEMMA = f"{_SLIDING} MLP.activation=geglu Layer.input_scale logit_softcap Attention.softcap"
+_GEMMA_KEYS = {"activation": "geglu", "post_norms": True, "norm_eps": 1e-6}
+_FIVE_SLIDING = ("sliding",) * 5 + ("attention",)
+GEMMA_2 = DecoderBlock(
+    "Gemma 2's layers", "gemma2", f"{_GEMMA} zero_centered_norms", _GEMMA_KEYS, ("sliding", "attention")
+)
+GEMMA_3 = DecoderBlock(
+    "Gemma 3's layers",
+    "gemma3",
+    f"{_GEMMA} zero_centered_norms Attention.qk_norm=rms",
+    _GEMMA_KEYS,
+    _FIVE_SLIDING,
+)
+GEMMA_4 = DecoderBlock(
+    "Gemma 4's layers",
+    "gemma4",
+    f"{_GEMMA} Attention.qk_norm=rms Attention.value_norm Attention.keys_as_values global_attention Layer.scalar "
+    "MoE MoE.shared_expert MoE.activation=geglu MoE.branch_norms",
+    _GEMMA_KEYS | {"qk_norm": True, "value_norm": True, "layer_scalars": True},
+    _FIVE_SLIDING,
+)
+OLMO_3 = DecoderBlock(
+    "Olmo 3's layers",
+    "olmo3",
+    f"{_SLIDING} Layer.pre_norms=False Attention.qk_norm=across_heads",
+    {"qk_norm_across_heads": True},
+    ("sliding",) * 3 + ("attention",),
+)
 
 
 def family(model: Model) -> DecoderBlock:
     """The nearest. `check_limits` refuses a model that does not fit it."""
+    if not model.pre_norms and not model.moe:
+        return OLMO_3
+    if model.post_norms and model.activation == "geglu":
+        return GEMMA_4 if model.value_norm or model.moe else GEMMA_3 if model.qk_norm else GEMMA_2
     if not model.moe:
         return DENSE
     if model.latent_attention:
@@ -67,4 +104,11 @@ def family(model: Model) -> DecoderBlock:
 
 def cycle(model: Model) -> int:
     """The layers after which their kinds repeat. MaxText scans over blocks of that many."""
+    if (kind := family(model)).pattern:
+        # Gemma's blocks count for themselves.
+        return len(kind.pattern) if kind is OLMO_3 and model.window else 1
     return math.lcm(len(model.mixers), model.moe.every if model.moe else 1)
+
+
+def builds_attention_from_specs(model: Model) -> bool:
+    return bool(family(model).pattern or (family(model) is DENSE and model.window))

@@ -68,7 +68,7 @@ def _why_not_fused(experiment: Experiment, precision: str) -> str | None:
     model, width = experiment.model, experiment.model.head_dim
     if precision == "fp32":
         return "fused attention has no fp32"
-    if model.latent_attention or model.window:
+    if model.latent_attention or model.window or model.attention_softcap:
         return "MaxText's fused attention takes only plain causal heads"
     if experiment.parallel.context > 1:
         return "MaxText's fused attention cannot split the context"

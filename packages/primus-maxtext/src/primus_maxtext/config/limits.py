@@ -6,7 +6,14 @@ from operator import attrgetter
 from typing import Any, NoReturn
 
 from primus_core.backend import Experiment, Request, check_features, unlisted_keys
-from primus_maxtext.config.families import LLAMA_4, cycle, family
+from primus_maxtext.config.families import (
+    GEMMA_2,
+    GEMMA_4,
+    LLAMA_4,
+    builds_attention_from_specs,
+    cycle,
+    family,
+)
 
 # Core may be newer than the backend, so a key that is not listed here must keep its default.
 _CARRIED_OUT = {
@@ -70,7 +77,8 @@ def _check_model(experiment: Experiment) -> None:
     scaling, has = model.rope_scaling, set(kind.features.split())
     # MaxText's only scale besides the usual one is YaRN's.
     yarn = 1 + 0.1 * math.log(max(scaling.factor, 1)) if scaling and scaling.type == "yarn" else 1
-    if not math.isclose(model.attention_scale, yarn**2 * model.head_dim**-0.5):
+    usual = math.isclose(model.attention_scale, yarn**2 * model.head_dim**-0.5)
+    if not (usual or builds_attention_from_specs(model)):
         has.discard("Attention.scale")
     check_features(experiment, _unsupported(f" in {kind.name}"), has=has)
     limits = {key: attrgetter(key)(model) == needed for key, needed in kind.fixed.items()}
@@ -81,13 +89,24 @@ def _check_model(experiment: Experiment) -> None:
     if moe := model.moe:
         limits["moe.experts"] = moe.experts > 1
         limits["num_layers"] = model.num_layers % cycle(model) == 0
-        if "MoE.shared_expert" in has:
+        if kind is GEMMA_4:
+            limits |= {"moe.branch_norms": moe.branch_norms, "moe.dense_layers": not moe.dense_layers}
+            limits["moe.every"] = moe.every == 1
+        elif "MoE.shared_expert" in has:
             shared = moe.shared_ffn_hidden_size
             limits["moe.shared_ffn_hidden_size"] = shared > 0 and shared % moe.ffn_hidden_size == 0
         if "MLA" in has:
             limits["moe.dense_layers"] = moe.dense_layers > 0
         if kind is LLAMA_4:
             limits["mixers"] = set(model.mixers[:-1]) == {"chunked"} and model.mixers[-1] == "unrotated"
+    if pattern := kind.pattern:
+        layers = range(model.num_layers)
+        repeated = all(model.mixer(layer) == pattern[layer % len(pattern)] for layer in layers)
+        limits["mixers"] = repeated or set(model.mixers) == {"attention"}
+        limits["num_layers"] = model.num_layers % (2 if kind is GEMMA_2 else cycle(model)) == 0
+        # It caps only the logits of a tied output layer.
+        limits["tie_embeddings"] = model.tie_embeddings or not model.logit_softcap
+        limits["mixers"] &= repeated or not model.global_attention
     limits.setdefault("mixers", len(model.mixers) == 1)
     for key in (key for key, met in limits.items() if not met):
         _refuse(experiment, f"model.{key}", attrgetter(key)(model), f" in {kind.name}")

@@ -14,7 +14,7 @@ from primus_core.backend import Experiment, PrimusError
 from primus_core.training import Weights
 from primus_maxtext.model.names import Parameter, is_scanned, parameters
 
-_CONSTANT_AT_FIRST = ("scale", "bias", "sinks")
+_CONSTANT_AT_FIRST = ("scale", "scale_2", "scalar", "bias", "sinks")
 
 
 def without_draws(state: Any) -> Any:
@@ -44,11 +44,11 @@ def _filled(old: jax.Array, parameter: Parameter, weights: Weights) -> jax.Array
     """A host holds its own shards and one layer's tensor at a time."""
     places = {str(shard.index): shard.index for shard in old.addressable_shards}
     shards = {key: np.empty(old.sharding.shard_shape(old.shape), old.dtype) for key in places}
-    shape = tuple(size for axis, size in enumerate(old.shape) if axis != parameter.layer_axis)
+    shape = tuple(size for axis, size in enumerate(old.shape) if axis not in parameter.layer_axes)
     for layer, slot in enumerate(parameter.slots):
         whole = slot.put([weights(name) for name in slot.names], shape)
         for key, index in places.items():
-            within = tuple(part for axis, part in enumerate(index) if axis != parameter.layer_axis)
+            within = tuple(part for axis, part in enumerate(index) if axis not in parameter.layer_axes)
             parameter.layer(shards[key], layer)[...] = whole[within]
     return jax.make_array_from_callback(old.shape, old.sharding, lambda index: shards[str(index)])
 

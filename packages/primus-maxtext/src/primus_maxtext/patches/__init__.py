@@ -5,13 +5,15 @@ MaxText's trainer takes no callbacks, so the run's data, weights and reports ent
 
 from collections.abc import Callable
 
-from primus_core.backend import Patch, Replace, Request
+from primus_core.backend import Patch, Replace, Request, layer_specs
 from primus_maxtext.config.experts import grouped_gemm
+from primus_maxtext.config.families import GEMMA_3, builds_attention_from_specs, family
 from primus_maxtext.config.kernels import attention
 from primus_maxtext.config.mesh import splits_only_the_optimizer
 from primus_maxtext.config.precision import THROUGH_QWIX, recipe_of
 
 _TRAIN = "maxtext.trainers.pre_train.train"
+_SPEC_BLOCKS = ("qwen2", "gemma2", "gemma3", "gemma4", "olmo3")
 _UTILS = "maxtext.utils.maxtext_utils"
 
 
@@ -29,6 +31,16 @@ def _patch(
 def _skip_balance_loss(request: Request) -> str | None:
     moe = request.experiment.model.moe
     return None if moe and moe.balance_loss else "this run has no balance loss"
+
+
+def _from_specs(request: Request) -> bool:
+    return builds_attention_from_specs(request.experiment.model)
+
+
+def _skip_embedding_scale(request: Request) -> str | None:
+    return (
+        None if layer_specs(request.experiment.model)[0].input_scale != 1 else "the embedding is not scaled"
+    )
 
 
 def _skip_tied_output(request: Request) -> str | None:
@@ -139,6 +151,31 @@ PATCHES = (
             "maxtext.layers.embeddings:RotaryEmbedding.timescale": "arithmetic:timescale",
             "maxtext.layers.embeddings:YarnRotaryEmbedding.inv_freqs": "arithmetic:frequencies",
         },
+        lambda request: "attention_specs takes its place" if _from_specs(request) else None,
+    ),
+    _patch(
+        "attention_specs",
+        "gives each layer its scale, window, rotation and norms, which MaxText picks by a model's name",
+        {f"maxtext.models.{name}:Attention": "blocks:attention" for name in _SPEC_BLOCKS},
+        lambda request: None if _from_specs(request) else "MaxText's settings describe this attention",
+    ),
+    _patch(
+        "unnamed_gemma3",
+        "MaxText refuses a Gemma 3 whose name does not tell it the attention's scale",
+        {"maxtext.models.gemma3:get_query_pre_attn_scalar": "blocks:no_scale"},
+        lambda request: None if family(request.experiment.model) is GEMMA_3 else "this model is not Gemma 3",
+    ),
+    _patch(
+        "embedding_scale",
+        "multiplies the embedded tokens, where MaxText expects the factor to be folded into the weights",
+        {"maxtext.layers.nnx_decoders:NNXDecoder.embed_tokens": "blocks:scaled_embedding"},
+        _skip_embedding_scale,
+    ),
+    _patch(
+        "constant_layer_scalar",
+        "MaxText would train the number that scales each layer of Gemma 4, which transformers holds constant",
+        {"maxtext.models.gemma4:Gemma4DecoderLayer.__call__": "blocks:constant_scalar"},
+        lambda request: None if request.experiment.model.layer_scalars else "this model has no layer scalars",
     ),
     _patch(
         "attention_temperature",
