@@ -68,10 +68,15 @@ def test_a_run_may_change_its_moments_dtype(train, backend):
     ),
 )
 def test_bf16_gradients_are_used_and_stay_near_the_curve(train, backend, layout):
-    settings = f"backend={backend} {layout} {GRADIENTS} train.steps=4 train.micro_batch_size=1"
+    settings = (
+        f"backend={backend} {layout} {GRADIENTS} train.steps=4 train.micro_batch_size=1 log.layers_every=1"
+    )
     run, wide = train(settings), train(f"{settings} optimizer.gradient_dtype=fp32 train.steps=1")
     assert_follows(run, replay(run), 0.03)
     assert 1e-6 < abs(run.column("grad_norm")[0] / wide.column("grad_norm")[0] - 1) < 0.005
+    assert run.column("grad_norm", "layers")[0] == pytest.approx(
+        wide.column("grad_norm", "layers")[0], rel=0.01
+    )
     assert "never_called" not in run.column("status", "patch")
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 from harness.chats import write_chats
-from harness.families import QWEN2, QWEN3, plain
+from harness.families import FAMILIES, QWEN2, QWEN3, plain
 from harness.oracle import assert_follows, open_model, replay
 from harness.tiers import named, nightly, slow
 from hypothesis import given
@@ -151,6 +151,20 @@ def test_titan_defers_fp8_gradients_and_gets_those_of_1f1b(train):
     later = [each for each in events if re.fullmatch(r"PP:\dW\d", each["name"])]
     matmuls = [each["ts"] for each in events if each["name"] == "aten::_scaled_mm"]
     assert [sum(0 < at - task["ts"] < task["dur"] for at in matmuls) for task in later] == [4] * 4
+
+
+@pytest.mark.e2e
+@pytest.mark.nightly
+def test_zbv_reports_the_metrics_of_one_rank(train):
+    watched = "train.z_loss=0.01 log.layers_every=2 optimizer.decay_embeddings=false model.moe.z_loss=0.01"
+    settings = (
+        f"{FAMILIES['deepseek_v3']} model.num_layers=4 model.tie_embeddings=true {watched} train.steps=3"
+    )
+    run, one = train(f"{settings} {V}"), train(settings)
+    for name in ("loss", "grad_norm", "z_loss", "router_z_loss", "balance_loss"):
+        assert run.column(name) == pytest.approx(one.column(name), rel=1e-4), name
+    for name in ("weight_norm", "grad_norm"):
+        assert run.column(name, "layers")[-1] == pytest.approx(one.column(name, "layers")[-1], rel=1e-4)
 
 
 @pytest.mark.e2e

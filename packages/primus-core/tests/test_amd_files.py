@@ -157,6 +157,12 @@ def test_megatrons_keys_for_documents_and_for_batches_of_samples():
     assert "data order is not supported" in refusal("use_fla_data: true, fla_cache_dir: a")
 
 
+def test_megatron_fsdp_runs_itself_where_it_can():
+    assert load("use_megatron_fsdp: true").native["use_megatron_fsdp"]
+    stock = load("use_megatron_fsdp: true", flags="train.kernels=stock")
+    assert (stock.parallel.shard, "use_megatron_fsdp" in stock.native) == ("weights", False)
+
+
 def test_the_last_override_wins_in_either_vocabulary():
     assert load("train_iters: 9", flags="--train.steps 7 --train-iters 5").train.steps == 5
     assert load("train_iters: 9", flags="--train_iters 5 train.steps=7").train.steps == 7

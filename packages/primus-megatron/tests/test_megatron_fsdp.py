@@ -42,3 +42,10 @@ def test_it_shares_checkpoints_with_torchs_fsdp(train):
     for steps, layout in ((2, OWN), (4, f"{FSDP} launch.processes=1"), (6, OWN)):
         run = train(f"{QWEN2} optimizer.decay_steps=6 train.steps={steps} {layout}", output="parts")
         assert run.column("loss") == pytest.approx(whole.column("loss")[steps - 2 : steps], abs=1e-4)
+
+
+@pytest.mark.nightly
+def test_each_layers_norms_are_those_of_one_rank(train):
+    run, one = (train(f"{layout} train.steps=2 log.layers_every=2") for layout in (OWN, ""))
+    for name in ("weight_norm", "grad_norm"):
+        assert run.column(name, "layers")[-1] == pytest.approx(one.column(name, "layers")[-1], rel=1e-4)

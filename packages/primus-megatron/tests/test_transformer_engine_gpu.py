@@ -1,6 +1,7 @@
 """Transformer Engine's layers on a GPU, against transformers in fp64."""
 
 from importlib.util import find_spec
+from itertools import combinations
 
 import pytest
 import torch
@@ -38,12 +39,6 @@ def test_it_follows_the_curve_resumes_and_exports(train, primus, settings, toler
     whole = train(f"{ENGINE} {settings}", output="whole")
     curve = replay(whole)
     assert_follows(whole, curve, tolerance)
-    error = abs(whole.column("grad_norm")[0] / curve.grad_norm[0] - 1)
-    print(
-        "largest difference in the loss:",
-        max(abs(a - b) for a, b in zip(whole.column("loss"), curve.loss, strict=True)),
-        error,
-    )
 
     resumed = train(f"{ENGINE} {settings} checkpoint.from=whole checkpoint.step=3")
     assert resumed.column("loss") == pytest.approx(whole.column("loss")[3:], abs=1e-3)
@@ -53,3 +48,11 @@ def test_it_follows_the_curve_resumes_and_exports(train, primus, settings, toler
     for name, expected in curve.model.state_dict().items():
         # Six steps move a weight by 0.007 at most, and a misplaced one would be 0.05 away.
         assert (exported[name] - expected).abs().mean() < 0.004, name
+
+
+def test_each_fp8_recipe_rounds_in_its_own_way(train):
+    step = f"{ENGINE} train.steps=1 eval.steps=0 checkpoint.enabled=false train.precision="
+    norms = [
+        train(step + each).column("grad_norm")[0] for each in ("bf16", "fp8", "fp8 fp8_recipe=blockwise")
+    ]
+    assert min(abs(one / other - 1) for one, other in combinations(norms, 2)) > 1e-5

@@ -9,7 +9,14 @@ from primus_megatron.config.refused import ENGINE_FP8, ENGINE_KEYS, matching
 
 _IMPL = "megatron.transformer_impl"
 _ASK = "set train.kernels to stock and megatron.transformer_impl to transformer_engine"
-_INSTALL = "`uv pip install --no-build-isolation 'megatron-core[te]'`, which compiles it"
+_INSTALL = (
+    "`uv sync --all-packages --extra transformer-engine --no-build-isolation-package transformer-engine-torch` "
+    "in a clone of Primus, which compiles it"
+)
+_UNTRIED = (
+    "Transformer Engine has never been run here on several ranks, in mxfp8 or with fp8_param_gather. "
+    "Compare a few steps' loss with the default path's"
+)
 # The first release that Megatron takes for each. Delayed scaling is left out, because its state is a pickle.
 _SINCE = {None: "2.1", "mxfp8": "2.1", "tensorwise": "2.2", "blockwise": "2.3"}
 # Only chips known to lack it. Transformer Engine judges the others itself.
@@ -42,10 +49,12 @@ def check(request: Request, native: dict[str, Any]) -> list[str]:
     if asked(experiment):
         _check_run(request)
         _check_settings(request, native)
-        return [
-            *_check_version(request, native.get("fp8_recipe")),
-            "Primus has never been run on Transformer Engine. Compare a few steps' loss with the default path's",
-        ]
+        tried = (
+            request.layout.world_size == 1
+            and request.precision != "mxfp8"
+            and not native.get("fp8_param_gather")
+        )
+        return _check_version(request, native.get("fp8_recipe")) + ([] if tried else [_UNTRIED])
     if native["transformer_impl"] != "local":
         raise experiment.error("expected local or transformer_engine", _IMPL)
     if request.precision == "mxfp8":

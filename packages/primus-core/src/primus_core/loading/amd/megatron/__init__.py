@@ -215,13 +215,16 @@ def _sharding(amd: AmdModule, draft: Experiment) -> None:
             fsdp, {"parallel.shard": "weights"}, "with expert parallelism or LoRA, torch's FSDP2 runs"
         )
     elif fsdp:
-        own = (
-            {f"megatron.{fsdp}": "true"}
-            if fsdp == "use_megatron_fsdp" and draft.backend == "megatron"
-            else {}
-        )
-        amd.set(fsdp, {"parallel.shard": "weights"} | own)
-    if amd.experiment().parallel.shard == "weights":
+        weights = {"parallel.shard": "weights"}
+        unusual = draft.train.kernels == "stock" or draft.launch.only_rank is not None
+        if fsdp == "use_torch_fsdp2" or draft.backend != "megatron":
+            amd.set(fsdp, weights)
+        elif unusual or draft.parallel.expert > 1 or lora.asked(amd):
+            amd.differs(
+                fsdp, weights, "Megatron-FSDP does not go with this run, so torch's FSDP2 splits the weights"
+            )
+        else:
+            amd.set(fsdp, weights | {f"megatron.{fsdp}": "true"})
         amd.idle(
             _GRADIENT_BUFFERS, "FSDP gathers the weights and reduces the gradients itself, a layer ahead"
         )
