@@ -3,8 +3,7 @@
 import gzip
 import json
 import re
-import subprocess
-import sys
+import runpy
 from itertools import combinations, pairwise
 from pathlib import Path
 
@@ -231,10 +230,14 @@ def test_a_run_works_in_the_projected_order_and_defers_every_layers_weights(
 def test_the_bubble_benchmark_replays_ranks_that_ran_alone(train):
     alone = f"{V} model.num_layers=4 train.steps=2 eval.steps=0 checkpoint.enabled=false profile.start_step=2"
     runs = [train(f"{alone} launch.only_rank={rank}").folder for rank in range(2)]
-    script = Path(__file__).parents[1] / "benchmarks/bubble.py"
-    table = subprocess.check_output([sys.executable, script, *runs], text=True)
-    replayed, projected, _ = map(float, re.findall(r"\| ([\d.]+) \|", table))
-    assert replayed == pytest.approx(projected, rel=0.5), table  # the tasks' times are a busy CPU's
+    bubble = runpy.run_path(Path(__file__).parents[1] / "benchmarks/bubble.py")
+    recorded = [bubble["tasks_of"](next(run.glob("profile/trace-*"))) for run in runs]
+    # A busy CPU's times are noise, so each rank gets times of its own.
+    ranks = [
+        [(kind, stage, micro, {"F": 3, "B": 4, "W": 2}[kind] + rank) for kind, stage, micro, _ in tasks]
+        for rank, tasks in enumerate(recorded)
+    ]
+    assert bubble["replay"](ranks) == bubble["predicted"]("zbv", ranks) < bubble["predicted"]("1f1b", ranks)
 
 
 @pytest.mark.parametrize(

@@ -45,7 +45,8 @@ def test_it_shares_checkpoints_with_torchs_fsdp(train):
 
 
 @pytest.mark.nightly
-def test_each_layers_norms_are_those_of_one_rank(train):
-    run, one = (train(f"{layout} train.steps=2 log.layers_every=2") for layout in (OWN, ""))
+@pytest.mark.parametrize("sharded", [FSDP, OWN], ids=["torch", "megatron"])
+def test_each_layers_norms_are_those_of_one_rank(train, sharded):
+    run, one = (train(f"{layout} train.steps=2 log.layers_every=2") for layout in (sharded, ""))
     for name in ("weight_norm", "grad_norm"):
         assert run.column(name, "layers")[-1] == pytest.approx(one.column(name, "layers")[-1], rel=1e-4)
