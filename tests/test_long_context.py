@@ -33,6 +33,7 @@ PACKED = {
 WHOLE_ROWS = {
     "mamba-tensor": slow(f"{ONE_GROUP} {TENSOR}"),
     "mamba-tensor-context": nightly(f"{plain('mamba2')} {TENSOR} {CONTEXT} {TITAN}"),
+    "mamba-odd-state": nightly(f"{ONE_GROUP} model.mamba.state_dim=7 {CONTEXT}"),
     "delta-net-tensor-context": nightly(f"{plain('qwen3_5')} {TENSOR} {CONTEXT} train.recompute=selective"),
     "delta-net-tensor": nightly(f"{ONE_KEY_HEAD} {TENSOR} {TITAN}"),
     "hybrid-tensor-fsdp": nightly(f"{ZEBRA} {TENSOR} launch.processes=4 parallel.shard=weights"),

@@ -164,11 +164,16 @@ def _short_conv(share: Share, conv: ShortConv) -> int:
 
 def _mamba(share: Share, mamba: Mamba) -> int:
     inner = mamba.heads * mamba.head_dim
-    convolved = inner + 2 * mamba.groups * mamba.state_dim * share.state_copies(mamba.groups)
+    keys, copies = mamba.groups * mamba.state_dim, share.state_copies(mamba.groups)
+    shared = (
+        copies > 1 and keys % (share.tensor * share.context) == 0
+    )  # each rank keeps only a part of B and C
+    convolved = inner + 2 * keys * (1 if shared else copies)
     width = (inner + convolved + mamba.heads) + convolved + inner  # the projection, convolution and scan
     if share.recompute != "selective":
         width += inner  # the gated norm's output
     kept = share.tokens * width * share.element + _recurrence(share, mamba.heads, 1)
+    kept += shared * share.tokens * mamba.heads * 2 * _FP32  # the steps, before and after their softplus
     return (kept + _own_filter(share, convolved * (mamba.conv_width + 1))) // share.tensor
 
 

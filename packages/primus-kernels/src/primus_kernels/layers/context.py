@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from primus_kernels.layers.groups import Group
+from primus_kernels.layers.host import Host
 
 
 class HeadExchange:
@@ -50,8 +51,10 @@ def head_shares(x: Tensor, ways: int) -> Tensor:
     return repeated.reshape(*leading, ways, -1, width).movedim(-3, 0)
 
 
-def free_until_backward(made: Tensor, make: Callable[[], Tensor], output: Tensor) -> None:
+def free_until_backward(host: Host, made: Tensor, make: Callable[[], Tensor], output: Tensor) -> None:
     """Free the storage of `made`, which ops have saved, and fill it from `make()` when `output` has its gradient."""
+    if host.checkpointed or not output.requires_grad or torch._C._current_graph_task_id() >= 0:
+        return  # a layer that is being recomputed goes backward at once
     freed, size = [made.data], made.untyped_storage().size()
     made.untyped_storage().resize_(0)
 

@@ -59,17 +59,24 @@ class HeadSplit:
     def to_tokens(self, mixed: Tensor) -> Tensor:
         return self._exchange.to_tokens(mixed) if self._context.size > 1 else mixed
 
+    def own_groups(self, part: Tensor, groups: int) -> Tensor:
+        """From this rank's even part of all groups' channels, to [..., its groups, width] in a storage of its own."""
+        whole = self._all_channels(part).unflatten(-1, (groups, -1))
+        return head_shares(whole, self.ranks)[self._rank].clone(memory_format=torch.contiguous_format)
+
     def gated_norm(self, x: Tensor, gate: Tensor, *, weight: Tensor, groups: int, eps: float) -> Tensor:
         """`gated_rms_norm` with the gate first, for groups whose channels lie on several ranks."""
 
         def group_mean(values: Tensor) -> Tensor:
             own = values.unflatten(-1, (self.own(groups), -1)).mean(-1)
-            every = self._tensor.all_gather(self._context.all_gather(own[None])).movedim(0, -2).flatten(-2)
-            means = every.unflatten(-1, (groups, -1)).mean(-1, keepdim=True)
+            means = self._all_channels(own).unflatten(-1, (groups, -1)).mean(-1, keepdim=True)
             return head_shares(means, self.ranks)[self._rank]
 
         normed: Tensor = _GatedNorm.apply(x.flatten(2), gate.flatten(2), weight, group_mean, eps)
         return normed
+
+    def _all_channels(self, part: Tensor) -> Tensor:
+        return self._tensor.all_gather(self._context.all_gather(part[None])).movedim(0, -2).flatten(-2)
 
     def _whole_heads(self, part: Tensor, section: tuple[int, int]) -> Tensor:
         tensor = self._tensor

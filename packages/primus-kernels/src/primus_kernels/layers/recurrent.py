@@ -6,8 +6,17 @@ from functools import partial
 from typing import Any
 
 from torch import Tensor
+from torch.nn.functional import softplus
 
-from primus_kernels import gated_delta_rule, gated_rms_norm, mamba2_mix, pre_gated_delta_rule
+from primus_kernels import (
+    causal_conv1d,
+    gated_delta_rule,
+    gated_rms_norm,
+    mamba2_mix,
+    mamba2_scan,
+    pre_gated_delta_rule,
+)
+from primus_kernels.layers.context import free_until_backward
 from primus_kernels.layers.head_split import HeadSplit
 from primus_kernels.layers.host import Getter, Scope
 from primus_kernels.layers.linear import Linear
@@ -71,6 +80,10 @@ class Mamba:
     ) -> None:
         host, split, inner = scope.host, HeadSplit(scope.host), heads * head_dim
         value, state, rate = (heads, head_dim), (groups, state_dim), (heads, 1)
+        # Ranks that share a group each convolve a part of its B and C, so that none keeps them whole.
+        self._shares_groups = groups % split.ranks > 0 and groups * state_dim % split.ranks == 0
+        state = (groups * state_dim, 1) if self._shares_groups else state
+        self._host, self._groups = host, groups
         self._split, self._sections = split, [value, value, state, state, rate]
         self._mix = partial(
             mamba2_mix, head_dim=head_dim, state_dim=state_dim, groups=split.own(groups), impl=host.impl
@@ -88,12 +101,29 @@ class Mamba:
 
     def __call__(self, x: Tensor, batch: MicroBatch) -> Tensor:
         projected = self._split.to_heads(self._input(x), self._sections)
+        if self._shares_groups:
+            return self._output(*self._mix_shared(projected.transpose(0, 1), batch))
         mixed, gate = self._mix(
             *(projected.transpose(0, 1), self._conv().squeeze(1), *(each() for each in self._rates)),
             conv_bias=self._conv_bias(),
             cu_seqlens=batch.offsets,
         )
         return self._output(mixed, gate)
+
+    def _mix_shared(self, projected: Tensor, batch: MicroBatch) -> tuple[Tensor, Tensor]:
+        """`mamba2_mix` in its steps, with B and C gathered after the convolution."""
+        inner, _, state, _, heads = (math.prod(each) // self._split.ranks for each in self._sections)
+        options: dict[str, Any] = {"cu_seqlens": batch.offsets, "impl": self._host.impl}
+        gate, unconvolved, dt = projected.split([inner, inner + 2 * state, heads], -1)
+        convolved = causal_conv1d(unconvolved, self._conv().squeeze(1), self._conv_bias(), **options)
+        x, *parts = convolved.split([inner, state, state], -1)
+        gather = partial(self._split.own_groups, groups=self._groups)
+        (A_log, dt_bias, D), (B, C) = (each() for each in self._rates), map(gather, parts)
+        steps = softplus(dt.float() + dt_bias.float())
+        mixed = mamba2_scan(x.unflatten(-1, (heads, -1)), steps, -A_log.float().exp(), B, C, D, **options)
+        for whole, part in zip((B, C), parts, strict=True):
+            free_until_backward(self._host, whole, partial(gather, part.detach()), mixed)
+        return mixed, gate
 
 
 class _GatedOutput:

@@ -93,12 +93,9 @@ class CoreAttention:
         else:
             halves = zip(queries.chunk(2), exchange.query_ranges(len(keys)), strict=True)
             output = torch.cat([self._attend_range(half, keys, values, packed, *at) for half, at in halves])
-        # Several ranks hold the same keys, which would grow with the row. A layer that is being recomputed
-        # goes backward at once.
-        kept = output.requires_grad and not self._host.checkpointed and torch._C._current_graph_task_id() < 0
-        if self._repeats_keys and kept:
+        if self._repeats_keys:  # what several ranks hold would grow with the row
             for whole, own in ((keys, k), (values, v)):
-                free_until_backward(whole, partial(spread, own.detach()), output)
+                free_until_backward(self._host, whole, partial(spread, own.detach()), output)
         return exchange.to_tokens(output)
 
     def _attend_row(self, q: Tensor, k: Tensor, v: Tensor, packed: MicroBatch | None) -> Tensor:
