@@ -6,20 +6,35 @@ from collections import Counter, defaultdict
 
 import pytest
 import torch
+from harness.chats import write_chats
 from harness.corpora import write_short_texts
 from harness.families import plain
-from harness.oracle import cosine_rate, experiment_and_batches, first_model, samples_of
+from harness.oracle import (
+    cosine_rate,
+    experiment_and_batches,
+    first_model,
+    mean_loss,
+    samples_of,
+    with_initial_adapter,
+)
 from harness.tiers import named, nightly, slow
 from torch.nn.functional import cross_entropy, linear
 
 pytestmark = pytest.mark.e2e
 
-MASKED = "data.files=short.jsonl data.held_out=0.1 data.document_masking=true"
+MASKED = "data.document_masking=true"
 STABLE = (
     "model.init=portable data.tokenizer=bytes "
+    "data.files=[short.jsonl,spike.txt,spike.txt,spike.txt] data.held_out=0.1 "
     "train.steps=22 train.global_batch_size=4 eval.steps=0 optimizer.lr=1e-3 train.z_loss=0.01 "
-    "optimizer.weight_decay=5 optimizer.decay_embeddings=false optimizer.skip_spikes=0.01 log.layers_every=3"
+    "optimizer.weight_decay=5 optimizer.decay_embeddings=false optimizer.skip_spikes=2 log.layers_every=3"
 )
+
+
+@pytest.fixture(autouse=True)
+def _files(workdir):
+    write_short_texts()
+    (workdir / "spike.txt").write_text("~" * 60)  # its first rows come just after the sixteenth step
 
 
 def routed(family):
@@ -48,7 +63,7 @@ class Routers:
                 module.register_forward_hook(lambda *call, name=name: self._add(part_of(name), top_k, *call))
 
     def _add(self, layer, top_k, router, inputs, output):
-        logits = linear(inputs[0], router.weight, getattr(router, "bias", None))
+        logits = linear(inputs[0].to(router.weight.dtype), router.weight, getattr(router, "bias", None))
         self.squares.append(logits.logsumexp(-1).square().sum())
         indices = [each for each in output if each.dtype == torch.int64] or [logits.topk(top_k).indices]
         self.chosen[layer].update(indices[0].flatten().tolist())
@@ -132,6 +147,13 @@ CASES = {
     ),
     "megatron-experts": nightly(f"{MASKED} {routed('deepseek_v3')} parallel.expert=2 train.recompute=full"),
     "megatron-fsdp": nightly(f"{MASKED} parallel.shard=weights launch.processes=2"),
+    "megatron-megatron-fsdp": nightly(
+        f"{routed('mixtral')} parallel.shard=weights launch.processes=2 use_megatron_fsdp=true"
+    ),
+    "megatron-zbv": nightly(
+        "model.num_layers=4 parallel.pipeline=2 parallel.virtual_stages=2 parallel.schedule=zbv "
+        "train.micro_batch_size=1"
+    ),
     "megatron-unsharded": nightly(f"{routed('gpt_oss')} parallel.shard=none launch.processes=2"),
     "megatron-recurrent": nightly(f"{MASKED} {routed('qwen3_5')}"),
     "megatron-chunks": nightly(f"{MASKED} {routed('llama4_scout')}"),
@@ -152,5 +174,57 @@ CASES = {
 
 @pytest.mark.parametrize("overrides", named(CASES))
 def test_a_run_follows_transformers_on_the_documents_one_by_one(overrides, train):
-    write_short_texts()
     assert_follows(train(f"{STABLE} {overrides}"))
+
+
+@pytest.mark.parametrize("backend", [nightly(name) for name in ("megatron", "titan", "maxtext")])
+def test_a_resume_skips_the_same_steps(backend, train):
+    settings = f"{STABLE} backend={backend} optimizer.decay_steps=22"
+    skipped = [each["step"] for each in train(settings).events("step") if each.get("skipped")]
+    # Just before a skipped step and just after, where Adam has counted fewer steps than the run.
+    for last in (skipped[0] - 1, skipped[0]):
+        train(f"{settings} train.steps={last}", output="resumed")
+    assert_follows(train(f"{settings} launch.processes=2", output="resumed"), first=skipped[0] + 1)
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        nightly("train.precision=bf16 optimizer.name=muon"),
+        nightly("train.precision=bf16 train.kernels=stock launch.processes=2"),
+        nightly("lora.rank=2 lora.tokens=[5] parallel.pipeline=2"),
+        nightly("lora.rank=2 lora.tokens=[5] parallel.pipeline=2 backend=titan"),
+    ],
+)
+def test_the_norms_are_those_of_what_trains(overrides, train):
+    still = "model.init=portable train.steps=2 eval.steps=0 optimizer.lr=0 optimizer.min_lr=0"
+    result = train(f"{still} log.layers_every=2 {overrides}")
+    experiment, batches = experiment_and_batches(result)
+    model = first_model(experiment, result.folder / "oracle")
+    model = with_initial_adapter(model, experiment, result.folder / "adapter") if experiment.lora else model
+    mean_loss(model, batches.train(range(8, 16))).backward()
+    trained = [(name, each) for name, each in model.named_parameters() if each.requires_grad]
+    (event,) = result.events("layers")
+    assert event["weight_norm"] == pytest.approx(norms_by_part(trained), rel=1e-3)
+    assert event["grad_norm"] == pytest.approx(
+        norms_by_part((name, each.grad) for name, each in trained), rel=2e-2
+    )
+
+
+@pytest.mark.parametrize("backend", [nightly("megatron"), nightly("titan")])
+def test_in_fine_tuning_a_sample_weighs_in_the_routers_z_loss_as_in_the_loss(backend, train):
+    settings = f"{routed('qwen3_moe')} {write_chats()} train.steps=1 eval.steps=0 model.moe.z_loss=0.5 train.z_loss=0.1"
+    result = train(f"{settings} parallel.tensor=2", backend=backend)
+    experiment, batches = experiment_and_batches(result)
+    model, batch = first_model(experiment, result.folder / "oracle"), batches.train(range(4))
+    routers, z_loss, router_z = Routers(model, 2), 0, 0
+    for tokens, _, mask, _ in samples_of(batch):
+        z_loss += (
+            model(tokens[None], use_cache=False).logits[0, mask].logsumexp(-1).square().sum() / batch.count
+        )
+        router_z += sum(routers.squares) / len(tokens) * mask.sum() / batch.count
+        routers.squares.clear()
+    (mean_loss(model, batch) + 0.1 * z_loss + 0.5 * router_z).backward()
+    norm = torch.nn.utils.get_total_norm([each.grad for each in model.parameters()])
+    found = [result.column(name)[0] for name in ("z_loss", "router_z_loss", "grad_norm")]
+    assert found == pytest.approx([z_loss.item(), router_z.item() / 2, norm.item()], rel=1e-5)

@@ -1,43 +1,49 @@
 """Each layer's weights and gradients, from the optimizer's fp32 shards."""
 
+import re
 from collections.abc import Iterator
 from itertools import chain
 from typing import Any
 
 import torch
 from megatron.core.optimizer import DistributedOptimizer
-from megatron.core.utils import to_local_if_dtensor
+from megatron.core.utils import unwrap_model
 
 from primus_core.training import model_parts
 
 
 @torch.no_grad()
-def sums_of_squares(stages: list[Any], optimizer: Any, model: Any) -> dict[str, list[float]]:
+def sums_of_squares(chunks: list[Any], optimizer: Any, model: Any) -> dict[str, list[float]]:
     """For `Run.layers`. Each element counts once, by the rules of Megatron's own gradient norm."""
+    stages = unwrap_model(chunks)
     parts, device = model_parts(model), stages[0].host.device
-    part_of = {id(each): part for stage in stages for part, each in _parameters(stage)}
+    # From the wrappers, because FSDP's gives the optimizer its shards in the place of the stage's parameters.
+    part_of = {
+        id(each): _part(name, stage)
+        for chunk, stage in zip(chunks, stages, strict=True)
+        for name, each in chunk.named_parameters()
+    }
     totals = torch.zeros(len(parts), 3, device=device)
     for inner in _leaves(optimizer):
         part_of |= {id(main): part_of[id(each)] for each, main in _main_parameters(inner)}
         own = torch.zeros_like(totals)
         for main in inner.get_parameters():
             for gradient in inner._filter_grads_for_norm([main]):
-                norms = [torch.linalg.vector_norm(to_local_if_dtensor(each)) for each in (main, gradient)]
+                norms = [torch.linalg.vector_norm(each, dtype=torch.float32) for each in (main, gradient)]
                 own[parts.index(part_of[id(main)])] += torch.stack([*norms, own.new_ones(())]).square()
         torch.distributed.all_reduce(own, group=inner.get_grad_stats_parallel_group())
         totals += own
     return {part: sums for part, (*sums, tensors) in zip(parts, totals.tolist(), strict=True) if tensors}
 
 
-def _parameters(stage: Any) -> Iterator[tuple[str, Any]]:
-    modules = {f"layers.{layer.layer_number - 1}": layer for layer in stage.decoder.layers}
-    if stage.pre_process:
-        modules["embedding"] = stage.embedding
-    if stage.post_process:
-        modules |= {"norm": stage.decoder.final_layernorm, "head": stage.output_layer}
-    tied = {"head": "embedding"} if stage.share_embeddings_and_output_weights else {}
-    for part, module in modules.items():
-        yield from ((tied.get(part, part), each) for each in module.parameters())
+def _part(name: str, stage: Any) -> str:
+    """An adapter's name has the number of its layer in the model, and the others that in the stage."""
+    if found := re.search(r"layers([./])(\d+)", name):
+        number = int(found[2])
+        return f"layers.{number if found[1] == '/' else stage.decoder.layers[number].layer_number - 1}"
+    if re.search("output_layer|lm_head", name):
+        return "embedding" if stage.share_embeddings_and_output_weights else "head"
+    return "embedding" if "embed" in name else "norm"
 
 
 def _leaves(optimizer: Any) -> Iterator[Any]:

@@ -70,7 +70,7 @@ class Observer(Callback):
             metrics={**metrics, **(finish_balancing(self._stages[0].host, routers) if model.moe else {})},
         )
         if loads is not None:
-            self._run.layers(step, sums_of_squares(self._stages, context.optimizer, model), loads)
+            self._run.layers(step, sums_of_squares(context.model, context.optimizer, model), loads)
         self.finish_saves(wait=False)
         get_run_config().checkpoint.save_interval = None
         save_if_due(self._run, step)
