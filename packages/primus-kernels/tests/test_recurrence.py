@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 
 from primus_kernels import gated_delta_rule, mamba2_scan
+from primus_kernels._runtime.chips import chip_at
 
 gpu = partial(pytest.param, marks=pytest.mark.gpu)
 
@@ -87,6 +88,9 @@ OPS = pytest.mark.parametrize(
         # Tokens of one chunk share most of the error in g's gradient, so such small states need many heads.
         gpu(torch.bfloat16, (1, 200, 16, 16, 20, 13)),
         gpu(torch.float32, (1, 200, 2, 2, 128, 128)),
+        # Long enough for the Hopper kernels to start from checkpoints.
+        gpu(torch.bfloat16, (2, 1100, 2, 4, 96, 136)),
+        gpu(torch.float16, (1, 600, 2, 4, 128, 128)),
     ],
     ids=str,
 )
@@ -97,7 +101,11 @@ def test_matches_the_recurrence(op, oracle, draw, dtype, shape, impl, device, as
 @OPS
 @pytest.mark.parametrize(
     ("lengths", "dim", "dtype"),
-    [([1, 0, 34, 2], 8, torch.float32), gpu([0, 1, 2, 64, 0, 65, 191, 63, 0], 128, torch.bfloat16)],
+    [
+        ([1, 0, 34, 2], 8, torch.float32),
+        gpu([0, 1, 2, 64, 0, 65, 191, 63, 0], 128, torch.bfloat16),
+        gpu([3, 513, 512, 600], 64, torch.bfloat16),
+    ],
     ids=str,
 )
 def test_nothing_crosses_a_boundary(op, oracle, draw, lengths, dim, dtype, impl, device, assert_matches):
@@ -118,12 +126,64 @@ def test_nearly_equal_keys_without_decay(dtype, impl, device, assert_matches):
     assert_matches(partial(delta, impl=impl), delta_oracle, *inputs, tolerance=tolerance)
 
 
-def test_strong_decay_does_not_overflow(impl, device, assert_matches):
-    q, k, v, g, beta = delta_inputs(device, torch.float32, 1, 40, 1, 1, 8, 8)
+@OPS
+@pytest.mark.gpu
+@pytest.mark.parametrize("asked", ["0", "1"])
+def test_hopper_runs_either_kernel(op, oracle, draw, asked, device, launches, monkeypatch, assert_matches):
+    monkeypatch.setenv("PRIMUS_HOPPER_KERNELS", asked)
+    assert_matches(op, oracle, *draw(device, torch.bfloat16, 1, 200, 2, 4, 128, 128))
+    assert ("recurrence_forward_hopper" in launches) == (asked == "1" and chip_at(device).arch == "sm_90")
+
+
+@OPS
+@pytest.mark.gpu
+def test_tokens_that_write_nothing_have_gradients(op, oracle, draw, device, assert_matches):
+    inputs = draw(device, torch.bfloat16, 1, 150, 2, 2, 64, 64)
+    inputs[4 if op is delta else 1].detach()[:, ::3] = 0
+    assert_matches(op, oracle, *inputs)
+
+
+@OPS
+@pytest.mark.gpu
+def test_a_sequence_gives_the_same_bits_among_others(op, oracle, draw, device):
+    """Its neighbours are NaN, and fill the chip several times over."""
+
+    def differentiate(inputs, *starts):
+        inputs = [x.detach().requires_grad_() for x in inputs]
+        out = op(*inputs, cu_seqlens=torch.tensor(starts, device=device))
+        return [x for x in (out, *torch.autograd.grad(out, inputs, out.detach().cos())) if x.dim() > 1]
+
+    inputs = [x.detach() for x in draw(device, torch.bfloat16, 1, 6000, 4, 16, 128, 128)]
+    alone = differentiate([x[:, 2070:5001].clone() if x.dim() > 1 else x for x in inputs], 0, 2931)
+    for x in inputs:
+        if x.dim() > 1:
+            x[:, :2070] = x[:, 5001:] = float("nan")
+    for _ in range(20):
+        packed = differentiate(inputs, 0, 900, 2070, 5001, 5002, 6000)
+        assert all(torch.equal(whole[:, 2070:5001], part) for whole, part in zip(packed, alone, strict=True))
+
+
+@OPS
+@pytest.mark.gpu
+def test_unaligned_slices_change_no_bit(op, oracle, draw, device):
+    def shifted(x):
+        return F.pad(x.flatten(2), (1, 2))[..., 1:-2].view(x.shape) if x.dim() == 4 else x
+
+    inputs = draw(device, torch.bfloat16, 2, 100, 2, 4, 64, 64)
+    outputs = op(*inputs), op(*map(shifted, inputs))
+    assert torch.equal(*outputs)
+    assert all(map(torch.equal, *(torch.autograd.grad(out.sum(), inputs) for out in outputs)))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, gpu(torch.bfloat16)], ids=str)
+def test_strong_decay_does_not_overflow(dtype, impl, device, assert_matches):
+    q, k, v, g, beta = delta_inputs(device, dtype, 1, 40, 1, 1, 8, 8)
     g = g.detach()
     g[:, 5::9] = -100
     # Running sums of g reach 400, where fp32 resolves 3e-5.
-    assert_matches(partial(delta, impl=impl), delta_oracle, q, k, v, g.requires_grad_(), beta, tolerance=1e-4)
+    tolerance = 1e-4 if dtype == torch.float32 else None
+    inputs = q, k, v, g.requires_grad_(), beta
+    assert_matches(partial(delta, impl=impl), delta_oracle, *inputs, tolerance=tolerance)
 
 
 @pytest.mark.slow

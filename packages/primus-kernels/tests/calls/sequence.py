@@ -36,8 +36,8 @@ def pre(device, tokens, real):
     return partial(pre_gated_delta_rule, **sizes, **options(True, device, tokens)), inputs
 
 
-def delta(device, tokens, real):
-    heads, dim = (32, 128) if real else (1, 8)
+def delta(dim, device, tokens, real):
+    heads, dim = (32, dim) if real else (1, 8)
     rule = partial(gated_delta_rule, **options(True, device, tokens))
     inputs = draw(device, real, *[(1, tokens, heads, dim)] * 3, *[(1, tokens, heads)] * 2)
     return lambda q, k, v, g, beta: rule(q, k, v, g=-g, beta=beta), inputs
@@ -67,7 +67,8 @@ def attend(dim, packed, device, tokens, real, **variant):
 CALLS = {
     "causal_conv1d": conv,
     "pre_gated_delta_rule": pre,
-    "gated_delta_rule": delta,
+    "gated_delta_rule": partial(delta, 128),
+    "gated_delta_rule_portable": partial(delta, 60),  # a size that the Hopper kernels leave
     "mamba2_scan": mamba,
     "mamba2_mix": mix,
     "attention_plain": partial(attend, 64, False),

@@ -1,21 +1,19 @@
 """The library op behind `gated_delta_rule` and `mamba2_scan`.
 
-Only the per-chunk matrices are kept for the backward pass. It replays the scan to get the states back, which
-would otherwise hold three times as much memory in every layer.
+The backward pass replays the scan to get each chunk's state back. Keeping those would triple the memory that every
+layer holds beyond its inputs.
 """
 
 from typing import Any
 
 import torch
 
-from primus_kernels._recurrence import kernel, reference
-from primus_kernels._recurrence.tiling import Tiling, chunk_size, tilings
+from primus_kernels._recurrence import hopper, portable, reference
 from primus_kernels._runtime.checks import check_same_device, check_tensor
-from primus_kernels._runtime.chips import cdiv, chip_of
-from primus_kernels._runtime.dispatch import Impl, use_triton, warn_of_wrong_matmuls
+from primus_kernels._runtime.dispatch import Impl, use_triton
 from primus_kernels._runtime.layout import contiguous
 from primus_kernels._runtime.library import define_op
-from primus_kernels._sequences.packing import check_packing, count_sequences, count_slots, guard_boundaries
+from primus_kernels._sequences.packing import check_packing, guard_boundaries
 
 MAX_DIM = 256  # the kernels hold whole rows of the state
 
@@ -67,42 +65,17 @@ def _check(*inputs: Any) -> None:
     check_inputs("recurrence", {"q": q, "k": k, "v": v}, {"g": g, "beta": beta}, {"skip": skip}, cu_seqlens)
 
 
-def _by_token(x: torch.Tensor) -> tuple[torch.Tensor, int]:
-    """Return `x` with evenly spaced tokens, and that spacing. A slice of channels needs no copy."""
+def _by_token(x: torch.Tensor) -> torch.Tensor:
+    """Return `x` with all its tokens `stride(1)` apart. A slice of channels needs no copy."""
     (batch, length, heads, dim), (row, step, head, unit) = x.shape, x.stride()
     if length > 1 and unit == 1 and (heads == 1 or head == dim) and (batch == 1 or row == length * step):
-        return x, step
-    return x.contiguous(), heads * dim
+        return x
+    # `contiguous` would leave the stride of a single token as it is.
+    return x.clone(memory_format=torch.contiguous_format)
 
 
-def _constants(k: torch.Tensor, v: torch.Tensor, delta: bool) -> dict[str, Any]:
-    return {
-        "HEADS": v.shape[2],
-        "GROUP": v.shape[2] // k.shape[2],
-        "KEY_DIM": k.shape[3],
-        "DELTA": delta,
-        "CHUNK": chunk_size(v.dtype),
-    }
-
-
-def _scan(
-    function: Any, tiling: Tiling, v: torch.Tensor, sequences: int, *args: Any, **constants: Any
-) -> None:
-    heads, value_dim = v.shape[2:]
-    function[(sequences * heads * cdiv(value_dim, tiling.value_block),)](
-        *args, **constants, VALUE_DIM=value_dim, KEY_BLOCK=tiling.key_block, VALUE_BLOCK=tiling.value_block,
-        STAGES=tiling.stages, num_warps=tiling.warps,
-    )  # fmt: skip
-
-
-def _empty_outputs(
-    v: torch.Tensor, cu_seqlens: torch.Tensor | None, delta: bool
-) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
-    (batch, length, heads, _), chunk = v.shape, chunk_size(v.dtype)
-    slots = count_slots(cu_seqlens, batch, length, chunk)
-    gates = v.new_empty(slots, heads, 2, chunk, dtype=torch.float32)
-    scores, inverses = (v.new_empty(count, heads, chunk, chunk) for count in (slots, slots if delta else 0))
-    return v.new_empty(v.shape), gates, scores, inverses
+def _launcher(k: torch.Tensor, v: torch.Tensor) -> type[hopper.Call | portable.Call]:
+    return hopper.Call if hopper.takes(k, v) else portable.Call
 
 
 def _forward(
@@ -116,31 +89,17 @@ def _forward(
     scale: float,
     delta: bool,
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
-    (q, q_step), (k, k_step), (v, v_step) = _by_token(q), _by_token(k), _by_token(v)
-    (batch, length, heads, _), cu_seqlens = v.shape, contiguous(cu_seqlens)
-    warn_of_wrong_matmuls(q)
-    guard_boundaries(cu_seqlens, length)
-    out, gates, scores, inverses = _empty_outputs(v, cu_seqlens, delta)
-    settings, constants = tilings(chip_of(v), v.dtype, k.shape[3], v.shape[3]), _constants(k, v, delta)
-    sequences, tiling = count_sequences(cu_seqlens, batch), settings.prepare
-    kernel.recurrence_prepare[(gates.shape[0] * heads,)](
-        q, k, g.contiguous(), beta.contiguous(), gates, scores, inverses, scale, cu_seqlens, sequences,
-        length, q_step, k_step, **constants, KEY_BLOCK=tiling.key_block,
-        num_warps=tiling.warps, num_stages=tiling.stages,
-    )  # fmt: skip
-    _scan(
-        kernel.recurrence_scan, settings.scan, v, sequences, q, k, v, contiguous(skip), gates, scores,
-        inverses, out, None, scale, cu_seqlens, length, q_step, k_step, v_step, **constants,
-    )  # fmt: skip
-    return out, gates, scores, inverses
+    guard_boundaries(contiguous(cu_seqlens), v.shape[1])
+    launcher, qkv = _launcher(k, v), tuple(map(_by_token, (q, k, v)))
+    out, saved = v.new_empty(v.shape), launcher.empty_saved(v, cu_seqlens, delta)
+    launcher(qkv, skip, cu_seqlens, saved, scale, delta).forward(g.contiguous(), beta.contiguous(), out)
+    return out, *saved
 
 
-def _empty_gradients(k: torch.Tensor, v: torch.Tensor, key_heads: int, with_skip: bool) -> list[torch.Tensor]:
-    """dq, dk, dv, dg, dbeta and, with a skip, each token's share of its gradient."""
-    batch, length, heads, _ = v.shape
-    vectors = [k.new_empty(batch, length, key_heads, k.shape[3]) for _ in range(2)]
-    scalars = [v.new_empty(batch, length, heads, dtype=torch.float32) for _ in range(2 + with_skip)]
-    return [*vectors, v.new_empty(v.shape), *scalars]
+def _empty_gradients(v: torch.Tensor, with_skip: bool) -> list[torch.Tensor]:
+    """dv, dg, dbeta and, with a skip, each token's share of its gradient."""
+    scalars = [v.new_empty(v.shape[:3], dtype=torch.float32) for _ in range(2 + with_skip)]
+    return [v.new_empty(v.shape), *scalars]
 
 
 def _backward(
@@ -150,50 +109,33 @@ def _backward(
     v: torch.Tensor,
     skip: torch.Tensor | None,
     cu_seqlens: torch.Tensor | None,
-    gates: torch.Tensor,
-    scores: torch.Tensor,
-    inverses: torch.Tensor,
+    saved: list[torch.Tensor],
     scale: float,
     delta: bool,
 ) -> list[torch.Tensor]:
-    (q, q_step), (k, k_step), (v, v_step) = _by_token(q), _by_token(k), _by_token(v)
-    (batch, length, heads, value_dim), (groups, key_dim) = v.shape, k.shape[2:]
-    dout, skip, cu_seqlens = dout.contiguous(), contiguous(skip), contiguous(cu_seqlens)
-    settings, constants = tilings(chip_of(v), v.dtype, key_dim, value_dim), _constants(k, v, delta)
-    sequences, slots = count_sequences(cu_seqlens, batch), gates.shape[0]
-    u, dz = v.new_empty(v.shape), v.new_empty(v.shape)
-    states, dstates = (v.new_empty(slots, heads, value_dim, key_dim) for _ in range(2))
-    _scan(
-        kernel.recurrence_scan, settings.scan, v, sequences, q, k, v, None, gates, scores, inverses,
-        u, states, scale, cu_seqlens, length, q_step, k_step, v_step, **constants,
-    )  # fmt: skip
-    _scan(
-        kernel.recurrence_scan_backward, settings.scan, v, sequences, q, k, dout, gates, scores, inverses,
-        dz, dstates, scale, cu_seqlens, length, q_step, k_step, **constants,
-    )  # fmt: skip
-    grads, tiling = _empty_gradients(k, v, heads, skip is not None), settings.gradients
-    kernel.recurrence_gradients[(slots * heads,)](
-        q, k, v, skip, dout, gates, u, dz, states, dstates, *grads[:5], None if skip is None else grads[5],
-        scale, cu_seqlens, sequences, length, q_step, k_step, v_step, **constants, VALUE_DIM=value_dim,
-        KEY_BLOCK=tiling.key_block, VALUE_BLOCK=tiling.value_block,
-        num_warps=tiling.warps, num_stages=tiling.stages,
-    )  # fmt: skip
-    if groups != heads:
-        grads[:2] = (grad.view(batch, length, groups, heads // groups, key_dim).sum(3) for grad in grads[:2])
-    return grads
+    call = _launcher(k, v)(tuple(map(_by_token, (q, k, v))), skip, cu_seqlens, tuple(saved), scale, delta)
+    grads = _empty_gradients(v, skip is not None)
+    return [*(_sum_parts(grad, k.shape[2]) for grad in call.backward(dout.contiguous(), *grads)), *grads]
+
+
+def _sum_parts(grad: torch.Tensor, groups: int) -> torch.Tensor:
+    if grad.shape[2] == groups:
+        return grad
+    parts = grad.unflatten(2, (groups, -1))
+    return parts.select(3, 0) + parts.select(3, 1) if parts.shape[3] == 2 else parts.sum(3)
 
 
 def _fake_forward(
     q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *inputs: Any
 ) -> tuple[torch.Tensor, ...]:
     *_, cu_seqlens, _, delta = inputs
-    return _empty_outputs(v, cu_seqlens, delta)
+    return v.new_empty(v.shape), *_launcher(k, v).empty_saved(v, cu_seqlens, delta)
 
 
 def _fake_backward(
     dout: torch.Tensor, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, skip: torch.Tensor | None, *_: Any
 ) -> list[torch.Tensor]:
-    return _empty_gradients(k, v, k.shape[2], skip is not None)
+    return [q.new_empty(q.shape), k.new_empty(k.shape), *_empty_gradients(v, skip is not None)]
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[torch.Tensor, ...]) -> None:
@@ -206,8 +148,8 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[torch.Tensor, ...]) -
 def _differentiate(ctx: Any, dout: torch.Tensor | None, *_: Any) -> tuple[torch.Tensor | None, ...]:
     if dout is None:
         return (None,) * 9
-    q, k, v, skip, cu_seqlens, gates, scores, inverses = ctx.saved_tensors
-    grads = _backward_op(dout, q, k, v, skip, cu_seqlens, gates, scores, inverses, ctx.scale, ctx.delta)
+    q, k, v, skip, cu_seqlens, *saved = ctx.saved_tensors
+    grads = _backward_op(dout, q, k, v, skip, cu_seqlens, saved, ctx.scale, ctx.delta)
     return *grads[:5], None if skip is None else grads[5].sum((0, 1)), None, None, None
 
 
