@@ -14,7 +14,7 @@ CASES = {
     "megatron": [
         [f"{SHORT} async_save=true", f"{SHORT} train.steps=3"],
         [FSDP, f"{FSDP} train.steps=3"],
-        [f"{SHORT} optimizer.name=muon"],
+        [f"{SHORT} optimizer.name=muon optimizer.decay_embeddings=false"],
         [f"{FSDP} use_megatron_fsdp=true"],
         [f"{SHORT} train.precision=bf16 optimizer.moment_dtype=bf16 optimizer.gradient_dtype=bf16"],
         [f"{SHORT} parallel.pipeline=2 parallel.schedule=zb-h1"],
@@ -24,11 +24,13 @@ CASES = {
     "titan": [
         [f"{SHORT} {FAMILIES['mixtral']} train.kernels=stock parallel.expert=2"],
         [f"{SHORT} model.num_layers=4 parallel.pipeline=2 parallel.virtual_stages=2 parallel.schedule=zbv"],
-        [f"{SHORT} train.precision=bf16 train.kernels=stock checkpoint.enabled=false"],
+        [
+            f"{SHORT} train.precision=bf16 train.kernels=stock checkpoint.enabled=false optimizer.skip_spikes=6"
+        ],
         [f"{SHORT} train.kernels=stock parallel.pipeline=2 parallel.schedule=zb-h1"],
     ],
     "maxtext": [
-        [f"{SHORT} {FAMILIES['llama4_scout']} model.moe.balance_loss=0.1"],
+        [f"{SHORT} {FAMILIES['llama4_scout']} model.moe.balance_loss=0.1 model.moe.z_loss=0.1"],
         [f"{SHORT} train.precision=bf16 model.qkv_bias=true checkpoint.enabled=false"],
         [f"{SHORT} model.tie_embeddings=true launch.processes=2 parallel.shard=optimizer"],
     ],

@@ -14,8 +14,6 @@ def architecture(model: Model) -> dict[str, Any]:
         "mlp_activations": ["silu", "linear"],
         "normalize_embedding_logits": False,
         "enable_dropout": False,
-        # Matched by name, because stacking the layers gives norms and biases a second dimension.
-        "adamw_mask": ["(scale|scale_2|scalar|bias|sinks)(/|$)"],
     }
     return plain | _rotation(model) | _deepseek(model) | _gpt_oss(model) | _llama_4(model) | _gemma(model)
 

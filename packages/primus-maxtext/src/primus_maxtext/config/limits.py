@@ -19,10 +19,11 @@ from primus_maxtext.config.families import (
 _CARRIED_OUT = {
     "train": (
         "task steps epochs tokens skip_data global_batch_size micro_batch_size precision kernels recompute seed "
-        "deterministic cuda_graphs"
+        "deterministic cuda_graphs z_loss"
     ),
     "optimizer": (
         "lr min_lr warmup_steps warmup_ratio schedule decay_steps cooldown_steps "
+        "decay_embeddings skip_spikes "
         "weight_decay beta1 beta2 eps clip_grad"
     ),
     "parallel": "tensor context expert shard shard_ranks",
@@ -30,7 +31,7 @@ _CARRIED_OUT = {
     "eval": "every steps sets metric greater_is_better patience only",
     "profile": "start_step steps",
 }
-_CORE = ("version", "backend", "output", "plugins", "data.*", "launch.*", "log.*", "env")
+_CORE = ("version", "backend", "output", "phases", "plugins", "data.*", "launch.*", "log.*", "env")
 _HINTS = {
     "parallel.pipeline": "its pipeline has no 1F1B schedule",
     "profile.nvtx": "XLA marks its own ranges under Nsight Systems, with no switch",
@@ -66,9 +67,9 @@ def _check_finetuning(experiment: Experiment) -> None:
     if experiment.packed and "chunked" in experiment.model.mixers:
         problem = "MaxText's chunks start with the row, and not with each sample. Set data.packing to false."
         raise experiment.error(problem, "train.task")
-    if moe and (moe.balance_loss or (moe.expert_bias and moe.bias_update_rate)):
+    if moe and (moe.balance_loss or moe.z_loss or (moe.expert_bias and moe.bias_update_rate)):
         problem = "MaxText cannot balance the experts for each sample"
-        hint = "Set model.moe.balance_loss and model.moe.bias_update_rate to 0, or use the megatron backend."
+        hint = "Set model.moe.balance_loss, z_loss and bias_update_rate to 0, or use the megatron backend."
         raise experiment.error(f"{problem}. {hint}", "train.task")
 
 

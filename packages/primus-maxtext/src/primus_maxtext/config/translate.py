@@ -35,8 +35,6 @@ _NO_YNNPACK = "--xla_cpu_experimental_ynn_fusion_type="
 def translate(request: Request) -> Translation:
     experiment = request.experiment
     check_limits(request)
-    if experiment.log.layers_every or (experiment.model.moe and experiment.model.moe.z_loss):
-        raise experiment.error("this is not supported on MaxText", "log.layers_every", "model.moe.z_loss")
     _check_resume(request)
     if experiment.native.get("vocab_tiling_ag_once") and experiment.native.get("num_vocab_tiling", 1) == 1:
         raise experiment.error("this needs num_vocab_tiling above 1", "maxtext.vocab_tiling_ag_once")
@@ -67,7 +65,7 @@ def translate(request: Request) -> Translation:
 def _undecayed(request: Request) -> dict[str, Any]:
     """Matched by name, because stacking the layers gives norms and biases a second dimension."""
     embedding = [] if request.experiment.optimizer.decay_embeddings else ["token_embedder/embedding"]
-    return {"adamw_mask": ["(scale|bias|sinks)(/|$)", *embedding]}
+    return {"adamw_mask": ["(scale|scale_2|scalar|bias|sinks)(/|$)", *embedding]}
 
 
 def _folders(request: Request) -> dict[str, Any]:

@@ -43,6 +43,25 @@ def _skip_embedding_scale(request: Request) -> str | None:
     )
 
 
+def _skip_z_losses(request: Request) -> str | None:
+    moe = request.experiment.model.moe
+    return None if request.experiment.train.z_loss or (moe and moe.z_loss) else "this run has no z-loss"
+
+
+def _skip_watched_router(request: Request) -> str | None:
+    moe = request.experiment.model.moe
+    wanted = moe and (moe.z_loss or request.experiment.log.layers_every)
+    return None if wanted else "this run has neither a router's z-loss nor experts under log.layers_every"
+
+
+def _skip_guarded_step(request: Request) -> str | None:
+    experiment = request.experiment
+    wanted = (
+        experiment.optimizer.skip_spikes or experiment.log.layers_every or not _skip_watched_router(request)
+    )
+    return None if wanted else "optimizer.skip_spikes, log.layers_every and model.moe.z_loss are off"
+
+
 def _skip_tied_output(request: Request) -> str | None:
     if not request.experiment.model.tie_embeddings:
         return "the output layer is not tied"
@@ -143,6 +162,28 @@ PATCHES = (
             "maxtext.layers.moe:RoutedMoE.megatron_seq_aux_loss": "arithmetic:balance_loss",
         },
         _skip_balance_loss,
+    ),
+    _patch(
+        "z_losses",
+        "adds the router's z-loss, and keeps that of the logits out of the reported loss",
+        {f"{_TRAIN}:loss_fn": "stability:z_losses"},
+        _skip_z_losses,
+    ),
+    _patch(
+        "watched_router",
+        "takes the router's z-loss and each expert's tokens, which MaxText has no setting for",
+        {"maxtext.layers.moe:RoutedMoE.__call__": "stability:watched_router"},
+        _skip_watched_router,
+    ),
+    _patch(
+        "guarded_step",
+        "undoes the update of a spike by core's limit, and compiles a second step that also measures each layer",
+        {
+            "maxtext.utils.train_utils:jit_train_step": "stability:two_programs",
+            f"{_TRAIN}:step_diagnostics": "stability:gradient_squares",
+            f"{_TRAIN}:record_activation_metrics": "stability:router_metrics",
+        },
+        _skip_guarded_step,
     ),
     _patch(
         "rotary_frequencies",

@@ -40,7 +40,8 @@ def watched_router(original: Function) -> Function:
     def route(self: Any, inputs: jax.Array, *args: Any, **options: Any) -> Any:
         moe = OBSERVER.get().run.experiment.model.moe
         assert moe
-        given = inputs.astype(jnp.float32 if self.config.float32_gate_logits else self.config.dtype)
+        given = inputs if options.get("gate_inputs") is None else options["gate_inputs"]
+        given = given.astype(jnp.float32 if self.config.float32_gate_logits else self.config.dtype)
         if moe.z_loss:  # the gate gives only scores. XLA finds that this is the matmul inside it.
             kernel = self.gate.kernel[...].astype(self.gate.dtype)
             logits = jnp.matmul(given.astype(self.gate.dtype), kernel, precision=self.gate.matmul_precision)
@@ -116,7 +117,7 @@ def _guarded(
         state = nnx.map_state(undo, state)
     if measuring:
         weights, gradients = (
-            _squares(nnx.filter_state(state["model"], nnx.Param)),
+            _squares(nnx.filter_state(state["model"], nnx.Param), weights=True),
             metrics["scalar"].pop("gradients"),
         )
         metrics["squares"] = {part: (weights[part], gradients[part]) for part in weights}
@@ -139,11 +140,12 @@ def _layout() -> Any:
     return parameters(experiment.model, is_scanned(experiment))
 
 
-def _squares(tree: Any) -> dict[str, jax.Array]:
+def _squares(tree: Any, *, weights: bool = False) -> dict[str, jax.Array]:
     layout, totals = _layout(), dict[str, Any]()
     for path, variable in nnx.to_flat_state(tree):
         parameter, value = layout[".".join(map(str, path))], variable.get_value()
-        axes = [axis for axis in range(value.ndim) if axis != parameter.layer_axis]
+        axes = [axis for axis in range(value.ndim) if axis not in parameter.layer_axes]
+        value = value - parameter.slots[0].offset * weights
         for slot, total in zip(parameter.slots, jnp.square(value).sum(axes).reshape(-1), strict=True):
             part = _ENDS.get(slot.names[0]) or ".".join(slot.names[0].split(".")[1:3])
             totals[part] = totals.get(part, 0) + total
@@ -151,9 +153,8 @@ def _squares(tree: Any) -> dict[str, jax.Array]:
 
 
 def _loads(sown: dict[str, jax.Array]) -> dict[int, jax.Array]:
-    layout = _layout()
-    return {
-        int(slot.names[0].split(".")[2]): counts
-        for module, stacked in sown.items()
-        for slot, counts in zip(layout[f"{module}.gate.kernel"].slots, jnp.atleast_2d(stacked), strict=True)
-    }
+    layout, loads = _layout(), {}
+    for module, stacked in sown.items():
+        layers = (int(slot.names[0].split(".")[2]) for slot in layout[f"{module}.gate.kernel"].slots)
+        loads.update(zip(layers, stacked.reshape(-1, stacked.shape[-1]), strict=True))
+    return loads
