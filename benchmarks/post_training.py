@@ -63,17 +63,17 @@ def on_primus(workload, *overrides):
 
 def reference_seconds(run):
     """What a further step's rows add to the reference's pass. Reading the weights is left out, as it is for TRL."""
-    settings, size = reference_settings(run), run.experiment.train.global_batch_size
+    settings, size = reference_settings(run), run.plan.layout.micro_batches
     device = torch.device("cuda" if run.plan.machine.device == "gpu" else "cpu")
     score = ReferenceModel(
         **settings | {"source": cache(settings["source"])}, dtype=torch.bfloat16, device=device
     )
-    rows, seconds = [run.batches.train([row]) for row in range(6 * size)], []
-    for count in (1, size, 6 * size):
+    batches, seconds = [make() for make in run.batches_to_come()], []
+    for count in (1, size, len(batches)):
         began = time.perf_counter()
-        score(rows[:count], lambda: None)
+        score(batches[:count], lambda: None)
         seconds.append(time.perf_counter() - began)
-    return (seconds[2] - seconds[1]) / 5
+    return (seconds[2] - seconds[1]) / (run.experiment.train.steps - 1)
 
 
 STACKS = {

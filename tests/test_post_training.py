@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 from harness.chats import chat, write_chats, write_records, write_tokenizer
-from harness.families import GEMMA3, QWEN2, plain
+from harness.families import FAMILIES, GEMMA3, QWEN2, plain
 from harness.oracle import assert_follows, first_model
 from harness.sources import edit_json
 from harness.tiers import named, nightly, on_gpu, slow
@@ -131,6 +131,17 @@ def test_a_teacher_of_another_family_teaches_on_text(train, teacher, settings):
 
 
 @pytest.mark.nightly
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_reference_is_the_initial_model_of_each_family_and_shared_prompts_change_nothing(train, family):
+    settings = f"{prepared('sigmoid')} {FAMILIES[family]} train.steps=1 eval.steps=0 checkpoint.enabled=false"
+    run = train(settings)
+    assert run.column("chosen_reward") + run.column("rejected_reward") == pytest.approx([0, 0], abs=1e-5)
+    # With any dropout each prompt runs twice, and this much drops nothing.
+    apart = train(f"{settings} hidden_dropout=1e-12")
+    assert run.column("grad_norm") == pytest.approx(apart.column("grad_norm"), rel=1e-4)
+
+
+@pytest.mark.nightly
 def test_the_reference_of_an_adapter_that_goes_on_has_that_adapter(train, primus):
     write_model("base", QWEN2)
     train(f"{write_chats()} model.from=base lora.rank=4 lora.tokens=[1,2] lora.train=norms", output="sft")
@@ -139,10 +150,11 @@ def test_the_reference_of_an_adapter_that_goes_on_has_that_adapter(train, primus
     run = train(f"{settings} model.from=adapter")
     check_against_trl(run, "sigmoid")
     stage = train(f"{settings} model.from=sft", output="stage")
-    assert stage.column("loss") == pytest.approx(run.column("loss"), abs=1e-6)
+    losses = stage.column("loss")
+    assert losses == pytest.approx(run.column("loss"), abs=1e-6)
     shutil.rmtree("stage/reference")
     shutil.rmtree(stage.column("path", "checkpoint")[-1])
-    assert train(f"{settings} model.from=sft", output="stage").column("loss") == stage.column("loss")[4:]
+    assert train(f"{settings} model.from=sft", output="stage").column("loss") == losses[4:]
 
 
 RESUMED = {

@@ -188,6 +188,7 @@ def replay(result, **options):
         model = peft.PeftModel.from_pretrained(model, experiment.lora.from_, is_trainable=True)
     elif experiment.lora:
         model = with_initial_adapter(model, experiment, result.folder / "adapter")
+    model.get_output_embeddings().bias = None  # which TRL asks for, and PEFT's token rows lack
     task = experiment.train.task
     build = (
         _without_reference

@@ -40,11 +40,12 @@ def score_reference(run: Run, reference_model: Callable[..., Any]) -> None:
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     device = torch.device("cuda", torch.cuda.current_device()) if gpu else torch.device("cpu")
     dtype = torch.float32 if run.plan.precision == "fp32" else torch.bfloat16
-    # The weights are read again for each set of rows, whose fp32 hidden states would fill half of the memory.
-    row = run.experiment.data.seq_length * run.experiment.model.hidden_size * 4
-    at_once = max((run.plan.machine.memory or _CPU_MEMORY) // 2 // row, 1)
+    # The weights are read again for each set of batches, whose residual streams fill a third of the memory.
+    tokens = run.plan.layout.micro_batch_size * run.experiment.data.seq_length
+    stream = 2 * tokens * run.experiment.model.hidden_size * dtype.itemsize
+    at_once = max((run.plan.machine.memory or _CPU_MEMORY) // 3 // stream, 1)
     run.reference.find(
-        run.rows_to_come(), reference_model(**reference_settings(run), dtype=dtype, device=device), at_once
+        run.batches_to_come(), reference_model(**reference_settings(run), dtype=dtype, device=device), at_once
     )
     if gpu:
         torch.cuda.empty_cache()

@@ -1,12 +1,12 @@
 """Each answer's log-probability under the initial weights, found before the engine starts and kept with the run."""
 
 import hashlib
+import itertools
 import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
-from itertools import batched
 from pathlib import Path
 
 import numpy as np
@@ -38,29 +38,37 @@ class ReferenceScores:
         self._files = [folder / f"rank-{each}-of-{ranks}.npz" for each in range(ranks)]
         self._output, self._rank, self._layers = plan.output, rank, settings["model"]["num_layers"]
 
-    def find(self, rows: Iterable[Callable[[], Batch]], scorer: Scorer, at_once: int) -> None:
-        """Scores this rank's share of `rows`, except those that an earlier attempt has. Each makes a batch of one."""
+    def find(self, batches: Iterable[Callable[[], Batch]], scorer: Scorer, at_once: int) -> None:
+        """Scores this rank's share of the batches, except those that an earlier attempt has.
+
+        A row takes its values from the first batch that has it, so a resumed run rounds them as a whole one does.
+        """
         path, ranks = self._files[self._rank], len(self._files)
-        known = _read(path.parent.glob("rank-*.npz"))
-        own = {key: values for key, values in known.items() if key % ranks == self._rank}
-        missing = {}
-        for make in rows:
-            if (row := make()).count and (key := _key(row, 0)) % ranks == self._rank and key not in own:
-                missing[key] = make
-        began = time.perf_counter()
-        progress = self._progress(len(missing), math.ceil(len(missing) / at_once) * self._layers)
-        for keys in batched(missing, at_once):
-            own |= zip(keys, scorer([missing[key]() for key in keys], lambda: next(progress)), strict=True)
+        known, own = _read(path.parent.glob("rank-*.npz")), _read(filter(Path.exists, [path]))
+        seen, missing, turn = set[int](), [], itertools.cycle(range(ranks))
+        for make in batches:
+            new = set(_keys(make())) - seen
+            seen |= new
+            if new and next(turn) == self._rank:
+                own |= {key: known[key] for key in new if key in known}
+                missing += [(make, wanted)] if (wanted := new - known.keys()) else []
+        began, rows = time.perf_counter(), sum(len(wanted) for _, wanted in missing)
+        progress = self._progress(rows, math.ceil(len(missing) / at_once) * self._layers)
+        for some in itertools.batched(missing, at_once):
+            made = [make() for make, _ in some]
+            for (_, wanted), batch, values in zip(
+                some, made, scorer(made, lambda: next(progress)), strict=True
+            ):
+                own |= {key: each for key, each in _by_row(batch, values).items() if key in wanted}
             _write(path, own)
         if not missing:
             _write(path, own)
         elif self._rank == 0:
-            append_event(self._output, "reference", rows=len(missing), seconds=time.perf_counter() - began)
+            append_event(self._output, "reference", rows=rows, seconds=time.perf_counter() - began)
 
     def added_to(self, batch: Batch) -> Batch:
         """With each sample's `reference`, and its `row` in the batch."""
-        rows = np.flatnonzero(batch.loss_mask.any(1))
-        found = [self._scores[_key(batch, row)] for row in rows]
+        rows, found = _filled(batch), [self._scores[key] for key in _keys(batch)]
         arrays = {
             "reference": np.concatenate([*found, np.zeros(0, np.float32)]),
             "row": rows.repeat([len(each) for each in found]) if found else rows,
@@ -85,11 +93,23 @@ class ReferenceScores:
             yield
 
 
-def _key(batch: Batch, row: int) -> int:
-    digest = hashlib.blake2b(digest_size=8)
-    for array in (batch.tokens, batch.targets, batch.loss_mask, batch.positions):
-        digest.update(array[..., row, :].tobytes())
-    return int.from_bytes(digest.digest())
+def _filled(batch: Batch) -> NDArray[np.int64]:
+    """An evaluation's last rows can be empty."""
+    return np.flatnonzero(batch.loss_mask.any(1))
+
+
+def _keys(batch: Batch) -> list[int]:
+    arrays = batch.tokens, batch.targets, batch.loss_mask, batch.positions
+    contents = (b"".join(each[..., row, :].tobytes() for each in arrays) for row in _filled(batch))
+    return [int.from_bytes(hashlib.sha256(each).digest()[:8]) for each in contents]
+
+
+def _by_row(batch: Batch, values: NDArray[np.float32]) -> Scores:
+    if batch.segments is None:
+        counts = np.ones(len(batch.tokens), np.int64)
+    else:
+        counts = (batch.segments * batch.loss_mask).max(1) + 1
+    return dict(zip(_keys(batch), np.split(values, counts[_filled(batch)].cumsum()[:-1]), strict=True))
 
 
 def _read(paths: Iterable[Path]) -> Scores:

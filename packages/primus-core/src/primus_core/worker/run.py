@@ -117,14 +117,15 @@ class Run:
             self._emit("eval_progress", set=name, done=done)
         return self._scored(self.batches.eval(rows, name))
 
-    def rows_to_come(self) -> Iterator[Callable[[], Batch]]:
-        """All that this attempt trains or evaluates on, each as a way to make a batch of that one row."""
+    def batches_to_come(self) -> Iterator[Callable[[], Batch]]:
+        """A way to make each micro-batch that any rank trains or evaluates on in this attempt."""
+        split = partial(itertools.batched, n=self.plan.layout.micro_batch_size)
         train, done = self.experiment.train, self.plan.resume.step if self.plan.resume else 0
         for step in () if self.experiment.eval.only else range(done + 1, train.steps + 1):
-            yield from (partial(self.batches.train, [row]) for row in self._rows(step))
+            yield from (partial(self.batches.train, rows) for rows in split(self._rows(step)))
         for name in self.batches.eval_rows:
-            rows = range(self.eval_steps(name) * train.global_batch_size)
-            yield from (partial(self.batches.eval, [row], name) for row in rows)
+            held = range(self.eval_steps(name) * train.global_batch_size)
+            yield from (partial(self.batches.eval, rows, name) for rows in split(held))
 
     def start_clock(self) -> None:
         """Call just before the first step. A step's time then runs from the report before it."""

@@ -12,6 +12,7 @@ from primus_kernels import rms_norm, split_qkv_rope
 from primus_kernels.layers.host import Scope
 from primus_kernels.layers.linear import Linear
 from primus_kernels.layers.micro_batch import MicroBatch
+from primus_kernels.layers.shared_prompts import distinct, repeated
 from primus_kernels.layers.softmax import CoreAttention
 
 _TEMPERATURE_SLOPE = 0.1  # Llama 4's
@@ -84,7 +85,9 @@ class Attention:
             self._gate = Linear(scope, {"q_proj": queries}, hidden, "column", order=gates, bias=qkv_bias)
 
     def __call__(self, x: Tensor, batch: MicroBatch) -> Tensor:
-        mixed = self._core(*self._heads_of(self._qkv(x), batch), batch)
+        repeats = batch.repeats if self._host.shares_prompts else None
+        mixed = self._core(*self._heads_of(repeated(self._qkv(x), repeats), batch), batch)
+        mixed = distinct(mixed, repeats)
         if self._gate:
             mixed = mixed * self._gate(x).sigmoid()
         output = self._output(mixed)

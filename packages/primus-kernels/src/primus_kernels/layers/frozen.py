@@ -63,6 +63,7 @@ class _Decoder:
     def _layer(self, number: int) -> Layer:
         layer = Layer(self.host, number, **vars(self._specs[number])).eval()
         layer.feeds_loss = number == len(self._specs) - 1
+        layer.defers_add = not layer.feeds_loss
         load_frozen(layer, self.host.source)
         return layer
 
@@ -78,10 +79,10 @@ class ReferenceModel(_Decoder):
     """Takes many rows through one layer at a time, so a model of any size runs on one device."""
 
     @torch.no_grad()
-    def __call__(self, rows: Sequence[Any], advance: Callable[[], None]) -> list[NDArray[Any]]:
+    def __call__(self, given: Sequence[Any], advance: Callable[[], None]) -> list[NDArray[Any]]:
         """The log-probability of each sample's answer, for each of core's batches. Each layer calls `advance`."""
-        batches, table = [MicroBatch(each, self.host) for each in rows], self._matrix(_EMBEDDING)
-        streams = [self._embed(table, batch) for batch in batches]
+        batches, table = [MicroBatch(each, self.host) for each in given], self._matrix(_EMBEDDING)
+        streams: list[Any] = [self._embed(table, batch) for batch in batches]
         for number in range(len(self._specs)):
             layer = self._layer(number)
             for at, batch in enumerate(batches):
@@ -109,8 +110,6 @@ class Teacher(_Decoder):
         )
         self._table = self._matrix(_EMBEDDING)
         self._layers = [self._layer(number) for number in range(len(self._specs))]
-        for layer in self._layers[:-1]:
-            layer.defers_add = True
         self._norm, self.head = self._final_norm(), self._head(self._table)
 
     @torch.no_grad()

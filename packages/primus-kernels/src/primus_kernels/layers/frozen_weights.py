@@ -17,6 +17,8 @@ from primus_kernels.layers.host import Host, Projection
 Source = Callable[[str], NDArray[Any]]
 """From a tensor's name to its whole value."""
 
+_VALUES_AT_ONCE = 2**26
+
 
 class FrozenWeights:
     """`load_frozen` gives them their values."""
@@ -41,34 +43,47 @@ class FrozenWeights:
     def _load(self, source: Source) -> None:
         host, projection = self._host, self._projection
         ranks = host.tensor.size if projection.split.endswith("row") else 1
+        run = math.gcd(BLOCK, projection.inputs // ranks)
 
-        def weight(name: str) -> list[Tensor]:
-            # Quantized whole and then split, so that its values are the same on every layout.
-            whole, run = (
-                on_device(source(f"{name}.weight"), host),
-                math.gcd(BLOCK, projection.inputs // ranks),
-            )
+        def stacked(names: list[str], kind: str) -> Tensor:
+            values = [source(f"{name}.{kind}") for name in names]
+            return on_device(np.stack(values) if values[1:] else values[0][None], host)
+
+        def weights(names: list[str]) -> list[Tensor]:
+            # Quantized whole and then split, so that the values are the same on every layout.
+            whole = stacked(names, "weight")
             stored = nf4_quantize(whole, scale_every=run) if host.quantized else [whole]
-            return [each.chunk(ranks, 1)[host.tensor.rank % ranks] for each in stored]
+            return [each.chunk(ranks, -1)[host.tensor.rank % ranks] for each in stored]
 
-        self._stored = self._joined(weight)
+        self._stored = self._joined(weights)
         if projection.bias:
-            (self._bias,) = self._joined(lambda name: [on_device(source(f"{name}.bias"), host)])
+            (self._bias,) = self._joined(lambda names: [stacked(names, "bias")])
 
-    def _joined(self, read: Callable[[str], list[Tensor]]) -> list[Tensor]:
-        """This rank's rows of the parts end to end, stacked for its experts."""
+    def _joined(self, read: Callable[[list[str]], list[Tensor]]) -> list[Tensor]:
+        """This rank's rows of the parts end to end, stacked for its experts. `read` stacks the named tensors."""
         host, projection = self._host, self._projection
         rows = torch.as_tensor(projection.own_rows(host.tensor), device=host.device)
 
-        def fused(names: list[str]) -> list[Tensor]:
-            return [torch.cat(parts)[rows] for parts in zip(*map(read, names), strict=True)]
+        def fused(parts: list[list[str]]) -> list[Tensor]:
+            return [torch.cat(each, 1).index_select(1, rows) for each in zip(*map(read, parts), strict=True)]
 
         if not projection.experts:
-            return fused(list(projection.parts))
+            return [each[0] for each in fused([[name] for name in projection.parts])]
         own = np.split(np.arange(projection.experts), host.expert.size)[host.expert.rank]
+        # Small experts go several at a time, where that cuts the blocks as each alone would have them.
+        sizes = [outputs * projection.inputs for outputs in projection.parts.values()]
+        together = 1 if any(size % BLOCK for size in sizes) else max(_VALUES_AT_ONCE // sum(sizes), 1)
         paths = [name.rpartition(".") for name in projection.parts]
-        experts = [fused([f"{stack}.{number}.{part}" for stack, _, part in paths]) for number in own]
-        return [torch.stack(each) for each in zip(*experts, strict=True)]
+        stacks = [
+            fused(
+                [
+                    [f"{stack}.{number}.{part}" for number in own[at : at + together]]
+                    for stack, _, part in paths
+                ]
+            )
+            for at in range(0, len(own), together)
+        ]
+        return [torch.cat(each) for each in zip(*stacks, strict=True)]
 
 
 def load_later(owner: nn.Module, load: Callable[[Source], Any]) -> None:

@@ -17,7 +17,7 @@ from primus_kernels.layers.mlp import MLP
 from primus_kernels.layers.moe import MoE
 from primus_kernels.layers.norm import RMSNorm
 from primus_kernels.layers.recurrent import DeltaNet, Mamba
-from primus_kernels.layers.shared_prompts import without_repeats
+from primus_kernels.layers.shared_prompts import distinct, on_whole_row, repeated
 from primus_kernels.layers.short_conv import ShortConv
 
 # By the name of the spec's class, with the name that its tensors go under.
@@ -86,25 +86,34 @@ class Layer(nn.Module):
         self.router = self._mlp.router if isinstance(self._mlp, MoE) else None
 
     def forward(self, stream: Stream, batch: MicroBatch) -> Stream:
+        repeats = batch.repeats if self.host.shares_prompts else None
+        if isinstance(stream, Tensor):
+            stream = distinct(stream, repeats)
         if self._input_scale != 1:
             assert isinstance(stream, Tensor)
             stream = stream * self._input_scale
         if self._mixer:
-            mixer = partial(self._mixer, batch=batch)
+            # Attention repeats the tokens itself, between its projections.
+            mixer = on_whole_row(
+                partial(self._mixer, batch=batch), None if isinstance(self._mixer, Attention) else repeats
+            )
             stream = self._block(self._mixer_norm, mixer, self._after_mixer, stream)
         # A router balances over the prompts too, and tensor ranks each hold a part of the row.
         skips = self.feeds_loss and not self.router and self.host.tensor.size == 1
         if skips and isinstance(stream, PendingAdd) and batch.trained is not None and len(batch.trained):
-            stream = PendingAdd(*(pick(x.flatten(0, 1), batch.trained)[:, None] for x in stream))
+            stream = PendingAdd(
+                *(pick(repeated(x, repeats).flatten(0, 1), batch.trained)[:, None] for x in stream)
+            )
+            repeats = None
         if self._mlp:
             mlp = partial(self.host.checkpoint, "mlp", partial(self._mlp, batch=batch))
-            if self.host.shares_prompts and not (skips or self.router) and batch.repeats:
-                mlp = partial(without_repeats, mlp, batch.repeats)
-            stream = self._block(self._mlp_norm, mlp, self._after_mlp, stream)
+            stream = self._block(
+                self._mlp_norm, on_whole_row(mlp, self.router and repeats), self._after_mlp, stream
+            )
         if self._scalar:
             total = _added(stream)
-            return total * self._scalar().to(total.dtype)
-        return stream if self.defers_add else _added(stream)
+            stream = total * self._scalar().to(total.dtype)
+        return stream if self.defers_add else repeated(_added(stream), repeats)
 
     def _block(
         self,

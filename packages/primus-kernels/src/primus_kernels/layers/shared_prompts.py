@@ -1,4 +1,8 @@
-"""The two samples of a pair open with the same prompt, for which a token-wise block need run only once."""
+"""The two samples of a pair open with the same prompt, for which token-wise work need be done only once.
+
+Within a stage the residual stream then has only the distinct tokens, and no padding. The first copy of a token gets
+the gradient of both.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,10 +13,17 @@ from torch import Tensor
 from primus_kernels.layers.micro_batch import Repeats, pick
 
 
-def without_repeats(block: Callable[[Tensor], Tensor], repeats: Repeats, x: Tensor) -> Tensor:
-    """`block(x)`, but for the padding. The first copy of a token gets the gradient of both."""
-    output: Tensor = _Repeat.apply(block(pick(x, repeats.distinct)), repeats)
-    return output
+def distinct(x: Tensor, repeats: Repeats | None) -> Tensor:
+    return pick(x, repeats.distinct) if repeats and len(x) == len(repeats.source) else x
+
+
+def repeated(x: Tensor, repeats: Repeats | None) -> Tensor:
+    """The whole row again. The padding gets any token's values."""
+    return _Repeat.apply(x, repeats) if repeats and len(x) < len(repeats.source) else x
+
+
+def on_whole_row(block: Callable[[Tensor], Tensor], repeats: Repeats | None) -> Callable[[Tensor], Tensor]:
+    return (lambda x: distinct(block(repeated(x, repeats)), repeats)) if repeats else block
 
 
 class _Repeat(torch.autograd.Function):
