@@ -7,11 +7,13 @@ Without `--run` it needs no GPU, and takes the measurements from results/project
 
 import argparse
 import json
+import os
 import statistics
 import tempfile
 from dataclasses import replace
 from pathlib import Path
 
+from published import without_hopper_kernels
 from runs import WORKLOADS, train
 
 from primus_core import load_experiment
@@ -66,17 +68,18 @@ def settings(name):
     return WORKLOADS / "dense.yaml", f"{layout} {cluster} train.steps=2".split()
 
 
-def job_of(name, card):
+def job_of(name, found):
     experiment = load_experiment(*settings(name), backend="megatron")
-    return ProjectedJob.of(
-        experiment, experiment.launch.nodes * experiment.launch.processes, hardware_for_card(card)
-    )
+    card = hardware_for_card(found["card"])
+    card = card if found.get("hopper_kernels") else without_hopper_kernels(card)
+    return ProjectedJob.of(experiment, experiment.launch.nodes * experiment.launch.processes, card)
 
 
 def figures(events):
     steps = events["step"]
     card, peak = events["run_started"][0]["hardware"]["name"], steps[-1]["peak_memory"] / 2**30
-    found = {"card": card, "peak_gib": round(peak, 2)}
+    hopper = os.environ.get("PRIMUS_HOPPER_KERNELS") != "0"
+    found = {"card": card, "hopper_kernels": hopper, "peak_gib": round(peak, 2)}
     timed = [step["seconds"] for step in steps[WARMUP_STEPS:]]
     return found | ({"seconds": round(statistics.median(timed), 3)} if timed else {})
 
@@ -86,18 +89,20 @@ def run(name):
     with tempfile.TemporaryDirectory() as scratch:
         found = figures(train(file, Path(scratch, "run"), *overrides))
     if name in WHOLE:
-        cuts = time_cuts(job_of(name, found["card"]), require_backend("megatron"))
+        cuts = time_cuts(job_of(name, found), require_backend("megatron"))
         found["cuts"] = {layers: round(seconds, 4) for layers, seconds in cuts.items()}
     return found
 
 
 def errors(name, found):
     """Of the peak, of the roofline's step, and of the step with `--measure`. None where it was not timed."""
-    job = job_of(name, found["card"])
+    job = job_of(name, found)
     stage = (job.experiment.launch.only_rank or 0) * len(job.ranks) // job.layout.world_size
     memory = rank_memory(job, stage).total / 2**30 / found["peak_gib"] - 1
     if name in RANKS:
         return memory, None, None
+    if "cuts" not in found:
+        return memory, project_step(job).total / found["seconds"] - 1, None
     cuts = {int(layers): seconds for layers, seconds in found["cuts"].items()}
     paced = replace(job, pace=pace_of(job, cuts))
     return memory, *(project_step(each).total / found["seconds"] - 1 for each in (job, paced))

@@ -11,7 +11,7 @@ from functools import cache
 import numpy as np
 
 from primus_core import load_experiment
-from primus_core.hardware import load_hardware
+from primus_core.hardware import Hardware, load_hardware
 from primus_core.model.specs import layer_specs
 from primus_core.model.tensors import flops_per_token
 from primus_core.projection.job import ProjectedJob
@@ -33,6 +33,11 @@ LOSS_MS = 10.75  # `--time-loss` on an H100
 
 
 @cache
+def without_hopper_kernels(card):
+    own = {"hopper_kernels", "attention_efficiency", "recurrence_share"}
+    return Hardware(**card.model_dump(exclude=own))
+
+
 def projected(name: str, overlap: float = 0.0, slowdown: float = 1.0, loss_ms: float = 0.0) -> float:
     """TFLOP/s with causal attention counted in full. With the defaults, the projection is that of Primus's layers.
 
@@ -49,7 +54,7 @@ def projected(name: str, overlap: float = 0.0, slowdown: float = 1.0, loss_ms: f
         f"parallel.tensor={tensor} parallel.pipeline={pipeline} train.global_batch_size={batch}"
     )
     experiment, jobs = load_experiment(None, settings.split(), backend="megatron"), []
-    card = load_hardware("h100")
+    card = without_hopper_kernels(load_hardware("h100"))
     card = card.model_copy(update={"attention_efficiency": card.attention_efficiency / slowdown})
     products_ms = 6e3 * LENGTH * VOCABULARY * width / (card.bf16_tflops * 1e12 * card.matmul_efficiency)
     pace = Pace(ends=1 + loss_ms / products_ms)

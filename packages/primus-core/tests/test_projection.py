@@ -205,7 +205,8 @@ def test_the_manual_has_the_comparison_with_runs_on_a_gpu(workdir, monkeypatch):
 
 @pytest.mark.parametrize(("model", "warns"), [("mamba2_370M", True), ("llama3.2_1B", False)])
 def test_layers_too_quick_for_the_host_get_a_note(project, model, warns):
-    notes = project(f"performance --model {model} data.seq_length=4096 train.micro_batch_size=4")["notes"]
+    job = f"performance --model {model} data.seq_length=4096 train.micro_batch_size=4 train.cuda_graphs=false"
+    notes = project(job)["notes"]
     assert any("the host may not keep up" in note for note in notes) == warns
 
 
@@ -213,14 +214,21 @@ def test_a_step_is_never_quicker_than_its_host(project, workdir):
     job = "performance --model mamba2_370M data.seq_length=512 train.micro_batch_size=1 train.global_batch_size=2"
     (workdir / "slow.yaml").write_text("version: 1\nbase: h100\nhost_layer_ms: 10")
     (workdir / "free.yaml").write_text("version: 1\nbase: h100\nhost_layer_ms: 0")
-    assert project(f"{job} --hardware slow.yaml")["pipeline_time"] == pytest.approx(2 * 48 * 0.010)
-    free = project(f"{job} --hardware free.yaml")
+    eager = f"{job} train.cuda_graphs=false"
+    assert project(f"{eager} --hardware slow.yaml")["pipeline_time"] == pytest.approx(2 * 48 * 0.010)
+    free = project(f"{eager} --hardware free.yaml")
+    assert (
+        project(f"{job} train.cuda_graphs=true --hardware slow.yaml")["pipeline_time"]
+        == free["pipeline_time"]
+    )
     assert free["pipeline_time"] < 0.1
     assert not any("host" in note for note in free["notes"])
 
 
 def test_where_the_host_decides_search_says_so_and_recomputes_nothing(project):
-    found = project("search --model smollm2_135M data.seq_length=512 --gpus 8 --top 1")
+    found = project(
+        "search --model smollm2_135M data.seq_length=512 train.cuda_graphs=false --gpus 8 --top 1"
+    )
     assert found["layouts"][0]["recompute"] == "none"
     assert any("the host may not keep up" in note for note in found["notes"])
 

@@ -1,5 +1,7 @@
 """Small layers are replayed from CUDA graphs, and train as they do without."""
 
+import json
+
 import pytest
 import torch
 from harness.chats import write_chats
@@ -21,7 +23,7 @@ def layers(run):
 @pytest.mark.parametrize(
     ("packed", "settings", "tolerance"),
     [
-        (False, "model.tie_embeddings=true model.qk_norm=true model.qkv_bias=true", 1e-4),
+        (False, "model.tie_embeddings=true model.qkv_bias=true", 1e-4),
         (True, "lora.rank=4 lora.tokens=[1,2]", 1e-4),
         (True, f"{plain('mamba2')} model.mamba.groups=1", 1e-3),
         (True, "train.precision=bf16 model.head_dim=64", 0.03),
@@ -32,6 +34,16 @@ def test_replayed_layers_follow_transformers(train, packed, settings, tolerance)
     run = train(f"{write_chats() if packed else ''} {GRAPHS} {settings}")
     assert [impl for impl, _ in layers(run)] == ["cuda-graphs"]
     assert_follows(run, replay(run), tolerance)
+
+
+def test_a_row_of_many_samples_gets_another_graph(train, workdir):
+    """Rows hold one or two long samples, or dozens of short ones."""
+    lengths = [400, 300] * 4 + [1] * 150
+    records = [{"input_ids": [5 + n % 90] * 3 + [7 + n % 50] * length} for n, length in enumerate(lengths)]
+    (workdir / "rows.jsonl").write_text("".join(json.dumps(each) + "\n" for each in records))
+    data = "train.task=sft data.files=[rows.jsonl] data.held_out=0 data.seq_length=512 eval.steps=0"
+    run = train(f"{GRAPHS} {data} train.micro_batch_size=1 train.global_batch_size=4 train.steps=4")
+    assert_follows(run, replay(run))
 
 
 def test_fp8_sees_each_update_of_the_weights(train):

@@ -36,6 +36,7 @@ class Hardware(Section):
     network_gb_s: Positive = 50
     link_latency_us: NonNegative = 5
     network_latency_us: NonNegative = 15
+    hopper_kernels: bool = False
     matmul_efficiency: Efficiency = 0.65
     attention_efficiency: Efficiency = 0.34
     recurrence_share: Efficiency = 0.2

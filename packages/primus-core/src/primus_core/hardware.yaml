@@ -11,12 +11,12 @@ a10: {card: A10, memory_gib: 22.5, reserved_gib: 2, bf16_tflops: 125, memory_gb_
 a10g: {card: A10G, memory_gib: 22.5, reserved_gib: 2, bf16_tflops: 70, memory_gb_s: 600, link_gb_s: 32, network_gb_s: 12.5}
 l4: {card: L4, memory_gib: 22.5, reserved_gib: 2, bf16_tflops: 121, fp8_tflops: 242, memory_gb_s: 300, link_gb_s: 32, network_gb_s: 12.5}
 l40s: {card: L40S, memory_gib: 45, bf16_tflops: 362, fp8_tflops: 733, memory_gb_s: 864, link_gb_s: 32, network_gb_s: 25}
-h100: {card: H100, memory_gib: 79.6, bf16_tflops: 989, fp8_tflops: 1979, memory_gb_s: 3350, link_gb_s: 450}
-h100-pcie: {card: H100 PCIe, memory_gib: 79.6, bf16_tflops: 756, fp8_tflops: 1513, memory_gb_s: 2000, link_gb_s: 64}
-h100-nvl: {card: H100 NVL, memory_gib: 93.6, bf16_tflops: 835, fp8_tflops: 1671, memory_gb_s: 3900, link_gb_s: 64}
-h800: {card: H800, memory_gib: 79.6, bf16_tflops: 989, fp8_tflops: 1979, memory_gb_s: 3350, link_gb_s: 200}
-h200: {card: H200, memory_gib: 140.4, bf16_tflops: 989, fp8_tflops: 1979, memory_gb_s: 4800, link_gb_s: 450}
-h200-nvl: {card: H200 NVL, memory_gib: 140.4, bf16_tflops: 835, fp8_tflops: 1671, memory_gb_s: 4800, link_gb_s: 64}
+h100: {card: H100, memory_gib: 79.6, bf16_tflops: 989, fp8_tflops: 1979, memory_gb_s: 3350, link_gb_s: 450, <<: &hopper {hopper_kernels: true, attention_efficiency: 0.43, recurrence_share: 0.29}}
+h100-pcie: {card: H100 PCIe, memory_gib: 79.6, bf16_tflops: 756, fp8_tflops: 1513, memory_gb_s: 2000, link_gb_s: 64, <<: *hopper}
+h100-nvl: {card: H100 NVL, memory_gib: 93.6, bf16_tflops: 835, fp8_tflops: 1671, memory_gb_s: 3900, link_gb_s: 64, <<: *hopper}
+h800: {card: H800, memory_gib: 79.6, bf16_tflops: 989, fp8_tflops: 1979, memory_gb_s: 3350, link_gb_s: 200, <<: *hopper}
+h200: {card: H200, memory_gib: 140.4, bf16_tflops: 989, fp8_tflops: 1979, memory_gb_s: 4800, link_gb_s: 450, <<: *hopper}
+h200-nvl: {card: H200 NVL, memory_gib: 140.4, bf16_tflops: 835, fp8_tflops: 1671, memory_gb_s: 4800, link_gb_s: 64, <<: *hopper}
 b200: {card: B200, memory_gib: 179, bf16_tflops: 2250, fp8_tflops: 4500, memory_gb_s: 8000, link_gb_s: 900}
 # Within one NVL72 rack, where NVLink also joins the nodes.
 gb200: {card: GB200, memory_gib: 185, bf16_tflops: 2500, fp8_tflops: 5000, memory_gb_s: 8000, link_gb_s: 900, network_gb_s: 900, gpus_per_node: 4}

@@ -30,6 +30,8 @@ class EngineTraits:
     """The share of tensor parallelism's collectives that overlaps the matmuls that wait for them."""
     eager: bool = False
     """Whether Python launches each layer's kernels, so that the host can be the bottleneck."""
+    replays_graphs: Callable[[Experiment, int], bool] = lambda experiment, rows: False
+    """Whether CUDA graphs take that place, for a micro-batch of so many rows."""
     caches_fp8_weights: bool = False
     """Whether it keeps FP8 weights for a step's later micro-batches."""
     activations_checked: bool = False

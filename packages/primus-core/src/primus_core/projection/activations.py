@@ -186,7 +186,11 @@ def _mlp(share: Share, mlp: MLP) -> int:
 def _moe(share: Share, moe: MoE) -> int:
     # With a clamp the activation is plain PyTorch, which keeps each of its steps.
     tensors = 7 if moe.swiglu_limit else 2 + moe.expert.gated
-    row = (2 * (moe.latent_size or share.hidden) + tensors * moe.width // share.expert_split) * share.element
+    gathered = share.has_expert_kernel(moe) and share.expert == 1 and not moe.weigh_inputs
+    ends = (
+        0 if gathered else 2 * (moe.latent_size or share.hidden)
+    )  # the permuted input, and the experts' output
+    row = (ends + tensors * moe.width // share.expert_split) * share.element + gathered * (_INDEX + _FP32)
     row += 2 * _ID * moe.linear_bias  # whose biases to add
     routing = share.own_tokens * (moe.router.experts * _FP32 + moe.router.top_k * _ID)
     routing += share.routed_rows(moe) * (_FP32 + _INDEX)

@@ -76,6 +76,16 @@ class ProjectedJob:
             self.engine.tuned_layers,
             parallel.overlap_tensor,
             parallel.overlap_expert,
+            self.hardware.hopper_kernels
+            and self.engine.tuned_layers
+            and experiment.train.kernels in ("auto", "triton"),
+        )
+
+    @cached_property
+    def launches_kernels(self) -> bool:
+        """Whether Python does so for each layer."""
+        return self.engine.eager and not self.engine.replays_graphs(
+            self.experiment, self.layout.micro_batch_size
         )
 
     @cached_property

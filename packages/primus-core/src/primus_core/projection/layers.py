@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import accumulate
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from primus_core.model.description import Model
 from primus_core.model.lora import adapted_linears
@@ -39,6 +39,7 @@ class Share:
     tuned_layers: bool = True
     overlaps_tensor: bool = False
     overlaps_experts: bool = False
+    hopper_kernels: bool = False
 
     @property
     def hidden(self) -> int:
@@ -62,6 +63,12 @@ class Share:
     @property
     def expert_split(self) -> int:
         return self.tensor if self.splits_experts else 1
+
+    def has_expert_kernel(self, moe: MoE) -> bool:
+        """Hopper's, which can gather tokens and run in FP8."""
+        plain = moe.activation == "swiglu" and not (moe.swiglu_limit or moe.linear_bias)
+        adapted = self.lora and "experts" in (self.lora.targets or ["experts"])
+        return self.hopper_kernels and self.element == 2 and plain and not adapted
 
     def head_ways(self, heads: int) -> int:
         """How many of the context ranks split a tensor rank's attention heads. The rest split the queries."""
@@ -106,8 +113,8 @@ class Matmul(NamedTuple):
     groups: int = 1
     """Matrices of this shape, each with `rows` rows of its own."""
     fp8: bool = False
-    fused_cast: Literal["inputs", "outputs"] | None = None
-    """The side on which SwiGLU's kernel does the rounding to FP8."""
+    fused_cast: Literal["inputs", "outputs", "experts"] | None = None
+    """The side on which SwiGLU's kernel does the rounding to FP8. Experts round by rows."""
 
 
 @lru_cache(maxsize=1024)
@@ -193,8 +200,13 @@ def layer_matmuls(share: Share, layer: Layer) -> tuple[Matmul, ...]:
             found.append(_in_fp8(name, matmul) if share.fp8 and not whole else matmul)
     if moe := layer.moe:
         here = moe.router.experts // share.expert
+        fp8: dict[str, Any] = (
+            {"fp8": True, "fused_cast": "experts"} if share.fp8 and share.has_expert_kernel(moe) else {}
+        )
         found += [
-            _matmul(name, shape, share.routed_rows(moe) / here, share.expert_split)._replace(groups=here)
+            _matmul(name, shape, share.routed_rows(moe) / here, share.expert_split)._replace(
+                groups=here, **fp8
+            )
             for name, shape in moe.expert_tensors(share.hidden).items()
             if len(shape) == 2
         ]

@@ -118,7 +118,7 @@ def _fp8_weight_cache(job: ProjectedJob, stages: tuple[Stage, ...]) -> int:
         return 0
     layers = [each for stage in stages for each in stage.layers]
     return sum(
-        2 * count * each.inputs * each.outputs
+        2 * count * each.inputs * each.outputs * each.groups
         for n, count in layers
         for each in layer_matmuls(share, n)
         if each.fp8

@@ -82,7 +82,7 @@ def _stage_times(job: ProjectedJob, stage: Stage) -> Times:
 
 
 def _host_seconds(job: ProjectedJob, stage: Stage) -> float:
-    if job.pace or not job.engine.eager:  # a measured pace has the host's in it
+    if job.pace or not job.launches_kernels:  # a measured pace has the host's in it
         return 0.0
     layers = sum(count for _, count in stage.layers)
     return layers * _HOST_WORK[job.share.recompute] * job.hardware.host_layer_ms / 1e3

@@ -91,6 +91,11 @@ def _matmul(hardware: Hardware, share: Share, matmul: Matmul) -> Times:
     peak = (fp8 and hardware.fp8_tflops) or hardware.bf16_tflops
     arithmetic = 2 * groups * rows * inputs * outputs / (peak * 1e12 * hardware.matmul_efficiency)
 
+    if fused_cast == "experts":  # their weights' gradients stay in bf16
+        rounding = memory_seconds(hardware, 3 * groups * rows * min(inputs, outputs)) + _KERNEL_SECONDS
+        weight = _matmul(hardware, share, matmul._replace(fp8=False, fused_cast=None)).weight
+        return Times(arithmetic + rounding, arithmetic + rounding, weight)
+
     def seconds(per_weight: int) -> float:
         moved = groups * (rows * (inputs + outputs) * share.element + inputs * outputs * per_weight)
         return max(arithmetic, memory_seconds(hardware, moved)) + _KERNEL_SECONDS

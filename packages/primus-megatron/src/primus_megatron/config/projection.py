@@ -3,6 +3,7 @@
 from typing import Any
 
 from primus_core.backend import EngineTraits
+from primus_megatron.config.graphs import replays_graphs
 from primus_megatron.config.pipeline import ENDS, FIRST, LAST, LAYOUT, partition
 
 
@@ -18,6 +19,7 @@ TRAITS = EngineTraits(
     sequence_parallel_key="sequence_parallel",
     zero_bubble=True,
     eager=True,
+    replays_graphs=replays_graphs,
     caches_fp8_weights=True,
     activations_checked=True,
     partition_keys=(FIRST, LAST, *ENDS, LAYOUT),

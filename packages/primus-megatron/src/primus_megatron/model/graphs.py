@@ -2,54 +2,31 @@
 running them. The embedding and the loss, whose shapes follow the data, stay outside."""
 
 from collections.abc import Callable
-from math import prod
 from typing import Any
 
 import torch
 from megatron.core.utils import ensure_params_ready, unwrap_model
 from torch import Tensor
 
-from primus_core.training import Run, layer_specs
+from primus_core.training import Run
 from primus_kernels.layers.micro_batch import MicroBatch, Spans
+from primus_megatron.config.graphs import obstacle, wants_graphs
 from primus_megatron.model.host import MegatronHost
 from primus_megatron.model.layer import WithMicroBatch
 
-# Python needs up to 2 ms for a layer, in which an H100 does this much. Larger layers keep the GPU busy as it is.
-_LAYER_FLOPS = 1.2e12
 _FEWEST_SEQUENCES = 16
 
 
 def use_graphs(run: Run, model: Any) -> None:
     """`model` is a rank's only stage, in Megatron's wrappers."""
-    experiment, stage = run.experiment, unwrap_model(model)
-    shapes = [layer.tensors(experiment.model.hidden_size) for layer in layer_specs(experiment.model)]
-    weights = max(sum(map(prod, each.values())) for each in shapes)
-    tokens = run.plan.layout.micro_batch_size * experiment.data.seq_length
-    if (
-        not experiment.train.cuda_graphs
-        or stage.host.device.type != "cuda"
-        or 6 * weights * tokens > _LAYER_FLOPS
-    ):
+    stage, rows = unwrap_model(model), run.plan.layout.micro_batch_size
+    if stage.host.device.type != "cuda" or not wants_graphs(run.experiment, rows):
         return
-    if obstacle := _obstacle(run, stage.host):
-        run.kernel("layers", "eager", f"CUDA graphs do not capture {obstacle}")
+    if found := obstacle(run.experiment):
+        run.kernel("layers", "eager", f"CUDA graphs do not capture {found}")
     else:
-        run.kernel("layers", "cuda-graphs", f"a micro-batch has only {tokens:,} tokens")
+        run.kernel("layers", "cuda-graphs", "they are so small that Python would be the limit")
         stage.decoder.forward = _GraphedDecoder(model, stage)
-
-
-def _obstacle(run: Run, host: MegatronHost) -> str | None:
-    experiment, parallel = run.experiment, run.experiment.parallel
-    obstacles = {
-        "layers without the tuned kernels": experiment.train.kernels in ("stock", "reference"),
-        "experts": experiment.model.moe,
-        "a model that is split among ranks": parallel.tensor * parallel.context * parallel.pipeline > 1
-        or parallel.shard == "weights",
-        "activation checkpointing": host.config.recompute_granularity or experiment.train.offload,
-        "dropout": host.hidden_dropout or host.attention_dropout or host.lora_dropout,
-        "a chosen attention_backend": host.attention_backend != "auto",
-    }
-    return next((name for name, found in obstacles.items() if found), None)
 
 
 class _StaticBatch:
@@ -57,48 +34,59 @@ class _StaticBatch:
 
     trained = None  # the last layer then takes every token
 
-    def __init__(self, batch: MicroBatch, sequences: int) -> None:
+    def __init__(self, batch: MicroBatch, sequences: int, earlier: "_StaticBatch | None") -> None:
+        """The inputs must exist before a capture. A first pass asks for them, or else `earlier` names them."""
         self._batch, self._sequences, self.packed = batch, sequences, batch.packed
-        self._inputs: dict[Any, tuple[Tensor, Callable[[MicroBatch], Tensor]]] = {}
+        self._inputs: dict[str | int | None, Tensor] = {}
+        for name in earlier._inputs if earlier else ():
+            self._input(name)
 
     @property
     def positions(self) -> Tensor:
-        return self._input("positions", lambda batch: batch.positions)
+        return self._input("positions")
 
     @property
     def sample_lengths(self) -> Tensor:
-        return self._input("sample_lengths", lambda batch: batch.sample_lengths)
+        return self._input("sample_lengths")
 
     @property
     def offsets(self) -> Tensor | None:
-        return self.spans().offsets if self.packed else None
+        return self._input(None) if self.packed else None
 
     def spans(self, chunk: int | None = None) -> Spans:
-        """The sizes are only a bound."""
-        tokens = self._batch.tokens.numel()
-        count = 1 + self._sequences + (tokens // chunk if chunk else 0)
-
-        def filled(batch: MicroBatch) -> Tensor:
-            offsets = batch.spans(chunk).offsets
-            return torch.nn.functional.pad(offsets, (0, count - len(offsets)), value=tokens)
-
-        return Spans([tokens], self._input(("offsets", chunk), filled))
+        """The sizes are only bounds, so splitting by them fails."""
+        offsets = self._input(chunk)
+        return Spans([self._batch.tokens.numel()] * (len(offsets) - 1), offsets)
 
     def load(self, batch: MicroBatch) -> None:
-        for tensor, read in self._inputs.values():
-            tensor.copy_(read(batch))
+        for name, tensor in self._inputs.items():
+            tensor.copy_(self._read(batch, name))
 
-    def _input(self, name: Any, read: Callable[[MicroBatch], Tensor]) -> Tensor:
+    def _input(self, name: str | int | None) -> Tensor:
         if name not in self._inputs:
-            self._inputs[name] = read(self._batch).clone(), read
-        return self._inputs[name][0]
+            self._inputs[name] = self._read(self._batch, name).clone()
+        return self._inputs[name]
+
+    def _read(self, batch: MicroBatch, name: str | int | None) -> Tensor:
+        """An attribute, or the offsets for a size of chunks."""
+        if isinstance(name, str):
+            return getattr(batch, name)
+        offsets, tokens = batch.spans(name).offsets, batch.tokens.numel()
+        count = 1 + self._sequences + (tokens // name if name else 0)
+        return torch.nn.functional.pad(offsets, (0, count - len(offsets)), value=tokens)
 
 
 class _Graphs:
     """One pair. The backward adds the parameters' gradients to their buffers itself."""
 
     def __init__(
-        self, layers: Callable[..., Tensor], host: MegatronHost, x: Tensor, batch: _StaticBatch, pool: Any
+        self,
+        layers: Callable[..., Tensor],
+        host: MegatronHost,
+        x: Tensor,
+        batch: _StaticBatch,
+        where: dict[str, Any],
+        first: bool,
     ) -> None:
         self.x, self.batch = x.detach().clone().requires_grad_(), batch
         self.forward, self.backward = torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()
@@ -118,13 +106,13 @@ class _Graphs:
                     parameter.main_grad.add_(grad)  # type: ignore[attr-defined]
             return for_x
 
-        stream = torch.cuda.Stream()
         # NCCL's watchdog calls CUDA from a thread of its own.
-        options: dict[str, Any] = {"pool": pool, "stream": stream, "capture_error_mode": "thread_local"}
+        stream, options = where["stream"], where | {"capture_error_mode": "thread_local"}
         stream.wait_stream(torch.cuda.current_stream())
         with host.capturing() as aliases:
-            with torch.cuda.stream(stream):
-                run_backward(run_forward())
+            if first:  # later on the pool holds the memory that this would need
+                with torch.cuda.stream(stream):
+                    run_backward(run_forward())
             with torch.cuda.graph(self.forward, **options):
                 y = run_forward()
             with torch.cuda.graph(self.backward, **options):
@@ -135,7 +123,8 @@ class _Graphs:
 class _GraphedDecoder:
     def __init__(self, model: Any, stage: Any) -> None:
         self._model, self._host, self._layers = model, stage.host, stage.decoder.forward
-        self._pool = torch.cuda.graph_pool_handle()  # shared, since only one micro-batch is under way
+        # All graphs share their memory, since only one micro-batch is under way.
+        self._where = {"pool": torch.cuda.graph_pool_handle(), "stream": torch.cuda.Stream()}
         self._graphs: dict[Any, _Graphs] = {}
         self._parameters = list(stage.parameters())
 
@@ -149,8 +138,11 @@ class _GraphedDecoder:
             ensure_params_ready(self._parameters)
         key = hidden_states.shape, batch.positions.shape, sequences
         if key not in self._graphs:
-            static = _StaticBatch(batch, sequences)
-            self._graphs[key] = _Graphs(self._layers, self._host, hidden_states, static, self._pool)
+            earlier = next((each.batch for each in self._graphs.values()), None)
+            static = _StaticBatch(batch, sequences, earlier)
+            self._graphs[key] = _Graphs(
+                self._layers, self._host, hidden_states, static, self._where, not self._graphs
+            )
         self._graphs[key].batch.load(batch)
         return _Replay.apply(hidden_states, self._graphs[key], self._start_reduction)
 
