@@ -163,6 +163,15 @@ def test_megatron_fsdp_runs_itself_where_it_can():
     assert (stock.parallel.shard, "use_megatron_fsdp" in stock.native) == ("weights", False)
 
 
+def test_lfm2s_layers():
+    layers = (
+        "num_layers: 3, moe_layer_freq: 1, lfm_layer_types: [conv, full_attention, conv], conv_L_cache: 4"
+    )
+    model = load(layers, model="lfm2_8B_A1B").model
+    assert (model.mixers, model.short_conv.width) == (("short_conv", "attention", "short_conv"), 4)
+    assert "each of the 24 layers" in refusal("lfm_layer_types: [conv]", model="lfm2_8B_A1B")
+
+
 def test_the_last_override_wins_in_either_vocabulary():
     assert load("train_iters: 9", flags="--train.steps 7 --train-iters 5").train.steps == 5
     assert load("train_iters: 9", flags="--train_iters 5 train.steps=7").train.steps == 7

@@ -5,6 +5,8 @@ import re
 from primus_core.config.experiment import Experiment
 from primus_core.loading.amd.module import AmdModule
 
+_LFM_MIXERS = {"conv": "short_conv", "full_attention": "attention"}
+
 
 def count_layers(amd: AmdModule) -> None:
     layers = amd.read("num_layers", "int")
@@ -43,6 +45,22 @@ def judge(amd: AmdModule, draft: Experiment) -> None:
             amd.refuse("spec", f"layers are not imported from a module ({stack}). Use the keys under `model`")
     amd.agree("spec")
     _sinks(amd)
+    _short_convolutions(amd, draft)
+
+
+def _short_convolutions(amd: AmdModule, draft: Experiment) -> None:
+    """LFM2's keys."""
+    if "short_conv" not in draft.model.mixers:
+        amd.idle("lfm_layer_types conv_L_cache conv_bias", "this model has no short convolutions")
+        return
+    if amd.raw("lfm_layer_types"):
+        mixers = [_LFM_MIXERS.get(each) for each in amd.words("lfm_layer_types")]
+        if all(mixers) and len(mixers) == draft.model.num_layers:
+            amd.set("lfm_layer_types", {"model.mixers": mixers})
+    expected = f"expected conv or full_attention for each of the {draft.model.num_layers} layers"
+    amd.require("lfm_layer_types", "", expected)
+    amd.copy("conv_L_cache", "model.short_conv.width")
+    amd.require("conv_bias", "false", "the short convolution has no bias")
 
 
 def _expert_layers(amd: AmdModule, draft: Experiment) -> None:
