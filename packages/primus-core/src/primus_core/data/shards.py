@@ -56,11 +56,12 @@ class OpenShard:
         assert shard.header
         self.prefix, self.header, self.remote = shard.prefix, shard.header, shard.remote
         self._dtype = np.dtype(shard.header.dtype)
-        self._data, self._index = (
+        readers: list[indexed.Read] = (
             [partial(downloads.read, file) for file in shard.remote]
             if shard.remote
             else [LocalFile(shard.prefix + part).read for part in (".bin", ".idx")]
         )
+        self._data, self._index = readers
 
     def read(self, span: range) -> NDArray[np.int64]:
         width = self._dtype.itemsize
