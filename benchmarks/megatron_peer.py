@@ -106,6 +106,8 @@ def main(recipe, file, *words):
     experiment, steps, ends = load_experiment(file, overrides), [], [time.perf_counter()]
     loopback = {"NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo"}
     os.environ |= {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", **loopback}
+    # On Hopper the default is one cuBLAS call for each expert.
+    os.environ.setdefault("NVTE_USE_CUTLASS_GROUPED_GEMM", "1")
     stand_in_for_apex()
 
     import transformer_engine.pytorch  # noqa: F401 (Megatron would go on without it)

@@ -52,6 +52,7 @@ STACKS = {
     "megatron-te-fp8-delayed": partial(on_peer, "megatron", "fp8-delayed"),
     "megatron-te-fp8-current": partial(on_peer, "megatron", "fp8-current"),
     "primus-fp8": partial(on_primus, "train.precision=fp8"),
+    "primus-eager": partial(on_primus, "train.cuda_graphs=false"),
     "primus-unfused": partial(on_primus, "pre_gated_delta_rule_impl=unfused"),
     "transformers-eager": partial(on_peer, "transformers", "eager"),
     "transformers-fla": partial(on_peer, "transformers", "fla"),
@@ -70,11 +71,13 @@ STACKS = {
     ),
 }
 USUAL = {
-    "dense": ["primus", "transformers-compiled", "transformers-liger", "megatron-stock"],
-    "moe": ["primus", "transformers-compiled", "torchtitan"],
-    "wide": ["primus", "transformers-compiled", "transformers-liger", "torchtitan"],
+    "dense": ["primus", "megatron-te", "transformers-compiled", "transformers-liger"],
+    "moe": ["primus", "megatron-te", "transformers-compiled", "torchtitan"],
+    "wide": ["primus", "megatron-te", "transformers-compiled", "transformers-liger", "torchtitan"],
     "gemma": ["primus", "transformers-flex", "transformers-compiled", "transformers-liger"],
     "hybrid": ["primus", "primus-unfused", "transformers-eager"],
+    "small": ["primus", "primus-eager"],
+    "small_lora": ["primus", "primus-eager"],
 }
 
 

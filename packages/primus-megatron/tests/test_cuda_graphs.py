@@ -37,8 +37,8 @@ def test_replayed_layers_follow_transformers(train, packed, settings, tolerance)
 
 
 def test_a_row_of_many_samples_gets_another_graph(train, workdir):
-    """Rows hold one or two long samples, or dozens of short ones."""
-    lengths = [400, 300] * 4 + [1] * 150
+    """A row holds one long sample, or over a hundred short ones."""
+    lengths = [509] * 4 + [1] * 250
     records = [{"input_ids": [5 + n % 90] * 3 + [7 + n % 50] * length} for n, length in enumerate(lengths)]
     (workdir / "rows.jsonl").write_text("".join(json.dumps(each) + "\n" for each in records))
     data = "train.task=sft data.files=[rows.jsonl] data.held_out=0 data.seq_length=512 eval.steps=0"
