@@ -65,11 +65,12 @@ def fits(job: ProjectedJob) -> bool:
 def rank_memory(job: ProjectedJob, rank: int) -> Memory:
     share, stages = job.share, job.ranks[rank]
     kept = [stage_activations(share, stage) - _offloaded(job, stage) for stage in stages]
-    weights, *rest = _state(job, stages)
+    weights, gradients, optimizer = _state(job, stages)
     teacher, teaching = _teacher(job.teacher) if job.teacher and any(each.last for each in stages) else (0, 0)
     return Memory(
         weights + teacher,
-        *rest,
+        gradients,
+        optimizer,
         max(sum(map(mul, kept, counts)) for counts in job.schedule.held(rank)),
         max(teaching, *(_workspace(share, stage) for stage in stages))
         + _fp8_weight_cache(job, stages)

@@ -43,7 +43,11 @@ def start_all_gather(whole: Tensor, shard: Tensor, group: Any) -> torch.cuda.Eve
 
 @cache
 def _staging(group: Any) -> tuple[Any, torch.cuda.Stream]:
-    _buffers.append(symmetric.empty(_STAGING_BYTES, dtype=torch.uint8, device=torch.cuda.current_device()))
+    _buffers.append(
+        symmetric.empty(
+            _STAGING_BYTES, dtype=torch.uint8, device=torch.device("cuda", torch.cuda.current_device())
+        )
+    )
     return symmetric.rendezvous(_buffers[-1], group), torch.cuda.Stream()
 
 

@@ -26,7 +26,7 @@ class MegatronFSDPStage(ShardedStage):
         shape = group.size(), stage.pg_collection.tp.size(), 1
         mesh = init_device_mesh(device, shape, mesh_dim_names=("shard", "tensor", "alone"))["shard", "alone"]
         # Not a submodule, since it holds the same parameters.
-        vars(self)["_fsdp"] = fully_shard_model(
+        self.__dict__["_fsdp"] = fully_shard_model(
             self.module,
             device_mesh=mesh,
             expt_device_mesh=mesh,

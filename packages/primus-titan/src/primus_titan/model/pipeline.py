@@ -55,10 +55,11 @@ class _DeferringStage(_Stage):
     """For a zero-bubble schedule. PyTorch would go backward twice, which fails for an op with several outputs."""
 
     def __init__(self, part: Decoder, *args: Any, **options: Any) -> None:
-        super().__init__(part, *args, dw_builder=lambda: self._deferred.run, **options)
+        super().__init__(part, *args, **options)
         assert part.host.accumulator
         self._accumulator, self._deferred = part.host.accumulator, DeferredWeightGrads()
         self._weights: list[int] = []
+        self.dw_builder = lambda: self._deferred.run
 
     def forward_one_chunk(self, *args: Any, **options: Any) -> Any:
         others = set(self._accumulator.open)
