@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from harness.corpora import write_short_texts
 from harness.oracle import assert_follows, replay
-from harness.tiers import named, nightly, slow
+from harness.tiers import named, nightly
 
 from primus_core import load_experiment
 from primus_core.data.indexed import write_tokens
@@ -60,13 +60,30 @@ def test_an_end_token_inside_a_document_is_no_boundary(workdir):
     assert batches.train([0]).segments.tolist() == [[0] * 10 + [1] * 29]
 
 
+def test_a_source_of_one_document_is_noted(workdir):
+    write_numbered("many", 1)
+    Path("one.txt").write_text("A single document. " * 9)
+    batches = prepared("data.files=[many,one.txt] data.seq_length=8 data.document_masking=true")
+    assert batches.notes == [
+        "one.txt is a single document, so data.document_masking has nothing to keep apart in it"
+    ]
+
+
+def test_megatrons_own_keys_ask_for_it(primus):
+    for keys in ("--reset-attention-mask --reset-position-ids", "--dataloader-inter-document-masking"):
+        plan = primus(f"train --dry-run --launch.device cpu {keys}", "megatron").json()
+        assert plan["experiment"]["data"]["document_masking"]
+        assert "reset_position_ids" not in plan["native"]
+    assert "Set data.document_masking" in primus("config check --reset-position-ids", "megatron").err
+
+
 @pytest.mark.parametrize(
     "overrides",
     named(
         {
-            "megatron": "backend=megatron",
-            "titan": slow("backend=titan parallel.tensor=2"),
-            "maxtext": slow("backend=maxtext"),
+            "megatron": nightly("backend=megatron"),
+            "titan": nightly("backend=titan parallel.tensor=2"),
+            "maxtext": nightly("backend=maxtext"),
             "megatron-pipeline": nightly("backend=megatron parallel.pipeline=2 parallel.tensor=2"),
         }
     ),

@@ -198,6 +198,11 @@ def test_what_will_not_take_effect_is_noted():
     assert "the command line's train.global_batch_size holds only until phase 2, which sets it" in notes
 
 
+def test_a_skip_after_the_last_step_is_noted(primus):
+    plan = primus("train base.yaml --dry-run train.steps=8 train.skip_data=[8,9-20]", "megatron").json()
+    assert "the run ends at step 8, before train.skip_data skips step 9" in plan["notes"]
+
+
 def test_a_shown_and_a_converted_file_have_the_same_phases(primus):
     experiment = load("phases: [{after_tokens: 1K, data: {files: [c]}, model.rope_scaling.factor: 2}]")
     Path("elsewhere").mkdir()

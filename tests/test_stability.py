@@ -228,3 +228,19 @@ def test_in_fine_tuning_a_sample_weighs_in_the_routers_z_loss_as_in_the_loss(bac
     norm = torch.nn.utils.get_total_norm([each.grad for each in model.parameters()])
     found = [result.column(name)[0] for name in ("z_loss", "router_z_loss", "grad_norm")]
     assert found == pytest.approx([z_loss.item(), router_z.item() / 2, norm.item()], rel=1e-5)
+
+
+@pytest.mark.nightly
+def test_maxtext_reports_the_same_as_megatron_for_layers_that_it_scans_twice(train):
+    settings = (
+        "model=gemma4_26B model.init=portable model.num_layers=6 model.num_heads=4 model.num_kv_heads=2 "
+        "model.head_dim=8 model.window=5 model.global_attention='{head_dim: 16, num_kv_heads: 1}' "
+        "model.moe='{experts: 4, top_k: 2, ffn_hidden_size: 16, shared_ffn_hidden_size: 48, z_loss: 0.1}' "
+        "train.z_loss=0.1 train.steps=1 eval.steps=0 log.layers_every=1 optimizer.lr=1e-3"
+    )
+    ours, theirs = (train(settings, backend=backend) for backend in ("maxtext", "megatron"))
+    for name in ("z_loss", "router_z_loss", "grad_norm"):
+        assert ours.column(name) == pytest.approx(theirs.column(name), rel=1e-4)
+    for name in ("weight_norm", "grad_norm"):
+        assert ours.column(name, "layers")[0] == pytest.approx(theirs.column(name, "layers")[0], rel=1e-4)
+    assert ours.column("expert_load", "layers") == theirs.column("expert_load", "layers")

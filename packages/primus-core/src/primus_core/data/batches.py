@@ -119,6 +119,9 @@ class Batches:
         pairs = [shard.remote for span in self._spans.values() for shard, _ in span.parts if shard.remote]
         return [index for _, index in pairs if self._packed] + [data for data, _ in pairs]
 
+    def count_documents(self, source: Tokens) -> int:
+        return sum(shard.header.documents for shard, _ in self._spans[source].parts)
+
     def count_tokens(self, samples: Sequence[int]) -> int:
         """In these training rows, without their padding."""
         if not self._whole_samples:

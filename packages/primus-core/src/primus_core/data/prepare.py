@@ -89,6 +89,12 @@ def prepared_batches(sources: Sources, experiment: Experiment, start: Cursor = S
     batches = Batches(experiment, train, held, sources.tokenizer.eos if sources.tokenizer else None, start)
     counts = [each.counts() for each in (*sources.train, *sources.eval) if each.texts]
     batches.notes += [f"of {each.total():,} records, {loss}" for each in counts for loss in each.losses()]
+    if experiment.data.document_masking:
+        batches.notes += [
+            f"{source.name} is a single document, so data.document_masking has nothing to keep apart in it"
+            for source in sources.train
+            if batches.count_documents(source.tokens) <= 1
+        ]
     return batches
 
 

@@ -89,6 +89,9 @@ def find_start(experiment: Experiment, output: Path) -> Start:
             spans=spans,
         )
     last_step = (spans[-1] if spans else start).experiment.train.steps
+    if late := [steps.start for steps in experiment.train.skipped if steps.start > last_step]:
+        note = f"the run ends at step {last_step}, before train.skip_data skips step {late[0]}"
+        start = replace(start, notes=(*start.notes, *[note] * (not experiment.eval.only)))
     if spans:
         resolved_keys = {"data.tokenizer": experiment.data.tokenizer, "train.steps": last_step}
         start = replace(start, whole=with_settings(whole, resolved_keys))

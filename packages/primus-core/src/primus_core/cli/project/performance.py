@@ -86,9 +86,12 @@ def _all_phases(arguments: Namespace, spans: list[Span]) -> None:
         )
         notes += [*job.notes(), *host_notes(job)]
         misfits += [] if verdict["fits"] else [f"Phase {span.number}: {sentence}"]
+    notes = list(dict.fromkeys(notes))
     total = {name: sum(each[name] for each in phases) for name in length}
     if arguments.json:
-        output.print_json(output.subject_fields(job) | total | {"fits": not misfits, "phases": phases})
+        output.print_json(
+            output.subject_fields(job) | total | {"fits": not misfits, "phases": phases, "notes": notes}
+        )
         return
 
     def lengths(each: dict[str, Any]) -> tuple[str, ...]:
@@ -115,7 +118,7 @@ def _all_phases(arguments: Namespace, spans: list[Span]) -> None:
     )
     header = ("phase", "steps", "tokens", "to finish", "GPU-hours", "step", "MFU", "peak GiB")
     output.print_numbers(header, [*rows, ("all", *lengths(total), "", "", "")])
-    output.print_ending(list(dict.fromkeys(notes)), *misfits or ["Every phase fits."])
+    output.print_ending(notes, *misfits or ["Every phase fits."])
 
 
 def _days(seconds: float) -> str:
