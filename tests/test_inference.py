@@ -49,7 +49,7 @@ def completions(primus, arguments):
 def test_each_way_to_give_prompts_gets_the_greedy_answer_of_transformers(primus, model, monkeypatch):
     wanted = [greedy(model, chat(text)["messages"]) for text in QUESTIONS]
     assert len(set(wanted)) > 1
-    Path("a.txt").write_text("\r\n\r\n".join(QUESTIONS), "utf-16")
+    Path("a.txt").write_text(" \r\n\r\n".join(QUESTIONS), "utf-16")
     Path("a.csv").write_text("id,problem\n" + "".join(f"7,{text}\n" for text in QUESTIONS), "utf-8-sig")
     forms = [chat(QUESTIONS[0], "held back"), {"prompt": QUESTIONS[1], "chosen": "a b", "rejected": "c d"}]
     write_records("a.jsonl", [*forms, {"instruction": QUESTIONS[2], "output": "held back"}])
@@ -206,5 +206,22 @@ def test_a_task_of_the_harness_on_a_local_file(train, primus, monkeypatch):
         total += torch.nn.functional.cross_entropy(logits, tokens[len(question) :], reduction="sum").item()
     (score,) = primus(f"eval {run.folder} --tasks sums.yaml --json").json()
     assert (score["task"], score["metric"], score["samples"]) == ("sums", "perplexity", 2)
+    assert math.log(score["value"]) == pytest.approx(total / 2, abs=1e-4)
+
+    write_tokenizer("model")
+    model, total = random_model("", "model"), 0
+    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained("model")
+    for question, answer in pairs:
+        prompt = tokenizer.apply_chat_template(
+            chat(question)["messages"], add_generation_prompt=True, tokenize=False
+        )
+        # The harness scores the blanks at a prompt's end with the answer.
+        tokens, start = (
+            torch.tensor(tokenizer.encode(f"{prompt} {answer}")),
+            len(tokenizer.encode(prompt.rstrip())),
+        )
+        logits = model(tokens[None]).logits[0, start - 1 : -1]
+        total += torch.nn.functional.cross_entropy(logits, tokens[start:], reduction="sum").item()
+    (score,) = primus("eval model --tasks sums.yaml --chat --json").json()
     assert math.log(score["value"]) == pytest.approx(total / 2, abs=1e-4)
     assert "Did you mean hellaswag?" in primus("eval exported --tasks helaswag").err

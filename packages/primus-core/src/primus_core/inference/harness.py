@@ -61,7 +61,7 @@ def _load_tasks(names: Sequence[str]) -> tuple[Any, list[Any]]:
     if lost := [name for name in files if not Path(name).is_file()]:
         raise ConfigError(f"--tasks: there is no file {lost[0]}")
     manager = TaskManager(include_defaults=len(files) < len(names))  # whose index takes seconds to build
-    found = []
+    found: list[str] = []
     for name in names:
         if not (matches := [name] if name in files else manager.match_tasks([name])):
             raise ConfigError(

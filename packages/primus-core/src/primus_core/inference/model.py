@@ -69,7 +69,8 @@ def _whole(source: str, options: dict[str, Any]) -> Any:
     kind = fetch_json(source, "config.json").get("model_type")
     if kind not in transformers.CONFIG_MAPPING:
         raise ConfigError(f"transformers {transformers.__version__} has no model of the type {kind!r}")
-    model, loaded = transformers.AutoModelForCausalLM.from_pretrained(
+    opener: Any = transformers.AutoModelForCausalLM
+    model, loaded = opener.from_pretrained(
         fetch_weights(source),
         trust_remote_code=False,
         use_safetensors=True,

@@ -31,14 +31,14 @@ class Prompt:
 
 
 def read_prompts(path: Path, data: Data) -> Iterator[Record]:
-    """A text file has one on each line that is not blank."""
+    """A text file has one on each line that is not blank. Spaces at a line's end are dropped."""
     if (kind := format_of(path)) in (None, "tokens"):
         raise ConfigError(
             f"--prompts: expected a .txt, JSONL, JSON, CSV, Parquet or Arrow file: {shown(path)}"
         )
     if kind == "text":
-        lines = enumerate(read_text(path).split("\n"), 1)
-        yield from (Record(f"{shown(path)}:{at}", {"prompt": line}) for at, line in lines if line.strip())
+        lines = enumerate(map(str.rstrip, read_text(path).split("\n")), 1)
+        yield from (Record(f"{shown(path)}:{at}", {"prompt": line}) for at, line in lines if line)
         return
     columns = Columns(data.fields)
     header = columns.header([(name,) for name in (*_ASKING, "chosen", data.text_field)])
