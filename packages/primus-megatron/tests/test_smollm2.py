@@ -79,6 +79,16 @@ def test_the_base_model_learns_to_end_its_turn_from_the_example(train, primus):
     assert all(re.fullmatch(rf"{TICKET}(<\|im_end\|>)+", answer) for answer in tokenizer.batch_decode(said))
 
 
+def test_the_examples_go_from_sft_through_dpo_to_an_answer(train, primus):
+    sft = train("launch.device=cpu eval.steps=0", file=EXAMPLE / "lora.yaml")
+    dpo = train(f"launch.device=cpu model.from={sft.folder}", file=EXAMPLE / "dpo.yaml")
+    assert dpo.column("accuracy", "eval")[-1] >= 7 / 8
+    asked = '--prompt "I would like two sodas." --temperature 0 --max-tokens 16'
+    before, after = (primus(f"generate {run.folder} {asked}").out for run in (sft, dpo))
+    assert "ORDER 2 x soda (large)" in after
+    assert "(large)" not in before
+
+
 def test_the_example_teaches_the_model_and_peft_loads_it(train, primus):
     run = train("launch.device=cpu", file=EXAMPLE / "lora.yaml")
     assert primus(f"export {run.folder} --to adapter").code == 0

@@ -33,6 +33,7 @@ class _StaticBatch:
     """What the layers read of a `MicroBatch`, at fixed addresses. Empty sequences fill up the packed ones."""
 
     trained = None  # the last layer then takes every token
+    repeats = None  # and a pair's prompt runs twice
 
     def __init__(self, batch: MicroBatch, sequences: int, earlier: "_StaticBatch | None") -> None:
         """The inputs must exist before a capture. A first pass asks for them, or else `earlier` names them."""
