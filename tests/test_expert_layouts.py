@@ -23,6 +23,7 @@ MODELS |= {
     "dense": QWEN2,
     "four-heads": "model.num_kv_heads=4",
     "two-experts": f"{MODELS['qwen3_moe']} model.moe.experts=2",
+    "quantized": f"{MODELS['qwen3_5']} lora.quantize=nf4",
     "six-experts": f"{MODELS['qwen3_moe']} model.moe.experts=6",
 }
 LAYOUTS = {
@@ -54,6 +55,7 @@ ADAPTED = {
     "fsdp-titan": nightly("qwen3_moe", f"{FSDP} parallel.expert=2 launch.processes=4 {TITAN}"),
     "split": nightly("gpt_oss", f"{SPLIT} {HALVES}"),
     "split-titan": nightly("qwen3_moe", f"{SPLIT} {HALVES} {TITAN}"),
+    "split-quantized": nightly("quantized", SPLIT),
 }
 
 

@@ -1,7 +1,7 @@
 """Context parallelism for every mixer, and tensor parallelism for the recurrent ones, against transformers."""
 
 import pytest
-from harness.chats import write_chats
+from harness.chats import write_chats, write_records
 from harness.families import FAMILIES, QWEN2, plain
 from harness.hybrid import ZEBRA
 from harness.oracle import assert_follows, replay
@@ -52,6 +52,16 @@ def test_packed_rows_give_the_curve_of_each_sample_alone(train, settings):
 def test_pretraining_follows_transformers(train, settings):
     run = train(f"{settings} train.steps=4")
     assert_follows(run, replay(run))
+
+
+@pytest.mark.nightly
+def test_masked_documents_and_their_balance_loss_follow_one_rank(train):
+    model = f"{FAMILIES['qwen3_5']} model.moe.balance_loss=0.1 data.document_masking=true train.steps=3"
+    texts = [{"text": "a document " * (1 + number % 3) + str(number)} for number in range(200)]
+    model += f" data.files={write_records('texts.jsonl', texts)} data.tokenizer=bytes"
+    one, split = train(model), train(f"{model} {CONTEXT} {TENSOR}")
+    for field in ("loss", "grad_norm", "balance_loss"):
+        assert split.column(field) == pytest.approx(one.column(field), rel=2e-5), field
 
 
 @pytest.mark.nightly
