@@ -13,8 +13,18 @@ from primus_core.model.lora_settings import Lora
 from primus_core.model.specs import BUFFERS, Layer, MoE, layer_specs
 
 # Tensors that every tensor-parallel rank has whole.
-_WHOLE = ("norm", "mlp.gate.", "shared_expert_gate", "_a_proj", "latent_proj", "o_proj.bias")
-_WHOLE += ("conv1d.", "A_log", "dt_bias", "mixer.D")
+_WHOLE = (
+    "norm",
+    "mlp.gate.",
+    "shared_expert_gate",
+    "_a_proj",
+    "latent_proj",
+    "o_proj.bias",
+    "conv1d.",
+    "A_log",
+    "dt_bias",
+    "mixer.D",
+)
 _BY_ROWS = ("o_proj", "out_proj", "down_proj")
 _VOCABULARY_MULTIPLE = 128
 

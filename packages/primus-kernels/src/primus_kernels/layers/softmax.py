@@ -122,7 +122,7 @@ class CoreAttention:
         spans = packed.spans(self._chunk) if packed else None
         starts = np.cumsum([0, *spans.sizes]) if spans else np.arange(0, len(k), self._chunk or len(k))
         later, beyond = np.searchsorted(starts, [start + 1, stop]).tolist()
-        first, *bounds = *starts[later - 1 : beyond].tolist(), stop
+        first, bounds = int(starts[later - 1]), [*map(int, starts[later:beyond]), stop]
         end, sizes = bounds[0], np.diff(bounds).tolist()
         early = self._attend(q[: end - start], k[first:end], v[first:end])
         if not sizes:

@@ -60,8 +60,9 @@ def check(request: Request, native: dict[str, Any]) -> list[str]:
     if request.precision == "mxfp8":
         raise experiment.error(f"mxfp8 needs Transformer Engine: {_ASK}. Or use fp8.", "train.precision")
     for key in matching(experiment.native, f"{ENGINE_KEYS} {ENGINE_FP8}"):
+        ours = "parallel.overlap_tensor" if key.startswith("tp_comm") else "train.precision fp8"
         raise experiment.error(
-            f"this needs Transformer Engine: {_ASK}. train.precision fp8 needs neither.", f"megatron.{key}"
+            f"this needs Transformer Engine: {_ASK}. {ours} needs neither.", f"megatron.{key}"
         )
     return []
 

@@ -162,7 +162,8 @@ class _Weights:
     """A projection's parts in one tensor: one of Megatron's linears, or a stack of experts."""
 
     def __init__(self, host: MegatronHost, owner: nn.Module, projection: Projection) -> None:
-        self._host, self._module, config = host, None, host.config
+        self._host, config = host, host.config
+        self._module: Any = None
         names, outputs = [f"{name}.weight" for name in projection.parts], sum(projection.parts.values())
         path = parameter_path(names, reordered=projection.order is not None)
         shared = {"config": config, "bias": projection.bias, "tp_group": host.groups.tp}

@@ -114,7 +114,7 @@ class _Block(TransformerBlock):
             linear.bias = nn.Parameter(torch.empty(linear.out_features))
         if host.context.size > 1:
             sizes = model.num_heads, model.num_kv_heads, key_dim, mla.value_dim if mla else key_dim
-            self.attention.inner_attention = _AllGatherAttention(CoreAttention(scope, sizes, mixer.scale))
+            self.attention.inner_attention = _ContextAttention(CoreAttention(scope, sizes, mixer.scale))
         if router := getattr(spec.feed_forward, "router", None):
             del self.feed_forward
             self.moe_enabled, self.moe = True, _experts(host, spec.feed_forward)
@@ -166,7 +166,7 @@ def _experts(host: TitanHost, spec: Any) -> MoE:
     return moe
 
 
-class _AllGatherAttention(nn.Module):
+class _ContextAttention(nn.Module):
     """TorchTitan's ring attention exists only as CUDA kernels. This takes its [batch, heads, tokens, width]."""
 
     def __init__(self, core: CoreAttention) -> None:
@@ -174,5 +174,5 @@ class _AllGatherAttention(nn.Module):
         self._core = core
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, **unused: Any) -> Tensor:
-        output = self._core.over_context(*(each.permute(2, 0, 1, 3) for each in (q, k, v)))
-        return output.unflatten(2, (q.size(1), -1)).permute(1, 2, 0, 3)
+        q, k, v = (each.permute(2, 0, 1, 3) for each in (q, k, v))
+        return self._core.over_context(q, k, v).unflatten(2, (q.size(2), -1)).permute(1, 2, 0, 3)

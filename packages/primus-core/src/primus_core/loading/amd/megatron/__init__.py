@@ -247,7 +247,7 @@ def _layout(amd: AmdModule, draft: Experiment) -> None:
         amd.idle("sequence_parallel", "with LoRA, tensor parallelism always splits the sequence too")
     if draft.train.kernels != "stock":
         names = {"tensor": "tp_comm_overlap", "expert": "overlap_moe_expert_parallel_comm"}
-        overlap.judge(amd, draft, **names, split="expert_tensor_parallel_size", adapted=lora.asked(amd))
+        overlap.judge(amd, draft, **names, split="expert_tensor_parallel_size", adapted=bool(lora.asked(amd)))
         amd.idle("tp_comm_*", "this tunes Transformer Engine, which is not used")
     if amd.on("ddp_average_in_collective"):
         amd.idle("ddp_average_in_collective", "gradients are summed, and divided once by the count of tokens")
