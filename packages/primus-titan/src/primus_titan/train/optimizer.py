@@ -52,7 +52,7 @@ class Optimizers(OptimizersContainer):
             groups, **settings
         )
         dtype = torch.bfloat16 if narrow else torch.float32
-        for weight in weights:
+        for weight in () if parts[0].experiment.eval.only else weights:
             # Made now, so that a checkpoint has tensors to be read into.
             self._adamw.state[weight] = {
                 "step": torch.zeros((), device=weight.device if settings["fused"] else "cpu"),
