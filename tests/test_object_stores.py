@@ -176,6 +176,40 @@ def test_an_outage_is_waited_out_and_no_message_has_the_secret(s3, monkeypatch, 
     assert SECRET not in said
 
 
+@pytest.mark.slow
+def test_conversations_evaluation_sets_and_phases_at_urls(s3, primus):
+    Path("chats").mkdir()
+    for name in "abc":
+        records = (json.dumps({"prompt": f"{name} {number}", "completion": "yes"}) for number in range(9))
+        Path(f"chats/{name}.jsonl").write_text("\n".join(records))
+    s3.put("chats")
+    Path("job.yaml").write_text(
+        "train: {task: sft}\ndata: {files: '${ROOT}chats/[ab].jsonl'}\neval: {sets: {b: '${ROOT}chats/b.jsonl'}}\n"
+        "phases: [{after_steps: 2, data: {files: '${ROOT}chats/c.jsonl'}}]"
+    )
+
+    def prepared(root):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("ROOT", root)
+            found = primus("data prepare job.yaml --json").json()
+        return [(each["prefix"], each["status"]) for each in found]
+
+    there = prepared("s3://corpus/")
+    assert [status for _, status in there] == ["tokenized"] * 3
+    assert prepared("./") == [(prefix, "cached") for prefix, _ in there]
+
+
+@pytest.mark.slow
+def test_without_credentials_the_advice_reads_a_public_bucket(s3, cli):
+    s3.store.put_file("text/a.jsonl", "corpus/a.jsonl", ACL="public-read")
+    cli.env = {name: value for name, value in cli.env.items() if "_KEY" not in name}
+    assert cli.env["AWS_EC2_METADATA_DISABLED"] == "true"
+    refused = cli("data prepare data.files=s3://corpus/a.jsonl")
+    refused.ends(2)
+    assert "set FSSPEC_S3_ANON=1" in refused.err
+    cli("data prepare data.files=s3://corpus/a.jsonl env.FSSPEC_S3_ANON=1").ends()
+
+
 def test_mistakes_name_the_url(s3, primus):
     Path("text/a.jsonl").write_text("{"), Path("tokens/0.idx").unlink()
     s3.put("text"), s3.put("tokens")

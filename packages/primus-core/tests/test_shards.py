@@ -87,6 +87,19 @@ def test_a_prepare_that_stopped_goes_on_and_clears_what_a_killed_one_left(primus
     assert not draft.exists()
 
 
+@pytest.mark.nightly
+def test_commands_that_start_together_share_the_work_and_outlive_one_that_is_killed(primus, cli):
+    write_corpus(range(12), records=40_000)
+    killed, *others = (cli(f"data prepare --json {CORPUS}") for _ in range(3))
+    killed.until(lambda: "Tokenizing" in killed.err and list(Path("cache").glob("v1/*.json")))
+    killed.process.kill()
+    for each in others:
+        each.ends()
+    assert sum(json.loads(each.out)[0]["tokenized_shards"] for each in others) <= 12
+    assert prepared(primus) == (12, 0)
+    assert not list(Path("cache/v1").glob(".*"))
+
+
 def test_an_entry_that_a_release_cached_whole_is_used_as_it_is(primus, monkeypatch):
     write_corpus(range(3))
     with monkeypatch.context() as patch:
