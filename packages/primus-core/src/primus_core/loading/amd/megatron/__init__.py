@@ -210,10 +210,6 @@ def _sharding(amd: AmdModule, draft: Experiment) -> None:
             "with a pipeline, only the optimizer's state is split, so each rank needs "
             "room for all its weights and gradients. `primus project memory` says whether they fit.",
         )
-    elif fsdp == "use_megatron_fsdp" and (draft.parallel.expert > 1 or lora.asked(amd)):
-        amd.differs(
-            fsdp, {"parallel.shard": "weights"}, "with expert parallelism or LoRA, torch's FSDP2 runs"
-        )
     elif fsdp:
         weights = {"parallel.shard": "weights"}
         unusual = draft.train.kernels == "stock" or draft.launch.only_rank is not None
