@@ -68,7 +68,7 @@ def _content(source: Source) -> str:
 def initial_files(experiment: Experiment) -> dict[str, str]:
     """The folders or ids that the initial weights come from, by key."""
     named = {"model.from": experiment.model.from_, "lora.from": experiment.lora and experiment.lora.from_}
-    named["distill.teacher"] = experiment.distill and experiment.distill.teacher
+    named["distill.teacher"] = experiment.distill.teacher if experiment.distill else None
     return {key: source for key, source in named.items() if source}
 
 

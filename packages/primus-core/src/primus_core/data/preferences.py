@@ -2,6 +2,7 @@
 
 import copy
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -105,11 +106,9 @@ def mismatched(samples: list[Sample], at: int, room: int) -> Sample:
         if not np.array_equal(each.tokens[: _answer_start(each)], own.tokens[:start])
     )
     other = next(differing, own)
-    tokens, trained = (
-        np.concatenate([prompt[:start], answer[_answer_start(other) :]])[:room]
-        for prompt, answer in ((own.tokens, other.tokens), (own.trained, other.trained))
-    )
-    return Sample(tokens, trained)
+    prompt, answer = own.select(slice(start)), other.select(slice(_answer_start(other), None))
+    joined = Sample(np.append(prompt.tokens, answer.tokens), np.append(prompt.trained, answer.trained))
+    return joined.select(slice(room))
 
 
 def after_splitting(columns: Columns) -> Columns:
@@ -173,7 +172,7 @@ def _prompt_turns(record: Record, names: tuple[str, str], chosen: Any, rejected:
     return shared
 
 
-def _repeats(record: Record, turns: list[Any]) -> bool:
+def _repeats(record: Record, turns: Sequence[Any]) -> bool:
     """Whether `prompt` says nothing that these messages do not."""
     if holds_messages(record.fields["prompt"], answer=False):
         return all(each in turns for each in record.listed("prompt"))

@@ -233,7 +233,7 @@ def _fit(place: str, read: list[_Conversation], experiment: Experiment, counts: 
     if len(fitted) < together:
         counts.drop(f"the prompt fills {limit}" if cut else "no answer to train on", place)
         return []
-    if experiment.objective.preferences == "pairs" and np.array_equal(*(each.tokens for each in fitted)):
+    if experiment.objective.preferences == "pairs" and np.array_equal(fitted[0].tokens, fitted[1].tokens):
         counts.remark("whose two answers are the same" + " as far as they fit" * cut, place)
     if cut:
         counts.truncated += 1

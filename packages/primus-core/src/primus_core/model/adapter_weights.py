@@ -226,7 +226,10 @@ def _whole_parts(model: Model, layout: PeftLayout, entries: dict[str, StoredTens
             "its modules_to_save train the embedding and the output layer apart, and the base ties them. "
             "Merge it with PEFT, and start from the merged model."
         )
-    held = {part: Lora(train=(part,)).whole_shapes(model) for part in get_args(WholePart.__value__)}
+    held = {
+        part: Lora.model_validate({"train": part}).whole_shapes(model)
+        for part in get_args(WholePart.__value__)
+    }
     return [part for part, names in held.items() if all(layout.whole_key(name) in entries for name in names)]
 
 

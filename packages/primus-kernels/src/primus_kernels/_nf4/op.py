@@ -32,7 +32,7 @@ def nf4_quantize(weight: Tensor, *, scale_every: int = BLOCK) -> tuple[Tensor, T
         )
     count, (*rows, width) = weight.numel(), weight.shape
     blocks = (pad(weight.flatten(), (0, -count % BLOCK)) if count % BLOCK else weight).reshape(-1, BLOCK)
-    parts = zip(*map(reference.quantize_blocks, blocks.split(_BLOCKS_AT_ONCE)), strict=True)
+    parts = zip(*map(reference.quantize_blocks, torch.split(blocks, _BLOCKS_AT_ONCE)), strict=True)
     packed, scales = (torch.cat(each).flatten() for each in parts)
     scales = scales.repeat_interleave(BLOCK // scale_every)[: count // scale_every]
     return packed[: count // 2].view(*rows, width // 2), scales.view(*rows, width // scale_every)

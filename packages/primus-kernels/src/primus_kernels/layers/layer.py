@@ -108,7 +108,7 @@ class Layer(nn.Module):
         if self._mlp:
             mlp = partial(self.host.checkpoint, "mlp", partial(self._mlp, batch=batch))
             stream = self._block(
-                self._mlp_norm, on_whole_row(mlp, self.router and repeats), self._after_mlp, stream
+                self._mlp_norm, on_whole_row(mlp, repeats if self.router else None), self._after_mlp, stream
             )
         if self._scalar:
             total = _added(stream)
