@@ -20,8 +20,6 @@ class EngineTraits:
     """Whether `parallel.shard: auto` shards the weights too."""
     splits_experts: bool = True
     """Whether tensor parallelism splits an expert's width. Otherwise each of its ranks routes its own tokens."""
-    tuned_layers: bool = False
-    """Whether it runs the layers of primus-kernels. Otherwise its context ranks are taken to gather the keys."""
     sequence_parallel_key: str = ""
     """The engine's setting that turns sequence parallelism off."""
     zero_bubble: bool = False
@@ -30,8 +28,6 @@ class EngineTraits:
     """The share of tensor parallelism's collectives that overlaps the matmuls that wait for them."""
     eager: bool = False
     """Whether Python launches each layer's kernels, so that the host can be the bottleneck."""
-    replays_graphs: Callable[[Experiment, int], bool] = lambda experiment, rows: False
-    """Whether CUDA graphs take that place, for a micro-batch of so many rows."""
     caches_fp8_weights: bool = False
     """Whether it keeps FP8 weights for a step's later micro-batches."""
     activations_checked: bool = False
@@ -42,3 +38,7 @@ class EngineTraits:
     """The layers of each stage, virtual ones included, in the model's order."""
     partitions_to_try: Callable[[int, int, int], list[dict[str, Any]]] = lambda layers, ranks, virtual: [{}]
     """Values of `partition_keys` for a search, given the layers, the pipeline ranks and the virtual stages."""
+    tuned_layers: bool = False
+    """Whether it runs the layers of primus-kernels. Otherwise its context ranks are taken to gather the keys."""
+    replays_graphs: Callable[[Experiment, int], bool] = lambda experiment, rows: False
+    """Whether CUDA graphs spare Python the launches, for a micro-batch of so many rows."""
