@@ -1,7 +1,9 @@
 """The example recipe: killed inside each of its phases and resumed on other layouts, it gives the unbroken curve."""
 
+import os
 import shutil
 from pathlib import Path
+from pydoc_data.topics import topics
 
 import pytest
 from harness.commands import events
@@ -17,6 +19,7 @@ RECIPE = f"{ROOT}/examples/pretraining/recipe.yaml"
 KILLS = (7, 23, 39)
 KILLING = """
 import os, signal
+from primus_core import Objective
 from primus_core.training import Run
 
 report = Run.step
@@ -26,14 +29,32 @@ def step(self, number, **values):
         os.kill(os.getpid(), signal.SIGKILL)
     report(self, number, **values)
 
-if "RANK" in os.environ:
-    Run.step = step
+Run.step, OBJECTIVE = step, Objective()
 """
 LAYOUTS = {
     "megatron": ["launch.processes=2", "", "parallel.tensor=2", "parallel.expert=2"],
     "titan": ["", "parallel.pipeline=2", "launch.processes=2", "parallel.context=2"],
     "maxtext": ["", "launch.processes=2", "parallel.tensor=2", "train.micro_batch_size=2"],
 }
+
+
+def install_killing(monkeypatch):
+    """Only the ranks see this package, and they import it as they look for objectives."""
+    (info := Path("site/killing-1.dist-info")).mkdir(parents=True)
+    (info / "METADATA").write_text("Name: killing\nVersion: 1\n")
+    (info / "entry_points.txt").write_text("[primus.objectives]\nkilling = killing:OBJECTIVE\n")
+    Path("site/killing.py").write_text(KILLING)
+    monkeypatch.setenv("PYTHONPATH", str(info.parent.absolute()), prepend=os.pathsep)
+
+
+def write_corpus():
+    """In the place of the manual, so that an edit to that changes no number here."""
+    shutil.copytree(ROOT / "examples/finetuning", "corpus/examples/finetuning")
+    Path("corpus/docs").mkdir()
+    for name in sorted(topics)[:30]:
+        Path(f"corpus/docs/{name}.md").write_text(topics[name])
+    Path("corpus/README.md").write_text(topics["while"])
+    return str(Path("corpus").absolute())
 
 
 def curves(folder):
@@ -56,6 +77,7 @@ def recipe(train):
 def test_a_run_killed_in_each_phase_and_resumed_on_other_layouts_gives_the_unbroken_curve(
     backend, recipe, monkeypatch
 ):
+    monkeypatch.setenv("CORPUS", write_corpus())
     whole = recipe(output="whole")
     assert [each["plan"]["experiment"]["train"]["steps"] for each in events("run_started", "whole")] == [
         10,
@@ -64,13 +86,14 @@ def test_a_run_killed_in_each_phase_and_resumed_on_other_layouts_gives_the_unbro
     ]
     assert [each.step for each in complete_checkpoints(whole.folder)] == [20, 40, 45]
     assert [each["step"] for each in events("layers", "whole")] == [10, 20, 30, 40]
-    Path("killing.py").write_text(KILLING)
+    install_killing(monkeypatch)
     for step, layout in zip((*KILLS, 0), LAYOUTS[backend], strict=True):
         monkeypatch.setenv("KILL_AT", str(step))
-        killed = recipe(
-            f"plugins=killing.py {layout}", output="killed", backend=backend, code=1 if step else 0
-        )
-        assert killed.column("step")[-1] == (step or 46) - 1
+        killed = recipe(layout, output="killed", backend=backend, code=1 if step else 0)
+        assert (step or 46) - killed.column("step")[-1] in (
+            1,
+            2,
+        )  # the rank that reports may be a step behind
     assert curves("killed") == pytest.approx(curves("whole"), rel=1e-4)
 
 

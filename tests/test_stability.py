@@ -141,7 +141,7 @@ def assert_follows(result, first=1):
 CASES = {
     "megatron": f"backend=megatron {MASKED} {routed('qwen3_moe')}",
     "titan": slow(f"backend=titan {MASKED} {routed('qwen3_moe')}"),
-    "maxtext": slow(f"backend=maxtext {MASKED} {routed('qwen3_moe')}"),
+    "maxtext": nightly(f"backend=maxtext {MASKED} {routed('qwen3_moe')}"),
     "megatron-tied-pipeline": nightly(
         f"{MASKED} model.tie_embeddings=true parallel.pipeline=2 parallel.tensor=2"
     ),

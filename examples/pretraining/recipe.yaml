@@ -16,7 +16,7 @@ data:
   document_masking: true
 train: {tokens: 20K, global_batch_size: 4, z_loss: 1e-4, skip_data: [5-6]}
 optimizer:
-  lr: 3e-3
+  lr: 1e-3
   warmup_ratio: 0.1
   schedule: wsd
   cooldown_steps: 10

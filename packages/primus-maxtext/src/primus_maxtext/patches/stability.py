@@ -144,6 +144,10 @@ def _squares(tree: Any, *, weights: bool = False) -> dict[str, jax.Array]:
     layout, totals = _layout(), dict[str, Any]()
     for path, variable in nnx.to_flat_state(tree):
         parameter, value = layout[".".join(map(str, path))], variable.get_value()
+        if (
+            parameter.slots[0].names[0].endswith("layer_scalar")
+        ):  # MaxText has it as a parameter, and it does not train
+            continue
         axes = [axis for axis in range(value.ndim) if axis not in parameter.layer_axes]
         value = value - parameter.slots[0].offset * weights
         for slot, total in zip(parameter.slots, jnp.square(value).sum(axes).reshape(-1), strict=True):
