@@ -17,7 +17,7 @@ from harness.oracle import (
     samples_of,
     with_initial_adapter,
 )
-from harness.tiers import named, nightly, slow
+from harness.tiers import named, nightly
 from torch.nn.functional import cross_entropy, linear
 
 pytestmark = pytest.mark.e2e
@@ -140,7 +140,7 @@ def assert_follows(result, first=1):
 
 CASES = {
     "megatron": f"backend=megatron {MASKED} {routed('qwen3_moe')}",
-    "titan": slow(f"backend=titan {MASKED} {routed('qwen3_moe')}"),
+    "titan": nightly(f"backend=titan {MASKED} {routed('qwen3_moe')}"),
     "maxtext": nightly(f"backend=maxtext {MASKED} {routed('qwen3_moe')}"),
     "megatron-tied-pipeline": nightly(
         f"{MASKED} model.tie_embeddings=true parallel.pipeline=2 parallel.tensor=2"

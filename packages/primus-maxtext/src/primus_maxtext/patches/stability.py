@@ -157,7 +157,7 @@ def _squares(tree: Any, *, weights: bool = False) -> dict[str, jax.Array]:
 
 
 def _loads(sown: dict[str, jax.Array]) -> dict[int, jax.Array]:
-    layout, loads = _layout(), {}
+    layout, loads = _layout(), dict[int, jax.Array]()
     for module, stacked in sown.items():
         layers = (int(slot.names[0].split(".")[2]) for slot in layout[f"{module}.gate.kernel"].slots)
         loads.update(zip(layers, stacked.reshape(-1, stacked.shape[-1]), strict=True))
