@@ -20,7 +20,8 @@ SLIDING = f"{GQA} model.mixers=[sliding,attention] model.window=40"
 ROUTED = "model.moe.ffn_hidden_size=64"
 FEW = f"{ROUTED} model.moe.experts=16"
 SHARED = f"{FEW} model.moe.shared_ffn_hidden_size=128"
-GEMMA4 = f"{SLIDING} model.global_attention.num_kv_heads=1"
+# With its own scale of 1, untrained norms make attention so sharp that even fp32 drifts from fp64.
+GEMMA4 = f"{SLIDING} model.global_attention.num_kv_heads=1 model.attention_multiplier=0.06"
 # Each preset's changes, and the kernels that it must run.
 PRESETS = {
     "gemma4_26B": (f"{GEMMA4} {SHARED}", "geglu attention moe_route"),
@@ -43,10 +44,11 @@ PRESETS = {
     ),
     "gemma2_2B": (SLIDING, "geglu attention linear_cross_entropy_into"),
     "gemma3_1B": (SLIDING, "geglu attention"),
+    "gemma4_E2B": (f"{GEMMA4} model.num_layers=4 model.kv_shared_layers=2", "geglu attention rope"),
     "gemma4_31B": (GEMMA4, "geglu attention"),
     "glm4.7_flash": (SHARED, "rope moe_route"),
     "kimi_k2": (SHARED, "rope moe_route"),
-    "grok2": (f"{GQA} {ROUTED} model.moe.shared_ffn_hidden_size=128", "geglu attention moe_route"),
+    "grok2_270B": (f"{GQA} {ROUTED} model.moe.shared_ffn_hidden_size=128", "geglu attention moe_route"),
     "minimax_m2.5": (f"{GQA} {FEW}", "split_qkv_rope moe_route"),
     "glm4.5": (f"{GQA} {SHARED} model.moe.dense_layers=1", "split_qkv_rope moe_route"),
     "glm4_9B": (GQA, "split_qkv_rope"),

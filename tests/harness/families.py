@@ -194,6 +194,19 @@ _LONGROPE = {"type": "longrope", "short_factor": [1.0, 1.5, 2.0], "long_factor":
 # What those leave out, each as a type and its changes.
 VARIANTS = {
     "gemma4_dense": ("gemma4_text", {"enable_moe_block": False, "attention_k_eq_v": False}),
+    "gemma4_small": (
+        "gemma4_text",
+        {"enable_moe_block": False, "hidden_size_per_layer_input": 40, "vocab_size_per_layer_input": 300}
+        | {"num_hidden_layers": 5, "num_kv_shared_layers": 2, "use_double_wide_mlp": True}
+        | {
+            "layer_types": [
+                *["sliding_attention"] * 2,
+                "full_attention",
+                "sliding_attention",
+                "full_attention",
+            ]
+        },
+    ),
     "nemotron_h_dense": ("nemotron_h", {"hybrid_override_pattern": "M*--"}),
     "phi3_longrope": (
         "phi3",

@@ -74,7 +74,7 @@ def test_presets_have_the_published_parameter_counts(name, count):
     assert count_parameters(load_preset(name)) == count
 
 
-@pytest.mark.parametrize(("name", "billions"), [("grok1", 314), ("grok2", 270)])
+@pytest.mark.parametrize(("name", "billions"), [("grok1_314B", 314), ("grok2_270B", 270)])
 def test_grok_is_within_a_percent_of_its_rounded_published_size(name, billions):
     assert count_parameters(load_preset(name)) == pytest.approx(billions * 1e9, rel=0.01)
 

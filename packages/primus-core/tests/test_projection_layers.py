@@ -22,6 +22,11 @@ ONE_PASS = (
 LATENT = f"{FAMILIES['deepseek_v3']} v_head_dim=12"
 SELECTIVE = "train.recompute=selective"
 FP8 = "train.precision=fp8 model.ffn_hidden_size=64 model.head_dim=16"
+HEADS = "model.num_heads=4 model.num_kv_heads=2 model.head_dim=8 model.hidden_size=64"
+FEW = "model.moe='{experts: 4, top_k: 2, ffn_hidden_size: 16, shared_ffn_hidden_size: 32}'"
+GEMMA4 = (
+    f"{HEADS} model.mixers=[sliding,attention] model.global_attention='{{head_dim: 16, num_kv_heads: 1}}'"
+)
 CASES = [
     slow("", 1, id="dense"),
     nightly("train.recompute=full", 1, id="dense-full"),
@@ -48,6 +53,21 @@ CASES = [
     nightly(f"{GEMMA3} {FP8}", 1, id="gemma3-fp8"),
     # At a width of 32, the statistics of its six norms in a layer add up to as much as the residual stream.
     nightly(f"{GEMMA3} lora.rank=8 model.hidden_size=64", 1, id="gemma3-lora"),
+    nightly(f"model=gemma4_26B {GEMMA4} {FEW}", 1, id="gemma4-moe"),
+    nightly(
+        f"model=gemma4_E2B {GEMMA4} model.num_layers=4 model.kv_shared_layers=2 model.per_layer_input_size=16",
+        1,
+        id="gemma4-per-layer",
+    ),
+    nightly(f"model=olmo2_7B {HEADS}", 1, id="olmo2"),
+    nightly(f"model=lfm2_1.2B {HEADS} model.mixers=[short_conv,attention]", 1, id="lfm2"),
+    nightly("model.mixers=[kda,attention] model.kda='{heads: 2, key_dim: 16, value_dim: 16}'", 1, id="kda"),
+    nightly(
+        f"model=nemotron3_super_120B_A12B {HEADS} {FEW} model.moe.latent_size=32 model.num_layers=4 "
+        "model.mixers=[mamba,moe,nope,mlp] model.mamba='{heads: 4, head_dim: 16, state_dim: 8, groups: 2}'",
+        1,
+        id="nemotron",
+    ),
     nightly(FAMILIES["mixtral"], 1, id="mixtral"),
     nightly(FAMILIES["qwen3_moe"], 1, id="qwen3_moe"),
     nightly(f"{FAMILIES['qwen3_moe']} model.moe.top_k=4 parallel.expert=2", 2, id="qwen3_moe-expert"),

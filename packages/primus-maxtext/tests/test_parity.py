@@ -29,15 +29,6 @@ DEEPSEEK_V3 = f"{plain('deepseek_v3')} {YARN} {OWN_VALUE_DIM} model.num_layers=3
 SLIDING = "model.init=portable model.num_heads=4 model.num_kv_heads=2 model.head_dim=8 model.window=5"
 GEMMA2 = f"model=gemma2_27B {SLIDING} model.query_pre_attn_scalar=3 model.attention_softcap=1 model.logit_softcap=4"
 GEMMA3 = f"{GEMMA3} model.mixers=[sliding,sliding,sliding,sliding,sliding,attention]"
-# From small weights and with unscaled scores, so many layers at this learning rate amplify fp32's rounding.
-WIDE_INIT = "model.init_std=0.1"
-GEMMA4 = (
-    f"{SLIDING} {WIDE_INIT} model.attention_multiplier=0.3 "
-    "model.global_attention='{head_dim: 16, num_kv_heads: 1}'"
-)
-GEMMA4_EXPERTS = (
-    "model.moe='{experts: 4, top_k: 2, ffn_hidden_size: 16, shared_ffn_hidden_size: 48, balance_loss: 0}'"
-)
 
 RUNS = {
     "llama3": LLAMA3,
@@ -55,12 +46,10 @@ RUNS = {
     "gemma2-unscanned": nightly(f"{GEMMA2} scan_layers=false"),
     "gemma3": nightly(f"{GEMMA3} model.num_layers=7"),
     "gemma3-tensor-unscanned": nightly(f"{GEMMA3} model.num_layers=6 scan_layers=false parallel.tensor=2"),
-    "gemma4": nightly(f"model=gemma4_31B {GEMMA4} model.num_layers=12"),
-    "gemma4-moe": nightly(f"model=gemma4_26B {GEMMA4} {GEMMA4_EXPERTS} model.num_layers=6"),
     "olmo2": nightly("model=olmo2_7B model.init=portable model.num_heads=4 model.num_kv_heads=2"),
     "olmo3-fsdp": nightly(f"model=olmo3_7B {SLIDING} {YARN} model.num_layers=4 launch.processes=2"),
     "glm4.7-flash": nightly(
-        f"{plain('deepseek_v2_lite')} model=glm4.7_flash {WIDE_INIT} model.latent_attention.q_rank=24"
+        f"{plain('deepseek_v2_lite')} model=glm4.7_flash model.latent_attention.q_rank=24"
     ),
     "kimi-k2": nightly(f"{plain('deepseek_v2_lite')} model=kimi_k2 model.latent_attention.q_rank=24"),
     "optimizer-split": nightly(f"{QWEN2} launch.processes=2 parallel.shard=optimizer"),

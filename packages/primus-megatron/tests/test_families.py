@@ -32,9 +32,9 @@ def test_zebra_llama_follows_transformers_parts(train):
 @pytest.mark.slow
 def test_grok_follows_mixtral_and_with_a_shared_expert_learns(train):
     shape = plain("mixtral").removeprefix("model=mixtral_8x7B")
-    run = train(f"model=grok1_mixtral {shape}")
+    run = train(f"model=grok1 {shape}")
     assert_follows(run, replay(run))
-    losses = train(f"model=grok2_mixtral {shape} model.moe.shared_ffn_hidden_size=32").column("loss")
+    losses = train(f"model=grok2 {shape} model.moe.shared_ffn_hidden_size=32").column("loss")
     assert losses[-1] < losses[0] - 1
 
 

@@ -5,7 +5,7 @@ What it needs inside a worker is in `primus_core.training`.
 
 from primus_core.backends.copy_engine import check_copy_engine, no_copy_engine
 from primus_core.backends.features import check_features, model_features
-from primus_core.backends.layers import RECURRENT, check_layer_layout
+from primus_core.backends.layers import BETWEEN_LAYERS, RECURRENT, check_layer_layout
 from primus_core.backends.lazy import LazyBackend
 from primus_core.backends.partition import balanced_partition
 from primus_core.backends.precision import check_fp8, check_optimizer_dtypes
@@ -25,6 +25,7 @@ from primus_core.patches.patch import Patch, Replace
 from primus_core.plan import Machine, Plan, Request, Translation
 
 __all__ = [
+    "BETWEEN_LAYERS",
     "RECURRENT",
     "Alias",
     "Backend",

@@ -42,7 +42,8 @@ def score_reference(run: Run, reference_model: Callable[..., Any]) -> None:
     dtype = torch.float32 if run.plan.precision == "fp32" else torch.bfloat16
     # The weights are read again for each set of batches, whose residual streams fill a third of the memory.
     tokens = run.plan.layout.micro_batch_size * run.experiment.data.seq_length
-    stream = 2 * tokens * run.experiment.model.hidden_size * dtype.itemsize
+    model = run.experiment.model
+    stream = tokens * (2 * model.hidden_size + model.num_layers * model.per_layer_input_size) * dtype.itemsize
     at_once = max((run.plan.machine.memory or _CPU_MEMORY) // 3 // stream, 1)
     run.reference.find(
         run.batches_to_come(), reference_model(**reference_settings(run), dtype=dtype, device=device), at_once

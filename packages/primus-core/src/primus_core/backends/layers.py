@@ -1,14 +1,20 @@
 """The layouts that the shared PyTorch layers cannot run, on either engine."""
 
+from primus_core.backends.features import check_features
 from primus_core.config.experiment import Experiment
 from primus_core.config.layout import require_divisor
 from primus_core.model.specs import KDA, Attention, DeltaNet, Mamba, ShortConv, layer_specs
 
 RECURRENT = frozenset({"DeltaNet", "KDA", "Mamba", "ShortConv"})
 
+BETWEEN_LAYERS = frozenset({"Layer.per_layer_input", "Attention.sharing=reuse"})
+"""With these, a layer reads what an earlier one has left with the micro-batch."""
+
 
 def check_layer_layout(experiment: Experiment) -> None:
     model, parallel, data = experiment.model, experiment.parallel, experiment.data
+    if parallel.pipeline > 1:
+        check_features(experiment, "cannot cross pipeline stages", "parallel.pipeline", lacks=BETWEEN_LAYERS)
     shared = model.moe.shared_ffn_hidden_size if model.moe else 0
     require_divisor(experiment, "parallel.tensor", parallel.tensor, shared, "the shared expert's width")
     _check_expert_tensor(experiment)

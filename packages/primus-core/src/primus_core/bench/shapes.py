@@ -6,7 +6,7 @@ from primus_core.config.experiment import Experiment
 from primus_core.config.layout import Layout
 from primus_core.errors import ConfigError
 from primus_core.model.description import Model
-from primus_core.model.specs import MLA, Attention, Shapes, layer_specs, under
+from primus_core.model.specs import MLA, PER_LAYER_TABLE, Attention, Shapes, layer_specs, under
 from primus_core.model.tensors import count_parameters
 from primus_core.probes.start import Probe
 
@@ -109,7 +109,7 @@ def _matrices(model: Model) -> dict[str, tuple[int, int]]:
         shapes |= under("expert.", layer.moe.expert_tensors(model.hidden_size)) if layer.moe else {}
     found: dict[str, tuple[int, int]] = {}
     for tensor, shape in shapes.items():
-        if len(shape) == 2:
+        if len(shape) == 2 and tensor != PER_LAYER_TABLE:
             block, _, part = tensor.removesuffix(".weight").rpartition(".")
             alone = part == "q_proj" and model.latent_attention
             name = f"{block}.{part if alone else _FUSED.get(part, part)}"

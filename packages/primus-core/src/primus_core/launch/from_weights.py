@@ -1,5 +1,6 @@
 """The settings that only the initial weights and the tokenized data can decide."""
 
+import re
 from typing import Any
 
 import numpy as np
@@ -27,6 +28,7 @@ def settings_from_weights(experiment: Experiment, sources: Sources, batches: Bat
     if model.from_:
         stored = StoredModel(fetch_weights(model.from_))
         published = described(stored.config)
+        _note_other_tensors(experiment, stored, published)
         if model.tie_embeddings and published.tie_embeddings and stored.has_own_head():
             fact = (
                 f"{shown(model.from_)} says tie_word_embeddings, but its lm_head differs from its embedding"
@@ -58,6 +60,21 @@ def settings_from_weights(experiment: Experiment, sources: Sources, batches: Bat
             f"the base has no row for token {min(missing)}, so it must train. {way}.", "lora.tokens"
         )
     return found
+
+
+def _note_other_tensors(experiment: Experiment, stored: StoredModel, published: Model) -> None:
+    """A vision tower, or multi-token prediction layers."""
+    others, kept = stored.others(published), stored.others(experiment.model)
+    if modules := {re.sub(r"^((model\.)?(layers\.)?[^.]+).*", r"\1", each.key) for each in others}:
+        fate = (
+            "An export keeps them as they are"
+            if kept == others
+            else "Layers after the last trained one are not exported"
+        )
+        experiment._notes.append(
+            f"only the language model of {shown(experiment.model.from_ or '')} is trained, "
+            f"and not its {', '.join(sorted(modules))}. {fate}."
+        )
 
 
 def _unlearnt_in_data(

@@ -23,7 +23,7 @@ type Mixer = Literal[
 ]  # fmt: skip
 
 # Each has a section of its own name.
-_SECTIONS = {"delta_net": DeltaNet, "kda": Kda, "mamba": Mamba, "short_conv": ShortConv}
+_SECTIONS: dict[str, type] = {"delta_net": DeltaNet, "kda": Kda, "mamba": Mamba, "short_conv": ShortConv}
 _EXCLUSIVE = (
     ("qk_norm", "qk_l2_norm"),
     ("qk_norm", "qk_norm_across_heads"),
@@ -32,6 +32,9 @@ _EXCLUSIVE = (
     ("qk_norm_across_heads", "rope_adjacent"),
     ("global_attention", "rope_adjacent"),
     ("global_attention", "rope_sections"),
+)
+_NOT_SHARED = (
+    "latent_attention qkv_bias qk_l2_norm qk_norm_across_heads attention_gate rope_adjacent rope_sections"
 )
 _NOT_LATENT = (
     "qkv_bias output_bias qk_norm qk_norm_across_heads qk_l2_norm value_norm attention_gate attention_sinks "
@@ -83,6 +86,8 @@ class Model(Section):
     """Multiply the output of each mixer and feed-forward block by this, before the residual add."""
     layer_scalars: bool = False
     """Multiply each layer's output by a stored number, which starts at 1 and does not train."""
+    per_layer_input_size: Count = 0
+    """Width of each layer's own embedding of the tokens, which it gates into its output (Gemma 4 E2B and E4B)."""
     logits_scaling: Positive = 1.0
     """Divide the output layer's logits by this."""
     logit_softcap: Positive | None = None
@@ -94,6 +99,10 @@ class Model(Section):
     then have only their mixer."""
     window: Size | None = None
     """Tokens in a sliding window or a chunk."""
+    kv_shared_layers: Count = 0
+    """The last so many layers attend to the keys and values of the last earlier layer with the same mixer."""
+    double_wide_mlp: bool = False
+    """Those layers have twice the `ffn_hidden_size`."""
     qkv_bias: bool = False
     """Add a bias to the query, key and value projections."""
     output_bias: bool = False
@@ -152,7 +161,7 @@ class Model(Section):
                 "unless head_dim is given",
                 *("hidden_size", "num_heads"),
             )
-        derived = {
+        derived: dict[str, object] = {
             "num_kv_heads": self.num_heads,
             "head_dim": self.hidden_size // self.num_heads,
             **{name: section() for name, section in _SECTIONS.items() if name in self.mixers},
@@ -166,6 +175,7 @@ class Model(Section):
         self._check_rotary()
         self._check_mixers()
         self._check_blocks()
+        self._check_sharing()
         return self
 
     def _check_attention(self) -> None:
@@ -231,6 +241,21 @@ class Model(Section):
             if inner % (mamba.head_dim * mamba.groups):
                 message = "Mamba's inner width must divide into its groups of heads"
                 raise Conflict(message, "mamba.head_dim", "mamba.groups", "mamba.heads", "hidden_size")
+
+    def _check_sharing(self) -> None:
+        if not self.kv_shared_layers:
+            if self.double_wide_mlp:
+                raise Conflict("double_wide_mlp applies only to kv_shared_layers", "double_wide_mlp")
+            return
+        mixers = list(map(self.mixer, range(self.num_layers)))
+        if not set(mixers[: -self.kv_shared_layers]) == set(mixers) <= {"attention", "sliding"}:
+            message = "kv_shared_layers takes the mixers attention and sliding, and an earlier layer of each"
+            raise Conflict(message, "kv_shared_layers", "mixers", "num_layers")
+        longrope = ["rope_scaling"] * bool(self.rope_scaling and self.rope_scaling.type == "longrope")
+        if clashes := [name for name in _NOT_SHARED.split() if getattr(self, name)] + longrope:
+            raise Conflict(
+                f"{clashes[0]} does not apply beside kv_shared_layers", *clashes, "kv_shared_layers"
+            )
 
     def _check_blocks(self) -> None:
         if not (self.pre_norms or self.post_norms):

@@ -32,6 +32,8 @@ _NEEDS = {
 }
 _HINTS = {
     "floor_scale": ", which is its attention_chunk_size",
+    "vocab_size_per_layer_input": ", its vocab_size, where hidden_size_per_layer_input is above 0",
+    "use_double_wide_mlp": " beside enable_moe_block",
     "attention_dropout": ". On Megatron, set megatron.attention_dropout to that or to 0. Else change it in a copy.",
     "router_jitter_noise": ". It affects only training, so you can set it to 0 in a copy of the model's folder.",
 }

@@ -45,7 +45,11 @@ def _linears(layer: Layer, hidden: int) -> Iterator[tuple[str, set[str], tuple[i
     for name, shape in layer.tensors(hidden).items():
         linear = name.removesuffix(".weight")
         block, last = linear.partition(".")[0], linear.rpartition(".")[2]
-        if len(shape) == 2 and name != _LEFT_OUT and (block != "mlp" or last in _FEED_FORWARD):
+        if (
+            len(shape) == 2
+            and name != _LEFT_OUT
+            and (block not in ("mlp", "per_layer") or last in _FEED_FORWARD)
+        ):
             yield linear, {"mlp" if block == "mlp" else "attention", last}, shape
     if moe := layer.moe:
         experts, outer, gated = moe.router.experts, moe.latent_size or hidden, moe.expert.gated

@@ -102,7 +102,8 @@ class _Mxfp4(Quantized):
     """[expert, out, in / 32, 16], with two values in a byte, the first in its low half."""
 
     def read(self, expert: int | None = None) -> NDArray[Any]:
-        pairs = np.stack([np.tile(_FP4, 16), _FP4.repeat(16)], -1)[self.blocks.read(expert)]
+        by_byte = np.stack([np.tile(_FP4, 16), _FP4.repeat(16)], -1)
+        pairs: NDArray[Any] = by_byte[self.blocks.read(expert)]
         pairs *= _as_floats(self.scale.read(expert))[..., None, None]
         return pairs.reshape(*pairs.shape[:-3], -1).swapaxes(-1, -2)
 

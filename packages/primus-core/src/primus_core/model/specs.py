@@ -5,7 +5,7 @@ a feature, which a backend must declare (`backend/features.py`). Tensors have Hu
 where its families differ, Qwen's.
 """
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from operator import attrgetter
 from typing import Any, ClassVar, Literal, Self
 
@@ -19,6 +19,8 @@ type Activation = Literal["swiglu", "geglu", "relu2"]
 EXPERT_BIAS = "mlp.gate.e_score_correction_bias"
 BUFFERS = (EXPERT_BIAS, "layer_scalar")
 """Within a layer, the tensors that are not parameters."""
+PER_LAYER_TABLE = "per_layer.table.weight"
+"""The one matrix in a layer that is looked up, and not multiplied by."""
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,7 @@ class Attention(Spec):
         "scale": "query_pre_attn_scalar attention_multiplier rope_scaling.mscale rope_scaling.type",
         "qk_norm": "qk_norm_across_heads qk_l2_norm qk_norm",
         "softcap": "attention_softcap",
+        "sharing": "kv_shared_layers",
         "temperature": "attention_temperature",
         "keys_as_values": "global_attention.keys_as_values",
         "gate": "attention_gate",
@@ -90,6 +93,8 @@ class Attention(Spec):
     """Ministral 3's scale and span. Unlike Llama 4, it counts positions from 0."""
     value_norm: bool = False
     keys_as_values: bool = False
+    sharing: Literal["store", "reuse"] | None = None
+    """Whether it keeps its keys and values for later layers with the same window, or takes those and has none."""
 
     @property
     def kv_width(self) -> int:
@@ -109,6 +114,8 @@ class Attention(Spec):
             shapes["q_norm.weight"] = shapes["k_norm.weight"] = (self.head_dim,)
         if self.sinks:
             shapes["sinks"] = (self.heads,)
+        if self.sharing == "reuse":
+            shapes = {name: shape for name, shape in shapes.items() if not name.startswith(("k_", "v_"))}
         return shapes | _linear("o_proj", hidden, queries, self.output_bias)
 
     def flops(self, length: int) -> int:
@@ -356,6 +363,30 @@ class MoE(Spec):
         return self.expert.tensors(self.latent_size or hidden, self.linear_bias)
 
 
+@dataclass(frozen=True)
+class PerLayerInput(Spec):
+    KEYS = dict.fromkeys(("width", "table"), "per_layer_input_size")
+
+    width: int
+    table: tuple[int, int] | None
+    """The first layer embeds the tokens for all. These are the vocabulary's size and the number of layers."""
+
+    def tensors(self, hidden: int) -> Shapes:
+        shapes: Shapes = {"per_layer.input_gate.weight": (self.width, hidden)}
+        shapes |= {
+            "per_layer.projection.weight": (hidden, self.width),
+            "per_layer.post_norm.weight": (hidden,),
+        }
+        if self.table:
+            every = self.table[1] * self.width
+            shapes |= {
+                PER_LAYER_TABLE: (self.table[0], every),
+                "per_layer.stream_projection.weight": (every, hidden),
+            }
+            shapes["per_layer.stream_norm.weight"] = (self.width,)
+        return shapes
+
+
 type Mixer = Attention | MLA | DeltaNet | KDA | Mamba | ShortConv | NoMixer
 
 
@@ -363,6 +394,7 @@ type Mixer = Attention | MLA | DeltaNet | KDA | Mamba | ShortConv | NoMixer
 class Layer(Spec):
     KEYS = {"feed_forward": "ffn_hidden_size", "residual_in_fp32": "mamba.residual_in_fp32"}
     KEYS |= {"input_scale": "embedding_multiplier scale_embeddings", "scalar": "layer_scalars"}
+    KEYS |= {"per_layer_input": "per_layer_input_size"}
 
     mixer: Mixer
     feed_forward: MLP | MoE | None
@@ -373,6 +405,7 @@ class Layer(Spec):
     pre_norms: bool = True
     residual_multiplier: float = 1.0
     scalar: bool = False
+    per_layer_input: PerLayerInput | None = None
 
     @property
     def moe(self) -> MoE | None:
@@ -389,6 +422,7 @@ class Layer(Spec):
         if self.post_norms:
             blocks = {"mixer": self.mixer, "feedforward": self.feed_forward}
             shapes |= {f"post_{name}_layernorm.weight": (hidden,) for name, has in blocks.items() if has}
+        shapes |= self.per_layer_input.tensors(hidden) if self.per_layer_input else {}
         return shapes | ({"layer_scalar": (1,)} if self.scalar else {})
 
 
@@ -396,15 +430,25 @@ def layer_specs(model: Model) -> tuple[Layer, ...]:
     mixers = {kind: _mixer(model, kind) for kind in model.mixers}
     dense, moe = MLP(model.ffn_hidden_size, model.activation) if model.ffn_hidden_size else None, _moe(model)
     scale = model.embedding_multiplier * (model.hidden_size**0.5 if model.scale_embeddings else 1.0)
+    unshared, width = model.num_layers - model.kv_shared_layers, model.per_layer_input_size
+    storing = {model.mixer(number): number for number in range(unshared)}.values()
+    reused = set(map(model.mixer, range(unshared, model.num_layers)))
 
     def layer(number: int) -> Layer:
         mixer, block = mixers[model.mixer(number)], moe if model.has_experts(number) else dense
+        if isinstance(mixer, Attention) and model.mixer(number) in reused:
+            sharing: Any = "reuse" if number >= unshared else "store" if number in storing else None
+            mixer = replace(mixer, sharing=sharing)
+        if isinstance(block, MLP) and model.double_wide_mlp and number >= unshared:
+            block = replace(block, width=2 * block.width)
+        table = None if number else (model.vocab_size, model.num_layers)
         return Layer.of(
             model,
             mixer=mixer,
             feed_forward=None if mixer and model.single_blocks else block,
             residual_in_fp32=bool(model.mamba and model.mamba.residual_in_fp32),
             input_scale=1.0 if number else scale,
+            per_layer_input=PerLayerInput(width, table) if width else None,
         )
 
     return tuple(map(layer, range(model.num_layers)))
@@ -443,6 +487,7 @@ def _attention(model: Model, kind: str) -> Attention:
         temperature_span=model.window if llama4_nope else None,
         temperature=temperature and (temperature.scale, temperature.span),
         qk_norm="l2" if model.qk_l2_norm and not llama4_nope else norm,
+        sharing=None,
         keys_as_values=bool(wide and wide.keys_as_values),
     )
 

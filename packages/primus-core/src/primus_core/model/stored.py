@@ -16,7 +16,7 @@ from primus_core.model.huggingface import described
 from primus_core.model.quantized import dequantized
 from primus_core.model.storage import Place, fused_rows, place_of
 from primus_core.model.tensor_files import StoredTensor, list_tensors
-from primus_core.model.tensors import EMBEDDING, OUTPUT, tensor_shapes
+from primus_core.model.tensors import BY_TOKEN, EMBEDDING, OUTPUT, tensor_shapes
 
 
 class StoredModel:
@@ -44,7 +44,7 @@ class StoredModel:
             needs = place.stack_shape(shape, model.moe.experts if model.moe else 0)
             if has != needs and has == self.family.stored_shape(name, shape):
                 places[name], needs = replace(place, shape=shape), has
-            grows = name in (EMBEDDING, OUTPUT) and has[1:] == needs[1:] and has < needs
+            grows = name in BY_TOKEN and has[1:] == needs[1:] and has < needs
             if has != needs and not grows:
                 raise ConfigError(
                     f"{shown(self.folder)}: {place.stored} has the shape {has}, and the model needs {needs}"

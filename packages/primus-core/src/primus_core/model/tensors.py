@@ -4,11 +4,13 @@ import math
 from collections import Counter
 
 from primus_core.model.description import Model
-from primus_core.model.specs import BUFFERS, Layer, Shapes, layer_specs, under
+from primus_core.model.specs import BUFFERS, PER_LAYER_TABLE, Layer, Shapes, layer_specs, under
 
 EMBEDDING = "model.embed_tokens.weight"
 FINAL_NORM = "model.norm.weight"
 OUTPUT = "lm_head.weight"
+BY_TOKEN = (EMBEDDING, OUTPUT, f"model.layers.0.{PER_LAYER_TABLE}")
+"""Each has a row for every token."""
 
 
 def tensor_shapes(model: Model) -> Shapes:
@@ -45,7 +47,10 @@ def layer_flops(layer: Layer, hidden: int, seq_length: int) -> int:
 
 def _weights(layer: Layer, hidden: int, active: bool, least_axes: int) -> int:
     def size(shapes: Shapes) -> int:
-        return sum(math.prod(s) for name, s in shapes.items() if len(s) >= least_axes and name not in BUFFERS)
+        left_out = (*BUFFERS, PER_LAYER_TABLE) if least_axes > 1 else BUFFERS
+        return sum(
+            math.prod(s) for name, s in shapes.items() if len(s) >= least_axes and name not in left_out
+        )
 
     total = size(layer.tensors(hidden))
     if moe := layer.moe:

@@ -20,7 +20,7 @@ from primus_core.model.quantized import Quantized
 from primus_core.model.specs import EXPERT_BIAS
 from primus_core.model.storage import Place, fused_rows, place_of
 from primus_core.model.stored import StoredModel
-from primus_core.model.tensors import EMBEDDING, FINAL_NORM, OUTPUT, tensor_shapes
+from primus_core.model.tensors import BY_TOKEN, EMBEDDING, FINAL_NORM, OUTPUT, tensor_shapes
 
 # From a tensor's name to its value, one at a time, so that no whole model need fit in memory.
 type Weights = Callable[[str], NDArray[Any]]
@@ -73,7 +73,7 @@ def stored_weights(folder: Path, model: Model) -> Weights:
 
     def read(name: str) -> NDArray[Any]:
         tensor = stored.read(places[name])
-        return grown(tensor, model.vocab_size) if name in (EMBEDDING, OUTPUT) else tensor
+        return grown(tensor, model.vocab_size) if name in BY_TOKEN else tensor
 
     return read
 

@@ -46,6 +46,10 @@ def block_activations(share: Share, layer: Layer) -> tuple[int, int]:
     elif share.fp8:  # under LoRA the adapters still keep their inputs, and the frozen linears none
         mixer += _fp8_mixer(share, layer.mixer) if layer.mixer else 0
         block += _fp8_block(share, layer)
+    if (
+        own := layer.per_layer_input
+    ):  # its input and its norm's, and this layer's share of the embedding's steps
+        block += 2 * share.stream + 5 * share.own_tokens * own.width * share.element
     norms = (1 + layer.pre_norms + layer.post_norms) * share.stream
     return mixer and mixer + norms, block and block + norms
 
@@ -105,6 +109,7 @@ def _fp8_block(share: Share, layer: Layer) -> int:
 
 def _attention(share: Share, attention: Attention) -> int:
     queries, keys = attention.heads * attention.head_dim, attention.kv_width
+    keys *= attention.sharing != "reuse"
     # The queries, the output, and the keys and values: its own, unless it keeps what it has gathered.
     width = 2 * queries + keys * (1 if share.tuned_layers else share.context)
     if attention.qk_norm:

@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 from primus_core.model.description import Model
 from primus_core.model.lora import adapted_linears
 from primus_core.model.lora_settings import Lora
-from primus_core.model.specs import BUFFERS, Layer, MoE, layer_specs
+from primus_core.model.specs import BUFFERS, PER_LAYER_TABLE, Layer, MoE, layer_specs
 
 # Tensors that every tensor-parallel rank has whole.
 _WHOLE = (
@@ -19,6 +19,7 @@ _WHOLE = (
     "shared_expert_gate",
     "_a_proj",
     "latent_proj",
+    "per_layer.",
     "o_proj.bias",
     "conv1d.",
     "A_log",
@@ -203,7 +204,7 @@ def linear_parameters(share: Share, layer: Layer) -> int:
 def layer_matmuls(share: Share, layer: Layer) -> tuple[Matmul, ...]:
     found = []
     for name, shape in layer.tensors(share.hidden).items():
-        if len(shape) == 2:
+        if len(shape) == 2 and name != PER_LAYER_TABLE:
             whole = _is_whole(name)
             rows, split = (share.own_tokens, 1) if whole else (share.tokens, share.tensor)
             matmul = _matmul(name, shape, rows, split)

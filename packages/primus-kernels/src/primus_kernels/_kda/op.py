@@ -165,7 +165,7 @@ def _backward(dout: Tensor, inputs: list[Tensor], cu_seqlens: Tensor | None) -> 
     chunks.run(
         inputs_kernel.kda_inputs_backward, q, k, a, A_log, dt_bias, betas, *dinputs, dq, dk, da, db, sums
     )
-    dlog, dbias = sums.unflatten(0, (-1, len(A_log)))[..., : q.shape[3]].sum(0).unbind(1)
+    dlog, dbias = torch.unflatten(sums, 0, (-1, len(A_log)))[..., : q.shape[3]].sum(0).unbind(1)
     return [dq, dk, dv, da, db, dlog.sum(1).to(A_log.dtype), dbias.to(dt_bias.dtype).contiguous()]
 
 

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from primus_kernels import rms_norm, split_qkv_rope
+from primus_kernels import rms_norm, rope, split_qkv_rope
 from primus_kernels.layers.host import Scope
 from primus_kernels.layers.linear import Linear
 from primus_kernels.layers.micro_batch import MicroBatch
@@ -39,7 +39,7 @@ class Attention:
         self, scope: Scope, *, heads: int, kv_heads: int, head_dim: int, scale: float, rotary: Any,
         window: int | None, chunk: int | None, temperature_span: int | None, qkv_bias: bool, output_bias: bool,
         qk_norm: str | None, gate: bool, sinks: bool, softcap: float | None, temperature: tuple[float, int] | None,
-        value_norm: bool, keys_as_values: bool,
+        value_norm: bool, keys_as_values: bool, sharing: str | None,
     ) -> None:  # fmt: skip
         host = self._host = scope.host
         self._heads, self._kv_heads = heads // host.tensor.size, kv_heads // host.tensor.size
@@ -63,20 +63,20 @@ class Attention:
         self._channels = torch.as_tensor(order[:head_dim], device=host.device) if reorders else None
         hidden, queries, keys = host.hidden_size, heads * (1 + gate) * head_dim, kv_heads * head_dim
         parts = {"q_proj": queries, "k_proj": keys} | ({} if keys_as_values else {"v_proj": keys})
+        self._sharing, self._kind, reuses = sharing, (id(host), window), sharing == "reuse"
+        parts, rows = ({"q_proj": queries}, None) if reuses else (parts, order)
         self._output_bias = scope.parameter("o_proj.bias", hidden) if output_bias else None
         learnt = scope.parameter("sinks", heads, split="column") if sinks else None
         self._core = CoreAttention(
-            scope,
-            (heads, kv_heads, head_dim, head_dim),
-            scale,
-            window,
-            chunk,
-            learnt,
-            softcap,
+            scope, (heads, kv_heads, head_dim, head_dim), scale, window, chunk, learnt, softcap
         )
         self._output = Linear(scope, {"o_proj": hidden}, heads * head_dim, "row")
-        self._qkv = Linear(scope, parts, hidden, "column", order=order, bias=qkv_bias)
-        self._norms = [scope.parameter(f"{each}_norm.weight", head_dim) for each in "qk" if qk_norm == "rms"]
+        self._qkv = Linear(scope, parts, hidden, "column", order=rows, bias=qkv_bias)
+        self._norms = [
+            scope.parameter(f"{each}_norm.weight", head_dim)
+            for each in ("q" if reuses else "qk")
+            if qk_norm == "rms"
+        ]
         if qk_norm == "across_heads":
             widths = {"q_norm.weight": heads * head_dim, "k_norm.weight": keys}
             self._norms = [scope.parameter(name, width, split="column") for name, width in widths.items()]
@@ -86,14 +86,33 @@ class Attention:
 
     def __call__(self, x: Tensor, batch: MicroBatch) -> Tensor:
         repeats = batch.repeats if self._host.shares_prompts else None
-        mixed = self._core(*self._heads_of(repeated(self._qkv(x), repeats), batch), batch)
-        mixed = distinct(mixed, repeats)
+        q, k, v = self._heads_of(repeated(self._qkv(x), repeats), batch)
+        if self._sharing == "store":
+            batch.carry(self._kind, (k, v), x)
+        mixed = distinct(self._core(q, k, v, batch), repeats)
         if self._gate:
             mixed = mixed * self._gate(x).sigmoid()
         output = self._output(mixed)
         return output + self._output_bias() if self._output_bias else output
 
     def _heads_of(self, qkv: Tensor, batch: MicroBatch) -> tuple[Tensor, Tensor, Tensor]:
+        q, k, v = (self._with_shared if self._sharing == "reuse" else self._with_own)(qkv, batch)
+        if self._sharpening is not None:
+            q = (q * self._sharpening).to(q.dtype)
+        if self._temperature:
+            slope, span, first = self._temperature
+            temperature = 1 + slope * ((batch.positions.T + first) // span).log1p()
+            q = (q * temperature[:, :, None, None]).to(q.dtype)
+        return q, k, v
+
+    def _with_shared(self, q: Tensor, batch: MicroBatch) -> tuple[Tensor, Tensor, Tensor]:
+        q = q.unflatten(-1, (-1, self._head_dim))
+        q = self._normed(q, self._norm_weights(q)[0], False) if self._norms else q
+        unused = q[:, :, :1].detach()
+        q = rope(q, unused, batch.positions, self._frequencies, layout="sbhd", impl=self._host.impl)[0]
+        return q, *batch.carried[self._kind]
+
+    def _with_own(self, qkv: Tensor, batch: MicroBatch) -> tuple[Tensor, Tensor, Tensor]:
         host, norms = self._host, self._norm_weights(qkv)
         across = self._qk_norm == "across_heads"
         if across or self._keys_as_values:
@@ -110,12 +129,6 @@ class Attention:
             long = (batch.sample_lengths > self._long[0]).T[:, :, None, None]
             long_q, long_k, _ = self._rotated(qkv, norms, batch.positions, self._long[1])
             q, k = torch.where(long, long_q, q), torch.where(long, long_k, k)
-        if self._sharpening is not None:
-            q = (q * self._sharpening).to(q.dtype)
-        if self._temperature:
-            slope, span, first = self._temperature
-            temperature = 1 + slope * ((batch.positions.T + first) // span).log1p()
-            q = (q * temperature[:, :, None, None]).to(q.dtype)
         return q, k, self._normed(v, v.new_ones(self._head_dim), False) if self._value_norm else v
 
     def _rotated(

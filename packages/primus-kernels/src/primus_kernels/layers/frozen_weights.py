@@ -27,11 +27,12 @@ class FrozenWeights:
 
     def __init__(self, host: Host, owner: nn.Module, projection: Projection) -> None:
         self._host, self._projection = host, projection
+        self._quantized = host.quantized and not projection.embedding
         load_later(owner, self._load)
 
     @contextmanager
     def matrix(self, *, accumulate: bool = True) -> Iterator[tuple[Tensor, Tensor | None]]:
-        if not self._host.quantized:
+        if not self._quantized:
             yield self._stored[0], None
             return
         with self._host.unsaved(partial(nf4_dequantize, *self._stored, impl=self._host.impl)) as weight:
@@ -52,7 +53,7 @@ class FrozenWeights:
         def weights(names: list[str]) -> list[Tensor]:
             # Quantized whole and then split, so that the values are the same on every layout.
             whole = stacked(names, "weight")
-            stored = nf4_quantize(whole, scale_every=run) if host.quantized else [whole]
+            stored = nf4_quantize(whole, scale_every=run) if self._quantized else [whole]
             return [each.chunk(ranks, -1)[host.tensor.rank % ranks] for each in stored]
 
         self._stored = self._joined(weights)

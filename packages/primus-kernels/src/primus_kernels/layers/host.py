@@ -35,6 +35,8 @@ class Projection(NamedTuple):
     experts: int = 0
     sections: Sequence[int] = ()
     """Where a part has several kinds of rows: the runs, in the place of the parts, that the tensor ranks split."""
+    embedding: bool = False
+    """Its rows are looked up, so QLoRA leaves it whole."""
 
     def own_rows(self, group: Group, *, ordered: bool = True) -> NDArray[np.int64]:
         """This rank's outputs, among the rows of the parts end to end."""

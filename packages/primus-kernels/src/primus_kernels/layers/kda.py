@@ -1,5 +1,6 @@
 """Kimi Delta Attention. Its kernels are batch-first."""
 
+import torch
 from torch import Tensor
 
 from primus_kernels import causal_conv1d, kimi_delta_attention
@@ -41,11 +42,10 @@ class KDA:
             for linear, weight in self._convolved
         )
         forget, gate = (up(down(x)) for down, up in self._gates)
+        q, k, v, a = (torch.unflatten(each, -1, heads) for each in (q, k, v, self._own(forget)))
+        b, bias = self._own(self._beta(x)), self._bias().view(heads)
         mixed = kimi_delta_attention(
-            *(each.unflatten(-1, heads) for each in (q, k, v, self._own(forget))),
-            *(self._own(self._beta(x)), self._log_rate(), self._bias().view(heads)),
-            cu_seqlens=batch.offsets,
-            impl=impl,
+            q, k, v, a, b, self._log_rate(), bias, cu_seqlens=batch.offsets, impl=impl
         )
         normed = self._split.to_tokens(self._norm(mixed.transpose(0, 1)).flatten(2))
         return self._output(normed * gate.sigmoid())

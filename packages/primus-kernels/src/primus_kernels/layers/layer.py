@@ -16,6 +16,7 @@ from primus_kernels.layers.mla import MLA
 from primus_kernels.layers.mlp import MLP
 from primus_kernels.layers.moe import MoE
 from primus_kernels.layers.norm import RMSNorm
+from primus_kernels.layers.per_layer_input import PerLayerInput
 from primus_kernels.layers.recurrent import DeltaNet, Mamba
 from primus_kernels.layers.shared_prompts import distinct, on_whole_row, repeated
 from primus_kernels.layers.short_conv import ShortConv
@@ -62,6 +63,7 @@ class Layer(nn.Module):
         pre_norms: bool,
         residual_multiplier: float,
         scalar: bool,
+        per_layer_input: Any,
     ) -> None:
         """The keywords are the fields of a layer's spec, and likewise for its blocks."""
         super().__init__()
@@ -77,6 +79,9 @@ class Layer(nn.Module):
         self._mlp = _build(scope, feed_forward)
         self._after_mixer = norm("post_mixer", mixer and post_norms)
         self._after_mlp = norm("post_feedforward", feed_forward and post_norms)
+        self._own_input = per_layer_input and PerLayerInput(
+            scope / "per_layer", number, **vars(per_layer_input)
+        )
         self._residual_multiplier = residual_multiplier
         self._scalar = host.buffer(self, f"{scope.prefix}layer_scalar", 1) if scalar else None
         if self._scalar:
@@ -92,6 +97,8 @@ class Layer(nn.Module):
         if self._input_scale != 1:
             assert isinstance(stream, Tensor)
             stream = stream * self._input_scale
+        if self._own_input and self._own_input.embeds:
+            self._own_input.embed(_added(stream), batch)
         if self._mixer:
             # Attention repeats the tokens itself, between its projections.
             mixer = on_whole_row(
@@ -99,7 +106,7 @@ class Layer(nn.Module):
             )
             stream = self._block(self._mixer_norm, mixer, self._after_mixer, stream)
         # A router balances over the prompts too, and tensor ranks each hold a part of the row.
-        skips = self.feeds_loss and not self.router and self.host.tensor.size == 1
+        skips = self.feeds_loss and not (self.router or self._own_input) and self.host.tensor.size == 1
         if skips and isinstance(stream, PendingAdd) and batch.trained is not None and len(batch.trained):
             stream = PendingAdd(
                 *(pick(repeated(x, repeats).flatten(0, 1), batch.trained)[:, None] for x in stream)
@@ -109,6 +116,10 @@ class Layer(nn.Module):
             mlp = partial(self.host.checkpoint, "mlp", partial(self._mlp, batch=batch))
             stream = self._block(
                 self._mlp_norm, on_whole_row(mlp, repeats if self.router else None), self._after_mlp, stream
+            )
+        if self._own_input:
+            stream = self._block(
+                None, partial(self._own_input, batch=batch), self._own_input.post_norm, stream
             )
         if self._scalar:
             total = _added(stream)

@@ -61,6 +61,9 @@ class MicroBatch:
             name: self._on_device(each if self._leads else each[:0])
             for name, each in batch.per_sample.items()
         }
+        self.carried: dict[Any, Any] = {}
+        """What a layer leaves for later ones, apart from the residual stream. A teacher reads the same
+        micro-batch, so each key includes its host."""
         self.metrics: dict[str, Tensor] = {}
         """The sum and count of each of the objective's, once its loss has run."""
         self._spans: dict[int | None, Spans] = {}
@@ -75,6 +78,12 @@ class MicroBatch:
             offsets = np.append(starts, len(owner)).astype(np.int32)
             self._spans[chunk] = Spans(np.diff(offsets).tolist(), self._on_device(offsets))
         return self._spans[chunk]
+
+    def carry(self, key: Any, value: Any, source: Tensor) -> None:
+        """`source` is an input of the layer that made `value`. Once that has its gradient, no layer needs it."""
+        self.carried[key], carried = value, self.carried
+        if source.requires_grad:
+            source.register_hook(lambda grad: carried.__setitem__(key, None))
 
     def sum_by_sample(self, values: Tensor) -> Tensor:
         """From [batch, sequence] to [samples], in the order of `per_sample`."""

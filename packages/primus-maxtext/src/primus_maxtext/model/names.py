@@ -90,7 +90,9 @@ class Parameter:
     def layer(self, array: NDArray[Any], index: int) -> NDArray[Any]:
         """A view of one slot."""
         by_layer = np.moveaxis(array, self.layer_axes, range(len(self.layer_axes)))
-        return by_layer[*np.unravel_index(index, by_layer.shape[: len(self.layer_axes)]), ...]
+        place: Any = (*np.unravel_index(index, by_layer.shape[: len(self.layer_axes)]), ...)
+        view: NDArray[Any] = by_layer[place]
+        return view
 
 
 def is_scanned(experiment: Experiment) -> bool:

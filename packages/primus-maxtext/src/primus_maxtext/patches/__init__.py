@@ -207,6 +207,12 @@ PATCHES = (
         lambda request: None if family(request.experiment.model) is GEMMA_3 else "this model is not Gemma 3",
     ),
     _patch(
+        "latent_norm_epsilon",
+        "keeps 1e-6 in the norms of latent attention, as transformers does whatever the other norms have",
+        {"maxtext.layers.attention_mla:MLA.__init__": "blocks:latent_epsilon"},
+        lambda request: None if request.experiment.model.latent_attention else "this model has no such norms",
+    ),
+    _patch(
         "embedding_scale",
         "multiplies the embedded tokens, where MaxText expects the factor to be folded into the weights",
         {"maxtext.layers.nnx_decoders:NNXDecoder.embed_tokens": "blocks:scaled_embedding"},

@@ -1,4 +1,4 @@
-"""Where the blocks of Gemma and Olmo go by a model's name, or expect constants to be folded into the weights."""
+"""Where MaxText's blocks go by a model's name, or have other constants than transformers' have."""
 
 from types import SimpleNamespace
 from typing import Any
@@ -47,6 +47,10 @@ def attention(original: Function) -> Function:
 def no_scale(original: Function) -> Function:
     """`attention` sets it."""
     return lambda config: None
+
+
+def latent_epsilon(original: Function) -> Function:
+    return lambda *args, **options: original(*args, **options, lora_norm_epsilon=1e-6)
 
 
 class _Rotary(nnx.Module):

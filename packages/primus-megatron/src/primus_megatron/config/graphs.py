@@ -23,6 +23,8 @@ def obstacle(experiment: Experiment) -> str | None:
     obstacles = {
         "layers without the tuned kernels": train.kernels in ("stock", "reference"),
         "experts": experiment.model.moe,
+        "tensors that pass between layers": experiment.model.per_layer_input_size
+        or experiment.model.kv_shared_layers,
         "a model that is split among ranks": split,
         "activation checkpointing": train.recompute != "none" or train.offload,
         "dropout": native.get("hidden_dropout") or native.get("attention_dropout") or (lora and lora.dropout),

@@ -3,7 +3,7 @@
 from importlib.util import find_spec
 from typing import Any
 
-from primus_core.backend import Request, check_features, check_fp8, check_layer_layout
+from primus_core.backend import BETWEEN_LAYERS, Request, check_features, check_fp8, check_layer_layout
 from primus_megatron.config.optimizer import unfused_step
 from primus_megatron.config.refused import GRADIENT_BUFFERS, matching
 
@@ -170,6 +170,14 @@ def check_model(request: Request, native: dict[str, Any]) -> None:
     if parallel.tensor > 1 and not native["sequence_parallel"]:
         check_features(experiment, "needs this on", "megatron.sequence_parallel", has=STOCK)
     check_layer_layout(experiment)
+    if experiment.train.recompute == "full":
+        problem = "passes tensors between layers, whose gradients Megatron's full recomputation would lose"
+        check_features(
+            experiment,
+            f"{problem}. Use selective, or the titan backend.",
+            "train.recompute",
+            lacks=BETWEEN_LAYERS,
+        )
     if parallel.overlap_tensor and not native["sequence_parallel"]:
         raise experiment.error("parallel.overlap_tensor needs this on", "megatron.sequence_parallel")
     if native["attention_dropout"]:

@@ -151,7 +151,7 @@ def recipes(model: Model) -> dict[str, Recipe]:
             for key, names in table:
                 order = qkv[: model.head_dim] if adjacent and key.endswith("_layernorm.weight") else None
                 add(ours + module + key, [theirs + name for name in names.split()], order=order)
-        if model.latent_attention:
+        if model.latent_attention or getattr(spec.mixer, "sharing", None) == "reuse":
             add(ours + "self_attention.linear_q_up.weight", [theirs + "self_attn.q_proj.weight"])
         for kind in ("weight", "bias"):
             projections = [f"{theirs}self_attn.{each}_proj.{kind}" for each in ("qkv" if values else "qk")]

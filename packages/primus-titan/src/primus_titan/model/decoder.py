@@ -11,9 +11,9 @@ from torch import Tensor, nn
 
 from primus_core.backend import Experiment
 from primus_core.training import layer_specs
-from primus_kernels import accumulate_embedding_grad
 from primus_kernels.layers.host import Getter, Scope, holder
 from primus_kernels.layers.layer import Layer
+from primus_kernels.layers.lookup import look_up
 from primus_kernels.layers.loss import FusedHead
 from primus_kernels.layers.micro_batch import MicroBatch
 from primus_kernels.layers.norm import RMSNorm
@@ -112,12 +112,8 @@ class Decoder(nn.Module):
             ids = tokens - host.tensor.rank * len(table)
             own = (ids >= 0) & (ids < len(table))
             embedded = host.scatter(nn.functional.embedding(ids * own, table) * own[..., None])
-        elif buffer is None:
-            embedded = nn.functional.embedding(tokens, table)
         else:
-            embedded = _Lookup.apply(
-                tokens, table, partial(accumulate_embedding_grad, buffer, impl=host.impl)
-            )
+            embedded = look_up(tokens, table, buffer, host.impl)
         if self._embedding_rows:
             embedded = self._embedding_rows.after_lookup(tokens, embedded)
         # FSDP learns from its input's gradient that a layer's backward has ended, so a frozen table has one too.
@@ -130,17 +126,3 @@ class _Layer(Layer):
     def forward(self, *inputs: Any) -> Any:
         # Experts that have a mesh of their own are an FSDP unit of their own.
         return self.moe.experts(super().forward, *inputs) if self.router else super().forward(*inputs)
-
-
-class _Lookup(torch.autograd.Function):
-    """Its backward touches only the rows that were read."""
-
-    @staticmethod
-    def forward(ctx: Any, ids: Tensor, table: Tensor, accumulate: Any) -> Tensor:
-        ctx.ids, ctx.accumulate = ids, accumulate
-        return nn.functional.embedding(ids, table)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[None, None, None]:
-        ctx.accumulate(grad, ctx.ids)
-        return None, None, None

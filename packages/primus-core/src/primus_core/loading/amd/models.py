@@ -40,8 +40,6 @@ _OTHER_NAMES: dict[str, Variant] = {
             "data.tokenizer": "deepseek-ai/DeepSeek-R1-Distill-Qwen-1.5B",
         },
     ),
-    "grok1": ("grok1_mixtral", {}),
-    "grok2": ("grok2_mixtral", {}),
     "llama4_17Bx16E": ("llama4_17B16E", {}),
     "llama4_17Bx128E": ("llama4_17B128E", {}),
     "mamba_130M": ("mamba2_130M", {}),

@@ -116,7 +116,8 @@ class DeepSeekV2(_DeepSeek):
 
 class DeepSeekV3(_DeepSeek):
     model_type, architecture = "deepseek_v3", "DeepseekV3ForCausalLM"
-    other_types, general = ("kimi_k2",), True
+    other_types: tuple[str, ...] = ("kimi_k2",)
+    general = True
     names = _DeepSeek.names | {"moe.normalize": "norm_topk_prob"}
     fixed = {"moe.score": "sigmoid", "moe.expert_bias": True}
     defaults = _DeepSeek.defaults | {"max_position_embeddings": 4096, "first_k_dense_replace": 3}

@@ -21,6 +21,10 @@ class Gemma4(Gemma, RopeByLayer):
         "moe.ffn_hidden_size": "moe_intermediate_size",
         "moe.shared_ffn_hidden_size": "intermediate_size",
     }
+    names |= {
+        "per_layer_input_size": "hidden_size_per_layer_input",
+        "kv_shared_layers": "num_kv_shared_layers",
+    }
     fixed = Gemma.fixed | {
         "qk_norm": True,
         "value_norm": True,
@@ -29,10 +33,18 @@ class Gemma4(Gemma, RopeByLayer):
     }
     defaults = Gemma.defaults | {"vocab_size": 262144, "num_hidden_layers": 30, "sliding_window": 512}
     defaults |= {"global_head_dim": 512, "hidden_size_per_layer_input": 256, "pad_token_id": 0}
-    nulls = Family.nulls | {"final_logit_softcapping": None}
-    needs = Gemma.needs | {"hidden_size_per_layer_input": 0, "num_kv_shared_layers": 0}
+    defaults |= {"vocab_size_per_layer_input": 262144}
+    nulls = Family.nulls | dict.fromkeys(
+        ("final_logit_softcapping", "hidden_size_per_layer_input", "num_kv_shared_layers")
+    )
     rewritten, period, stacked_experts = (_OVERRIDES,), 6, "untransposed"
     renames = Gemma.renames | {
+        "layers.0.per_layer.table": "embed_tokens_per_layer",
+        "layers.0.per_layer.stream_projection": "per_layer_model_projection",
+        "layers.0.per_layer.stream_norm": "per_layer_projection_norm",
+        "per_layer.post_norm": "post_per_layer_input_norm",
+        "per_layer.input_gate": "per_layer_input_gate",
+        "per_layer.projection": "per_layer_projection",
         "mlp.gate.": "router.proj.",
         "mlp.router_norm.weight": "router.scale",
         "mlp.per_expert_scale": "router.per_expert_scale",
@@ -57,11 +69,16 @@ class Gemma4(Gemma, RopeByLayer):
             "global_attention.head_dim": own.get("head_dim", fields.get("head_dim")),
             "global_attention.num_kv_heads": own.get("num_key_value_heads") or config["num_key_value_heads"],
             "global_attention.keys_as_values": bool(config.get("attention_k_eq_v")),
+            "double_wide_mlp": bool(config.get("use_double_wide_mlp") and fields.get("kv_shared_layers")),
             **({"moe.branch_norms": True} if "moe.experts" in fields else {}),
         }
 
     def write(self, model: Model) -> Config:
-        config = super().write(model) | {"enable_moe_block": bool(model.moe)}
+        config: Config = super().write(model) | {"enable_moe_block": bool(model.moe)}
+        config |= {
+            "use_double_wide_mlp": model.double_wide_mlp,
+            "vocab_size_per_layer_input": model.vocab_size,
+        }
         if not (wide := model.global_attention):
             return config
         config |= {"global_head_dim": wide.head_dim, "attention_k_eq_v": wide.keys_as_values}
@@ -72,7 +89,9 @@ class Gemma4(Gemma, RopeByLayer):
         return config
 
     def needed(self, config: Config, model: Model) -> Config:
-        return super().needed(config, model) | {_OVERRIDES: config.get(_OVERRIDES)}
+        needed = {"vocab_size_per_layer_input": model.vocab_size} if model.per_layer_input_size else {}
+        needed |= {"use_double_wide_mlp": False} if model.moe and model.kv_shared_layers else {}
+        return super().needed(config, model) | needed | {_OVERRIDES: config.get(_OVERRIDES)}
 
     def check(self, config: Config) -> None:
         super().check(config)

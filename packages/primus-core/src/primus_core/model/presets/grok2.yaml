@@ -1,10 +1,8 @@
-# Without the attention temperature and the rotary scaling with which xAI's model serves long contexts.
+# Grok 2's sizes, on the same layers as grok1.
 model:
   preset: grok1
   hidden_size: 8192
   num_heads: 64
+  max_positions: 131072
   tie_embeddings: false
-  logits_scaling: 2
-  logit_softcap: 50
-  rope_theta: 208533496
-  moe: {ffn_hidden_size: 16384, shared_ffn_hidden_size: 32768, softcap: 30}
+  moe: {ffn_hidden_size: 16384, shared_ffn_hidden_size: 32768}
