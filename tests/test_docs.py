@@ -56,6 +56,11 @@ def test_the_list_of_keys_is_the_schemas():
     assert (ROOT / "docs/keys.md").read_text() == runpy.run_path(ROOT / "docs/make_keys.py")["page"]()
 
 
+@pytest.mark.nightly
+def test_the_table_of_families_is_what_the_backends_accept():
+    assert (ROOT / "docs/families.md").read_text() == runpy.run_path(ROOT / "docs/make_families.py")["page"]()
+
+
 def test_links_lead_somewhere():
     def exists(page, link):
         name, _, anchor = link.partition("#")
