@@ -7,9 +7,10 @@ from pathlib import Path
 
 import pytest
 from harness.chats import chat, write_chats, write_records, write_tokenizer
-from harness.families import FAMILIES, GEMMA3, QWEN2, plain
+from harness.families import FAMILIES, GEMMA3, NEWER, QWEN2, VARIANTS, plain
+from harness.fixtures import SMALL
 from harness.oracle import assert_follows, first_model
-from harness.sources import edit_json
+from harness.sources import edit_json, save_noisy
 from harness.tiers import named, nightly, on_gpu, slow
 from harness.trl_oracle import replay
 
@@ -80,6 +81,7 @@ LAYOUTS = {
     "pipeline": f"{QWEN2} {PIPELINE}",
     "zbv": f"{PIPELINE} parallel.virtual_stages=2 parallel.schedule=zbv",
     "experts": f"{plain('qwen3_moe')} parallel.expert=2",
+    "overlap": f"{plain('qwen3_moe')} parallel.tensor=2 parallel.expert_tensor=2 parallel.overlap_tensor=true",
     "fsdp": f"{TWO} parallel.shard=weights train.recompute=full",
     "lora": "lora.rank=4 lora.tokens=[1,2] optimizer.lr=1e-2",
 }
@@ -94,7 +96,7 @@ CASES = {
     **{
         f"{loss}-{layout}-{engine}": nightly(loss, f"{LAYOUTS[layout]} {ENGINES[engine]}")
         for loss, engine, layouts in (
-            ("sigmoid", "megatron", "tensor context pipeline experts fsdp lora"),
+            ("sigmoid", "megatron", "tensor context pipeline experts overlap fsdp lora"),
             ("sigmoid", "titan", "tensor zbv experts lora"),
             ("kto", "megatron", "zbv lora"),
             ("kto", "titan", "context pipeline"),
@@ -131,9 +133,22 @@ def test_a_teacher_of_another_family_teaches_on_text(train, teacher, settings):
 
 
 @pytest.mark.nightly
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ["gemma2", "granite"])
+def test_a_teachers_logits_are_capped_and_scaled_as_its_own(train, family):
+    save_noisy("teacher", family)
+    check_against_trl(train(f"{TRAIN} {LOSSES['distill'][0]} distill.data=text"), "distill")
+
+
+@pytest.mark.nightly
+@pytest.mark.parametrize("family", [*FAMILIES, *NEWER, *VARIANTS])
 def test_the_reference_is_the_initial_model_of_each_family_and_shared_prompts_change_nothing(train, family):
-    settings = f"{prepared('sigmoid')} {FAMILIES[family]} train.steps=1 eval.steps=0 checkpoint.enabled=false"
+    settings = f"{prepared('sigmoid')} train.steps=1 eval.steps=0 checkpoint.enabled=false"
+    if family in FAMILIES:
+        settings += f" {FAMILIES[family]}"
+    else:
+        kind, changes = VARIANTS.get(family, (family, {}))
+        save_noisy("base", kind, **changes)
+        Path("small.yaml").write_text("model: {from: base}\n" + SMALL.partition("}\n")[2])
     run = train(settings)
     assert run.column("chosen_reward") + run.column("rejected_reward") == pytest.approx([0, 0], abs=1e-5)
     # With any dropout each prompt runs twice, and this much drops nothing.

@@ -45,6 +45,7 @@ CASES = {
     "pipeline": nightly(plain("deepseek_v3"), "parallel.pipeline=2 lora.train=norms"),
     "experts": nightly(plain("gpt_oss"), "parallel.expert=2"),
     "recurrent": nightly(plain("qwen3_5"), "parallel.tensor=2 train.recompute=selective"),
+    "expert-tensor": nightly(MOE, "parallel.tensor=2 parallel.expert_tensor=2"),
     "fsdp-titan": nightly(QWEN2, f"{TITAN} launch.processes=2 train.recompute=selective"),
     "zb-titan": nightly(QWEN2, f"{TITAN} parallel.pipeline=2 parallel.schedule=zb-h1"),
     "expert-titan": nightly(MOE, f"{TITAN} parallel.expert=2 lora.targets=attention train.recompute=full"),
