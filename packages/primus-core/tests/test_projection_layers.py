@@ -10,6 +10,7 @@ from harness.warm import WarmEngine
 
 from primus_core import load_experiment
 from primus_core.hardware import load_hardware
+from primus_core.model.specs import layer_specs
 from primus_core.projection.job import ProjectedJob
 from primus_core.projection.memory import project_memory
 
@@ -89,6 +90,23 @@ def warm_engine():
     engine.close()
 
 
+@pytest.mark.nightly
+@pytest.mark.parametrize("model", ["qwen3_5_35B_A3B", "mamba2_370M"])
+def test_the_hopper_recurrences_hold_what_is_projected(workdir, model):
+    import torch
+
+    from primus_core.projection.activations import _recurrence
+    from primus_kernels._recurrence.hopper import Call
+
+    overrides = [f"model={model}", "data.seq_length=1500", "train.micro_batch_size=2"]
+    experiment = load_experiment(None, overrides, backend="megatron")
+    mixer, delta = layer_specs(experiment.model)[0].mixer, model.startswith("qwen")
+    heads = (mixer.value_heads, mixer.value_dim) if delta else (mixer.heads, mixer.head_dim)
+    saved = Call.empty_saved(torch.empty(2, 1500, *heads, dtype=torch.bfloat16, device="meta"), None, delta)
+    share = ProjectedJob.of(experiment, 1, load_hardware("h100")).share
+    assert _recurrence(share, mixer) == sum(each.nbytes for each in saved)
+
+
 @pytest.mark.parametrize(("overrides", "ranks"), CASES)
 def test_the_layers_hold_what_is_projected(train, workdir, overrides, ranks):
     overrides, measured = f"{ONE_PASS} {overrides} launch.processes={ranks}", workdir / "measured.json"
@@ -96,7 +114,9 @@ def test_the_layers_hold_what_is_projected(train, workdir, overrides, ranks):
     assert measured.exists(), run.err
     real = json.loads(measured.read_text())
     experiment = load_experiment("small.yaml", shlex.split(overrides), backend="megatron")
-    job = ProjectedJob.of(experiment, ranks, load_hardware("h100"))
+    job = ProjectedJob.of(
+        experiment, ranks, load_hardware("h100").model_copy(update={"hopper_kernels": False})
+    )
     (projected,) = project_memory(job)
     print(f"activations: {projected.activations} projected, {real['activations']} held")
     assert (projected.weights, projected.gradients) == (real["weights"], real["gradients"])

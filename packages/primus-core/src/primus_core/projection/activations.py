@@ -134,11 +134,21 @@ def _mla(share: Share, mla: MLA) -> int:
     return share.own_tokens * latents * share.element + heads * (head * share.element + _FP32)
 
 
-def _recurrence(share: Share, heads: int, matrices: int) -> int:
-    """The gates, and each chunk's square matrices."""
+def _recurrence(share: Share, mixer: DeltaNet | Mamba) -> int:
+    """The gates, and each chunk's square matrices. Hopper keeps no scores, and some of the delta rule's states."""
     chunk = 64 if share.element == 2 else 16
     padded = share.rows * -(-share.length // chunk) * chunk
-    return padded * heads * (2 * _FP32 + matrices * chunk * share.element) // share.context
+    keys, values = (
+        (mixer.state_dim, mixer.head_dim) if isinstance(mixer, Mamba) else (mixer.key_dim, mixer.value_dim)
+    )
+    hopper = share.hopper_kernels and share.element == 2 and keys <= 128 and keys % 8 == values % 8 == 0
+    square = chunk * share.element
+    each = 4 * _FP32 if hopper else 2 * _FP32 + square
+    if isinstance(mixer, Mamba):
+        return padded * mixer.heads * each // share.context
+    states = (share.rows * share.length - 1) // 512 if hopper else 0
+    state = 128 * -(-values // 64) * 64 * _FP32
+    return mixer.value_heads * (padded * (each + square) + states * state) // share.context
 
 
 def _own_filter(share: Share, size: int) -> int:
@@ -153,7 +163,7 @@ def _delta_net(share: Share, net: DeltaNet) -> int:
     if share.recompute != "selective":
         # The rule's inputs, with a query and key for each value head, and the gated norm's output.
         width += (2 * net.value_heads * net.key_dim + values) + values
-    kept = share.tokens * width * share.element + _recurrence(share, net.value_heads, 2)
+    kept = share.tokens * width * share.element + _recurrence(share, net)
     return (kept + _own_filter(share, (keys + values) * net.conv_width)) // share.tensor
 
 
@@ -177,7 +187,7 @@ def _mamba(share: Share, mamba: Mamba) -> int:
     width = (inner + convolved + mamba.heads) + convolved + inner  # the projection, convolution and scan
     if share.recompute != "selective":
         width += inner  # the gated norm's output
-    kept = share.tokens * width * share.element + _recurrence(share, mamba.heads, 1)
+    kept = share.tokens * width * share.element + _recurrence(share, mamba)
     kept += shared * share.tokens * mamba.heads * 2 * _FP32  # the steps, before and after their softplus
     return (kept + _own_filter(share, convolved * (mamba.conv_width + 1))) // share.tensor
 
