@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from primus_kernels._recurrence import hopper_gates
+from primus_kernels._recurrence import gates_kernel
 from primus_kernels._runtime import nvrtc
 from primus_kernels._runtime.chips import cdiv, chip_of
 from primus_kernels._sequences.packing import count_sequences, count_slots
@@ -81,7 +81,7 @@ class Call:
         )
 
     def forward(self, g: Tensor, beta: Tensor, out: Tensor) -> None:
-        self._by_heads(hopper_gates.recurrence_gates, g, beta, self.gates)
+        self._by_heads(gates_kernel.recurrence_gates, g, beta, self.gates)
         if self.delta:
             places = self.slots * self.heads
             arguments = self._by_token(CHUNK, self.k) + _by_chunk(CHUNK, self.inverses) + self.batch_struct
@@ -98,7 +98,7 @@ class Call:
         differentiate = self._differentiate_delta if self.delta else self._differentiate_mamba2
         partials, shares = differentiate(dout, dstates, dv)
         self._by_heads(
-            hopper_gates.recurrence_gate_gradients, shares, dg, dbeta, dskip, PARTS=shares.shape[2], DELTA=self.delta
+            gates_kernel.recurrence_gate_gradients, shares, dg, dbeta, dskip, PARTS=shares.shape[2], DELTA=self.delta
         )  # fmt: skip
         return partials
 

@@ -121,7 +121,7 @@ def _backward(
 def _sum_parts(grad: torch.Tensor, groups: int) -> torch.Tensor:
     if grad.shape[2] == groups:
         return grad
-    parts = grad.unflatten(2, (groups, -1))
+    parts = torch.unflatten(grad, 2, (groups, -1))
     return parts.select(3, 0) + parts.select(3, 1) if parts.shape[3] == 2 else parts.sum(3)
 
 
