@@ -36,7 +36,11 @@ def test_each_feature_comes_with_the_key_that_asks_for_it(settings, more):
     assert {name: key for name, key in found.items() if name not in DENSE} == more
 
 
-@pytest.mark.parametrize("key", [key for key, field in Model.model_fields.items() if field.default is False])
+# The one that is left out only changes a width.
+SWITCHES = {key for key, field in Model.model_fields.items() if field.default is False} - {"double_wide_mlp"}
+
+
+@pytest.mark.parametrize("key", sorted(SWITCHES))
 def test_no_switch_of_the_layers_is_left_out_of_the_features(key):
     asked = model_features(experiment(f"model.{key}=true").model).values()
     assert (key in asked) == (key != "tie_embeddings")

@@ -23,6 +23,7 @@ from transformers.initialization import no_init_weights
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
 from primus_core import ConfigError, load_experiment
+from primus_core.launch.from_weights import settings_from_weights
 from primus_core.loading.published import with_saved_fit
 from primus_core.model.families import FAMILIES
 from primus_core.model.huggingface import check_config, described, to_config, updated_config
@@ -306,6 +307,19 @@ def test_the_tensors_outside_the_model_are_not_those_of_layers_that_were_cut_off
     shorter = model.model_copy(update={"num_layers": 2})
     assert stored.others(shorter) == []
     assert updated_config(stored.config, shorter)["num_nextn_predict_layers"] == 0
+
+
+def test_a_run_names_a_tower_that_it_does_not_train_but_not_the_spare_keys_of_gemma_4(workdir):
+    family, changes = VARIANTS["gemma4_small"]
+    save_model("base", family, **changes)
+    more = {
+        "model.layers.4.self_attn.k_proj.weight": torch.ones(2),
+        "model.audio_tower.0.bias": torch.ones(2),
+    }
+    save_file(load_file("base/model.safetensors") | more, "base/model.safetensors")
+    experiment = load_experiment(None, ["model.from=base", "data.mock=true"])
+    settings_from_weights(experiment, None, None)
+    assert "and not its model.audio_tower. An export keeps" in experiment._notes[-1]
 
 
 def test_weights_that_overflow_fp16_are_refused():

@@ -65,7 +65,11 @@ def settings_from_weights(experiment: Experiment, sources: Sources, batches: Bat
 def _note_other_tensors(experiment: Experiment, stored: StoredModel, published: Model) -> None:
     """A vision tower, or multi-token prediction layers."""
     others, kept = stored.others(published), stored.others(experiment.model)
-    if modules := {re.sub(r"^((model\.)?(layers\.)?[^.]+).*", r"\1", each.key) for each in others}:
+    # Gemma 4's files have keys and values for the layers that share another's, which transformers ignores too.
+    layers = tuple(f"{stored.family.stored_name('model.layers.')}{n}." for n in range(published.num_layers))
+    unused = {entry.key for name, entry in stored.entries.items() if name.startswith(layers)}
+    keys = {each.key for each in others} - unused
+    if modules := {re.sub(r"^((model\.)?(layers\.)?[^.]+).*", r"\1", key) for key in keys}:
         fate = (
             "An export keeps them as they are"
             if kept == others
