@@ -43,6 +43,8 @@ def write_files(page):
     """A block that starts with a comment such as `# amd.yaml` is that file."""
     for name in ("benchmarks", "examples"):
         Path(name).symlink_to(ROOT / name)
+    for name in ("docs", "README.md") if page.name == "pretraining.md" else ():  # its example's corpus
+        Path(name).symlink_to(ROOT / name)
     for name in USUAL_FILES:
         Path(name).write_text("model: {preset: tiny, num_layers: 4}\ndata: {files: corpus.jsonl}")
     Path("corpus.jsonl").write_text('{"text": "Every command in the manual is run."}\n' * 200)

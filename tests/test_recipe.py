@@ -16,6 +16,8 @@ pytestmark = pytest.mark.e2e
 
 ROOT = Path(__file__).parent.parent
 RECIPE = f"{ROOT}/examples/pretraining/recipe.yaml"
+# Where two experts' scores all but tie, another layout's rounding would route the token elsewhere.
+EVERY_EXPERT = "model.moe.top_k=4"
 KILLS = (7, 23, 39)
 KILLING = """
 import os, signal
@@ -75,10 +77,10 @@ def recipe(train):
 
 @pytest.mark.parametrize("backend", [slow("megatron"), nightly("titan"), nightly("maxtext")])
 def test_a_run_killed_in_each_phase_and_resumed_on_other_layouts_gives_the_unbroken_curve(
-    backend, recipe, monkeypatch
+    backend, recipe, warm_engine, monkeypatch
 ):
     monkeypatch.setenv("CORPUS", write_corpus())
-    whole = recipe(output="whole")
+    whole = recipe(EVERY_EXPERT, output="whole")
     assert [each["plan"]["experiment"]["train"]["steps"] for each in events("run_started", "whole")] == [
         10,
         35,
@@ -86,10 +88,11 @@ def test_a_run_killed_in_each_phase_and_resumed_on_other_layouts_gives_the_unbro
     ]
     assert [each.step for each in complete_checkpoints(whole.folder)] == [20, 40, 45]
     assert [each["step"] for each in events("layers", "whole")] == [10, 20, 30, 40]
+    warm_engine(backend)  # before its path has the package, or later tests would run with it
     install_killing(monkeypatch)
     for step, layout in zip((*KILLS, 0), LAYOUTS[backend], strict=True):
         monkeypatch.setenv("KILL_AT", str(step))
-        killed = recipe(layout, output="killed", backend=backend, code=1 if step else 0)
+        killed = recipe(f"{EVERY_EXPERT} {layout}", output="killed", backend=backend, code=1 if step else 0)
         assert (step or 46) - killed.column("step")[-1] in (
             1,
             2,
