@@ -9,7 +9,6 @@ Buffers by chunk are [slot, head, ...], as in kernel.py:
 The delta rule also keeps `checkpoints`, the fp32 state after every `SEGMENT` chunks of a sequence.
 """
 
-import os
 import struct
 from typing import Any
 
@@ -31,8 +30,7 @@ _WARPS = 8  # that invert, each with buffers of its own in shared memory
 def takes(k: Tensor, v: Tensor) -> bool:
     key_dim, value_dim = k.shape[3], v.shape[3]
     fits = key_dim <= 128 and key_dim % 8 == value_dim % 8 == 0
-    asked = os.environ.get("PRIMUS_HOPPER_KERNELS") == "1"  # until their last fix has run on a GPU
-    return asked and nvrtc.allowed(chip_of(v)) and v.dtype.itemsize == 2 and fits and v.numel() > 0
+    return nvrtc.allowed(chip_of(v)) and v.dtype.itemsize == 2 and fits and v.numel() > 0
 
 
 def _addressable(x: Tensor) -> Tensor:
