@@ -28,6 +28,7 @@ CASES = {
             f"{SHORT} train.precision=bf16 train.kernels=stock checkpoint.enabled=false optimizer.skip_spikes=6"
         ],
         [f"{SHORT} train.kernels=stock parallel.pipeline=2 parallel.schedule=zb-h1"],
+        [f"{SHORT} lora.rank=4 parallel.pipeline=2"],
     ],
     "maxtext": [
         [f"{SHORT} {FAMILIES['llama4_scout']} model.moe.balance_loss=0.1 model.moe.z_loss=0.1"],

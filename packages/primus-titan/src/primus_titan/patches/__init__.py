@@ -103,6 +103,18 @@ PATCHES = (
         required=True,
     ),
     Patch(
+        "empty_norm",
+        "for a stage with no adapter, torch would make the gradient norm on the CPU, where NCCL cannot sum it",
+        [Replace("torch.nn.utils:get_total_norm", f"{_HERE}:zero_on_device")],
+        _ENGINE,
+        skip=lambda request: (
+            None
+            if request.experiment.lora and request.experiment.parallel.pipeline > 1
+            else "every rank trains weights"
+        ),
+        required=True,
+    ),
+    Patch(
         "no_final_sleep",
         "rank 0 would sleep for two seconds at the end, where the ranks now meet at a barrier",
         [Replace("torchtitan.train:time", f"{_HERE}:sleepless")],

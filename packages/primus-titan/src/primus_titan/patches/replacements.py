@@ -65,5 +65,14 @@ def dropping_spikes(clip: Function) -> Function:
     return run
 
 
+def zero_on_device(total_norm: Function) -> Function:
+    def run(gradients: list[torch.Tensor], *args: Any) -> Any:
+        if gradients:
+            return total_norm(gradients, *args)
+        return torch.zeros((), device="cuda" if torch.distributed.get_backend() == "nccl" else "cpu")
+
+    return run
+
+
 def sleepless(time: ModuleType) -> SimpleNamespace:
     return SimpleNamespace(**vars(time) | {"sleep": lambda seconds: None})

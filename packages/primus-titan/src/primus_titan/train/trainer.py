@@ -79,11 +79,9 @@ class PrimusTrainer(Trainer):
         self._micro_batch = 0
         # Checkpoints hold no random state, so dropout's comes from the step.
         torch.manual_seed(hash((self._run.experiment.train.seed, self.step, self._run.rank)))
-        # With no adapter on this rank, torch would make the zero that is its gradient norm on the CPU.
-        frozen = not any(group["params"] for group in self.optimizers.param_groups)
         SPIKE_LIMIT.set(self._run.spike_limit(self.step))
         self._profiler.before_step(self.step)
-        with self._nvtx_range("train_step"), self.device if frozen else nullcontext():
+        with self._nvtx_range("train_step"):
             super().train_step(data_iterator)
         if self._run.layers_due(self.step):
             gradients, loads = self._measured
