@@ -60,6 +60,7 @@ def draw(device, dtype, batch, queries, keys, heads, key_heads, key_dim, value_d
         gpu(torch.bfloat16, (1, 300, 300, 4, 2, 32, 32), False, {}),
         gpu(torch.bfloat16, (1, 300, 300, 4, 2, 16, 16), True, {"window": 16}),
         gpu(torch.bfloat16, (1, 300, 300, 3, 1, 20, 13), False, {}),
+        gpu(torch.bfloat16, (3, 2100, 2100, 16, 2, 128, 128), False, {}),
         gpu(torch.bfloat16, (9, 2048, 2048, 8, 2, 128, 128), False, {}),
         gpu(torch.bfloat16, (20, 1100, 1100, 7, 1, 64, 64), False, {"window": 700}),
         gpu(torch.bfloat16, (2, 333, 1500, 8, 2, 128, 128), False, {}),
@@ -121,13 +122,13 @@ def differentiate(inputs, **options):
 @pytest.mark.gpu
 @pytest.mark.parametrize("dim", [64, 128, 256])
 class TestSixteenBits:
-    """With PRIMUS_HOPPER_KERNELS=1, these run the CUDA kernels on Hopper."""
+    """On Hopper these run the CUDA kernels."""
 
     def test_hopper_runs_its_own_kernel(self, dim, device, launches):
         inputs = draw(device, torch.bfloat16, 1, 300, 300, 4, 2, dim, dim)[:3]
         differentiate(inputs)
         hopper = torch.version.cuda is not None and torch.cuda.get_device_capability() == (9, 0)
-        hopper &= os.environ.get("PRIMUS_HOPPER_KERNELS") == "1"
+        hopper &= os.environ.get("PRIMUS_HOPPER_KERNELS") != "0"
         assert (
             has_hopper_attention(inputs[0], inputs[2])
             == hopper

@@ -64,9 +64,9 @@ def emulated(compiled, monkeypatch):
         ran.append(dict(kernel.defines))
         assert compiled(kernel)(blocks, kernel.threads, arguments, ctypes.c_size_t(len(arguments))) is None
 
-    def encode(start, sizes, strides, rows, itemsize):
+    def encode(start, sizes, strides, rows):
         assert all(each % 16 == 0 for each in (start, *strides))
-        return struct.pack("12Q32x", start, *sizes, *strides, rows, itemsize)
+        return struct.pack("11Q40x", start, *sizes, *strides, rows)
 
     monkeypatch.setattr(nvrtc.Kernel, "launch", launch)
     monkeypatch.setenv("PRIMUS_HOPPER_KERNELS", "1")

@@ -40,6 +40,7 @@ def test_a_row_of_many_samples_gets_another_graph(train, workdir):
     """A row holds one long sample, or over a hundred short ones."""
     lengths = [509] * 4 + [1] * 250
     records = [{"input_ids": [5 + n % 90] * 3 + [7 + n % 50] * length} for n, length in enumerate(lengths)]
+    records = [each | {"labels": each["input_ids"]} for each in records]
     (workdir / "rows.jsonl").write_text("".join(json.dumps(each) + "\n" for each in records))
     data = "train.task=sft data.files=[rows.jsonl] data.held_out=0 data.seq_length=512 eval.steps=0"
     run = train(f"{GRAPHS} {data} train.micro_batch_size=1 train.global_batch_size=4 train.steps=4")

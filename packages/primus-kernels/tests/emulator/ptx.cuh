@@ -8,7 +8,7 @@ static_assert(FP16);
 #define INLINE inline
 
 // As the test's own encoder lays it out.
-struct alignas(64) TensorMap { u64 start, sizes[5], strides[4], rows, itemsize, unused[4]; };
+struct alignas(64) TensorMap { u64 start, sizes[5], strides[4], rows, unused[5]; };
 struct Corner { int row, head, outer; };
 constexpr int FAR = 1 << 30;
 
@@ -73,12 +73,11 @@ INLINE void wait_copies() {}
 template <class Copy> void for_box(const TensorMap& map, int column, Corner at, u32 box, Block* block, Copy copy) {
     require(box % 1024 == 0, "a box that does not start a swizzle pattern");
     for (int i = 0; i < map.rows * 64; ++i) {
-        const long index[5] = {column + i % 64 * 2 / map.itemsize, at.row + i / 64, at.head, at.outer, FAR};
+        const long index[5] = {column + i % 64, at.row + i / 64, at.head, at.outer, FAR};
         u64 address = map.start, inside = true;
         for (int axis = 0; axis < 5; ++axis)
-            address += index[axis] * (axis ? map.strides[axis - 1] : map.itemsize),
-                inside &= u64(index[axis]) < map.sizes[axis];
-        if (2 * i % map.itemsize == 0) copy(swizzled(box + 2 * i, block), reinterpret_cast<_Float16*>(inside * address));
+            address += index[axis] * (axis ? map.strides[axis - 1] : 2), inside &= u64(index[axis]) < map.sizes[axis];
+        copy(swizzled(box + 2 * i, block), reinterpret_cast<_Float16*>(inside * address));
     }
 }
 // Loads land at once, so that they spoil a buffer that was released too early.
@@ -92,13 +91,6 @@ INLINE void store_box(const TensorMap& map, int column, Corner at, u32 from) {
     require(at.row >= 0, "a store that starts before its tensor");
     self->stores.open.push_back([=] {
         for_box(map, column, at, from, self->shared, [](auto& near, auto* far) { if (far) *far = near; });
-    });
-}
-INLINE void add_box(const TensorMap& map, int column, Corner at, u32 from) {
-    self->stores.open.push_back([=] {
-        for_box(map, column, at, from, self->shared, [](auto& near, auto* far) {
-            if (far) *reinterpret_cast<float*>(far) += reinterpret_cast<float&>(near);
-        });
     });
 }
 INLINE void prefetch_bytes(const void*, int) {}

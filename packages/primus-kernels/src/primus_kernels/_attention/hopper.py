@@ -20,7 +20,7 @@ _FORWARD = {
     (256, 256): {"KEYS": 64, "CONSUMERS": 2, "STAGES": 2, "Q_REGISTERS": 0},
 }
 _WIDE_STAGES = {192: 4, 256: 2}
-_WAVES = 1, 2
+_WAVES = 4
 _CACHED_BYTES = 16 << 20
 
 
@@ -81,6 +81,14 @@ class Call:
     def backward(
         self, out: Tensor, dout: Tensor, lse: Tensor, dq: Tensor, dk: Tensor, dv: Tensor, statistics: Tensor
     ) -> None:
+        if (copies := self._key_copies()) > 1:
+            k, v = (x.repeat_interleave(copies, 2) for x in (self.k, self.v))
+            parts = k.new_empty(k.shape), v.new_empty(v.shape)
+            call = Call((self.q, k, v), self.cu_seqlens, self.scale, self.window)
+            call.backward(out, dout, lse, dq, *parts, statistics)
+            for part, whole in zip(parts, (dk, dv), strict=True):
+                torch.sum(part.unflatten(2, (-1, copies)), 3, out=whole)
+            return
         dout, tokens = _addressable(dout), max(8192 // self.dim, 64)
         tiles = count_slots(self.cu_seqlens, self.batch, self.length, tokens) * self.heads
         by_tile = lse.new_empty(tiles, 2, tokens)
@@ -98,17 +106,24 @@ class Call:
             lse.new_empty(tiles, tokens, self.dim),
         )
         counters = lse.new_zeros(1 + 2 * self.streams * slots, dtype=torch.int32)
-        # A group of streams has a block for each processor, and the last two. Packed sequences may be short.
+        # A block waits for the one before it in its stream, so few of a stream should run at once. With many more
+        # streams in a group, the sums would leave the L2 cache. Packed sequences may be short.
         longest = cdiv(self.keys, _KEYS) if self.cu_seqlens is None else 1
-        together = cdiv(_WAVES[0] * self.processors, longest), cdiv(_WAVES[1] * self.processors, longest)
+        together = cdiv(_WAVES * self.processors, longest)
         pointers = by_tile.data_ptr(), sums.data_ptr(), counters.data_ptr() + 4
         arguments = (
             self._maps((self.q, tokens), (self.k, _KEYS), (self.v, _KEYS), (dout, tokens))
             + self._maps((dq, 64), (dk, 64), (dv, 64))
-            + self._schedule(counters, slots, *together)
+            + self._schedule(counters, slots, together, together)
             + struct.pack("3P2f", *pointers, self.scale, self.scale * LOG2_E.value)
         )
         self._launch("backward", 2, {}, slots, arguments)
+
+    def _key_copies(self) -> int:
+        """A block of keys serves a whole group of heads. Where that leaves processors idle, the groups are split."""
+        blocks = self.streams * cdiv(self.keys, _KEYS if self.dim <= 128 else 64)
+        divisors = (each for each in range(1, self.group) if self.group % each == 0)
+        return next((each for each in divisors if 2 * each * blocks >= 3 * self.processors), self.group)
 
     def _wide_backward(
         self,

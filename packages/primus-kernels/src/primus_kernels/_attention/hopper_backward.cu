@@ -120,11 +120,11 @@ INLINE void write(const Arguments& a, Shared shared, int half) {
             } else {
                 arrive(handover.full());
             }
-            // One visit late, so that this thread need not wait for a sum to reach memory.
-            if (const int done = visit - 1; done > 0 && done <= visits.last_from) {
-                wait_stores<1>();
+            // After the buffer is handed back, so that the warpgroup need not wait for a sum to reach memory.
+            if (visit > 0 && visit <= visits.last_from) {
+                wait_stores<0>();
                 fence_global();
-                store_release(progress, skipped + done);
+                store_release(progress, skipped + visit);
             }
             if (adds) follow(visit);
             wait(handover.empty(), handover.phase);

@@ -80,7 +80,7 @@ def weight_grad(out: Tensor, dy: Rows, x: Rows, offsets: Tensor) -> None:
     gather = 1 if dy.tokens is not None else 2 if x.tokens is not None else 0
     tiles = cdiv(inputs, 256) if gather == 2 else cdiv(outputs, 128)
     maps = [nvrtc.tensor_map(_split(each.values, 1), 64, ragged=True) for each in (dy, x)]
-    maps.append(nvrtc.tensor_map(_split(out, 1), 16))
+    maps += [nvrtc.tensor_map(_split(out.view(torch.int16), 1), rows) for rows in (16, 128)]
     arguments = (
         b"".join(maps) + _routing(x if gather == 2 else dy, offsets) + struct.pack("P", out.data_ptr())
     )

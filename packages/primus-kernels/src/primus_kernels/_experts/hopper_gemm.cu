@@ -91,7 +91,7 @@ struct Epilogue : Results {
     float factor[2], dfactor[2];  // of the lane's two rows
 
     INLINE void prepare(const Tile&, int) const {}
-    INLINE void take(const float (&sums)[128], const Tile& tile, int warp) {
+    INLINE void take(const float (&sums)[128], const Tile& tile, int warp, Ring<STAGES>&) {
         round_pairs(held, sums);
         at = {FAR - tile.end + tile.row + 16 * warp, 0, tile.end}, column = tile.column;
     }
@@ -195,7 +195,7 @@ INLINE void multiply_scaled(const Arguments& a, Epilogue& epilogue, u32 base, in
         }
         UNROLL for (int half = 0; half < 2; ++half) scale[half] *= *a.weight_scale;
         UNROLL for (int i = 0; i < 128; ++i) sums[i] *= scale[fragment_half(i)];
-        epilogue.take(sums, tile, warp);
+        epilogue.take(sums, tile, warp, ring);
         epilogue.store(a.out, 0, false);
         epilogue.store(a.out, 2, false);
     }

@@ -110,7 +110,7 @@ INLINE void multiply(const Routing& routing, Epilogue& epilogue, u32 base, int w
         }
         finish_mma<0>(sums);
         arrive_as_warp<CLUSTER>(used);
-        epilogue.take(sums, tile, warp);
+        epilogue.take(sums, tile, warp, ring);
         pending = true;
     }
     if (pending) {

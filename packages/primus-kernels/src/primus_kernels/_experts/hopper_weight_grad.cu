@@ -13,7 +13,8 @@ constexpr int DOWN = (OUTPUTS + TILE_OUTPUTS - 1) / TILE_OUTPUTS, ACROSS = (INPU
 constexpr int BAND = 2048 / TILE_OUTPUTS, STEP_BYTES = 64 * ROW_BYTES;
 
 struct Arguments {
-    TensorMap dy, x, out;  // the first two end where an expert's rows do
+    TensorMap dy, x;     // these end where an expert's rows do
+    TensorMap out, old;  // the same tensor in 16-bit units, by a warp's rows and by a tile's
     Routing routing;
     float* total;
 };
@@ -70,6 +71,18 @@ INLINE void load(const Arguments& a, u32 base) {
             if (GATHER == GATHERS_X) gather.copy<4, INPUTS>(right, a.routing, tile.input, full);
             ring.advance();
         }
+        // The old values follow through the ring, 64 columns to a stage.
+        ROLLED for (int input = tile.input; input < tile.input + ACCUMULATE * 256; input += 64) {
+            ring.wait_empty();
+            if (threadIdx.x == 0) {
+                arrive_expecting(ring.full(), 2 * HALF_BYTES);
+                UNROLL for (int panel = 0; panel < 2; ++panel)
+                    load_box<1>(base + ring.stage * STAGE_BYTES + panel * HALF_BYTES, a.old, 2 * input + 64 * panel,
+                                {tile.output, 0, tile.expert}, ring.full());
+            }
+            if (GATHER) arrive(ring.full());
+            ring.advance();
+        }
     }
 }
 
@@ -77,26 +90,34 @@ struct Epilogue : Results {
     static constexpr int COUNT = ACCUMULATE ? 1 : 2;
     const Arguments& a;
 
-    INLINE void take(const float (&sums)[128], const Tile& tile, int warp) {
+    INLINE void take(const float (&sums)[128], const Tile& tile, int warp, Ring<STAGES>& ring) {
         at = {tile.output + 16 * warp, 0, tile.expert}, column = tile.input;
-        if constexpr (ACCUMULATE) add(sums);
+        if constexpr (ACCUMULATE) add(sums, warp, ring);
         else round_pairs(held, sums);
     }
-    // TMA adds in the cache, so nothing waits for the old values. Each has one writer, so the bits repeat.
-    INLINE void add(const float (&sums)[128]) const {
+    // In place in the ring. The L2 cache's own fp32 reduction would take half as long again.
+    INLINE void add(const float (&sums)[128], int warp, Ring<STAGES>& ring) const {
+        Ring<STAGES> stored = ring;
         UNROLL for (int panel = 0; panel < 8; ++panel) {
-            const u32 own = lane(), buffer = staging + panel % 2 * PANEL_BYTES;
-            const u32 corner = buffer + own / 4 * ROW_BYTES + (own / 4 ^ own / 2 % 2) * 16 + own % 2 * 8;
-            wait_stores_read<1>();
-            __syncwarp();
-            UNROLL for (int i = 0; i < 16; i += 2)
-                shared_at<float2>((corner ^ 4 * fragment_column(i)) + fragment_half(i) * 8 * ROW_BYTES) = {
-                    sums[16 * panel + i], sums[16 * panel + i + 1]};
+            const u32 own = lane();
+            const u32 stage = own_shared_base() + ring.stage * STAGE_BYTES;  // in a cluster, TMA needs the block too
+            const u32 rows = stage + panel % 2 * HALF_BYTES + warp * PANEL_BYTES;
+            const u32 corner = rows + own / 4 * ROW_BYTES + (own / 4 ^ own / 2 % 2) * 16 + own % 2 * 8;
+            if (panel % 2 == 0) ring.wait_full();
+            UNROLL for (int i = 0; i < 16; i += 2) {
+                float2& old = shared_at<float2>((corner ^ 4 * fragment_column(i)) + fragment_half(i) * 8 * ROW_BYTES);
+                old = {old.x + sums[16 * panel + i], old.y + sums[16 * panel + i + 1]};
+            }
             fence_shared();
             __syncwarp();
-            if (own == 0) add_box(a.out, column + 32 * panel, at, buffer);
-            commit_stores();
+            if (own == 0) store_box(a.out, 2 * column + 64 * panel, at, rows);
+            if (panel % 2) commit_stores(), ring.advance();
         }
+        const auto release = [&] { arrive_as_warp<CLUSTER>(stored.empty()), stored.advance(); };
+        wait_stores_read<3>(), release();
+        wait_stores_read<2>(), release();
+        wait_stores_read<1>(), release();
+        wait_stores_read<0>(), release();
     }
     // The old values then come from memory while the tile is summed.
     INLINE void prepare(const Tile& tile, int warp) const {

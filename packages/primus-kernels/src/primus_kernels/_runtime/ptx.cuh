@@ -124,14 +124,9 @@ template <int BLOCKS> INLINE void load_box(u32 to, const TensorMap& map, int col
     if constexpr (BLOCKS == 1) LOAD("", "");
     else LOAD(".multicast::cluster", ", %7");
 }
-#define WITH_BOX(instruction) \
-    asm volatile(instruction ::"r"(from), "l"(&map), "r"(column), "r"(at.row), "r"(at.head), "r"(at.outer), "r"(FAR) \
-                 : "memory")
 INLINE void store_box(const TensorMap& map, int column, Corner at, u32 from) {
-    WITH_BOX("cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%1, {%2, %3, %4, %5, %6}], [%0];");
-}
-INLINE void add_box(const TensorMap& map, int column, Corner at, u32 from) {
-    WITH_BOX("cp.reduce.async.bulk.tensor.5d.global.shared::cta.add.bulk_group [%1, {%2, %3, %4, %5, %6}], [%0];");
+    asm volatile("cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%1, {%2, %3, %4, %5, %6}], [%0];"
+                 ::"r"(from), "l"(&map), "r"(column), "r"(at.row), "r"(at.head), "r"(at.outer), "r"(FAR) : "memory");
 }
 INLINE void prefetch_bytes(const void* from, int bytes) {
     asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
