@@ -6,6 +6,7 @@ from importlib.util import find_spec
 _EXTRAS = {
     "eval": {"lm_eval": "lm-eval", "peft": "peft", "torch": "torch", "transformers": "transformers"},
     "generate": {"peft": "peft", "torch": "torch", "transformers": "transformers"},
+    "images": {"PIL": "pillow", "transformers": "transformers"},
     "mlflow": {"mlflow": "mlflow"},
     "tensorboard": {"tensorboard": "tensorboard"},
     "wandb": {"wandb": "wandb"},

@@ -16,9 +16,9 @@ FIELDS = (
     *("system", "reasoning", "tools", "documents", "chat_template_kwargs", "label"),
     *("input_ids", "labels", "position_ids"),
 )
-_NAMEABLE = (*FIELDS, "chosen", "rejected")
+_NAMEABLE = (*FIELDS, "chosen", "rejected", "images")
 PRETRAINING_KEYS = ("text_field", "mask_eos", "document_masking")
-CONVERSATION_KEYS = ("packing", "fields", "chat_template", "template_options", "overlong")
+CONVERSATION_KEYS = ("packing", "fields", "chat_template", "template_options", "overlong", "image_max_pixels")
 
 
 def _typed(value: Any) -> Any:
@@ -80,6 +80,9 @@ class Data(Section):
     """Variables of the chat template, such as `enable_thinking`. A record's `chat_template_kwargs` win."""
     overlong: Literal["truncate", "drop"] = "truncate"
     """Under `train.task: sft`, what becomes of a record that does not fit into `seq_length`."""
+    image_max_pixels: Size | None = None
+    """Larger images are scaled down to this area, of which 1,024 pixels make a token. Default: the limit of the
+    model's image processor."""
     seq_length: Size = 2048
     """Tokens in a row."""
     packing: bool = True

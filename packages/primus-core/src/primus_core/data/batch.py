@@ -1,11 +1,40 @@
 """The batch that every engine is fed, and the samples that it is made of."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+
+type Patches = tuple[NDArray[np.float32], NDArray[np.int64]]  # an image's pixel values, and their grid
+
+
+class Image(NamedTuple):
+    start: int
+    """Its first token in the sample."""
+    rows: int
+    columns: int
+    offset: int
+    size: int
+    file: str
+    """Of the token cache, with the image's bytes at that offset."""
+
+    @property
+    def tokens(self) -> int:
+        return self.rows * self.columns
+
+
+class BatchImages(NamedTuple):
+    of_token: NDArray[np.int64]
+    """The number of the image that each place belongs to, or -1."""
+    token: NDArray[np.int64]
+    """Which of that image's tokens it is."""
+    sizes: Sequence[int]
+    """Each image's tokens."""
+    patches: Callable[[int], Patches]
+    deepstack_layers: int
+    """So many layers after the first have features of the tower added to their input."""
 
 
 class Sample(NamedTuple):
@@ -16,6 +45,8 @@ class Sample(NamedTuple):
     per_token: Mapping[str, NDArray[Any]] = {}
     per_sample: Mapping[str, NDArray[Any]] = {}
     """A batch concatenates these along their first axis, so a single number has the shape [1]."""
+    images: tuple[Image, ...] = ()
+    """`select` leaves them out."""
 
     @classmethod
     def whole(cls, tokens: NDArray[np.int64]) -> "Sample":
@@ -52,3 +83,4 @@ class Batch:
     group_size: int | None = None
     """Set when the loss is a mean over groups of this many samples, and not over `loss_mask`."""
     count: int = 0
+    images: BatchImages | None = None

@@ -10,10 +10,12 @@ import numpy as np
 
 from primus_core.config.experiment import Experiment
 from primus_core.data.ahead import ReadAhead
-from primus_core.data.batch import Batch, Sample
+from primus_core.data.batch import Batch, BatchImages, Sample
 from primus_core.data.cursor import START, Cursor, Position
+from primus_core.data.images import has_images
 from primus_core.data.mix import Mix
 from primus_core.data.order import shuffled
+from primus_core.data.pixels import Pixels
 from primus_core.data.remote import RemoteFile
 from primus_core.data.rows import SampleRows, Stream
 from primus_core.data.samples import StoredSamples
@@ -38,6 +40,8 @@ class Batches:
         self._objective, self._packing, self._packed = experiment.objective, data.packing, experiment.packed
         self._whole_samples = experiment.objective.conversations
         self._heads: dict[str, Any] = {}
+        self.has_images = self._whole_samples and any(has_images(each.prefix) for each in (*train, *held))
+        self._pixels = Pixels(experiment) if self.has_images else None
         every = list(dict.fromkeys([*train, *held])) if not self._whole_samples else []
         self._spans = dict(zip(every, open_tokens(every, data), strict=True))
         tails: dict[str | None, list[Any]] = {None: []}
@@ -64,6 +68,8 @@ class Batches:
         """Of the held-out data, under None, and of each of `eval.sets`."""
         self._ahead = ReadAhead(data.seq_length) if self.remote_files() else None
         self.notes: list[str] = []
+        if data.image_max_pixels and not self.has_images:
+            self.notes.append("data.image_max_pixels has no effect, as no record has an image")
         if train:
             self._check(experiment)
         if not data.mock:
@@ -106,8 +112,14 @@ class Batches:
         return self._batch([self._eval_row(self._held[name], sample) for sample in samples])
 
     def read_ahead(self, samples: Iterable[int], *, held_out: bool = False, name: str | None = None) -> None:
-        """Name the samples that are asked for next, so that those in an object store are here by then."""
-        if self._ahead and held_out:
+        """Name the samples that are asked for next, so that remote rows are here and images decoded by then."""
+        if self._pixels and self._pixels.wanted:
+            rows = (
+                self._eval_row(self._held[name], each) if held_out else self._row(*self._locate(each))
+                for each in samples
+            )
+            self._pixels.expect(image for row in rows for sample in row for image in sample.images)
+        elif self._ahead and held_out:
             held = self._held[name]
             present = itertools.takewhile(lambda sample: sample < held.rows, samples)
             self._ahead.expect((held, shuffled(sample, held.rows, 0)) for sample in present)
@@ -220,7 +232,31 @@ class Batches:
         layout = segments if self._packed else None, padding if self._whole_samples else None
         group_size = self._objective.group_size if self._objective.mean_over == "groups" else None
         count = len(samples) // group_size if group_size else int(np.count_nonzero(mask))
-        return Batch(tokens, targets, mask, positions, *layout, per_token, per_sample, group_size, count)
+        images = self._images(rows)
+        return Batch(
+            tokens, targets, mask, positions, *layout, per_token, per_sample, group_size, count, images
+        )
+
+    def _images(self, rows: list[list[Sample]]) -> BatchImages | None:
+        images, pixels = [image for row in rows for each in row for image in each.images], self._pixels
+        if not (images and pixels):
+            return None
+        of_token, token = (
+            np.full((len(rows), self._length), -1),
+            np.zeros((len(rows), self._length), np.int64),
+        )
+        numbers = itertools.count()
+        for number, row in enumerate(rows):
+            start = 0
+            for sample in row:
+                for image in sample.images:
+                    span = number, slice(start + image.start, start + image.start + image.tokens)
+                    of_token[span], token[span] = next(numbers), np.arange(image.tokens)
+                start += len(sample.tokens) - 1
+        sizes = [each.tokens for each in images]
+        return BatchImages(
+            of_token, token, sizes, lambda at: pixels(images[at]), pixels.vision.deepstack_layers
+        )
 
     def _check(self, experiment: Experiment) -> None:
         parts = [

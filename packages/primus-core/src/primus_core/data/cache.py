@@ -20,7 +20,7 @@ from primus_core.files import cache_root, is_url, write_whole
 
 # Of the files' format, and part of the cache's path.
 CACHE_VERSION = 1
-_PARTS = (".bin", ".idx", ".mask", ".pos", ".per_token", ".per_sample")
+_PARTS = (".bin", ".idx", ".mask", ".pos", ".per_token", ".per_sample", ".images", ".image_index")
 
 
 @dataclass

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from primus_core.data.conversations import Conversation
 from primus_core.data.encoding import Encoder
 from primus_core.data.omissions import OWN_KEYS, shape_of, skeleton
 from primus_core.data.records import Record, text_in
-from primus_core.data.template import PLAIN, Template, TemplateError
+from primus_core.data.template import IMAGE, PLAIN, Template, TemplateError
 from primus_core.data.tokenizer import Tokenizer, named_tokens, read_templates
 from primus_core.data.turns import CLOSE, OPEN, Omitted, Rendered, render_turns
 from primus_core.errors import ConfigError, suggest
@@ -80,13 +81,20 @@ class Chat:
         described = [tokenizer.fingerprint, own, variables]
         self.fingerprint = hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()
 
-    def render(self, record: Record, conversation: Conversation, columns: Columns) -> list[Rendered]:
-        """Refuses a conversation of which any part would be neither trained nor context."""
+    def render(
+        self, record: Record, conversation: Conversation, columns: Columns, image_token: int | None = None
+    ) -> list[Rendered]:
+        """Refuses a conversation of which any part would be neither trained nor context.
+
+        `image_token` is given for one with images.
+        """
         if conversation.options and (problem := self._unread(conversation.options)):
             leave_out = [name for name in ("chat_template_kwargs", *conversation.options) if record.has(name)]
             raise record.error(f"{problem} Or {columns.how_to_leave_out(leave_out)}.")
         conversation, escaped = self._escaped(record, conversation)
         template = self._for_tools if conversation.tools and self._for_tools else self.template
+        if image_token is not None:
+            conversation = self._with_images(record, conversation, template, image_token)
         try:
             rendered = render_turns(template, conversation)
             if (shape := shape_of(conversation)) not in self._checked:
@@ -103,6 +111,30 @@ class Chat:
                 "Change the record, or name another template in data.chat_template."
             ) from error
         return [each._replace(escaped=True) for each in rendered] if escaped else rendered
+
+    def _with_images(
+        self, record: Record, conversation: Conversation, template: Template, image_token: int
+    ) -> Conversation:
+        count = sum(each["content"].count(IMAGE) for each in conversation.messages)
+        texts, token = (
+            template.around_images(count, conversation.options),
+            self.tokenizer.id_to_token(image_token),
+        )
+        if not (token and self._encoder.reserved.fullmatch(token)):
+            raise record.error(
+                f"this record has an image, and the model's image token ({image_token}) is no special token of "
+                "data.tokenizer. Use the model's own tokenizer."
+            )
+        if [text.count(token) for text in texts] != [1] * count:
+            raise record.error(
+                f"{self.name} writes no {token} for an image. Name a template that does in data.chat_template."
+            )
+        written = iter(texts)
+        messages = [
+            each | {"content": re.sub(IMAGE, lambda _: next(written), each["content"])}
+            for each in conversation.messages
+        ]
+        return conversation._replace(messages=messages)
 
     def _unread(self, options: dict[str, Any]) -> str | None:
         known = self.template.options | (self._for_tools.options if self._for_tools else set())

@@ -34,6 +34,10 @@ _PART = re.compile(
     r"(passage|choice|option|hint|rationale|explanation|solution|document|text|content|context|input|output"
     r"|answer|response|completion|question|instruction|query|target|system|tool|call|reasoning|thought|cot)s?"
 )
+ONLY_IMAGES = (
+    "the only media that Primus reads are images, as parts or in an `images` column, under train.task sft with a "
+    "Qwen3.5 or Qwen3-VL in model.from"
+)
 _LONGEST_LABEL = 300
 _ADVICE = "data.fields names the columns to read, such as {prompt: problem, completion: solution}."
 
@@ -89,12 +93,12 @@ class Columns:
         others = [
             name
             for name in others
-            if name not in VERDICTS or not isinstance(_from_cell(record.fields[name]), bool)
+            if name not in VERDICTS or not isinstance(from_cell(record.fields[name]), bool)
         ]
         lost = [name for name in others if not _may_be_left_out(name, record.fields[name], texts)]
         if media := [name for name in lost if _MEDIA.fullmatch(name.lower())]:
             raise record.error(
-                f"this record has {media[0]!r}, and train.task sft trains on text alone. Remove such records, "
+                f"this record has {media[0]!r}, and {ONLY_IMAGES}. Remove such records, "
                 f"or {self.how_to_leave_out(media)} if the text does not refer to it."
             )
         if lost:
@@ -188,7 +192,7 @@ def _kind_of(name: str) -> str | None:
 
 
 def _may_be_left_out(name: str, value: Any, texts: list[str]) -> bool:
-    value = _from_cell(value)
+    value = from_cell(value)
     if is_metadata(name, value) or isinstance(value, bool):
         return True
     if _MEDIA.fullmatch(name.lower()):
@@ -203,7 +207,7 @@ def _may_be_left_out(name: str, value: Any, texts: list[str]) -> bool:
     return isinstance(value, str) and all(word in value for text in texts for word in text.split())
 
 
-def _from_cell(value: Any) -> Any:
+def from_cell(value: Any) -> Any:
     """The value that a CSV's cell stands for, so that a record is judged the same in any file."""
     if isinstance(value, str) and value.lower() in ("true", "false"):
         return value.lower() == "true"

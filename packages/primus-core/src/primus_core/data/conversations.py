@@ -3,13 +3,14 @@
 import functools
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from primus_core.config.data import ANSWERS, QUESTIONS
 from primus_core.data.columns import FLAGS, OPTIONS, REASONING, SYSTEM, TOOLS, Columns, strings_in
 from primus_core.data.messages import Message, read_message, said
-from primus_core.data.records import Record, text_in
+from primus_core.data.records import Advance, Record, read_records, text_in
 from primus_core.errors import ConfigError
 
 type Form = tuple[str, ...]
@@ -68,6 +69,14 @@ def unnested(record: Record) -> Iterator[Record]:
                         raise record.error("each of SQuAD's paragraphs needs a context and a list of qas")
         case _:
             yield record
+
+
+def records_in(path: Path, columns: Columns, advance: Advance, more: Sequence[Form] = ()) -> Iterator[Record]:
+    """Under our names for their fields. `more` are further forms that a table's header may have."""
+    header = columns.header([*FORMS, ("input_ids",), *more])
+    return (
+        columns.renamed(each) for whole in read_records(path, advance, header) for each in unnested(whole)
+    )
 
 
 def read_conversation(record: Record, columns: Columns) -> Conversation:

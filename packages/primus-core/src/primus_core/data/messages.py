@@ -4,7 +4,7 @@ import json
 import re
 from typing import Any
 
-from primus_core.data.columns import FLAGS, REASONING, Columns, allows_training
+from primus_core.data.columns import FLAGS, ONLY_IMAGES, REASONING, Columns, allows_training
 from primus_core.data.records import Record, json_in, text_in
 
 # `role` and `content`, perhaps `reasoning_content`, `tool_calls` and `weight: 0`, and any keys of the file's own.
@@ -74,8 +74,8 @@ def _parts(record: Record, owner: str, role: str, content: Any) -> tuple[str, li
         )
         if kind not in ("text", "tool_call", *REASONING):
             raise record.error(
-                f"{owner} has a part that is not text ({kind or repr(part)[:40]}), and train.task sft trains on "
-                "text alone. Remove such records."
+                f"{owner} has a part that is not text ({kind or repr(part)[:40]}), and {ONLY_IMAGES}. "
+                "Remove such records."
             )
         if not values:
             raise record.error(f"a part of {owner} has no `text` or `value`")

@@ -2,12 +2,14 @@
 
 Each is one sequence of a `.bin`/`.idx` pair. Beside those, `.mask` has a byte for each token (1 where it is
 trained), `.pos` three int32 positions for each token when the model has three axes, `.per_token` and
-`.per_sample` a float32 for each of the objective's further fields, and `.json` the counts.
+`.per_sample` a float32 for each of the objective's further fields, and `.json` the counts. `images.py`
+describes the two files of images.
 """
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,14 +19,16 @@ from numpy.typing import NDArray
 from primus_core.config.experiment import Experiment
 from primus_core.config.objective import SFT, Objective
 from primus_core.data import preferences
-from primus_core.data.batch import Sample
+from primus_core.data.batch import Image, Sample
 from primus_core.data.cache import Counts
 from primus_core.data.chat import Chat
 from primus_core.data.columns import Columns, marked_out
-from primus_core.data.conversations import FORMS, read_conversation, unnested
+from primus_core.data.conversations import Conversation, read_conversation, records_in
+from primus_core.data.image_records import TEXT_MARK, take_images
+from primus_core.data.images import ImageWriter, StoredImages, expanded, has_images, may_read_images
 from primus_core.data.indexed import Block, read_lengths, read_tokens, write_tokens
 from primus_core.data.pretokenized import TOKEN_FIELDS, numbers, pretokenized
-from primus_core.data.records import Advance, Record, read_records
+from primus_core.data.records import Advance, Record
 from primus_core.data.sources import Source
 from primus_core.data.turns import Rendered
 from primus_core.errors import ConfigError
@@ -47,11 +51,15 @@ class StoredSamples:
         trained = np.asarray(np.memmap(self._mask, np.bool_, "r"))
         self._all = Sample(tokens, trained, positions, columns(".per_token", objective.per_token))
         self._per_sample = columns(".per_sample", objective.per_sample)
+        self._images = StoredImages(prefix) if has_images(prefix) else None
 
     def __getitem__(self, index: int) -> Sample:
         sample = self._all.select(slice(self._ends[index] - self.lengths[index], self._ends[index]))
         per_sample = {name: values[index, None] for name, values in self._per_sample.items()}
-        return sample._replace(tokens=np.asarray(sample.tokens, np.int64), per_sample=per_sample)
+        images = self._images[index] if self._images else ()
+        return sample._replace(
+            tokens=np.asarray(sample.tokens, np.int64), per_sample=per_sample, images=images
+        )
 
     def count_trained(self) -> int:
         # Going through the map would keep the whole file resident.
@@ -63,6 +71,7 @@ class _Conversation(NamedTuple):
     texts: list[Rendered]
     samples: list[Sample]
     per_sample: dict[str, NDArray[np.float32]]
+    images: Sequence[Image] = ()
 
 
 type _Read = tuple[str, list[_Conversation]]  # a record's place, and what the objective made of it
@@ -73,13 +82,8 @@ def write_samples(
 ) -> None:
     prefix, model, objective = source.tokens.prefix, experiment.model, experiment.objective
     columns = Columns(source.fields)
-    header = columns.header([*FORMS, ("input_ids",), *preferences.FORMS * (objective.preferences == "pairs")])
-    records = (
-        columns.renamed(each)
-        for path in source.texts
-        for whole in read_records(path, advance, header)
-        for each in unnested(whole)
-    )
+    more = preferences.FORMS * (objective.preferences == "pairs")
+    records = ((path, each) for path in source.texts for each in records_in(path, columns, advance, more))
 
     parts: dict[str, Callable[[Sample], NDArray[Any]]] = {".mask": lambda sample: sample.trained}
     if model.rope_sections:
@@ -92,10 +96,12 @@ def write_samples(
     def blocks() -> Iterator[Block]:
         with ExitStack() as stack:
             files = {suffix: stack.enter_context(replacing(Path(prefix + suffix))) for suffix in parts}
-            for group in _encoded(_read(records, columns, chat, experiment, counts), chat):
+            images = ImageWriter(prefix, experiment, stack)
+            for group in _encoded(_read(records, columns, chat, experiment, counts, images), chat, images):
                 if objective.preferences == "labels":
                     _add_mismatched(group, experiment)
                 fitted = [each for found in group for each in _fit(*found, experiment, counts)]
+                images.index(fitted)
                 for suffix, part in parts.items():
                     files[suffix].writelines(part(each).tobytes() for each in fitted)
                 if fitted:
@@ -121,7 +127,12 @@ def _positions(sample: Sample) -> NDArray[np.int32]:
 
 
 def _read(
-    records: Iterable[Record], columns: Columns, chat: Chat, experiment: Experiment, counts: Counts
+    records: Iterable[tuple[Path, Record]],
+    columns: Columns,
+    chat: Chat,
+    experiment: Experiment,
+    counts: Counts,
+    images: ImageWriter,
 ) -> Iterator[_Read]:
     objective, model = experiment.objective, experiment.model
     further = {*objective.per_token, *objective.per_sample}
@@ -135,10 +146,24 @@ def _read(
         except ValueError as error:
             raise record.error(str(error)) from error
 
-    def read(whole: Record, record: Record) -> _Conversation:
+    def read(file: Path, whole: Record, record: Record) -> _Conversation:
+        found = take_images(record) if may_read_images(experiment) else None
+        record = record if found is None else found.record
+        if found:
+            if record.has("input_ids"):
+                raise record.error("a record with images needs messages, and this one has 'input_ids'")
+            conversation, given = found.placed(read_conversation(record, columns))
+            stored = images.add(record, file, given)
+            texts = _render(record, conversation, columns, chat, counts, images.vision.config.image_token_id)
+            return _Conversation(texts, [], {}, stored)
         per_sample = {name: numbers(whole, name) for name in objective.per_sample}
         if not (record.has("input_ids") or objective.per_token):
-            return _Conversation(_render(record, columns, chat, counts, objective), [], per_sample)
+            conversation = read_conversation(record, columns)
+            if objective.preferences and record.has("history"):
+                conversation = preferences.with_untrained_history(record, conversation)
+            if model.rope_sections and any(TEXT_MARK in each["content"] for each in conversation.messages):
+                counts.remark(f"with {TEXT_MARK} and no image, where it stays text", record.place)
+            return _Conversation(_render(record, conversation, columns, chat, counts), [], per_sample)
         if not record.has("input_ids"):
             raise record.error(
                 f"train.task {experiment.train.task} needs 'input_ids', for {objective.per_token[0]!r}"
@@ -149,7 +174,7 @@ def _read(
         )
         return _Conversation([], [sample], per_sample)
 
-    for record in records:
+    for file, record in records:
         wholes = [Record(record.place, fields) for fields in split(record)]
         rests = [
             Record(place, {k: v for k, v in fields.items() if k not in further}) for place, fields in wholes
@@ -157,16 +182,18 @@ def _read(
         if reason := next(filter(None, map(marked_out, rests)), None):
             counts.drop(reason, record.place)
         else:
-            yield record.place, list(map(read, wholes, rests))
+            yield record.place, list(map(partial(read, file), wholes, rests))
 
 
 def _render(
-    record: Record, columns: Columns, chat: Chat, counts: Counts, objective: Objective
+    record: Record,
+    conversation: Conversation,
+    columns: Columns,
+    chat: Chat,
+    counts: Counts,
+    image_token: int | None = None,
 ) -> list[Rendered]:
-    conversation = read_conversation(record, columns)
-    if objective.preferences and record.has("history"):
-        conversation = preferences.with_untrained_history(record, conversation)
-    texts = chat.render(record, conversation, columns)
+    texts = chat.render(record, conversation, columns, image_token)
     if texts and conversation.answers()[-1] < len(conversation.messages) - 1:
         counts.remark("with messages after the last trained answer, which are not used", record.place)
     if texts and any(each["role"] == "user" and not each["content"] for each in conversation.messages):
@@ -176,7 +203,7 @@ def _render(
     return texts
 
 
-def _encoded(records: Iterable[_Read], chat: Chat) -> Iterator[list[_Read]]:
+def _encoded(records: Iterable[_Read], chat: Chat, images: ImageWriter) -> Iterator[list[_Read]]:
     """In groups that the tokenizer spreads over all cores."""
     group: list[_Read] = []
     size = 0
@@ -186,11 +213,15 @@ def _encoded(records: Iterable[_Read], chat: Chat) -> Iterator[list[_Read]]:
         encoded = iter(chat.encode([text for each in conversations for text in each.texts]))
         for each in conversations:
             each.samples.extend(sample for _ in each.texts for sample in next(encoded))
+            if each.images:
+                token = images.vision.config.image_token_id
+                each.samples[:] = [expanded(sample, each.images, token) for sample in each.samples]
         return group
 
     for record in records:
         group.append(record)
-        for texts, samples, _ in record[1]:
+        for texts, samples, _, shown in record[1]:
+            size += sum(each.tokens for each in shown)
             size += sum(len(each.text) for each in texts) + sum(len(each.tokens) for each in samples)
         if size >= _GROUP_CHARACTERS or len(group) == _GROUP_RECORDS:
             yield finished()
@@ -225,7 +256,10 @@ def _fit(place: str, read: list[_Conversation], experiment: Experiment, counts: 
         sample.trained[:1] = False  # nothing comes before it to predict it from
         cut |= bool(sample.trained[room:].any())
         if (inside := np.flatnonzero(sample.trained[:room])).size:
-            fitted.append(sample.select(slice(inside[-1] + 1)))
+            images = tuple(
+                each for each in sample.images if each.start < inside[-1]
+            )  # none is trained, or cut
+            fitted.append(sample.select(slice(inside[-1] + 1))._replace(images=images))
     limit = "half of data.seq_length" if experiment.objective.preferences else "data.seq_length"
     if cut and experiment.data.overlong == "drop":
         counts.drop(f"longer than {limit}", place)

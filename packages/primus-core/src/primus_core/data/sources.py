@@ -16,6 +16,7 @@ from primus_core.data.cache import Counts, TokenCache
 from primus_core.data.chat import Chat, load_chat
 from primus_core.data.columns import choices_in
 from primus_core.data.entries import Entry, list_entries, list_eval_entries
+from primus_core.data.images import images_digest, may_read_images, vision_of
 from primus_core.data.records import format_of
 from primus_core.data.remote import RemoteFile, export_storage_variables
 from primus_core.data.shards import describe
@@ -75,7 +76,7 @@ class Tokenization:
 
     def __init__(self, experiment: Experiment, cache: TokenCache, *, texts: bool) -> None:
         data, objective, model = experiment.data, experiment.objective, experiment.model
-        self._data, self._cache = data, cache
+        self._experiment, self._data, self._cache = experiment, data, cache
         self.tokenizer = tokenizer = (
             _checked_tokenizer(experiment, documents=texts and not objective.conversations)
             if texts or data.mask_eos
@@ -93,26 +94,43 @@ class Tokenization:
     def source(self, entry: Entry, groups: Sequence[tuple[Path, ...]], digests: Mapping[Path, str]) -> Source:
         """That of these groups of the entry's text files."""
         cache, texts = self._cache, tuple(path for group in groups for path in group)
-        whole = self._prefix(entry, texts, digests)
+        images, processor = self._images(entry, {path: digests[path] for path in texts})
+        whole = self._prefix(entry, texts, digests, [*images, *processor])
         if cache.has(whole):
             groups = [texts]
 
         def shard(group: tuple[Path, ...]) -> Shard:
-            prefix = self._prefix(entry, group, digests)
+            prefix = self._prefix(entry, group, digests, [*images, *processor])
             return describe(prefix, cache, cache.listed) if cache.has(prefix) else Shard(prefix)
 
         tokens = Tokens(whole, entry.weight, shards=tuple(each_in_parallel(shard, groups)))
         choices = _choices(self._data, entry, self.chat)
-        content = digest_of([entry.text_field, [digests[path] for path in texts], *choices])
+        content = digest_of([entry.text_field, [digests[path] for path in texts], *choices, *images])
         settings = entry.text_field, entry.fields
         return Source(entry.name, tokens, cache, texts, content, *settings, tuple(groups), entry.remote)
 
-    def _prefix(self, entry: Entry, texts: Sequence[Path], digests: Mapping[Path, str]) -> str:
+    def _images(self, entry: Entry, digests: Mapping[Path, str]) -> tuple[list[Any], list[Any]]:
+        """What images add to an entry's content, and to the recipe. Nothing for records of text alone."""
+        experiment, most = self._experiment, self._data.image_max_pixels
+        if not may_read_images(experiment):
+            return [], []
+        if entry.remote:  # looking for images would download them, and any that they have are bytes
+            return [most] if most else [], [experiment.model.from_]
+        if not (digest := images_digest(digests, entry.fields, self._cache)):
+            return [], []
+        try:
+            return [digest, most], [vision_of(experiment).settings]
+        except ConfigError as error:
+            raise experiment.error(f"{entry.name} has images: {error}", "model.from") from error
+
+    def _prefix(
+        self, entry: Entry, texts: Sequence[Path], digests: Mapping[Path, str], images: list[Any]
+    ) -> str:
         assert self.tokenizer
         contents = [(format_of(path), digests[path]) for path in texts]
         settings = entry.text_field, sorted(entry.fields.items())
         return self._cache.prefix(
-            digest_of([_READING, self.tokenizer.fingerprint, self._recipe, *settings, contents])
+            digest_of([_READING, self.tokenizer.fingerprint, self._recipe, *settings, contents, *images])
         )
 
 

@@ -25,6 +25,7 @@ PLAIN = (
 )
 # Text that no template writes, and that none would escape or trim.
 STAND_IN = "qz7standin7zq"
+IMAGE = "\ufdd0\ufdd2"  # noncharacters, which stand for an image in a message
 # The same records must give the same tokens on any day.
 _TODAY = datetime(2025, 1, 1)
 _GIVEN = {"messages", "tools", "documents", "add_generation_prompt"}
@@ -90,6 +91,16 @@ class Template:
     def frame(self) -> str:
         """The text around the messages of a plain conversation."""
         return self._trial([_ASKED, said("assistant", STAND_IN), _ASKED], prompting=True)
+
+    def around_images(self, count: int, options: dict[str, Any]) -> list[str]:
+        """What it writes for each of a conversation's images, which it may number."""
+        text = {"type": "text", "text": STAND_IN}
+        messages = [{"role": "user", "content": [text, *[{"type": "image"}, text] * count]}]
+        try:
+            rendered = self._template.render(self.variables | options, messages=messages)
+        except (jinja2.TemplateError, TypeError, AttributeError):  # it takes only text
+            return []
+        return rendered.split(STAND_IN)[1:-1]
 
     def end_of_call(self) -> str | None:
         """The special token that ends a turn with a tool call."""

@@ -101,6 +101,8 @@ class _Draft:
         model = self.checkpoint.experiment().model
         source = _open_source(model, recorded_identity(self.checkpoint).weights.get("model.from"), self.notes)
         name = model.from_ if source else None
+        if not source and family_in(to_config(model)).needs_tower:  # on text the three axes are equal
+            model = model.model_copy(update={"rope_sections": None})
         config = updated_config(source.config, model) if source else to_config(model)
         stored_as = write_weights(self.folder, model, self.weights, source, self.dtype)
         text = language_part(config)
@@ -117,8 +119,12 @@ class _Draft:
                 self.notes.append(
                     f"AutoTokenizer splits text in {forced}'s way for this model. Use PreTrainedTokenizerFast."
                 )
-        for file in _PROCESSOR_FILES if text is not config else ():
-            if name and (path := fetch(name, file, required=False)):
+        if name and text is not config:
+            self._copy_processor(name)
+
+    def _copy_processor(self, source: str) -> None:
+        for file in _PROCESSOR_FILES:
+            if path := fetch(source, file, required=False):
                 shutil.copyfile(path, self.folder / file)
 
     def write_adapter(self) -> None:
@@ -140,6 +146,7 @@ class _Draft:
         if Path(model.from_).parent.name == INITIAL:
             self.notes.append(f"its base is {shown(model.from_)}. Keep that folder, or use --merge.")
         if outer := PeftLayout(base).outer_class:
+            self._copy_processor(model.from_)
             self.notes.append(f"open the base as {outer}, or the adapter with peft.AutoPeftModel")
         if changed := set(differences(model, published)) - {"vocab_size", "tie_embeddings"}:
             self.notes.append(

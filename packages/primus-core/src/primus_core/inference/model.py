@@ -69,7 +69,12 @@ def _whole(source: str, options: dict[str, Any]) -> Any:
     kind = fetch_json(source, "config.json").get("model_type")
     if kind not in transformers.CONFIG_MAPPING:
         raise ConfigError(f"transformers {transformers.__version__} has no model of the type {kind!r}")
-    opener: Any = transformers.AutoModelForCausalLM
+    config = transformers.CONFIG_MAPPING[kind]
+    sees = config in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    only_whole = sees and config not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    opener: Any = (
+        transformers.AutoModelForImageTextToText if only_whole else transformers.AutoModelForCausalLM
+    )
     model, loaded = opener.from_pretrained(
         fetch_weights(source),
         trust_remote_code=False,

@@ -107,6 +107,8 @@ def _read_and_predicted(batches: Batches, tokens: list[int]) -> tuple[set[int], 
     for start in rows[::_ROWS_AT_ONCE]:
         batch = batches.train(rows[start : start + _ROWS_AT_ONCE])
         inputs = batch.tokens if batch.padding is None else batch.tokens[~batch.padding]
+        if batch.images and batch.padding is not None:  # the embedding of their token is never used
+            inputs = batch.tokens[~batch.padding & (batch.images.of_token < 0)]
         for seen, ids in ((read, inputs), (predicted, batch.targets[batch.loss_mask])):
             seen.update(np.unique(ids[np.isin(ids, tokens)]).tolist())
     return read, predicted

@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
+from primus_core.backends.images import require_images
 from primus_core.backends.protocol import Backend
 from primus_core.checkpoint.comparison import initial_digests
 from primus_core.cluster.launcher import Launcher, find_launcher, under_torchrun
@@ -68,6 +69,8 @@ def train(
             if experiment.model.from_ and (experiment.lora or not plan.resume):
                 copy_weights(start.initial)
                 stored_weights(fetch_weights(experiment.model.from_), experiment.model)
+            if batches.has_images:
+                require_images(experiment)
             if not plan.resume and (found := settings_from_weights(experiment, start.sources, batches)):
                 asked = with_settings(asked, found)
                 plan, env, start = make_plan(asked, backend, machine, folder)

@@ -76,6 +76,10 @@ class Family:
     stacked_experts: Literal["halves", "alternating", "untransposed"] | None = None
     """Its files hold all experts in one [expert, in, out] tensor, with gate and up laid out in this way. The
     last is halves of an [expert, out, in] tensor."""
+    stacks_either_way = False
+    """Its files may have the stacks transposed, which transformers tells by their shape."""
+    needs_tower = False
+    """transformers has its output layer only in the class with the vision tower."""
     peft_swaps_stacks = False
     """Its modules do not say that the stacks are transposed, so PEFT takes their inputs for outputs."""
     tokenizer: str | None = None

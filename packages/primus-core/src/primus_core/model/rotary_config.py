@@ -69,6 +69,14 @@ class Rope(dict[str, Any]):
                 )
 
 
+def interleaved_sections(sections: list[int], pairs: int) -> list[int]:
+    """The axes take turns for as long as the frequencies last, and the first axis has the rest."""
+    if sum(sections) == pairs or len(sections) != 3:
+        return sections
+    others = [len(range(axis, min(3 * sections[axis], pairs), 3)) for axis in (1, 2)]
+    return [pairs - sum(others), *others]
+
+
 def scaling_config(scaling: RopeScaling) -> Config:
     names = _SCALING_NAMES[scaling.type]
     values = scaling.model_dump(mode="json")

@@ -42,6 +42,8 @@ class StoredModel:
                 )
             has = entry.shape
             needs = place.stack_shape(shape, model.moe.experts if model.moe else 0)
+            if has != needs and place.expert is not None and self.family.stacks_either_way:
+                places[name], needs = replace(place, transposed=True), (needs[0], *needs[:0:-1])
             if has != needs and has == self.family.stored_shape(name, shape):
                 places[name], needs = replace(place, shape=shape), has
             grows = name in BY_TOKEN and has[1:] == needs[1:] and has < needs

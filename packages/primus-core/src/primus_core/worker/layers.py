@@ -11,6 +11,7 @@ from primus_core.model.description import Model
 from primus_core.model.lora import TOKEN_ROWS
 from primus_core.model.specs import layer_specs
 from primus_core.model.teacher import open_teacher
+from primus_core.model.vision import Vision
 from primus_core.model.weights import Weights, base_weights
 from primus_core.worker.run import Run
 
@@ -24,6 +25,7 @@ def layer_settings(run: Run) -> dict[str, Any]:
         "overlaps_tensor": parallel.overlap_tensor,
         "overlaps_experts": parallel.overlap_expert,
     }
+    settings["vision"] = lambda: Vision(model, model.from_).tower()
     settings["loss_options"] = run.experiment.loss_options
     by_length = (
         model.rope_scaling and model.rope_scaling.type == "longrope"

@@ -109,6 +109,8 @@ class Host(ABC):
     """Whether the samples come in pairs, whose hidden states are the same as long as their tokens are."""
     loss_options: dict[str, Any] = field(default_factory=dict)
     """Keywords for the objective's loss."""
+    vision: Callable[[], tuple[Callable[..., Any], Callable[[str], NDArray[Any]]]] | None = None
+    """Gives a way to build the vision tower, from its dtype, and to read its weights."""
     recomputes: Collection[str] = ()
     """Selective activation checkpointing: some of `activation`, `layernorm`, `core_attn` and `mlp`."""
     compiled: bool = False

@@ -67,7 +67,7 @@ class Layer(nn.Module):
     ) -> None:
         """The keywords are the fields of a layer's spec, and likewise for its blocks."""
         super().__init__()
-        self.host, self._residual_in_fp32 = host, residual_in_fp32
+        self.host, self._number, self._residual_in_fp32 = host, number, residual_in_fp32
         scope = Scope(host, self, f"model.layers.{number}.")
 
         def norm(name: str, wanted: Any) -> RMSNorm | None:
@@ -94,6 +94,8 @@ class Layer(nn.Module):
         repeats = batch.repeats if self.host.shares_prompts else None
         if isinstance(stream, Tensor):
             stream = distinct(stream, repeats)
+        if batch.deepstack and self._number in batch.deepstack:
+            stream = _added(stream) + batch.deepstack[self._number]
         if self._input_scale != 1:
             assert isinstance(stream, Tensor)
             stream = stream * self._input_scale

@@ -45,29 +45,39 @@ class MicroBatch:
         self._batch, self._host = batch, host
         self.rows, self.packed = len(batch.tokens), batch.segments is not None
         self.tokens, self.targets, self.loss_mask, self.positions = (
-            self._on_device(self._own(each))
+            self.on_device(self._own(each))
             for each in (batch.tokens, batch.targets, batch.loss_mask, batch.positions)
         )
         self.trained: Tensor | None = None
         """In fine-tuning, the places that have a loss, among this rank's [sequence, batch]."""
         if batch.padding is not None:
-            self.trained = self._on_device(np.flatnonzero(self._own(batch.loss_mask).T))
+            self.trained = self.on_device(np.flatnonzero(self._own(batch.loss_mask).T))
         # Sums and counts are added up over the context ranks, so whole samples belong to the first.
         self._leads = host.context.rank == 0
         self.count = len(range(host.context.rank, batch.count, host.context.size))
         """This context rank's share."""
-        self.per_token = {name: self._on_device(self._own(each)) for name, each in batch.per_token.items()}
+        self.per_token = {name: self.on_device(self._own(each)) for name, each in batch.per_token.items()}
         self.per_sample = {
-            name: self._on_device(each if self._leads else each[:0])
-            for name, each in batch.per_sample.items()
+            name: self.on_device(each if self._leads else each[:0]) for name, each in batch.per_sample.items()
         }
         self.carried: dict[Any, Any] = {}
         """What a layer leaves for later ones, apart from the residual stream. A teacher reads the same
         micro-batch, so each key includes its host."""
         self.metrics: dict[str, Tensor] = {}
         """The sum and count of each of the objective's, once its loss has run."""
+        self.deepstack: dict[int, Tensor] = {}
+        """What the vision tower adds to the input of a layer, by its number."""
         self._spans: dict[int | None, Spans] = {}
         self.offsets = self.spans().offsets if self.packed else None
+
+    @property
+    def images(self) -> Any:
+        return self._batch.images
+
+    def in_stream(self, values: NDArray[Any]) -> NDArray[Any]:
+        """From the whole batch's [rows, seq_length] to this rank's [sequence, batch], between two layers."""
+        own, tensor = self._own(values), self._host.tensor
+        return np.split(own, tensor.size, -1)[tensor.rank].T
 
     def spans(self, chunk: int | None = None) -> Spans:
         """The packed samples, or their chunks."""
@@ -76,7 +86,7 @@ class MicroBatch:
             if chunk:
                 starts = np.flatnonzero((np.arange(len(owner)) - starts[owner]) % chunk == 0)
             offsets = np.append(starts, len(owner)).astype(np.int32)
-            self._spans[chunk] = Spans(np.diff(offsets).tolist(), self._on_device(offsets))
+            self._spans[chunk] = Spans(np.diff(offsets).tolist(), self.on_device(offsets))
         return self._spans[chunk]
 
     def carry(self, key: Any, value: Any, source: Tensor) -> None:
@@ -88,17 +98,17 @@ class MicroBatch:
     def sum_by_sample(self, values: Tensor) -> Tensor:
         """From [batch, sequence] to [samples], in the order of `per_sample`."""
         starts, owner = self._samples
-        of_token = self._on_device(self._own(owner.reshape(self.rows, -1)).ravel())
+        of_token = self.on_device(self._own(owner.reshape(self.rows, -1)).ravel())
         sums = values.new_zeros(len(starts)).index_add(0, of_token, values.flatten())
         real = np.flatnonzero(np.bincount(owner, self._batch.loss_mask.ravel()) * self._leads)
-        return pick(self._host.context.all_gather(sums[None]).sum(0), self._on_device(real))
+        return pick(self._host.context.all_gather(sums[None]).sum(0), self.on_device(real))
 
     @cached_property
     def sample_lengths(self) -> Tensor:
         """For each token, one more than the last position of its sample."""
         (starts, owner), positions = self._samples, self._batch.positions
         last = np.maximum.reduceat(positions.reshape(-1, len(owner)).max(0), starts)
-        return self._on_device(self._own(last[owner].reshape(self.rows, -1) + 1))
+        return self.on_device(self._own(last[owner].reshape(self.rows, -1) + 1))
 
     @cached_property
     def repeats(self) -> Repeats | None:
@@ -121,7 +131,7 @@ class MicroBatch:
             np.maximum(distinct.cumsum() - 1, 0)[original],
             np.flatnonzero(copied),
         )
-        return Repeats(*map(self._on_device, places))
+        return Repeats(*map(self.on_device, places))
 
     @cached_property
     def owners(self) -> Owners | None:
@@ -133,12 +143,11 @@ class MicroBatch:
             trained = np.bincount(owner)
         else:
             return None
-        tensor = self._host.tensor
         if self._batch.group_size:
             trained = (trained > 0) / self._batch.group_size
-        routed = np.split(self._own(owner.reshape(self.rows, -1)), tensor.size, -1)[tensor.rank]
+        routed = self.in_stream(owner.reshape(self.rows, -1))
         weights = (trained / np.bincount(owner) ** 2).astype(np.float32)
-        return Owners(self._on_device(routed.T), self._on_device(weights), float(trained.sum()))
+        return Owners(self.on_device(routed), self.on_device(weights), float(trained.sum()))
 
     @cached_property
     def _samples(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
@@ -157,7 +166,7 @@ class MicroBatch:
         pieces = np.split(values, 2 * context.size, -1)
         return np.concatenate([pieces[index] for index in context_pieces(context)], -1)
 
-    def _on_device(self, values: NDArray[Any]) -> Tensor:
+    def on_device(self, values: NDArray[Any]) -> Tensor:
         tensor, device = torch.from_numpy(np.ascontiguousarray(values)), self._host.device
         # From pinned memory the copy is queued, where from pageable memory it would wait for the GPU.
         return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)

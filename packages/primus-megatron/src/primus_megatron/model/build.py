@@ -18,6 +18,7 @@ from primus_core.training import Run, layer_specs, rotary_frequencies, teacher_s
 from primus_kernels.layers.frozen import Teacher
 from primus_kernels.layers.frozen_weights import load_frozen
 from primus_kernels.layers.offload import offloading
+from primus_kernels.layers.vision import VisionTower
 from primus_megatron.model.host import MegatronHost
 from primus_megatron.model.layer import FinalNorm, MegatronLayer
 from primus_megatron.model.lora import StageAdapters
@@ -29,7 +30,11 @@ class _TunedGPT(GPTModel):
         if not self.pre_process:  # packed rows travel between stages apart, and are joined again
             arrived = self.decoder.input_tensor
             self.decoder.input_tensor = arrived.view(-1, len(input_ids), arrived.size(-1))
-        return super()._preprocess(input_ids, position_ids, **inputs)
+        embedded, *rest = super()._preprocess(input_ids, position_ids, **inputs)
+        if given := inputs.get("packed_seq_params"):
+            with_images = self.vision_tower(given.batch)
+            embedded = with_images(embedded) if self.pre_process else embedded
+        return embedded, *rest
 
 
 class _AdaptedGPT(_TunedGPT):
@@ -89,6 +94,7 @@ def build_stage(
     )
     stage.host = host
     if tuned:
+        stage.vision_tower = VisionTower(host, [layer.layer_number - 1 for layer in stage.decoder.layers])
         plain_loss = fused_loss and post_process and run.experiment.objective.reads_only_trained
         for layer in stage.decoder.layers:
             layer.feeds_loss = plain_loss and layer.layer_number == model.num_layers

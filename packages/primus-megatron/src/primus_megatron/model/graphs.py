@@ -34,6 +34,7 @@ class _StaticBatch:
 
     trained = None  # the last layer then takes every token
     repeats = None  # and a pair's prompt runs twice
+    deepstack = None  # a micro-batch that has any is not replayed
 
     def __init__(self, batch: MicroBatch, sequences: int, earlier: "_StaticBatch | None") -> None:
         """The inputs must exist before a capture. A first pass asks for them, or else `earlier` names them."""
@@ -130,7 +131,7 @@ class _GraphedDecoder:
         self._parameters = list(stage.parameters())
 
     def __call__(self, hidden_states: Tensor, *, packed_seq_params: WithMicroBatch, **options: Any) -> Tensor:
-        if not torch.is_grad_enabled():
+        if not torch.is_grad_enabled() or packed_seq_params.batch.deepstack:
             return self._layers(hidden_states, packed_seq_params=packed_seq_params, **options)
         batch, sequences = packed_seq_params.batch, _FEWEST_SEQUENCES
         while batch.packed and sequences < len(batch.spans().sizes):

@@ -20,6 +20,7 @@ from primus_kernels.layers.norm import RMSNorm
 from primus_kernels.layers.objectives import loss_sum
 from primus_kernels.layers.offload import offloading
 from primus_kernels.layers.token_rows import TokenRows
+from primus_kernels.layers.vision import VisionTower
 from primus_titan.config.layout import padded_vocabulary
 from primus_titan.model.host import TitanHost, Unit
 
@@ -56,6 +57,7 @@ class Decoder(nn.Module):
         self.layers = nn.ModuleDict(
             {str(number): self._layer(number, spec) for number, spec in specs.items()}
         )
+        self._vision_tower = VisionTower(host, list(specs))
         self.routers = [layer.router for layer in self.layers.values() if layer.router]
         plain_loss = self.last and experiment.objective.reads_only_trained and not host.compiled
         for number, layer in zip(specs, self.layers.values(), strict=True):
@@ -70,8 +72,9 @@ class Decoder(nn.Module):
     def forward(self, hidden: Tensor, number: Tensor) -> Tensor:
         """A pipeline splits only tensors into micro-batches, so it is given their numbers."""
         batch = self.micro_batches[int(number)]
+        with_images = self._vision_tower(batch)
         if self.first:
-            hidden = self.tok_embeddings(self._embed, batch.tokens.T)
+            hidden = with_images(self.tok_embeddings(self._embed, batch.tokens.T))
         with offloading(self.host.hidden_size) if self.experiment.train.offload else nullcontext():
             for layer in self.layers.values():
                 hidden = layer(hidden, batch)

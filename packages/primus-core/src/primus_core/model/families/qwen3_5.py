@@ -2,7 +2,7 @@
 
 from primus_core.model.description import Model
 from primus_core.model.family import Family, Fused, Hybrid, Routed
-from primus_core.model.rotary_config import Config
+from primus_core.model.rotary_config import Config, interleaved_sections
 
 
 class _DeltaNets(Hybrid):
@@ -33,11 +33,7 @@ class Qwen35(_DeltaNets):
     def read_rope(self, config: Config) -> Config:
         rope = self.rope(config)
         fraction, sections = rope.get("partial_rotary_factor", 1.0), rope.get("mrope_section", [11, 11, 10])
-        pairs = int((config["head_dim"] or 0) * fraction) // 2
-        if sum(sections) != pairs and len(sections) == 3:
-            # The axes take turns for as long as the frequencies last, and the first axis has the rest.
-            others = [len(range(axis, min(3 * sections[axis], pairs), 3)) for axis in (1, 2)]
-            sections = [pairs - sum(others), *others]
+        sections = interleaved_sections(sections, int((config["head_dim"] or 0) * fraction) // 2)
         return rope.fields() | {"rope_fraction": fraction, "rope_sections": sections}
 
     def write_rope(self, model: Model) -> Config:

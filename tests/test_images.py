@@ -1,0 +1,149 @@
+"""Fine-tuning on conversations with images, against transformers in fp64."""
+
+import runpy
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from harness.images import loss_on, open_seeing_model, save_seeing_model, write_mixed_sizes
+from harness.oracle import experiment_and_batches
+from harness.sources import read_json
+from harness.tiers import nightly, slow
+from safetensors.torch import load_file, save_file
+
+pytestmark = pytest.mark.e2e
+
+EXAMPLE = Path(__file__).parents[1] / "examples" / "images"
+ROWS = 4
+
+
+@pytest.fixture
+def tune(train):
+    # With so large an `eps`, an update is nearly proportional to its gradient.
+    Path("tune.yaml").write_text(
+        "model: {from: base}\ndata: {files: mixed.jsonl, eval_files: held.jsonl, seq_length: 128, cache: cache}\n"
+        f"train: {{task: sft, precision: fp32, micro_batch_size: 2, global_batch_size: {ROWS}, steps: 2}}\n"
+        "optimizer: {lr: 0.3, min_lr: 0.3, eps: 1, warmup_steps: 0, clip_grad: 0}\n"
+        "eval: {steps: 1}\nlaunch: {device: cpu}"
+    )
+
+    def run(settings="", **options):
+        Path("held.jsonl").write_text("".join(Path("mixed.jsonl").read_text().splitlines(True)[1:5]))
+        return train(settings, file="tune.yaml", **options)
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        slow("qwen3_5", ""),
+        slow("qwen3_vl", "backend=titan parallel.pipeline=2"),
+        nightly("qwen3_vl", "parallel.pipeline=2 train.recompute=full"),
+        nightly("qwen3_vl_moe", "parallel.tensor=2 data.packing=false"),
+        nightly("qwen3_vl", "parallel.context=2"),
+        nightly("qwen3_5_moe", "backend=titan parallel.context=2"),
+        nightly("qwen3_5_moe", "launch.processes=2 parallel.expert=2"),
+        nightly("qwen3_vl_moe", "backend=titan parallel.tensor=2 train.recompute=full"),
+        nightly("qwen3_5", "backend=titan launch.processes=2 data.packing=false"),
+    ],
+)
+def test_loss_and_gradients_equal_those_of_transformers_on_mixed_sizes(tune, primus, kind, settings):
+    save_seeing_model("base", kind)
+    conversations = write_mixed_sizes()
+    run, model = tune(settings), open_seeing_model("base")
+    batches, before = experiment_and_batches(run)[1], open_seeing_model("base").state_dict()
+    trained = [each for each in model.parameters() if each.requires_grad]
+    optimizer = torch.optim.AdamW(trained, 0.3, (0.9, 0.95), eps=1, weight_decay=0)
+    for step, (loss, norm) in enumerate(zip(run.column("loss"), run.column("grad_norm"), strict=True)):
+        optimizer.zero_grad()
+        theirs = loss_on(model, batches.train(range(step * ROWS, (step + 1) * ROWS)), "base", conversations)
+        theirs.backward()
+        assert loss == pytest.approx(theirs.item(), abs=1e-4)
+        assert norm == pytest.approx(
+            torch.nn.utils.get_total_norm([each.grad for each in trained]).item(), rel=1e-4
+        )
+        optimizer.step()
+    held_out = loss_on(model, batches.eval(range(ROWS)), "base", conversations)
+    assert run.column("loss", "eval")[-1] == pytest.approx(held_out.item(), abs=1e-4)
+    assert primus(f"export {run.folder} --to out").code == 0
+    assert read_json("out/preprocessor_config.json") == read_json("base/preprocessor_config.json")
+    ours = open_seeing_model("out").state_dict()
+    for name, exact in model.state_dict().items():
+        rounding = 2**-22 * exact.norm()
+        assert (ours[name] - exact).norm() <= 1e-3 * (exact - before[name]).norm() + rounding, name
+
+
+@pytest.mark.parametrize(("kind", "backend"), [nightly("qwen3_vl", "megatron"), nightly("qwen3_5", "titan")])
+def test_an_adapter_trains_on_images_resumes_and_merges(tune, primus, kind, backend):
+    save_seeing_model("base", kind)
+    conversations = write_mixed_sizes()
+    settings = f"backend={backend} lora.rank=4 lora.tokens=[] checkpoint.every=1"
+    run = tune(settings, output="whole")
+    held_out = experiment_and_batches(run)[1].eval(range(ROWS))
+    assert primus("export whole --to merged --merge").code == primus("export whole --to adapter").code == 0
+    assert Path("adapter/preprocessor_config.json").exists()
+    first, last = (
+        loss_on(open_seeing_model(each), held_out, "base", conversations).item()
+        for each in ("base", "merged")
+    )
+    assert run.column("loss", "eval") == pytest.approx([first, last], abs=1e-4)
+    assert last < first - 0.01
+    assert (
+        tune(f"{settings} checkpoint.from=whole checkpoint.step=1").column("loss") == run.column("loss")[1:]
+    )
+    shutil.copyfile("tiny.png", "wide.png")
+    assert "data" in tune(f"{settings} train.steps=3", output="whole", code=2).err
+
+
+@pytest.mark.nightly
+def test_a_later_stage_starts_from_a_run(tune):
+    save_seeing_model("base", "qwen3_vl")
+    write_mixed_sizes()
+    first = tune(output="first")
+    second = tune("model.from=./first train.steps=1")
+    assert second.column("loss", "eval")[0] == pytest.approx(first.column("loss", "eval")[-1], abs=1e-5)
+
+
+@pytest.mark.nightly
+def test_experts_load_as_qwen_publishes_them_and_the_language_model_outlives_its_source(tune, primus):
+    save_seeing_model("base", "qwen3_vl_moe")
+    conversations, tensors = write_mixed_sizes(), load_file("base/model.safetensors")
+    for name, each in open_seeing_model("base").state_dict().items():
+        if ".experts." in name:
+            tensors[name] = each.float().mT.contiguous()
+    save_file(tensors, "base/model.safetensors", {"format": "pt"})
+    run = tune("train.steps=1")
+    assert primus(f"export {run.folder} --to out").code == 0
+    held_out = experiment_and_batches(run)[1].eval(range(ROWS))
+    theirs = [
+        loss_on(open_seeing_model(each), held_out, "base", conversations).item() for each in ("base", "out")
+    ]
+    assert run.column("loss", "eval") == pytest.approx(theirs, abs=1e-4)
+    assert primus("generate out --prompt one --max-tokens 2").code == 0
+    Path("base/model.safetensors").unlink()
+    assert "language model alone" in primus(f"export {run.folder} --to alone").err
+    assert read_json("alone/config.json")["model_type"] == "qwen3_moe"
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [nightly("backend=maxtext", "MaxText"), nightly("train.kernels=stock data.packing=false", "tuned")],
+)
+def test_layers_that_cannot_take_images_are_refused_before_the_launch(tune, settings, message):
+    save_seeing_model("base", "qwen3_vl")
+    write_mixed_sizes()
+    refused = tune(settings, code=2)
+    assert message in refused.err
+
+
+@pytest.mark.nightly
+def test_the_example_learns_to_name_shapes_that_it_has_not_seen(train, primus):
+    shutil.copytree(EXAMPLE, "example")
+    runpy.run_path("example/draw.py", run_name="__main__")
+    run = train("launch.device=cpu", file="example/shapes.yaml")
+    assert primus(f"export {run.folder} --to out").code == 0
+    accuracy = runpy.run_path("example/ask.py")["accuracy"]
+    print(run.out, run.err, accuracy("out"))
+    assert accuracy("out") >= 0.9
