@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 pytestmark = pytest.mark.e2e
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "images"
-ROWS = 4
+ROWS, TOWER = 4, "train.vision_tower=true"
 
 
 @pytest.fixture
@@ -43,6 +43,10 @@ def tune(train):
         nightly("qwen3_vl", "parallel.pipeline=2 train.recompute=full"),
         nightly("qwen3_vl_moe", "parallel.tensor=2 data.packing=false"),
         nightly("qwen3_vl", "parallel.context=2"),
+        nightly("qwen3_vl", f"{TOWER} parallel.tensor=2 train.recompute=full data.packing=false"),
+        nightly("qwen3_5", f"{TOWER} parallel.pipeline=2 parallel.schedule=zb-h1 log.layers_every=1"),
+        nightly("qwen3_vl", f"{TOWER} backend=titan parallel.tensor=2 log.layers_every=1"),
+        nightly("qwen3_5", f"{TOWER} backend=titan parallel.pipeline=2"),
         nightly("qwen3_5_moe", "backend=titan parallel.context=2"),
         nightly("qwen3_5_moe", "launch.processes=2 parallel.expert=2"),
         nightly("qwen3_vl_moe", "backend=titan parallel.tensor=2 train.recompute=full"),
@@ -54,6 +58,7 @@ def test_loss_and_gradients_equal_those_of_transformers_on_mixed_sizes(tune, pri
     conversations = write_mixed_sizes()
     run, model = tune(settings), open_seeing_model("base")
     batches, before = experiment_and_batches(run)[1], open_seeing_model("base").state_dict()
+    model.model.visual.requires_grad_(TOWER in settings)
     trained = [each for each in model.parameters() if each.requires_grad]
     optimizer = torch.optim.AdamW(trained, 0.3, (0.9, 0.95), eps=1, weight_decay=0)
     for step, (loss, norm) in enumerate(zip(run.column("loss"), run.column("grad_norm"), strict=True)):
@@ -97,6 +102,23 @@ def test_an_adapter_trains_on_images_resumes_and_merges(tune, primus, kind, back
     assert "data" in tune(f"{settings} train.steps=3", output="whole", code=2).err
 
 
+@pytest.mark.parametrize("backend", [nightly("megatron"), nightly("titan")])
+def test_a_tower_trains_in_bf16_beside_a_rank_without_images_and_resumes(tune, backend):
+    save_seeing_model("base", "qwen3_vl")
+    conversations = write_mixed_sizes()
+    settings = f"backend={backend} {TOWER} train.precision=bf16 launch.processes=2 train.micro_batch_size=1"
+    settings += " data.packing=false checkpoint.every=1 eval.steps=0"
+    whole, model = tune(settings, output="whole"), open_seeing_model("base").requires_grad_()
+    batches = experiment_and_batches(whole)[1]
+    assert not all(batches.train([row]).images for row in range(2 * ROWS))
+    loss_on(model, batches.train(range(ROWS)), "base", conversations).backward()
+    norm = torch.nn.utils.get_total_norm([each.grad for each in model.parameters()])
+    assert whole.column("grad_norm")[0] == pytest.approx(norm.item(), rel=0.03)
+    branch = f"{settings} checkpoint.from=whole checkpoint.step=1"
+    assert tune(branch).column("loss") == whole.column("loss")[1:]
+    assert "train.vision_tower" in tune(f"{branch} train.vision_tower=false", code=2).err
+
+
 @pytest.mark.nightly
 def test_a_later_stage_starts_from_a_run(tune):
     save_seeing_model("base", "qwen3_vl")
@@ -129,9 +151,15 @@ def test_experts_load_as_qwen_publishes_them_and_the_language_model_outlives_its
 
 @pytest.mark.parametrize(
     ("settings", "message"),
-    [nightly("backend=maxtext", "MaxText"), nightly("train.kernels=stock data.packing=false", "tuned")],
+    [
+        nightly("backend=maxtext", "MaxText"),
+        nightly(f"{TOWER} parallel.pipeline=2", "fewer stages"),
+        nightly(f"{TOWER} lora.rank=4", "cannot hold the tower"),
+        nightly(f"{TOWER} parallel.shard=weights", "only with AdamW"),
+        nightly("train.kernels=stock data.packing=false", "tuned"),
+    ],
 )
-def test_layers_that_cannot_take_images_are_refused_before_the_launch(tune, settings, message):
+def test_what_cannot_train_on_images_is_refused_before_the_launch(tune, settings, message):
     save_seeing_model("base", "qwen3_vl")
     write_mixed_sizes()
     refused = tune(settings, code=2)

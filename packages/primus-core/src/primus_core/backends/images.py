@@ -19,3 +19,10 @@ def require_images(experiment: Experiment) -> None:
         read("patch_embed.proj.weight")
     except ConfigError as error:
         raise experiment.error(str(error), "model.from") from error
+    partition = engine_traits(experiment.backend).partition
+    if experiment.train.vision_tower and partition(experiment)[0] <= vision.deepstack_layers:
+        raise experiment.error(
+            f"a tower that trains must share its pipeline stage with the {vision.deepstack_layers + 1} layers "
+            "that it feeds. Use fewer stages.",
+            *("parallel.pipeline", "train.vision_tower"),
+        )

@@ -123,7 +123,8 @@ def tensor_changes(before: Experiment, after: Experiment) -> list[str]:
         }
         # A LoRA checkpoint holds no frozen weights, so these must come out the same again.
         drawn = {"train.seed": experiment.train.seed} if lora and not model.from_ else {}
-        return {"model": model.architecture(), "lora": adapter or {}, **drawn}
+        tower = {"train.vision_tower": experiment.train.vision_tower}
+        return {"model": model.architecture(), "lora": adapter or {}, **drawn, **tower}
 
     return changes(tensors(before), tensors(after))
 

@@ -61,6 +61,8 @@ class Train(Section):
     on one of those. `stock` is the engine's own layers, loss and optimizer."""
     recompute: Literal["none", "selective", "full"] = "none"
     """Trade time for memory: `full` keeps only each layer's input, and `selective` drops cheap parts."""
+    vision_tower: bool = False
+    """With images, train the vision tower too."""
     offload: bool = False
     """Under `recompute: full`, keep the layers' inputs in the host's memory until the backward pass."""
     seed: Annotated[Count, Field(lt=2**31)] = 1234
@@ -348,6 +350,12 @@ class Experiment(Section):
         if self.train.epochs and (data.mock or data.weighted):
             raise Conflict(
                 "mock data and weighted blends have no end. Set train.steps or train.tokens.", "train.epochs"
+            )
+        if self.train.vision_tower and task != "sft":
+            raise Conflict("only train.task sft reads images", "train.vision_tower")
+        if self.train.vision_tower and self.lora:
+            raise Conflict(
+                "an adapter cannot hold the tower. Leave out this key, or `lora`.", "train.vision_tower"
             )
         if self.train.z_loss and self.objective.loss != "cross_entropy":
             raise Conflict(f"this does not apply to train.task {task}", "train.z_loss")

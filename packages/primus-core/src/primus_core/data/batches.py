@@ -70,6 +70,8 @@ class Batches:
         self.notes: list[str] = []
         if data.image_max_pixels and not self.has_images:
             self.notes.append("data.image_max_pixels has no effect, as no record has an image")
+        if train and experiment.train.vision_tower and not self.has_images:
+            self.notes.append("train.vision_tower gives the tower no gradient, as no record has an image")
         if train:
             self._check(experiment)
         if not data.mock:

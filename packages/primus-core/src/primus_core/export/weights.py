@@ -104,7 +104,8 @@ class _Draft:
         if not source and family_in(to_config(model)).needs_tower:  # on text the three axes are equal
             model = model.model_copy(update={"rope_sections": None})
         config = updated_config(source.config, model) if source else to_config(model)
-        stored_as = write_weights(self.folder, model, self.weights, source, self.dtype)
+        tower = self.checkpoint.experiment().train.vision_tower
+        stored_as = write_weights(self.folder, model, self.weights, source, self.dtype, trained_tower=tower)
         text = language_part(config)
         text |= self.ids.for_config(name)
         for part in (config, text):

@@ -69,7 +69,7 @@ def train(
             if experiment.model.from_ and (experiment.lora or not plan.resume):
                 copy_weights(start.initial)
                 stored_weights(fetch_weights(experiment.model.from_), experiment.model)
-            if batches.has_images:
+            if batches.has_images or experiment.train.vision_tower:
                 require_images(experiment)
             if not plan.resume and (found := settings_from_weights(experiment, start.sources, batches)):
                 asked = with_settings(asked, found)

@@ -18,6 +18,8 @@ from primus_core.model.storage import Place, fused_rows, place_of
 from primus_core.model.tensor_files import StoredTensor, list_tensors
 from primus_core.model.tensors import BY_TOKEN, EMBEDDING, OUTPUT, tensor_shapes
 
+TOWER = "model.visual."
+
 
 class StoredModel:
     def __init__(self, folder: Path) -> None:

@@ -14,10 +14,9 @@ from primus_core.extras import missing_extra
 from primus_core.files import shown
 from primus_core.model.description import Model
 from primus_core.model.hub import fetch_json, fetch_weights
-from primus_core.model.stored import StoredModel
+from primus_core.model.stored import TOWER, StoredModel
 
 WITH_IMAGES = ("qwen3_5", "qwen3_5_moe", "qwen3_vl", "qwen3_vl_moe")
-_TOWER = "model.visual."
 # Pillow would hand some of its other formats to outside programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")
 
@@ -112,8 +111,8 @@ class Vision:
             return opener.from_config(self.config.vision_config, dtype=dtype)
 
         def read(name: str) -> NDArray[Any]:
-            if not (entry := entries.get(_TOWER + name)):
-                raise ConfigError(f"{shown(self._source)}: the weights lack {_TOWER}{name}")
+            if not (entry := entries.get(TOWER + name)):
+                raise ConfigError(f"{shown(self._source)}: the weights lack {TOWER}{name}")
             return entry.read()
 
         return build, read

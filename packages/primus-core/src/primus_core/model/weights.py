@@ -19,7 +19,7 @@ from primus_core.model.huggingface import to_config
 from primus_core.model.quantized import Quantized
 from primus_core.model.specs import EXPERT_BIAS
 from primus_core.model.storage import Place, fused_rows, place_of
-from primus_core.model.stored import StoredModel
+from primus_core.model.stored import TOWER, StoredModel
 from primus_core.model.tensors import BY_TOKEN, EMBEDDING, FINAL_NORM, OUTPUT, tensor_shapes
 
 # From a tensor's name to its value, one at a time, so that no whole model need fit in memory.
@@ -102,6 +102,8 @@ def write_weights(
     weights: Weights,
     source: StoredModel | None = None,
     dtype: DTypeLike | None = None,
+    *,
+    trained_tower: bool = False,
 ) -> str:
     """Write safetensors shards with their index, and return the name of the weights' type.
 
@@ -129,6 +131,8 @@ def write_weights(
         parts.setdefault(key, {})[name] = place
 
     def assemble(key: str) -> NDArray[Any]:
+        if trained_tower and key.startswith(TOWER):
+            return weights(key.removeprefix("model."))
         if key in others:
             kind = usual if isinstance(others[key], Quantized) else dtype
             return _rounded(key, others[key].read(), kind) if kind else others[key].read()

@@ -1,56 +1,113 @@
-"""A frozen vision tower, whose outputs take the place of the image tokens' embeddings."""
+"""A vision tower, whose outputs take the place of the image tokens' embeddings."""
 
 from collections.abc import Callable, Collection
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from primus_kernels.layers.frozen_weights import as_tensor
-from primus_kernels.layers.host import Host
+from primus_kernels.layers.host import Getter, Host
 from primus_kernels.layers.micro_batch import MicroBatch
+
+PREFIX = "visual."
 
 
 class VisionTower:
-    """Outside the engine: it has no gradient, and no place in a checkpoint. It is loaded at the first image."""
+    """While it is frozen, the engine knows nothing of it, and it is loaded at the first image."""
 
     def __init__(self, host: Host, layers: Collection[int]) -> None:
         """`layers` are the numbers of those in this pipeline stage."""
         self._host, self._layers = host, layers
-        self._module: Any = None
+        self.trained: dict[str, Getter] = {}
 
-    @torch.no_grad()
+    def train(self, register: Callable[[str, tuple[int, ...]], Getter]) -> None:
+        """Has the engine hold its parameters, which it must fill from `initial`."""
+        for name, parameter in self._module.named_parameters():
+            self.trained[PREFIX + name] = register(PREFIX + name, tuple(parameter.shape))
+            parameter.data = parameter.new_empty(0)
+
+    def initial(self, name: str) -> NDArray[Any]:
+        values: NDArray[Any] = self._source[1](name.removeprefix(PREFIX))
+        return values
+
     def __call__(self, batch: MicroBatch) -> Callable[[Tensor], Tensor]:
         """Sets `batch.deepstack`, and returns what to apply to the embedded tokens."""
-        images = batch.images
+        images, learns = batch.images, bool(self.trained) and torch.is_grad_enabled()
         if images is None or min(self._layers, default=0) > images.deepstack_layers:
-            return lambda embedded: embedded
+            return self._without_images if learns else _same
         # Each rank encodes only the images of which it has tokens.
         owner, token = (batch.in_stream(each) for each in (images.of_token, images.token))
         own = np.unique(owner[owner >= 0])
         if not own.size:
-            return lambda embedded: embedded
+            return self._without_images if learns else _same
         values, grids = zip(*(images.patches(int(each)) for each in own), strict=True)
-        pixels = torch.cat([batch.on_device(each) for each in values]).to(self._host.dtype)
-        output = self._loaded()(pixels, grid_thw=batch.on_device(np.concatenate(grids)), return_dict=True)
+        pixels = torch.cat([batch.on_device(each) for each in values])
+        features, *deepstack = self._encode(pixels, batch.on_device(np.concatenate(grids)))
         sizes = np.array(images.sizes)[own]
         starts = (sizes.cumsum() - sizes)[np.searchsorted(own, owner)]
         rows, seen = batch.on_device(starts + token), batch.on_device(owner >= 0)[..., None]
-        if images.deepstack_layers:
-            following = enumerate(output.deepstack_features, 1)
-            batch.deepstack |= {n: each[rows] * seen for n, each in following if n in self._layers}
-        features = output.pooler_output
-        return lambda embedded: torch.where(seen, features[rows].to(embedded.dtype), embedded)
+        added = {n: each[rows] * seen for n, each in enumerate(deepstack, 1) if n in self._layers}
+        leaves = {number: each.detach().requires_grad_(learns) for number, each in added.items()}
+        batch.deepstack |= leaves
 
-    def _loaded(self) -> Any:
-        if self._module is None:
-            assert self._host.vision
-            (build, read), device = self._host.vision(), self._host.device
-            # Its random initial values must not move the generator that dropout draws from.
-            with torch.random.fork_rng([] if device.type == "cpu" else [device]), device:
-                module = build(self._host.dtype)
-            for name, tensor in module.state_dict().items():
-                tensor.copy_(as_tensor(read(name)).view(tensor.shape))
-            self._module = module.eval().requires_grad_(False)
-        return self._module
+        def insert(embedded: Tensor) -> Tensor:
+            merged = torch.where(seen, features[rows].to(embedded.dtype), embedded)
+            return _Collect.apply(merged, [*leaves.values()], *added.values()) if learns and added else merged
+
+        return insert
+
+    def _without_images(self, embedded: Tensor) -> Tensor:
+        """The ranks reduce their gradients together, so each must have one."""
+        config = self._module.config
+        side, width = (
+            config.spatial_merge_size,
+            config.in_channels * config.temporal_patch_size * config.patch_size**2,
+        )
+        grid = torch.tensor([[1, side, side]], device=embedded.device)
+        return embedded + 0 * torch.cat(self._encode(embedded.new_zeros(side**2, width), grid)).sum()
+
+    def _encode(self, pixels: Tensor, grids: Tensor) -> list[Tensor]:
+        weights = {name.removeprefix(PREFIX): each() for name, each in self.trained.items()}
+        inputs = pixels.to(self._host.dtype), grids
+        output = torch.func.functional_call(self._module, weights, inputs, {"return_dict": True})
+        return [output.pooler_output, *output.get("deepstack_features", ())]
+
+    @cached_property
+    def _source(self) -> Any:
+        assert self._host.vision
+        return self._host.vision()
+
+    @cached_property
+    def _module(self) -> Any:
+        device = self._host.device
+        # Its random initial values must not move the generator that dropout draws from.
+        with torch.random.fork_rng([] if device.type == "cpu" else [device]), device:
+            module = self._source[0](self._host.dtype).eval().requires_grad_(False)
+        for name, tensor in module.state_dict().items():
+            tensor.copy_(as_tensor(self.initial(name)).view(tensor.shape))
+        return module
+
+
+def _same(embedded: Tensor) -> Tensor:
+    return embedded
+
+
+class _Collect(torch.autograd.Function):
+    """Once the backward reaches the embedding, hands on the gradients that the layers left in `leaves`.
+
+    A recomputed layer runs a backward of its own, which would go through the tower once more.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, embedded: Tensor, leaves: list[Tensor], *originals: Tensor) -> Tensor:
+        ctx.leaves = leaves
+        return embedded.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        assert all(each.grad is not None for each in ctx.leaves)
+        return grad, None, *(each.grad for each in ctx.leaves)

@@ -47,6 +47,9 @@ def check_limits(request: Request, native: dict[str, Any]) -> None:
             "or `pip install 'emerging-optimizers>=0.3,<0.4'`",
             "optimizer.name",
         )
+    if train.vision_tower and (experiment.optimizer.name == "muon" or experiment.parallel.shard == "weights"):
+        problem = "on Megatron the tower trains only with AdamW, and with a parallel.shard other than weights"
+        refuse(problem, "train.vision_tower")
     if request.resume:
         before = request.resume.experiment()
         if before.optimizer.name != experiment.optimizer.name:

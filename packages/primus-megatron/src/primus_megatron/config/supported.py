@@ -9,7 +9,7 @@ _SUPPORTED = {
     "train": (
         "task steps epochs tokens skip_data z_loss "
         "global_batch_size micro_batch_size precision kernels recompute seed "
-        "deterministic cuda_graphs offload"
+        "deterministic cuda_graphs offload vision_tower"
     ),
     "lora": "from rank alpha rslora dropout targets tokens train quantize",
     "optimizer": (

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from primus_core.training import Run, layer_specs, rotary_frequencies, teacher_settings
 from primus_kernels.layers.frozen import Teacher
-from primus_kernels.layers.frozen_weights import load_frozen
+from primus_kernels.layers.frozen_weights import as_tensor, load_frozen
 from primus_kernels.layers.offload import offloading
 from primus_kernels.layers.vision import VisionTower
 from primus_megatron.model.host import MegatronHost
@@ -59,6 +59,14 @@ class _AdaptedGPT(_TunedGPT):
 
     def load_state_dict(self, state_dict: dict[str, Tensor], *args: Any, **kwargs: Any) -> None:
         self.adapters.load(self, state_dict)
+
+
+@torch.no_grad()
+def _add_vision_tower(stage: Any) -> None:
+    tower = stage.vision_tower
+    tower.train(partial(stage.host.register, stage, split="none"))
+    for name in tower.trained:
+        stage.get_parameter(name).copy_(as_tensor(tower.initial(name)))
 
 
 def build_stage(
@@ -121,6 +129,8 @@ def build_stage(
         load_weights(stage, model, run.portable_weights(), only_unset=True)
     if run.experiment.lora:
         host.adapters.attach(stage)
+    if run.experiment.train.vision_tower and pre_process:
+        _add_vision_tower(stage)
     if run.experiment.distill and post_process:
         host.loss_options["teacher"] = Teacher(host, **teacher_settings(run))
     if run.experiment.train.offload:

@@ -43,7 +43,7 @@ def _part(name: str, stage: Any) -> str:
         return f"layers.{number if found[1] == '/' else stage.decoder.layers[number].layer_number - 1}"
     if re.search("output_layer|lm_head", name):
         return "embedding" if stage.share_embeddings_and_output_weights else "head"
-    return "embedding" if "embed" in name else "norm"
+    return "embedding" if re.search("embed|visual", name) else "norm"
 
 
 def _leaves(optimizer: Any) -> Iterator[Any]:

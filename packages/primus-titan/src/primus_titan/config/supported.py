@@ -10,7 +10,7 @@ _SUPPORTED = {
     "train": (
         "task steps epochs tokens skip_data z_loss "
         "global_batch_size micro_batch_size precision kernels recompute seed "
-        "deterministic cuda_graphs offload"
+        "deterministic cuda_graphs offload vision_tower"
     ),
     "optimizer": (
         "lr min_lr warmup_steps warmup_ratio schedule decay_steps cooldown_steps "

@@ -57,7 +57,9 @@ class Decoder(nn.Module):
         self.layers = nn.ModuleDict(
             {str(number): self._layer(number, spec) for number, spec in specs.items()}
         )
-        self._vision_tower = VisionTower(host, list(specs))
+        self.vision_tower = VisionTower(host, list(specs))
+        if self.first and experiment.train.vision_tower:
+            self.vision_tower.train(partial(host.parameter, self, split="none"))
         self.routers = [layer.router for layer in self.layers.values() if layer.router]
         plain_loss = self.last and experiment.objective.reads_only_trained and not host.compiled
         for number, layer in zip(specs, self.layers.values(), strict=True):
@@ -72,7 +74,7 @@ class Decoder(nn.Module):
     def forward(self, hidden: Tensor, number: Tensor) -> Tensor:
         """A pipeline splits only tensors into micro-batches, so it is given their numbers."""
         batch = self.micro_batches[int(number)]
-        with_images = self._vision_tower(batch)
+        with_images = self.vision_tower(batch)
         if self.first:
             hidden = with_images(self.tok_embeddings(self._embed, batch.tokens.T))
         with offloading(self.host.hidden_size) if self.experiment.train.offload else nullcontext():

@@ -14,6 +14,7 @@ from primus_core.backend import Model
 from primus_core.training import Run, Weights, teacher_settings, tensor_shapes
 from primus_kernels.layers.frozen import Teacher
 from primus_kernels.layers.frozen_weights import as_tensor, load_frozen
+from primus_kernels.layers.vision import PREFIX
 from primus_titan.model.names import StoredKey, stored_key, stored_tensors
 
 # From a tensor's key and a range on each axis, to that part of it.
@@ -41,12 +42,16 @@ def fill_initial_weights(stages: list[Any], run: Run) -> None:
     if weights:
         load_frozen(nn.ModuleList(stages), weights)
     shapes = lora.shapes(model) if lora else {}
+    tower = stages[0].vision_tower if run.experiment.train.vision_tower else None
+    of_tower = _by_name(tower.initial, tower.trained) if tower else None
     base, adapter = _by_name(weights or run.portable_weights(), tensor_shapes(model)), None
     if lora:
         adapter = _by_name(run.initial_adapter(), shapes)
     adapter_keys = {stored_key(name).key for name in shapes}
     for key, own, spans in _shards(stages):
-        if weights or own.ndim == 1 or key.endswith(("bias", "conv1d.weight")):
+        if of_tower and key.startswith(PREFIX):
+            own[:] = of_tower(key, spans)
+        elif weights or own.ndim == 1 or key.endswith(("bias", "conv1d.weight")):
             part = (adapter if adapter and key in adapter_keys else base)(key, spans)
             own[: len(part)] = part
             own[len(part) :] = 0  # the vocabulary's padding

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-_ENDS = {"tok_embeddings": "embedding", "norm": "norm", "output": "head"}
+_ENDS = {"tok_embeddings": "embedding", "visual": "embedding", "norm": "norm", "output": "head"}
 
 
 @torch.no_grad()
