@@ -43,6 +43,8 @@ def tune(train):
         nightly("qwen3_vl", "parallel.pipeline=2 train.recompute=full"),
         nightly("qwen3_vl_moe", "parallel.tensor=2 data.packing=false"),
         nightly("qwen3_vl", "parallel.context=2"),
+        nightly("qwen3_vl_moe", f"{TOWER} parallel.context=2 parallel.expert=2"),
+        nightly("qwen3_vl", f"{TOWER} backend=titan parallel.context=2 train.recompute=selective"),
         nightly("qwen3_vl", f"{TOWER} parallel.tensor=2 train.recompute=full data.packing=false"),
         nightly("qwen3_5", f"{TOWER} parallel.pipeline=2 parallel.schedule=zb-h1 log.layers_every=1"),
         nightly("qwen3_vl", f"{TOWER} backend=titan parallel.tensor=2 log.layers_every=1"),
@@ -173,5 +175,4 @@ def test_the_example_learns_to_name_shapes_that_it_has_not_seen(train, primus):
     run = train("launch.device=cpu", file="example/shapes.yaml")
     assert primus(f"export {run.folder} --to out").code == 0
     accuracy = runpy.run_path("example/ask.py")["accuracy"]
-    print(run.out, run.err, accuracy("out"))
     assert accuracy("out") >= 0.9

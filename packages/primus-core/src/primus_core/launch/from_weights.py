@@ -13,7 +13,7 @@ from primus_core.loading.published import is_set
 from primus_core.model.description import Model
 from primus_core.model.hub import fetch_weights
 from primus_core.model.huggingface import described
-from primus_core.model.stored import StoredModel
+from primus_core.model.stored import TOWER, StoredModel
 from primus_core.model.tensors import EMBEDDING, OUTPUT
 from primus_core.model.token_rows import unlearnt
 from primus_core.model.weights import base_weights
@@ -68,7 +68,8 @@ def _note_other_tensors(experiment: Experiment, stored: StoredModel, published: 
     # Gemma 4's files have keys and values for the layers that share another's, which transformers ignores too.
     layers = tuple(f"{stored.family.stored_name('model.layers.')}{n}." for n in range(published.num_layers))
     unused = {entry.key for name, entry in stored.entries.items() if name.startswith(layers)}
-    keys = {each.key for each in others} - unused
+    tower = experiment.train.vision_tower
+    keys = {each.key for each in others if not (tower and each.key.startswith(TOWER))} - unused
     if modules := {re.sub(r"^((model\.)?(layers\.)?[^.]+).*", r"\1", key) for key in keys}:
         fate = (
             "An export keeps them as they are"
