@@ -69,7 +69,7 @@ def _whole(source: str, options: dict[str, Any]) -> Any:
     kind = fetch_json(source, "config.json").get("model_type")
     if kind not in transformers.CONFIG_MAPPING:
         raise ConfigError(f"transformers {transformers.__version__} has no model of the type {kind!r}")
-    config = transformers.CONFIG_MAPPING[kind]
+    config = transformers.CONFIG_MAPPING[str(kind)]
     sees = config in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
     only_whole = sees and config not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     opener: Any = (

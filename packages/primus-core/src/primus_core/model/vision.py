@@ -77,7 +77,7 @@ class Vision:
 
     def measure(self, data: bytes) -> tuple[int, int]:
         """The rows and columns of an image's tokens. It is decoded whole, so that no step meets a broken one."""
-        from PIL import Image
+        from PIL import Image, UnidentifiedImageError
         from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
 
         size, side = self._processor.size, self._processor.patch_size * self._processor.merge_size
@@ -89,7 +89,7 @@ class Vision:
             )
         except (Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
             raise ConfigError(f"it has over {Image.MAX_IMAGE_PIXELS:,} pixels. Scale it down.") from error
-        except Image.UnidentifiedImageError as error:
+        except UnidentifiedImageError as error:
             raise ConfigError(f"it is none of {', '.join(_FORMATS)}") from error
         except (OSError, ValueError, SyntaxError, EOFError) as error:
             raise ConfigError(str(error)) from error
