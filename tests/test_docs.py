@@ -106,7 +106,8 @@ def test_files_in_the_manual_are_valid(primus, page):
         assert result.code == 0, result.err
 
 
-@pages(lambda page: commands(page) and page.name != "extending.md")
+# The example of images.md needs the model that its script draws. test_images.py runs it whole.
+@pages(lambda page: commands(page) and page.name not in ("extending.md", "images.md"))
 def test_commands_in_the_manual_run(primus, page, monkeypatch):
     """What would train is only planned, and what needs a finished run or a cluster is only parsed."""
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
