@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import embedding
 
 from primus_kernels import accumulate_embedding_grad
 from primus_kernels._runtime.dispatch import Impl
@@ -12,14 +11,16 @@ from primus_kernels._runtime.dispatch import Impl
 
 def look_up(ids: Tensor, table: Tensor, buffer: Tensor | None, impl: Impl) -> Tensor:
     """`table` and `buffer` are as `Host.with_buffer` gives them."""
-    return embedding(ids, table) if buffer is None else _Lookup.apply(ids, table, buffer, impl)
+    if buffer is None:  # looked up at each call, because a backend replaces it on a CPU
+        return torch.nn.functional.embedding(ids, table)
+    return _Lookup.apply(ids, table, buffer, impl)
 
 
 class _Lookup(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, ids: Tensor, table: Tensor, buffer: Tensor, impl: Impl) -> Tensor:
         ctx.ids, ctx.buffer, ctx.impl = ids, buffer, impl
-        return embedding(ids, table)
+        return torch.nn.functional.embedding(ids, table)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[None, ...]:
