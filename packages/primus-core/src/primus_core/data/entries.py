@@ -9,9 +9,9 @@ from primus_core.config.experiment import Experiment
 from primus_core.data.columns import left_out_by
 from primus_core.data.datasets import dataset_files
 from primus_core.data.folders import matches, passed_over, remote_matches, walk
-from primus_core.data.indexed import missing_half
 from primus_core.data.records import FORMATS, format_of
 from primus_core.data.remote import RemoteFile, export_storage_variables
+from primus_core.data.token_files import missing_half
 from primus_core.errors import suggest
 from primus_core.files import is_url, shown
 

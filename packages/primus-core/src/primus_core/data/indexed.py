@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from primus_core.data.local import LocalFile
-from primus_core.data.token_files import Header
+from primus_core.data.token_files import Header, missing_half
 from primus_core.digests import Readable
 from primus_core.errors import ConfigError
 from primus_core.files import replacing, shown
@@ -53,10 +53,6 @@ def local_header(prefix: str) -> Header:
         if not Path(path).is_file():
             raise missing_half(path)
     return read_header(prefix, LocalFile(prefix + ".idx"), LocalFile(prefix + ".bin").size)
-
-
-def missing_half(path: str) -> ConfigError:
-    return ConfigError(f"{shown(path)} is missing: token files come as a .bin and .idx pair")
 
 
 def read_tokens(prefix: str) -> NDArray[Any]:

@@ -16,7 +16,7 @@ from primus_core.data.cache import TokenCache
 from primus_core.data.downloads import Downloads
 from primus_core.data.local import LocalFile
 from primus_core.data.remote import RemoteFile, find_file
-from primus_core.data.token_files import Header, Shard, Tokens
+from primus_core.data.token_files import Header, Shard, Tokens, missing_half
 from primus_core.digests import BLOCKS, digest_of, each_in_parallel, file_stamp, sample_bytes, sampled_digest
 from primus_core.errors import ConfigError
 from primus_core.files import is_url, shown
@@ -34,7 +34,7 @@ def describe(prefix: str, cache: TokenCache, listed: Mapping[str, RemoteFile]) -
 
 def _found(url: str, listed: Mapping[str, RemoteFile]) -> RemoteFile:
     if not (file := listed.get(url) or find_file(url)):
-        raise indexed.missing_half(url)
+        raise missing_half(url)
     return file
 
 

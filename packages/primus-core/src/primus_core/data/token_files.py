@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 
 from primus_core.data.remote import RemoteFile
+from primus_core.errors import ConfigError
+from primus_core.files import shown
 
 
 @dataclass(frozen=True)
@@ -43,3 +45,7 @@ class Tokens:
     @property
     def all_shards(self) -> tuple[Shard, ...]:
         return self.shards or (Shard(self.prefix),)
+
+
+def missing_half(path: str) -> ConfigError:
+    return ConfigError(f"{shown(path)} is missing: token files come as a .bin and .idx pair")
