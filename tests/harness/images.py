@@ -39,6 +39,10 @@ TEXT_CONFIGS = {
     "qwen3_vl": _VL,
     "qwen3_vl_moe": _VL | _EXPERTS,
 }
+ONLY_WITH_TOWER = {
+    f"{kind}_text": TEXT_CONFIGS[kind] | {"model_type": f"{kind}_text", "num_hidden_layers": 2}
+    for kind in ("qwen3_vl", "qwen3_vl_moe")
+}
 _EAGER = {"attn_implementation": "eager", "experts_implementation": "eager"}
 
 

@@ -16,6 +16,7 @@ import pytest
 import torch
 import transformers
 from harness.families import NEWER, TINY_CONFIGS, VARIANTS
+from harness.images import ONLY_WITH_TOWER
 from harness.sources import save_model
 from harness.tiers import nightly
 from safetensors.torch import load_file, save_file
@@ -113,8 +114,9 @@ def variants(config):
 def logits(config):
     """In training mode, with weights that depend on their names alone."""
     torch.manual_seed(0)
+    headless = config["model_type"] in ONLY_WITH_TOWER
     with no_init_weights():
-        model = transformers.AutoModelForCausalLM.from_config(
+        model = (transformers.AutoModel if headless else transformers.AutoModelForCausalLM).from_config(
             transformers.AutoConfig.for_model(**copy.deepcopy(config)),
             dtype=torch.float64,
             attn_implementation="eager",
@@ -124,7 +126,12 @@ def logits(config):
     with torch.no_grad():
         for name, weight in model.state_dict().items():
             weight.normal_(0, 0.3, generator=torch.Generator().manual_seed(zlib.crc32(name.encode())))
-        return model.train()(torch.arange(3, 23)[None], use_cache=False).logits
+        tokens = torch.arange(3, 23)[None]
+        if headless:  # its last hidden states, at positions that tell the three axes apart
+            return model.train()(
+                tokens, position_ids=torch.stack([tokens, tokens // 2, tokens % 5]), use_cache=False
+            )[0]
+        return model.train()(tokens, use_cache=False).logits
 
 
 def misread(cases):
@@ -162,12 +169,15 @@ def misread(cases):
 
 
 def test_every_family_is_covered():
-    assert set(TINY_CONFIGS) == set(FAMILIES)
+    assert {*TINY_CONFIGS, *ONLY_WITH_TOWER} == set(FAMILIES)
 
 
-@pytest.mark.parametrize("family", [nightly(name) if name in NEWER else name for name in TINY_CONFIGS])
+@pytest.mark.parametrize(
+    "family",
+    [*(nightly(name) if name in NEWER else name for name in TINY_CONFIGS), *map(nightly, ONLY_WITH_TOWER)],
+)
 def test_each_key_is_read_as_transformers_reads_it_or_refused_by_name(family):
-    wrong, compared = misread(variants(TINY_CONFIGS[family]))
+    wrong, compared = misread(variants((TINY_CONFIGS | ONLY_WITH_TOWER)[family]))
     assert not wrong, "\n".join(wrong)
     assert compared >= 30
 
