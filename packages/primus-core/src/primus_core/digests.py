@@ -48,10 +48,15 @@ def file_digest(path: Path, cache: Path | None = None) -> str:
 
 
 def sampled_digest(path: Path, blocks: int = BLOCKS) -> str:
+    def read(start: int, count: int) -> bytes:
+        found = os.pread(stream.fileno(), count, start)
+        # The samples of thousands of shards would fill gigabytes of page cache, and are not read again.
+        os.posix_fadvise(stream.fileno(), start, count, os.POSIX_FADV_DONTNEED)
+        return found
+
     with reading(path) as stream:
-        descriptor = stream.fileno()
-        size = os.fstat(descriptor).st_size
-        return sample_bytes(size, lambda start, count: os.pread(descriptor, count, start), blocks)
+        os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
+        return sample_bytes(os.fstat(stream.fileno()).st_size, read, blocks)
 
 
 def sample_bytes(size: int, read: Callable[[int, int], bytes], blocks: int = BLOCKS) -> str:
