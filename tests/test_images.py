@@ -121,6 +121,18 @@ def test_a_tower_trains_in_bf16_beside_a_rank_without_images_and_resumes(tune, b
     assert "train.vision_tower" in tune(f"{branch} train.vision_tower=false", code=2).err
 
 
+@pytest.mark.parametrize("settings", [nightly(""), nightly(f"{TOWER} backend=titan")])
+def test_a_run_is_evaluated_on_images_afterwards_on_either_backend(tune, primus, settings):
+    save_seeing_model("base", "qwen3_vl")
+    write_mixed_sizes()
+    run = tune(f"{settings} train.steps=1")
+    for backend in ("megatron", "titan"):
+        again = primus(f"eval {run.folder} --output {backend} launch.device=cpu backend={backend}")
+        assert again.code == 0, again.err
+        again.folder = Path(backend)
+        assert again.column("loss", "eval") == pytest.approx(run.column("loss", "eval")[-1:], abs=1e-5)
+
+
 @pytest.mark.nightly
 def test_a_later_stage_starts_from_a_run(tune):
     save_seeing_model("base", "qwen3_vl")

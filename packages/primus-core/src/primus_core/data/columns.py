@@ -98,7 +98,8 @@ class Columns:
         lost = [name for name in others if not _may_be_left_out(name, record.fields[name], texts)]
         if media := [name for name in lost if _MEDIA.fullmatch(name.lower())]:
             raise record.error(
-                f"this record has {media[0]!r}, and {ONLY_IMAGES}. Remove such records, "
+                f"this record has {media[0]!r}, and {ONLY_IMAGES}. With such a model, set data.fields to "
+                f"{{images: {self.sources.get(media[0], media[0])}}}. Else remove such records, "
                 f"or {self.how_to_leave_out(media)} if the text does not refer to it."
             )
         if lost:

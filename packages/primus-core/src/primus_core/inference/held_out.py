@@ -4,14 +4,17 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from primus_core.checkpoint.recorded import recorded_identity
 from primus_core.checkpoint.store import Checkpoint
 from primus_core.cluster.machine import find_machine
 from primus_core.config.experiment import Experiment
+from primus_core.data.images import may_read_images
 from primus_core.errors import ConfigError
 from primus_core.files import shown
 from primus_core.inference.source import locate
 from primus_core.launch.planning import world_size
 from primus_core.loading.assemble import assemble, use_plugins
+from primus_core.model.hub import weights_digest
 from primus_core.settings.dotted import with_settings
 from primus_core.settings.layers import absolute, file_layers, override_layers, value_layers
 from primus_core.settings.setting import Layer
@@ -21,7 +24,15 @@ _EVERY_BATCH = 10**9
 _MICRO_BATCH_TOKENS = 2048
 # The rest of a run's settings are about its training or its machines. A checkpoint must not set `env` either.
 _OF_THE_RUN = ("backend", "model", "data", "lora", "dpo", "kto", "distill", "optimizer", "parallel")
-_OF_ITS_TRAINING = ("task", "global_batch_size", "micro_batch_size", "precision", "kernels", "seed")
+_OF_ITS_TRAINING = (
+    "task",
+    "global_batch_size",
+    "micro_batch_size",
+    "precision",
+    "kernels",
+    "seed",
+    "vision_tower",
+)
 # A file is usually one that some model was trained with. The source alone decides the model.
 _NOT_OF_A_FILE = ("output", "checkpoint", "log", "phases", "profile", "model", "lora")
 
@@ -89,13 +100,25 @@ def _of_a_run(checkpoint: Checkpoint, backend: str | None) -> dict[str, Any]:
     if saved.lora and not needs_its_start:
         values["lora"]["from"] = None
     if backend in (None, saved.backend):
-        if not (saved.lora or needs_its_start):  # those weights may be gone, and nothing needs them
+        # Those weights may be gone, and nothing else needs them.
+        if not (saved.lora or needs_its_start or _has_its_tower(checkpoint)):
             values["model"]["from"] = None
         return values | {saved.backend: whole.get(saved.backend), "checkpoint.from": str(checkpoint.path)}
     if needs_its_start:
         raise ConfigError(f"a run of {saved.train.task} is evaluated on its own backend, {saved.backend}")
-    del values["backend"], values["optimizer"], values["parallel"]
+    del values["backend"], values["optimizer"], values["parallel"], values["train"]["vision_tower"]
     return values | {"model": {"from": str(checkpoint.path)}, "lora": None}
+
+
+def _has_its_tower(checkpoint: Checkpoint) -> bool:
+    """Whether the run may read images, and its source is still there to give the tower and the processor."""
+    saved = checkpoint.experiment()
+    if not (may_read_images(saved) and (source := saved.model.from_)):
+        return False
+    if not Path(source).is_absolute():
+        return True
+    digest = recorded_identity(checkpoint).weights.get("model.from")
+    return any(Path(source).glob("*.safetensors")) and weights_digest(source) == digest
 
 
 def _layers(values: dict[str, Any], where: str) -> list[Layer]:

@@ -254,7 +254,7 @@ def _check_it_loads(checkpoint: Checkpoint, experiment: Experiment) -> None:
             f"from for one. To take its result, set model.from to {run}, with a new output."
         )
     if changes := comparison.tensor_changes(saved, experiment):
-        what = "another model" if changes[0].startswith("model.") else "other LoRA settings"
+        what = "another model" if changes[0].startswith(("model.", "train.vision")) else "other LoRA settings"
         raise ConfigError(
             f"{shown(checkpoint.path)} is a checkpoint of {what} ({', '.join(changes)}). Give the settings "
             f"that it was trained with, or start from its weights with model.from: {run} and a new output."
