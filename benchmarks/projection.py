@@ -36,6 +36,15 @@ WHOLE = {
     "Qwen3.5-35B-A3B, 4 layers, 64 experts": ("hybrid", ""),
     "Mamba2 370M": ("dense", "model=mamba2_370M"),
 }
+# These run with the defaults on Hopper. The others run as on any other card, and without CUDA graphs.
+HOPPER = {
+    "Llama 3.2 1B, Hopper kernels": ("dense", ""),
+    "Llama 3.2 1B, FP8, Hopper kernels": ("dense", "train.precision=fp8"),
+    "Llama 3.1 8B, 8 layers, Hopper kernels": ("wide", ""),
+    "Qwen3-30B-A3B, 4 layers, Hopper kernels": ("moe", ""),
+    "Qwen3-30B-A3B, 4 layers, FP8, Hopper kernels": ("moe", "train.precision=fp8"),
+    "Qwen3.5-35B-A3B, 4 layers, 64 experts, Hopper kernels": ("hybrid", ""),
+}
 # The rank that runs, the nodes of eight GPUs, and the layout.
 RANKS = {
     "Llama 3.3 70B, tensor 8, pipeline 4, first stage": (
@@ -60,9 +69,12 @@ RANKS = {
 
 def settings(name):
     """The workload's file, and the overrides that make it this run."""
-    if name in WHOLE:
-        workload, overrides = WHOLE[name]
-        return WORKLOADS / f"{workload}.yaml", [*overrides.split(), "train.steps=5"]
+    if name not in RANKS:
+        workload, overrides = (WHOLE | HOPPER)[name]
+        return (
+            WORKLOADS / f"{workload}.yaml",
+            f"{overrides} train.steps=5 train.cuda_graphs={name in HOPPER}".split(),
+        )
     rank, nodes, layout = RANKS[name]
     cluster = f"launch.nodes={nodes} launch.processes=8 launch.only_rank={rank} train.micro_batch_size=1"
     return WORKLOADS / "dense.yaml", f"{layout} {cluster} train.steps=2".split()
@@ -71,21 +83,21 @@ def settings(name):
 def job_of(name, found):
     experiment = load_experiment(*settings(name), backend="megatron")
     card = hardware_for_card(found["card"])
-    card = card if found.get("hopper_kernels") else without_hopper_kernels(card)
+    card = card if name in HOPPER else without_hopper_kernels(card)
     return ProjectedJob.of(experiment, experiment.launch.nodes * experiment.launch.processes, card)
 
 
 def figures(events):
     steps = events["step"]
     card, peak = events["run_started"][0]["hardware"]["name"], steps[-1]["peak_memory"] / 2**30
-    hopper = os.environ.get("PRIMUS_HOPPER_KERNELS") != "0"
-    found = {"card": card, "hopper_kernels": hopper, "peak_gib": round(peak, 2)}
+    found = {"card": card, "peak_gib": round(peak, 2)}
     timed = [step["seconds"] for step in steps[WARMUP_STEPS:]]
     return found | ({"seconds": round(statistics.median(timed), 3)} if timed else {})
 
 
 def run(name):
     file, overrides = settings(name)
+    os.environ["PRIMUS_HOPPER_KERNELS"] = str(int(name in HOPPER))
     with tempfile.TemporaryDirectory() as scratch:
         found = figures(train(file, Path(scratch, "run"), *overrides))
     if name in WHOLE:
@@ -101,7 +113,7 @@ def errors(name, found):
     memory = rank_memory(job, stage).total / 2**30 / found["peak_gib"] - 1
     if name in RANKS:
         return memory, None, None
-    if "cuts" not in found:
+    if name in HOPPER:
         return memory, project_step(job).total / found["seconds"] - 1, None
     cuts = {int(layers): seconds for layers, seconds in found["cuts"].items()}
     paced = replace(job, pace=pace_of(job, cuts))
@@ -115,7 +127,7 @@ def table(results):
     ]
     for name, found in results.items():
         memory, roofline, paced = ("" if error is None else f"{error:+.1%}" for error in errors(name, found))
-        step = f"{found['seconds'] * 1e3:,.0f}" if name in WHOLE else ""
+        step = f"{found['seconds'] * 1e3:,.0f}" if name not in RANKS else ""
         lines.append(f"| {name} | {found['peak_gib']:.1f} | {memory} | {step} | {roofline} | {paced} |")
     return "\n".join(lines)
 
@@ -124,7 +136,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--run", action="store_true", help="measure again on this GPU, and rewrite that file")
     if parser.parse_args().run:
-        RESULTS.write_text(json.dumps({name: run(name) for name in (*WHOLE, *RANKS)}, indent=1) + "\n")
+        RESULTS.write_text(
+            json.dumps({name: run(name) for name in (*WHOLE, *RANKS, *HOPPER)}, indent=1) + "\n"
+        )
     print(table(json.loads(RESULTS.read_text())))
 
 

@@ -56,6 +56,12 @@ def test_fp8_sees_each_update_of_the_weights(train):
     assert graphed.column("loss") == pytest.approx(eager.column("loss"), abs=0.01)
 
 
+def test_the_peak_memory_counts_the_replayed_activations(train):
+    settings = f"{GRAPHS} model.vocab_size=16384 data.seq_length=4096 train.micro_batch_size=4 train.steps=3"
+    graphed, eager = train(settings), train(f"{settings} train.cuda_graphs=false", output="eager")
+    assert graphed.column("peak_memory")[-1] >= eager.column("peak_memory")[-1] * 0.98
+
+
 def test_replicas_overlap_their_collectives_with_replays(nccl):
     run = nccl("launch.processes=2 train.cuda_graphs=true train.micro_batch_size=1")
     assert {impl for impl, _ in layers(run)} == {"cuda-graphs"}

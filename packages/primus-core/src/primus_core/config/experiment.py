@@ -69,7 +69,7 @@ class Train(Section):
     """Decides the initial weights and the order of the data."""
     deterministic: bool = False
     """Use only algorithms that give the same bits on every run. `PRIMUS_DETERMINISTIC=1` sets it."""
-    cuda_graphs: bool = False
+    cuda_graphs: bool = True
     """Let Megatron replay its layers from CUDA graphs where they are so small that Python would be the limit."""
 
     @field_validator("task")

@@ -87,7 +87,7 @@ class Call:
             call = Call((self.q, k, v), self.cu_seqlens, self.scale, self.window)
             call.backward(out, dout, lse, dq, *parts, statistics)
             for part, whole in zip(parts, (dk, dv), strict=True):
-                torch.sum(part.unflatten(2, (-1, copies)), 3, out=whole)
+                torch.sum(torch.unflatten(part, 2, (-1, copies)), 3, out=whole)
             return
         dout, tokens = _addressable(dout), max(8192 // self.dim, 64)
         tiles = count_slots(self.cu_seqlens, self.batch, self.length, tokens) * self.heads

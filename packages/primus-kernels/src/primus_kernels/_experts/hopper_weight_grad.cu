@@ -95,7 +95,7 @@ struct Epilogue : Results {
         if constexpr (ACCUMULATE) add(sums, warp, ring);
         else round_pairs(held, sums);
     }
-    // In place in the ring. The L2 cache's own fp32 reduction would take half as long again.
+    // In place in the ring. The L2 cache's own fp32 reduction stays under 1 TB/s on an H100.
     INLINE void add(const float (&sums)[128], int warp, Ring<STAGES>& ring) const {
         Ring<STAGES> stored = ring;
         UNROLL for (int panel = 0; panel < 8; ++panel) {

@@ -75,7 +75,8 @@ def moe_mlp(
     op = "moe_mlp"
     check_shape(op, "x", x, [len(plan.rows), "width"])
     check_shape(op, "down_weight", down_weight, [len(plan.offsets), x.shape[1], "ffn"])
-    x, *weights, totals = _checked(op, x, gate_up_weight, down_weight, weight_grads)
+    x, gate_up_weight, down_weight, totals = _checked(op, x, gate_up_weight, down_weight, weight_grads)
+    weights = gate_up_weight, down_weight
     width, ffn = down_weight.shape[1:]
     fused = use_triton(op, impl, x) and _has_kernel(x.device, x.dtype, width, ffn)
     if fp8 and not (fused and has_fp8_experts(x.device, x.dtype, width, ffn)):

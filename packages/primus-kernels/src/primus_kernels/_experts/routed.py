@@ -164,7 +164,7 @@ class Fp8:
         if transpose:
             stack = rounded.rows.view(torch.uint8).view(weight.shape)
         else:
-            stack = rounded.columns.view(torch.uint8).unflatten(1, weight.shape[:2]).transpose(0, 1)
+            stack = rounded.columns.view(torch.uint8).view(-1, *weight.shape[:2]).transpose(0, 1)
         return _scaled(x[0], x[1], stack, rounded.scale, offsets, tokens, weight.dtype)
 
 

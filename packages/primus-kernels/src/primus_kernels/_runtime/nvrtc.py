@@ -32,7 +32,8 @@ def _bindings() -> Any:
         major = str(torch.version.cuda).split(".")[0]
         raise RuntimeError(
             "primus-kernels compiles its Hopper kernels through cuda-bindings, which PyTorch's own wheels "
-            f"install and this environment lacks: pip install 'cuda-bindings=={major}.*'"
+            f"install and this environment lacks: pip install 'cuda-bindings=={major}.*', or set "
+            "PRIMUS_HOPPER_KERNELS=0"
         ) from error
 
 

@@ -110,7 +110,8 @@ class Attention:
         q = self._normed(q, self._norm_weights(q)[0], False) if self._norms else q
         unused = q[:, :, :1].detach()
         q = rope(q, unused, batch.positions, self._frequencies, layout="sbhd", impl=self._host.impl)[0]
-        return q, *batch.carried[self._kind]
+        k, v = batch.carried[self._kind]
+        return q, k, v
 
     def _with_own(self, qkv: Tensor, batch: MicroBatch) -> tuple[Tensor, Tensor, Tensor]:
         host, norms = self._host, self._norm_weights(qkv)

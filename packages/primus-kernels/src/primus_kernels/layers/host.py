@@ -63,8 +63,9 @@ class Projection(NamedTuple):
 class Weights(Protocol):
     """A projection's parameters, as the engine stores them."""
 
-    module: Callable[[Tensor], Any] | None
-    """The engine's own parallel linear, if it has one. It returns a pair, of which the output comes first."""
+    @property
+    def module(self) -> Callable[[Tensor], Any] | None:
+        """The engine's own parallel linear, if it has one. It returns a pair, of which the output comes first."""
 
     def matrix(self, *, accumulate: bool = True) -> AbstractContextManager[tuple[Tensor, Tensor | None]]:
         """This rank's weight in one piece, with its buffer as in `Host.with_buffer`."""

@@ -81,8 +81,9 @@ _KEYS = {
         "init_model_with_meta_device keep_fp8_* suggested_communication_unit_size overlap_outer_communication"
     ),
     "the context ranks always exchange heads": "cp_comm_type hierarchical_context_* attention_cp_layout",
+    "use train.cuda_graphs": "*cuda_graph*",
     "the tuned layers do not support this": (
-        "fp32_residual_connection *cuda_graph* "
+        "fp32_residual_connection "
         "offload_modules *activation_offload* delay_offload_* delta_offload_* fine_grained_* min_offloaded_* "
         "residual_stream_* "
         "use_fused_weighted_squared_relu freeze_all_layers test_mode"

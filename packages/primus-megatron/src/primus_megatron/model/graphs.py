@@ -17,16 +17,17 @@ from primus_megatron.model.layer import WithMicroBatch
 _FEWEST_SEQUENCES = 16
 
 
-def use_graphs(run: Run, model: Any) -> None:
+def use_graphs(run: Run, model: Any) -> "GraphedDecoder | None":
     """`model` is a rank's only stage, in Megatron's wrappers."""
     stage, rows = unwrap_model(model), run.plan.layout.micro_batch_size
     if stage.host.device.type != "cuda" or not wants_graphs(run.experiment, rows):
-        return
+        return None
     if found := obstacle(run.experiment):
         run.kernel("layers", "eager", f"CUDA graphs do not capture {found}")
-    else:
-        run.kernel("layers", "cuda-graphs", "they are so small that Python would be the limit")
-        stage.decoder.forward = _GraphedDecoder(model, stage)
+        return None
+    run.kernel("layers", "cuda-graphs", "they are so small that Python would be the limit")
+    stage.decoder.forward = graphed = GraphedDecoder(model, stage)
+    return graphed
 
 
 class _StaticBatch:
@@ -109,7 +110,8 @@ class _Graphs:
             return for_x
 
         # NCCL's watchdog calls CUDA from a thread of its own.
-        stream, options = where["stream"], where | {"capture_error_mode": "thread_local"}
+        options: dict[str, Any] = where | {"capture_error_mode": "thread_local"}
+        stream = where["stream"]
         stream.wait_stream(torch.cuda.current_stream())
         with host.capturing() as aliases:
             if first:  # later on the pool holds the memory that this would need
@@ -117,18 +119,24 @@ class _Graphs:
                     run_backward(run_forward())
             with torch.cuda.graph(self.forward, **options):
                 y = run_forward()
+            saving = torch.cuda.memory_allocated()
             with torch.cuda.graph(self.backward, **options):
                 self.for_x = run_backward(y)
+        self.saved_bytes = max(saving - torch.cuda.memory_allocated(), 0)
         self.y, self.trained = y.detach(), [parameter for parameter in aliases if parameter.requires_grad]
 
 
-class _GraphedDecoder:
+class GraphedDecoder:
     def __init__(self, model: Any, stage: Any) -> None:
         self._model, self._host, self._layers = model, stage.host, stage.decoder.forward
         # All graphs share their memory, since only one micro-batch is under way.
         self._where = {"pool": torch.cuda.graph_pool_handle(), "stream": torch.cuda.Stream()}
         self._graphs: dict[Any, _Graphs] = {}
-        self._parameters = list(stage.parameters())
+        self._parameters, self._earlier_peak, self._saved_bytes = list(stage.parameters()), 0, 0
+
+    def peak_memory(self) -> int:
+        """PyTorch counts the graphs' activations only while it captures them, though each replay has them again."""
+        return max(self._earlier_peak, torch.cuda.max_memory_allocated() + self._saved_bytes)
 
     def __call__(self, hidden_states: Tensor, *, packed_seq_params: WithMicroBatch, **options: Any) -> Tensor:
         if not torch.is_grad_enabled() or packed_seq_params.batch.deepstack:
@@ -140,11 +148,14 @@ class _GraphedDecoder:
             ensure_params_ready(self._parameters)
         key = hidden_states.shape, batch.positions.shape, sequences
         if key not in self._graphs:
-            earlier = next((each.batch for each in self._graphs.values()), None)
+            peak, earlier = self.peak_memory(), next((each.batch for each in self._graphs.values()), None)
             static = _StaticBatch(batch, sequences, earlier)
             self._graphs[key] = _Graphs(
                 self._layers, self._host, hidden_states, static, self._where, not self._graphs
             )
+            self._earlier_peak = max(peak, torch.cuda.max_memory_allocated())
+            self._saved_bytes = max(self._saved_bytes, self._graphs[key].saved_bytes)
+            torch.cuda.reset_peak_memory_stats()
         self._graphs[key].batch.load(batch)
         return _Replay.apply(hidden_states, self._graphs[key], self._start_reduction)
 

@@ -14,7 +14,7 @@ import primus_kernels
 from primus_core.pytorch import Profiler, gather_checksums, on_any_rank, peak_memory
 from primus_core.training import Run
 from primus_kernels.layers.router import expert_loads, finish_balancing
-from primus_megatron.model.graphs import use_graphs
+from primus_megatron.model.graphs import GraphedDecoder, use_graphs
 from primus_megatron.patches.background import taken, written
 from primus_megatron.train.norms import sums_of_squares
 from primus_megatron.train.step import LOSS
@@ -26,6 +26,7 @@ class Observer(Callback):
         self._lr = 0.0
         self._saving: list[int] = []
         self._stages: list[Any] = []
+        self._graphed: GraphedDecoder | None = None
 
     def on_setup_start(self, context: CallbackContext) -> None:
         configure_nvtx_profiling(self._run.experiment.profile.nvtx)
@@ -33,7 +34,7 @@ class Observer(Callback):
 
     def on_train_start(self, context: CallbackContext) -> None:
         self._stages = unwrap_model(context.model)
-        use_graphs(self._run, context.model[0])
+        self._graphed = use_graphs(self._run, context.model[0])
         self._run.start_clock()
 
     def on_train_step_start(self, context: CallbackContext) -> None:
@@ -97,7 +98,7 @@ class Observer(Callback):
 
     def _peak_memory(self) -> int:
         """Bytes, on the rank that needed most."""
-        peak = peak_memory(self._run)
+        peak = self._graphed.peak_memory() if self._graphed else peak_memory(self._run)
         if self._run.plan.layout.world_size == 1:
             return peak
         most = torch.tensor(peak, device=torch.cuda.current_device())
