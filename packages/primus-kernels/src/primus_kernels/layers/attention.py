@@ -106,7 +106,7 @@ class Attention:
         return q, k, v
 
     def _with_shared(self, q: Tensor, batch: MicroBatch) -> tuple[Tensor, Tensor, Tensor]:
-        q = q.unflatten(-1, (-1, self._head_dim))
+        q = torch.unflatten(q, -1, (-1, self._head_dim))
         q = self._normed(q, self._norm_weights(q)[0], False) if self._norms else q
         unused = q[:, :, :1].detach()
         q = rope(q, unused, batch.positions, self._frequencies, layout="sbhd", impl=self._host.impl)[0]
