@@ -1,5 +1,6 @@
 """`train.tokens`, `train.skip_data` and `phases`: which rows each step reads, and at what learning rate."""
 
+import json
 import shlex
 from collections import Counter
 from pathlib import Path
@@ -10,12 +11,16 @@ from harness.chats import write_chats
 from harness.commands import events
 from harness.corpora import write_counting
 from harness.toy_backend import losses
+from safetensors.numpy import save_file
 
 from primus_core import ConfigError, load_experiment
 from primus_core.backends.registry import require_backend
+from primus_core.config.phases import each_phase
 from primus_core.config.schedule import Schedule
 from primus_core.data.prepare import prepared_batches
 from primus_core.launch.planning import make_plan
+from primus_core.launch.start import find_start
+from primus_core.model.huggingface import to_config
 from primus_core.plan import Machine
 from primus_core.worker.run import Run
 
@@ -172,6 +177,7 @@ def test_a_phase_may_be_added_ahead_and_not_behind():
         ("[{after_tokens: lots}]", "such as 500M"),
         ("[{after_steps: 2, optimizer: {lr: 1}}]", "a phase cannot set optimizer.lr"),
         ("[{after_steps: 2, train: {seed: 1}}]", "train.seed holds for the whole run"),
+        ("[{after_steps: 2, train: {vision_tower: true}}]", "train.vision_tower holds for the whole run"),
         (
             "[{after_steps: 2, data: {seq_lenght: 8}}]",
             "data.seq_lenght of phase 2: unknown key. Did you mean",
@@ -190,6 +196,33 @@ def test_a_mistake_in_any_phase_is_found_by_a_check(primus, phases, message):
     Path("job.yaml").write_text(f"extends: base.yaml\nphases: {phases}")
     result = primus("config check job.yaml", "megatron")
     assert (result.code, message in result.err) == (2, True), result.err
+
+
+def test_yarn_in_a_phase_is_the_same_as_outside_phases():
+    base, yarn = "model.rope_scaling: {type: llama3}\n", "model.rope_scaling.type"
+    _, second = each_phase(load(f"{base}phases: [{{after_steps: 2, {yarn}: yarn}}]"))
+    assert second.model == load(base, f"{yarn}=yarn").model
+    assert second.model.rope_scaling.high_freq_factor == 32
+
+
+def test_a_resume_does_not_give_the_first_phase_a_later_ones_model():
+    Path("model").mkdir()
+    Path("model/config.json").write_text(json.dumps(to_config(load().model)))
+    save_file({"unread": np.zeros(1)}, "model/model.safetensors")
+    text = """
+model: {preset: null, from: model}
+phases: [{after_steps: 2, model: {max_positions: 9000, rope_scaling.type: yarn}}, {after_steps: 4}]
+"""
+    steps_of(text, "train.steps=6 data.tokenizer=bytes")
+    experiment = load(text, "train.steps=8 data.tokenizer=bytes")
+    start = find_start(experiment, Path("run").absolute())
+    assert (start.whole.model, start.experiment.model.max_positions) == (experiment.model, 9000)
+
+
+def test_a_finished_run_stays_finished_under_keys_that_leave_its_result_alone():
+    steps_of("", "train.steps=2")
+    other = f"train.steps=2 train.recompute=full train.offload=true train.cuda_graphs={not load().train.cuda_graphs}"
+    assert find_start(load("", other), Path("run").absolute()).resume.step == 2
 
 
 def test_what_will_not_take_effect_is_noted():

@@ -19,7 +19,7 @@ _MAY_CHANGE = (
 # What makes the run one run, and what a checkpoint cannot be loaded without.
 _FIXED = {
     "data": "tokenizer chat_template template_options held_out eval_files mock cache download_cache download_cache_gib",
-    "train": "task steps epochs tokens skip_data seed kernels",
+    "train": "task steps epochs tokens skip_data seed kernels vision_tower",
     "parallel": "shard",
 }
 

@@ -47,6 +47,11 @@ def in_phase(experiment: Experiment, number: int) -> Experiment:
     """With the keys of the phases up to this one applied. Raises pydantic's ValidationError."""
     values = experiment.model_dump(by_alias=True, exclude={"phases"})
     for phase in experiment.phases[: number - 1]:
+        scaling = values["model"]["rope_scaling"]
+        if scaling and phase.settings.get("model.rope_scaling.type", scaling.get("type")) != scaling.get(
+            "type"
+        ):
+            scaling.pop("high_freq_factor", None)  # each type has its own default
         values = _merged(values, nest(phase.settings))
     checked = Experiment.model_validate(values)
     sections = {name: getattr(checked, name) for name in ("data", "train", "parallel", "model", "phases")}

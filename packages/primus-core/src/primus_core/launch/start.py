@@ -34,7 +34,10 @@ from primus_core.settings.dotted import with_settings
 
 _RESULT = ("model", "data", "train", "lora", "dpo", "kto", "distill", "optimizer")
 _SAME_SOURCES = {"data.seq_length", "data.document_masking", "data.mask_eos", "data.packing"}
-_NOT_THE_RESULT = ("train.micro_batch_size ", "train.recompute ", "train.kernels ", "train.deterministic ")
+_NOT_THE_RESULT = tuple(
+    f"train.{name} "
+    for name in ["micro_batch_size", "recompute", "offload", "kernels", "deterministic", "cuda_graphs"]
+)
 
 
 @dataclass(frozen=True)
@@ -106,8 +109,7 @@ def _for_evaluation(experiment: Experiment, output: Path, resume: Checkpoint | N
         problem = f"{shown(output)} holds a training run. Choose another output, or use `primus eval {shown(output)}`."
         raise experiment.error(problem, "output", "eval.only")
     if experiment.phases:
-        steps, tokens, last_batch = _progress(resume)
-        experiment = in_phase(experiment, phase_after(experiment, steps - 1, tokens - last_batch))
+        experiment = in_phase(experiment, _last_phase(experiment, resume))
     length = {"train.steps": resume.step + 1 if resume else 1, "train.epochs": None, "train.tokens": None}
     return with_settings(experiment, length | {"phases": (), "checkpoint.enabled": False})
 
@@ -129,6 +131,12 @@ def _progress(resume: Checkpoint | None) -> tuple[int, int, int]:
     saved = resume.experiment()
     tokens = read_record(resume.path).get("tokens", resume.samples * saved.data.seq_length)
     return resume.step, tokens, saved.tokens_per_step
+
+
+def _last_phase(experiment: Experiment, resume: Checkpoint | None) -> int:
+    """That of the checkpoint's step."""
+    steps, tokens, last_batch = _progress(resume)
+    return phase_after(experiment, steps - 1, tokens - last_batch)
 
 
 def _in_blocks(cursor: Cursor, spans: tuple[Span, ...]) -> Cursor:
@@ -158,8 +166,9 @@ def with_saved_values(experiment: Experiment, output: Path) -> Experiment:
 def _with_saved(experiment: Experiment, resume: Checkpoint | None) -> Experiment:
     if not resume:
         return experiment
-    saved = resume.experiment()
-    return with_saved_defaults(with_saved_fit(experiment, saved), saved)
+    saved, begun = resume.experiment(), experiment.phases[: _last_phase(experiment, resume) - 1]
+    of_phases = {key for phase in begun for key in phase.settings}
+    return with_saved_defaults(with_saved_fit(experiment, saved, of_phases), saved)
 
 
 def _starting_point(experiment: Experiment, output: Path) -> tuple[Checkpoint | None, bool]:

@@ -1,5 +1,6 @@
 """Fitting an experiment to the `config.json` of `model.from` and to the tokenizer. No weights are read."""
 
+from collections.abc import Collection
 from pathlib import Path
 
 from primus_core.checkpoint.store import complete_checkpoints
@@ -77,11 +78,15 @@ def fit_preset(experiment: Experiment) -> Experiment:
     return fit_to_source(experiment)
 
 
-def with_saved_fit(experiment: Experiment, saved: Experiment) -> Experiment:
-    """A run that goes on keeps what was worked out when it began, where its file does not say otherwise."""
+def with_saved_fit(experiment: Experiment, saved: Experiment, of_phases: Collection[str] = ()) -> Experiment:
+    """A run that goes on keeps what was worked out when it began, where its file does not say otherwise.
+
+    `of_phases` are the keys whose saved values are those of a later phase than the first.
+    """
     model, keys = experiment.model, ["lora.tokens"]
     if model.from_ and saved.model.from_:
         keys += _FITTED if model.preset else _FITTED + _REREAD
+    keys = [key for key in keys if not any(f"{each}.".startswith(f"{key}.") for each in of_phases)]
     before = flatten(saved.model_dump()) | {"model.rope_scaling": saved.model.rope_scaling}
     kept = with_settings(
         experiment, {key: before[key] for key in keys if key in before and not is_set(experiment, key)}
