@@ -18,6 +18,7 @@ from primus_core.backends.registry import require_backend
 from primus_core.config.phases import each_phase
 from primus_core.config.schedule import Schedule
 from primus_core.data.prepare import prepared_batches
+from primus_core.inference.held_out import evaluation_of
 from primus_core.launch.planning import make_plan
 from primus_core.launch.start import find_start
 from primus_core.model.huggingface import to_config
@@ -223,6 +224,13 @@ def test_a_finished_run_stays_finished_under_keys_that_leave_its_result_alone():
     steps_of("", "train.steps=2")
     other = f"train.steps=2 train.recompute=full train.offload=true train.cuda_graphs={not load().train.cuda_graphs}"
     assert find_start(load("", other), Path("run").absolute()).resume.step == 2
+
+
+def test_a_run_with_the_engines_keys_for_recomputing_can_be_evaluated():
+    steps_of("megatron: {recompute_modules: [mlp]}", "train.steps=2 train.recompute=selective")
+    experiment, _ = evaluation_of("run", None, None, ["data.eval_files=c"], None)
+    plan, *_ = make_plan(experiment, require_backend("megatron"), Machine("cpu"), Path("eval").absolute())
+    assert plan.resume.step == 2
 
 
 def test_what_will_not_take_effect_is_noted():

@@ -100,6 +100,8 @@ def _of_a_run(checkpoint: Checkpoint, backend: str | None) -> dict[str, Any]:
     if saved.lora and not needs_its_start:
         values["lora"]["from"] = None
     if backend in (None, saved.backend):
+        # Some of the engine's own keys are refused without these.
+        values["train"] |= {name: whole["train"][name] for name in ("recompute", "deterministic")}
         # Those weights may be gone, and nothing else needs them.
         if not (saved.lora or needs_its_start or _has_its_tower(checkpoint)):
             values["model"]["from"] = None
