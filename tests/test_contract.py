@@ -94,7 +94,7 @@ def test_twenty_steps_and_the_final_weights_equal_transformers(train, primus, sh
     assert curve.loss[-1] < curve.loss[0] - 1
     assert max(curve.grad_norm) > 1, "clipping never triggered"
     assert_follows(run, curve)
-    assert run.column("step", "eval") == [8, 16, 20]
+    assert run.column("step", "eval") == [0] * (start == "imported") + [8, 16, 20]
 
     assert primus(f"export {run.folder} --to exported").code == 0
     exported = open_model("exported").state_dict()
