@@ -69,9 +69,9 @@ def whole_block(fp8, device, tokens, real):
     return function, [chosen, *tensors]
 
 
-def expert_grads(device, tokens, real):
+def expert_grads(outputs, device, tokens, real):
     """The kernel behind `weight_grads`, which writes during the backward and so returns nothing to compare."""
-    outputs, inputs, dtype = (1536, 2048, torch.bfloat16) if real else (8, 8, torch.float32)
+    outputs, inputs, dtype = (outputs, 2048, torch.bfloat16) if real else (8, 8, torch.float32)
 
     def function(dy, x, offsets):
         total = torch.ones(3, outputs, inputs, device=device)
@@ -91,5 +91,6 @@ CALLS = {
     "moe_experts": experts,
     "moe_mlp": partial(whole_block, False),
     "moe_mlp_fp8": partial(whole_block, True),
-    "moe_expert_grads": expert_grads,
+    "moe_expert_grads": partial(expert_grads, 1536),
+    "moe_expert_grads_portable": partial(expert_grads, 1540),  # a size that the Hopper kernels leave
 }

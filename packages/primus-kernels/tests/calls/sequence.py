@@ -73,6 +73,7 @@ CALLS = {
     "mamba2_mix": mix,
     "attention_plain": partial(attend, 64, False),
     "attention_packed": partial(attend, 128, True),
+    "attention_wide": partial(attend, 256, True),
     "attention_window": partial(attend, 64, False, window=128),
     "attention_softcap": partial(attend, 128, True, softcap=30.0),
 }

@@ -191,7 +191,7 @@ class _Routed(torch.autograd.Function):
         dgate_up, dfactors, drows = ctx.steps.backward(dy, gate_up, up, down, routing)
         dx = moe_unpermute(drows, ctx.plan, impl="triton")
         dup = gemms.weight_gradient(ctx.totals[0], dgate_up, x, routing.offsets, None, routing.tokens)
-        dprobs = torch.where(rows >= 0, dfactors.sum(1)[rows], 0).to(ctx.dtype)
+        dprobs = torch.where(rows >= 0, dfactors.sum(1)[rows.clamp(0, len(dfactors) - 1)], 0).to(ctx.dtype)
         return dx, dprobs, dup, ddown, None, None, None, None
 
 
