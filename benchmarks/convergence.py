@@ -3,14 +3,13 @@
 uv run benchmarks/convergence.py [overrides] [--compare fp8|moments|gradients] [--seeds N...] [--moe]
 
 Trains on the installed torch's source. Passes when the held-out losses differ by under 1%, or for the kernels,
-by no more than two seeds do. For the optimizer's state the limit is 0.5%. Single pairs differ by more than that in
-either direction, so there the limit holds for the mean difference of three pairs, each with a seed of its own.
+by no more than two seeds do. For the optimizer's state, each of three seeds must be within 0.5%. So must a control,
+the fp32 run with other rounding, or else the runs are too noisy to show a difference of that size.
 """
 
 import argparse
 import json
 import random
-import statistics
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -19,7 +18,18 @@ from pathlib import Path
 
 from runs import WORKLOADS, train
 
-# The run on trial, the one to match, and that first one with another seed.
+# At the workload's own rate, any change of rounding moves the held-out loss by up to 2%.
+LOW_NOISE = (
+    "optimizer.lr=3e-4",
+    "optimizer.min_lr=0",
+    "optimizer.warmup_steps=100",
+    "optimizer.schedule=linear",
+    "data.held_out=0.1",
+    "eval.steps=50",
+)
+MOMENTS = (*LOW_NOISE, "optimizer.moment_dtype=bf16")
+IN_FP32 = {"fp32": LOW_NOISE, "fp32, two micro-batches": (*LOW_NOISE, "train.micro_batch_size=20")}
+# The run on trial, the one to match, and perhaps one that measures the noise.
 COMPARISONS = {
     "kernels": {
         "tuned": (),
@@ -27,11 +37,8 @@ COMPARISONS = {
         "tuned, another seed": ("train.seed=4321",),
     },
     "fp8": {"fp8": ("train.steps=500", "train.precision=fp8"), "bf16": ("train.steps=500",)},
-    "moments": {"bf16 moments": ("optimizer.moment_dtype=bf16",), "fp32": ()},
-    "gradients": {
-        "bf16 moments and gradients": ("optimizer.moment_dtype=bf16", "optimizer.gradient_dtype=bf16"),
-        "fp32": (),
-    },
+    "moments": {"bf16 moments": MOMENTS, **IN_FP32},
+    "gradients": {"bf16 moments and gradients": (*MOMENTS, "optimizer.gradient_dtype=bf16"), **IN_FP32},
 }
 
 
@@ -60,6 +67,22 @@ def held_out_losses(workload, runs, folder):
     return [events["eval"][-1]["loss"] for events in results.values()]
 
 
+def judge_state(tried, wanted, control):
+    gap, noise = tried / wanted - 1, control / wanted - 1
+    print(f"\nThe first is {gap:+.3%} from the second, and the control {noise:+.3%}.", flush=True)
+    return max(abs(gap), abs(noise)) < 0.005
+
+
+def judge_kernels(tried, wanted, reseeded=None):
+    gap = tried / wanted - 1
+    print(f"\nThe first is {gap:+.2%} from the second.", flush=True)
+    if reseeded is None:
+        return abs(gap) < 0.01
+    noise = abs(tried - reseeded) / wanted
+    print(f"The seeds differ by {noise:.2%}.", flush=True)
+    return abs(gap) < 0.01 or abs(gap) <= noise
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("overrides", nargs="*", help="settings for every run")
@@ -70,7 +93,7 @@ def main():
     arguments = parser.parse_args()
     workload = WORKLOADS / ("convergence_moe.yaml" if arguments.moe else "convergence.yaml")
     runs, of_state = COMPARISONS[arguments.compare], arguments.compare in ("moments", "gradients")
-    gaps, noise = [], []
+    judge, passed = judge_state if of_state else judge_kernels, []
     with tempfile.TemporaryDirectory() as scratch:
         corpus = Path(scratch, "torch.jsonl")
         print(f"{write_corpus(corpus) / 1e6:.1f} MB of text")
@@ -80,14 +103,9 @@ def main():
                 for name, own in runs.items()
             }
             folder = Path(arguments.output or scratch, f"seed-{seed}")
-            tried, wanted, *reseeded = held_out_losses(workload, settings, folder)
-            gaps.append((tried - wanted) / wanted)
-            noise += [abs(tried - other) / wanted for other in reseeded]
-            print(f"\nWith seed {seed}, the first is {gaps[-1]:+.2%} from the second.", flush=True)
-
-    gap = statistics.mean(gaps)
-    print(f"\nThe mean difference is {gap:+.2%}.", *(f"The seeds differ by {each:.2%}." for each in noise))
-    sys.exit(not (abs(gap) < (0.005 if of_state else 0.01) or any(abs(gap) <= each for each in noise)))
+            print(f"\nSeed {seed}", flush=True)
+            passed.append(judge(*held_out_losses(workload, settings, folder)))
+    sys.exit(not all(passed))
 
 
 if __name__ == "__main__":
