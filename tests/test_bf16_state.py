@@ -43,6 +43,17 @@ def test_bf16_moments_stay_near_the_curve_and_resume_to_the_bit(train, backend, 
 
 
 @pytest.mark.e2e
+@pytest.mark.slow
+def test_bf16_moments_on_two_ranks_follow_one_rank(train, backend):
+    # The rate of test_nccl.py. A shard may draw other random bits than the whole does.
+    settings = f"backend={backend} {MOMENTS} train.steps=4 optimizer.lr=3e-3"
+    run, one = train(f"{settings} launch.processes=2 parallel.shard=optimizer"), train(settings)
+    assert stored_moments(run) == {torch.bfloat16}
+    assert run.column("loss") == pytest.approx(one.column("loss"), abs=1e-4)
+    assert run.column("grad_norm") == pytest.approx(one.column("grad_norm"), rel=1e-4)
+
+
+@pytest.mark.e2e
 @pytest.mark.nightly
 def test_a_run_may_change_its_moments_dtype(train, backend):
     settings = f"backend={backend} optimizer.decay_steps=9"

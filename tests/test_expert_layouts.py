@@ -29,7 +29,7 @@ MODELS |= {
 LAYOUTS = {
     "halves": pytest.param("deepseek_v3", HALVES),
     "halves-of-tokens": nightly("two-experts", f"{HALVES} {TITAN}"),
-    "uneven-halves": nightly("six-experts", f"{HALVES} {TITAN} train.recompute=selective"),
+    "uneven-halves": slow("six-experts", f"{HALVES} {TITAN} train.recompute=selective"),
     "halves-with-biases": nightly("gpt_oss", f"{HALVES} train.recompute=full"),
     "halves-zero-bubble": nightly("qwen3_moe", f"{HALVES} {PIPELINE}"),
     "halves-zero-bubble-titan": nightly("qwen3_moe", f"{HALVES} {PIPELINE} {TITAN}"),
@@ -39,20 +39,20 @@ LAYOUTS = {
     "split-halves-titan": nightly("gpt_oss", f"{SPLIT} {HALVES} {TITAN}"),
     "split-fsdp-titan": nightly("two-experts", f"{SPLIT} launch.processes=8 {TITAN}"),
     "split-weighed-inputs": nightly("llama4_scout", f"{SPLIT} parallel.context=2"),
-    "fsdp": nightly("deepseek_v3", f"{FSDP} {HALVES} launch.processes=4"),
+    "fsdp": slow("deepseek_v3", f"{FSDP} {HALVES} launch.processes=4"),
     "fsdp-tensor": nightly("two-experts", f"{FSDP} parallel.expert=2 parallel.tensor=2 train.recompute=full"),
     "fsdp-split": nightly("gpt_oss", f"{FSDP} {SPLIT} launch.processes=4"),
-    "overlap": nightly("dense", OVERLAP),
+    "overlap": slow("dense", OVERLAP),
     "overlap-4": nightly("four-heads", f"{OVERLAP} parallel.tensor=4 train.recompute=selective"),
     "overlap-zero-bubble": nightly("dense", f"{OVERLAP} {PIPELINE}"),
-    "overlap-titan": nightly("dense", f"{OVERLAP} {TITAN} train.recompute=selective"),
+    "overlap-titan": slow("dense", f"{OVERLAP} {TITAN} train.recompute=selective"),
 }
 ADAPTED = {
     "fsdp": slow("qwen3_moe", f"{FSDP} parallel.expert=2"),
     "fsdp-tensor": nightly(
         "deepseek_v3", f"{FSDP} parallel.tensor=2 launch.processes=4 train.recompute=full"
     ),
-    "fsdp-titan": nightly("qwen3_moe", f"{FSDP} parallel.expert=2 launch.processes=4 {TITAN}"),
+    "fsdp-titan": slow("qwen3_moe", f"{FSDP} parallel.expert=2 launch.processes=4 {TITAN}"),
     "split": nightly("gpt_oss", f"{SPLIT} {HALVES}"),
     "split-titan": nightly("qwen3_moe", f"{SPLIT} {HALVES} {TITAN}"),
     "split-quantized": nightly("quantized", SPLIT),

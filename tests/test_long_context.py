@@ -19,10 +19,13 @@ COMPILED = f"{TITAN} compile.enable=true compile.backend=aot_eager"
 
 PACKED = {
     "heads": f"{QWEN2} {CONTEXT}",
+    "heads-titan": slow(f"{QWEN2} {CONTEXT} {TITAN}"),
     "queries": slow(f"{ODD} {CONTEXT} {TITAN}"),
     "delta-net": slow(f"{plain('qwen3_5')} {CONTEXT} {TITAN}"),
-    "mamba": nightly(f"{MAMBA2} {CONTEXT} train.recompute=selective"),
-    "heads-and-queries": nightly(f"{plain('gpt_oss')} model.num_heads=6 parallel.context=4"),
+    "delta-net-megatron": slow(f"{plain('qwen3_5')} {CONTEXT}"),
+    "mamba-titan": slow(f"{MAMBA2} {CONTEXT} {TITAN}"),
+    "mamba": slow(f"{MAMBA2} {CONTEXT} train.recompute=selective"),
+    "heads-and-queries": slow(f"{plain('gpt_oss')} model.num_heads=6 parallel.context=4"),
     "chunks": nightly(f"{plain('llama4_scout')} {ODD} {CONTEXT} parallel.expert=2"),
     "latent": nightly(f"{plain('deepseek_v3')} {CONTEXT} {TITAN} train.recompute=full"),
     "pipeline": nightly(f"{ODD} {CONTEXT} parallel.pipeline=2"),
@@ -31,10 +34,10 @@ PACKED = {
 }  # fmt: skip
 WHOLE_ROWS = {
     "mamba-tensor": slow(f"{MAMBA2} {TENSOR}"),
-    "mamba-tensor-context": nightly(f"{plain('mamba2')} {TENSOR} {CONTEXT} {TITAN}"),
+    "mamba-tensor-context": slow(f"{plain('mamba2')} {TENSOR} {CONTEXT} {TITAN}"),
     "mamba-odd-state": nightly(f"{MAMBA2} model.mamba.state_dim=7 {CONTEXT}"),
-    "delta-net-tensor-context": nightly(f"{plain('qwen3_5')} {TENSOR} {CONTEXT} train.recompute=selective"),
-    "delta-net-tensor": nightly(f"{ONE_KEY_HEAD} {TENSOR} {TITAN}"),
+    "delta-net-tensor-context": slow(f"{plain('qwen3_5')} {TENSOR} {CONTEXT} train.recompute=selective"),
+    "delta-net-tensor": slow(f"{ONE_KEY_HEAD} {TENSOR} {TITAN}"),
     "hybrid-tensor-fsdp": nightly(f"{ZEBRA} {TENSOR} launch.processes=4 parallel.shard=weights"),
     "chunks": nightly(f"{plain('llama4_scout')} {ODD} {CONTEXT} {TITAN}"),
     "repeated-keys": nightly(f"model.num_kv_heads=1 {CONTEXT} train.recompute=full"),

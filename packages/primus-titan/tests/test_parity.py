@@ -35,7 +35,7 @@ LAYOUTS = {
     "pipeline-tied": f"{QWEN2} parallel.pipeline=2",
     "virtual-stages": slow(DEEP),
     "zb-h1": slow(f"{QWEN3} parallel.pipeline=2 parallel.schedule=zb-h1"),
-    "zbv-tied": nightly(f"{QWEN2} {DEEP} parallel.schedule=zbv"),
+    "zbv-tied": slow(f"{QWEN2} {DEEP} parallel.schedule=zbv"),
     "context": slow("parallel.context=2"),
     "hsdp": nightly("launch.processes=4 parallel.shard=weights parallel.shard_ranks=2"),
     "fsdp-uneven": nightly("launch.processes=3 train.global_batch_size=6"),
