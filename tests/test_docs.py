@@ -1,83 +1,23 @@
-"""The manual and the examples stay true."""
+"""The text of the manual, and the examples, stay true. The test_manual files have its commands."""
 
 import ast
 import re
 import runpy
-import shlex
 import subprocess
 import sys
-import tomllib
 from pathlib import Path
 
 import pytest
-from harness.chats import chat, write_records, write_tokenizer
-from harness.fixtures import SMALL
-from harness.sources import random_model
+from harness.manual import PAGES, ROOT, blocks, name_of
+from harness.manual_inputs import write_models
+from harness.manual_reader import stay_on_this_machine
 from harness.tiers import nightly, slow
-from huggingface_hub import constants
 
-from primus_ci.cli import _parser as ci_parser
-from primus_core import load_experiment
 from primus_core.backends.registry import require_backend
-from primus_core.cli.parser import parse
 from primus_core.config import keys
 
-ROOT = Path(__file__).parent.parent
-PAGES = [page for each in ("*.md", "docs/*.md", "packages/*/README.md") for page in sorted(ROOT.glob(each))]
-# What the manual's commands call their experiments, where a page shows no file of that name.
-USUAL_FILES = ("experiment.yaml", "job.yaml", "a.yaml", "b.yaml")
-USUAL_MODELS = ("my_model", "my_teacher", "HuggingFaceTB/SmolLM2-135M-Instruct")
-ONLY_PARSED = ("bench", "preflight", "export", "generate", "evaluate", "report", "data", "project.search")
-_COMMAND = re.compile(r"(?:\w+=\S+ )*(?:uv run (?:--\S+ (?:\S+ )?)*?)?primus(?:-(?!ci)(\w+))? ")
-
-
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
-
-
-def lines(page):
-    return [line for block in blocks(page, "sh") for line in block.replace("\\\n", "").splitlines()]
-
-
-def commands(page):
-    """The backend and the words of each `primus` command."""
-    found = ((_COMMAND.match(line), line) for line in lines(page))
-    return [(match[1], shlex.split(line[match.end() :], comments=True)) for match, line in found if match]
-
-
-def pages(having):
-    chosen = [page for page in PAGES if having(page)]
-    return pytest.mark.parametrize("page", chosen, ids=[str(page.relative_to(ROOT)) for page in chosen])
-
-
-def write_files(page):
-    """A block that starts with a comment such as `# amd.yaml` is that file."""
-    for name in ("benchmarks", "examples"):
-        Path(name).symlink_to(ROOT / name)
-    for name in ("docs", "README.md") if page.name == "pretraining.md" else ():  # its example's corpus
-        Path(name).symlink_to(ROOT / name)
-    for name in USUAL_FILES:
-        Path(name).write_text("model: {preset: tiny, num_layers: 4}\ndata: {files: corpus.jsonl}")
-    Path("corpus.jsonl").write_text('{"text": "Every command in the manual is run."}\n' * 200)
-    write_records("chats.jsonl", [chat("Is every command run?", "It is.")] * 200)
-    for block in blocks(page, r"\w+"):
-        if named := re.match(r"# ([\w/]+\.\w+)\n", block):
-            Path(named[1]).parent.mkdir(exist_ok=True)
-            Path(named[1]).write_text(block)
-
-
-@pytest.fixture
-def offline(workdir, monkeypatch):
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(workdir / "empty"))
-
-
-def write_models(page):
-    """A tiny model stands for each that the page starts from."""
-    for name in (name for name in USUAL_MODELS if re.search(rf"(from|teacher):? {name}", page.read_text())):
-        Path("small.yaml").write_text(SMALL)
-        random_model("model.max_positions=4096", name)
-        write_tokenizer(name)
+# Their YAML is that of GitHub's workflows.
+NO_EXPERIMENTS = (ROOT / "docs/ci.md", ROOT / "packages/primus-ci/README.md")
 
 
 @pytest.mark.parametrize("name", ["keys", "commands", "api", slow("compatibility"), nightly("families")])
@@ -159,13 +99,6 @@ def test_megatrons_flags_set_the_keys_or_are_refused_as_its_page_says(primus):
             )
 
 
-def test_the_kernels_examples_run(tmp_path):
-    examples = blocks(ROOT / "docs/kernels.md", "python")
-    (tmp_path / "examples.py").write_text("\n".join(examples))
-    made = runpy.run_path(str(tmp_path / "examples.py"))
-    assert all(made[name].grad.isfinite().all() for name in ("sinks", "qkvzba", "zxbcdt"))
-
-
 @pytest.mark.parametrize(
     "path",
     sorted([*ROOT.glob("examples/*.yaml"), *ROOT.glob("benchmarks/workloads/*.yaml")]),
@@ -184,71 +117,15 @@ def test_an_example_under_a_hardware_overlay_fits_that_card(primus, card):
     assert primus(f"project memory job.yaml --hardware {card} --json").json()["fits"]
 
 
-@pages(
-    lambda page: blocks(page, "yaml") and not {"ci", "primus-ci", "tutorial"} & {page.stem, page.parent.name}
+@pytest.mark.parametrize(
+    "name", [name_of(page) for page in PAGES if blocks(page, "yaml") and page not in NO_EXPERIMENTS]
 )
-def test_files_in_the_manual_are_valid(primus, page, offline):
-    write_models(page)
-    for block in blocks(page, "yaml"):
+def test_files_in_the_manual_are_valid(primus, name, workdir, monkeypatch):
+    stay_on_this_machine(monkeypatch, workdir)
+    write_models()
+    for block in blocks(ROOT / name, "yaml"):
         Path("block.yaml").write_text(block)
         result = primus(
             "project memory --hardware block.yaml" if "\nbase:" in block else "config check block.yaml"
         )
         assert result.code == 0, result.err
-
-
-# Other tests run these three pages whole: test_images.py, test_tutorial.py, and the last one here.
-@pages(lambda page: commands(page) and page.name not in ("images.md", "tutorial.md", "extending.md"))
-def test_commands_in_the_manual_run(primus, page, offline):
-    """What would train is only planned, and what needs a finished run or a cluster is only parsed."""
-    write_models(page)
-    write_files(page)
-    for backend, words in commands(page):
-        arguments = parse(words, backend)
-        module = arguments.handler.partition(":")[0]
-        if arguments.handler in ("train:train", "bench:sweep") and words != ["bench"]:
-            words = [*words, "--dry-run", "--launch.device=cpu"]
-        elif module in ONLY_PARSED:
-            if hasattr(arguments, "file"):
-                load_experiment(arguments.file, arguments.overrides, backend=backend)
-            continue
-        result = primus(words, backend)
-        assert result.code == 0, (words, result.err)
-
-
-def test_the_ci_toolkits_commands_parse():
-    found = [re.search(r"(?:^|\| )primus-ci (.*)", line) for page in PAGES for line in lines(page)]
-    assert any(found)
-    for match in filter(None, found):
-        assert ci_parser().parse_args(shlex.split(match[1], comments=True)).module
-
-
-@pytest.mark.e2e
-def test_the_readmes_experiment_trains_and_exports(primus, train):
-    page = ROOT / "README.md"
-    write_files(page)
-    Path("experiment.yaml").write_text(blocks(page, "yaml")[0])
-    small = "--model tiny --data.seq_length 16 --train.steps 2 --launch.device cpu"
-    train(small, output=load_experiment("experiment.yaml").output, file="experiment.yaml")
-    export = next(words for _, words in commands(page) if words[0] == "export")
-    assert primus(export).code == 0
-    assert Path(export[-1], "model.safetensors").exists()
-
-
-@pytest.mark.e2e
-def test_the_manuals_own_preset_backend_and_patch_work(cli):
-    page = ROOT / "docs/extending.md"
-    write_files(page)
-    project = tomllib.loads(Path("pyproject.toml").read_text())["project"]
-    (info := Path("site/primus_unigram-0.1.dist-info")).mkdir()
-    (info / "METADATA").write_text(f"Name: {project['name']}\nVersion: {project['version']}\n")
-    points = "".join(f"{name} = {to}\n" for name, to in project["entry-points"]["primus.backends"].items())
-    (info / "entry_points.txt").write_text(f"[primus.backends]\n{points}")
-    Path("unigram.py").rename("site/unigram.py")
-    checked, trained, listed = (cli(shlex.join(words)).ends().out for _, words in commands(page))
-    assert "is valid: small" in checked
-    first, last = map(float, re.search(r"loss ([\d.]+) -> (\d+\.\d+)", trained).groups())
-    assert last < 0.7 * first
-    assert "never called" not in trained
-    assert re.search(r"wide +yes", listed)
-    assert "It fits" in cli("project memory --backend unigram").ends().out  # it gives no traits

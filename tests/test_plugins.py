@@ -7,10 +7,9 @@ import sys
 from pathlib import Path
 
 import pytest
-import torch
-import transformers
 from harness.chats import chat, write_records
 from harness.oracle import assert_follows, open_model, replay
+from harness.sources import save_ernie
 from harness.tiers import nightly, slow
 
 from primus_core import load_experiment
@@ -44,14 +43,7 @@ def _manuals_files(workdir, monkeypatch):
 
 
 def command(start):
-    return re.search(rf"^\$ primus ({start} .*)", MANUAL, re.MULTILINE)[1]
-
-
-def save_ernie():
-    torch.manual_seed(0)
-    shape = {"vocab_size": 300, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
-    config = transformers.Ernie4_5Config(**shape, num_attention_heads=4, head_dim=8, initializer_range=0.2)
-    transformers.AutoModelForCausalLM.from_config(config).save_pretrained("ernie_model")
+    return re.search(rf"^primus ({start} .*)", MANUAL, re.MULTILINE)[1]
 
 
 @pytest.mark.e2e

@@ -67,6 +67,14 @@ def random_model(overrides, folder):
     return open_model(folder)
 
 
+def save_ernie():
+    """A family that only the manual's plugin knows."""
+    torch.manual_seed(0)
+    shape = {"vocab_size": 300, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
+    config = transformers.Ernie4_5Config(**shape, num_attention_heads=4, head_dim=8, initializer_range=0.2)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained("ernie_model")
+
+
 def read_json(path):
     return json.loads(Path(path).read_text())
 
