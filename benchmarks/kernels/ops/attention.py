@@ -50,6 +50,8 @@ SHAPES = [
     ("soft-capped attention", "target", Shape(2, (4096,), 48, 8, 128, softcap=30.0)),
     ("packed attention", "target", Shape(1, DOCUMENTS, 32, 8, 64)),
     ("packed attention", "awkward", Shape(1, (5003, 77, 901, 2222), 28, 4, 128)),
+    ("packed attention, wide heads", "target", Shape(1, DOCUMENTS, 16, 2, 256)),
+    ("packed attention, MLA", "target", Shape(1, DOCUMENTS, 32, 32, 192, value_dim=128)),
     ("plain causal attention", "target", Shape(4, (4096,), 32, 8, 128)),
     ("plain causal attention", "small", Shape(1, (1024,), 9, 3, 64)),
     ("plain causal attention", "awkward", Shape(3, (5003,), 28, 4, 96)),
@@ -61,8 +63,8 @@ SHAPES = [
 
 def ours(shape):
     offsets = torch.tensor([0, *accumulate(shape.lengths)], device="cuda", dtype=torch.int32)
-    cu_seqlens = offsets if len(shape.lengths) > 1 else None
-    function = partial(attention, window=shape.window, softcap=shape.softcap, cu_seqlens=cu_seqlens)
+    packing = {"cu_seqlens": offsets, "max_seqlen": max(shape.lengths)} if len(shape.lengths) > 1 else {}
+    function = partial(attention, window=shape.window, softcap=shape.softcap, **packing)
     return lambda q, k, v, sinks=None: function(q, k, v, sinks=sinks), shape.inputs()
 
 
@@ -117,7 +119,7 @@ def varlen(shape):
 def cases():
     for op, size, shape in SHAPES:
         contenders = {OURS: partial(ours, shape), "flex attention": partial(flex, shape)}
-        if op == "packed attention":
+        if op.startswith("packed"):
             contenders["FlashAttention 2"] = partial(varlen, shape)
         if op.startswith("plain"):
             contenders["SDPA, cuDNN"] = partial(sdpa, shape, SDPBackend.CUDNN_ATTENTION)

@@ -95,11 +95,13 @@ def test_wide_heads_with_little_room_for_the_scores(shape, room, device, assert_
         gpu([1500, 1, 2, 128, 0, 129, 700, 63, 0], None, 64, torch.bfloat16),
         gpu([1500, 1, 2, 128, 0, 129, 700, 63, 0], None, 256, torch.bfloat16),
         gpu([0, 1, 2, 128, 0, 129, 700, 63, 0], 200, 256, torch.bfloat16),
+        gpu([1024, 961, 0, 1023, 1024, 1024], None, 256, torch.bfloat16),
         gpu([0, 1, 2, 128, 0, 129, 700, 63, 0], 128, 64, torch.bfloat16),
     ],
     ids=str,
 )
-def test_nothing_crosses_a_boundary(lengths, window, dim, dtype, impl, device, assert_matches):
+@pytest.mark.parametrize("bounded", [False, True], ids=["", "max_seqlen"])
+def test_nothing_crosses_a_boundary(bounded, lengths, window, dim, dtype, impl, device, assert_matches):
     def one_by_one(q, k, v, sinks):
         parts = zip(*(x.split(lengths, 1) for x in (q, k, v)), strict=True)
         return torch.cat([oracle(*part, sinks, window=window) for part in parts], 1)
@@ -108,7 +110,15 @@ def test_nothing_crosses_a_boundary(lengths, window, dim, dtype, impl, device, a
     # A sink's gradient is one sum of terms of either sign, and a relative error in bf16 needs many such sums.
     heads = 16 if dtype == torch.bfloat16 else 2
     inputs = draw(device, dtype, 1, sum(lengths), sum(lengths), heads, heads // 2, dim, dim)
-    assert_matches(partial(ours, window=window, cu_seqlens=cu_seqlens, impl=impl), one_by_one, *inputs)
+    packing = {"cu_seqlens": cu_seqlens, "max_seqlen": max(lengths) if bounded else None}
+    assert_matches(partial(ours, window=window, **packing, impl=impl), one_by_one, *inputs)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="a failed assertion on a GPU ends the process")
+def test_a_sequence_over_max_seqlen_stops_the_kernel():
+    qkv = [torch.ones(1, 5, 2, 8)] * 3
+    with pytest.raises(RuntimeError, match="longer than max_seqlen"):
+        attention(*qkv, cu_seqlens=torch.tensor([0, 1, 5]), max_seqlen=3, impl="triton")
 
 
 @pytest.mark.parametrize(
@@ -214,6 +224,8 @@ def test_conventions_match_transformers(impl, device, assert_close):
         ({"sinks": torch.ones(3)}, ValueError, r"sinks must have shape \[2\]"),
         ({"sinks": torch.ones(2, device="meta")}, ValueError, "sinks is on meta"),
         ({"window": -1}, ValueError, "window must be positive"),
+        ({"max_seqlen": 5}, ValueError, "needs cu_seqlens"),
+        ({"max_seqlen": 0, "cu_seqlens": torch.tensor([0, 5])}, ValueError, "max_seqlen must be positive"),
         ({"softcap": 0.0}, ValueError, "softcap must be positive"),
     ],
 )

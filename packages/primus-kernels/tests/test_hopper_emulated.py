@@ -99,18 +99,19 @@ def test_wide_attention_with_little_room(tiles, launches, emulated, assert_match
     assert len(emulated) == launches
 
 
-@pytest.mark.parametrize("dim", [64, 128, 256])
-def test_packed_attention(dim, assert_matches):
+@pytest.mark.parametrize(
+    ("dim", "lengths", "max_seqlen"),
+    [*((dim, [0, 1, 270, 0, 65], None) for dim in (64, 128, 256)), (256, [192, 0, 129, 191, 192], 192)],
+    ids=str,
+)
+def test_packed_attention(dim, lengths, max_seqlen, assert_matches):
     def one_by_one(*qkv):
         parts = zip(*(x.transpose(0, 1).split(lengths, 1) for x in qkv), strict=True)
         return torch.cat([ATTENTION["oracle"](*part) for part in parts], 1).transpose(0, 1)
 
-    lengths = [0, 1, 270, 0, 65]
     inputs = ATTENTION["draw"]("cpu", torch.float16, sum(lengths), 1, 1, 4, 2, dim, dim)[:3]
-    cu_seqlens = torch.tensor([0, *accumulate(lengths)])
-    assert_matches(
-        partial(attention, cu_seqlens=cu_seqlens, sequence_first=True, impl="triton"), one_by_one, *inputs
-    )
+    packing = {"cu_seqlens": torch.tensor([0, *accumulate(lengths)]), "max_seqlen": max_seqlen}
+    assert_matches(partial(attention, **packing, sequence_first=True, impl="triton"), one_by_one, *inputs)
 
 
 def test_experts(emulated, assert_matches):

@@ -48,8 +48,9 @@ class Call:
     """Tensors are [batch, tokens, heads, dim], with any strides."""
 
     def __init__(
-        self, qkv: tuple[Tensor, Tensor, Tensor], cu_seqlens: Tensor | None, scale: float, window: int | None
-    ) -> None:
+        self, qkv: tuple[Tensor, Tensor, Tensor], cu_seqlens: Tensor | None, scale: float, window: int | None,
+        max_seqlen: int | None = None,
+    ) -> None:  # fmt: skip
         self.q, self.k, self.v = map(_addressable, qkv)
         self.cu_seqlens = None if cu_seqlens is None else cu_seqlens.int().contiguous()
         (self.batch, self.length, self.heads, key_dim), (self.keys, key_heads) = (
@@ -57,6 +58,7 @@ class Call:
             self.k.shape[1:3],
         )
         self.scale, self.window = scale, min(window or self.keys, self.keys)
+        self.longest = min(max_seqlen or self.length, self.length)
         self.dim, self.value_dim = next(
             each for each in _FORWARD if key_dim <= each[0] and self.v.shape[3] <= each[1]
         )
@@ -134,17 +136,19 @@ class Call:
     def _fills(self, blocks: int) -> bool:
         return 2 * blocks >= 3 * self.processors
 
-    def _stored_scores(self) -> tuple[int, int, int]:
-        """`lead`, `band` and `stream_tiles` of hopper_stored_scores.cuh."""
+    def _stored_scores(self) -> tuple[int, int, int, int]:
+        """`lead`, `band`, `mean` and `stream_tiles` of hopper_stored_scores.cuh."""
         band = min(cdiv(self.keys, 64), (self.window + 62) // 64 + 2)
         lead = min(cdiv(self.keys - self.length, 64) + 1, band)
-        rows = count_slots(self.cu_seqlens, 1, self.length, 64)
+        rows = cdiv(self.longest, 64)
         growing = min(rows, band - lead)
-        return lead, band, growing * lead + growing * (growing - 1) // 2 + (rows - growing) * band
+        tiles = growing * lead + growing * (growing - 1) // 2 + (rows - growing) * band
+        mean, slots = cdiv(tiles, rows), count_slots(self.cu_seqlens, 1, self.length, 64)
+        return lead, band, mean, tiles if self.cu_seqlens is None else mean * slots
 
     def _stored_heads(self) -> int:
         """How many heads' dS a launch stores: none for narrow heads, or if too few fit to keep the GPU busy."""
-        heads, fit = self.batch * self.heads, _STORED_BYTES // (self._stored_scores()[2] * _TILE_BYTES)
+        heads, fit = self.batch * self.heads, _STORED_BYTES // (self._stored_scores()[-1] * _TILE_BYTES)
         # Each further launch ends on idle processors, and packed sequences give it less to do.
         blocks = fit * cdiv(self.keys, 64) // (2 if self.cu_seqlens is None else 4)
         worthwhile = self.dim > 128 and (fit >= heads or self._fills(blocks))
@@ -162,8 +166,8 @@ class Call:
             self._from_scores((dq,), dout, statistics, streams, tickets[1:])
             return
         at_once = cdiv(self.streams, cdiv(self.streams, fit))
-        tiles = statistics.new_empty(at_once * self.group * layout[2], _TILE_BYTES, dtype=torch.uint8)
-        stored, settings = struct.pack("P3i0P", tiles.data_ptr(), *layout), _QUERY_GRAD[self.dim]
+        tiles = statistics.new_empty(at_once * self.group * layout[-1], _TILE_BYTES, dtype=torch.uint8)
+        stored, settings = struct.pack("P4i", tiles.data_ptr(), *layout), _QUERY_GRAD[self.dim]
         slots = self._unit_slots(2 * settings["UNITS"])
         for first in streams[::at_once]:
             part = streams[first : first + at_once]
@@ -192,7 +196,7 @@ class Call:
         arguments = (
             self._maps(*((x, 64) for x in inputs), (gradients[0], 16), (gradients[-1], 16))
             + self._wide_schedule(tickets, slots, 1 if queries else self.group, streams)
-            + (stored or bytes(struct.calcsize("P3i0P")))
+            + (stored or bytes(struct.calcsize("P4i")))
             + struct.pack("P2f", statistics.data_ptr(), self.scale, self.scale * LOG2_E.value)
         )
         settings = {"QUERIES": queries, "STORES": stored is not None, "STAGES": _WIDE_STAGES[self.dim]}

@@ -1,7 +1,8 @@
 // Where the backward pass of wide heads leaves dS for the kernel that multiplies it by K.
 //
 // A tile is 64 keys by 64 queries of one head, as WGMMA reads it from shared memory. Only the tiles that the mask
-// leaves are there: the n-th tile of queries of a row has room for min(n + lead, band).
+// leaves are there: a sequence's n-th tile of queries has room for min(n + lead, band). Packed sequences start
+// `mean` tiles apart for each tile of queries between them, which is what the longest one needs.
 #pragma once
 #include "hopper_schedule.cuh"
 
@@ -9,7 +10,7 @@ constexpr int SCORES_BYTES = 64 * ROW_BYTES;
 
 struct StoredScores {
     char* tiles;  // by stream of this launch, tile of queries, head and tile of keys
-    int lead, band, stream_tiles;
+    int lead, band, mean, stream_tiles;
 
     // The first and the last tile of keys that a tile of queries sees.
     static INLINE int low(const Schedule& s, int tile) { return u32(max(64 * tile + s.shift - s.window + 1, 0)) / 64; }
@@ -18,9 +19,10 @@ struct StoredScores {
     }
     // The tile of the keys numbered `low`. `head` counts within the group.
     INLINE char* start(const Schedule& s, const Work& work, u32 stream, int tile, int head) const {
-        const int n = tile + (s.cu_seqlens ? u32(work.first) / 64 + work.sequence : 0), growing = min(n, band - lead);
-        const int before = growing * lead + (growing * (growing - 1) >> 1) + (n - growing) * band;
-        return tiles + u64((stream * stream_tiles + before) * GROUP + head * min(n + lead, band)) * SCORES_BYTES;
+        const int earlier = s.cu_seqlens ? (u32(work.first) / 64 + work.sequence) * mean : 0;
+        const int growing = min(tile, band - lead);
+        const int before = earlier + growing * lead + (growing * (growing - 1) >> 1) + (tile - growing) * band;
+        return tiles + u64((stream * stream_tiles + before) * GROUP + head * min(tile + lead, band)) * SCORES_BYTES;
     }
 };
 

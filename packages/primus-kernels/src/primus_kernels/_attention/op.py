@@ -28,6 +28,7 @@ def attention(
     sinks: torch.Tensor | None = None,
     softcap: float | None = None,
     cu_seqlens: torch.Tensor | None = None,
+    max_seqlen: int | None = None,
     sequence_first: bool = False,
     impl: Impl = "auto",
 ) -> torch.Tensor:
@@ -43,6 +44,8 @@ def attention(
         sinks: [heads], a logit for each head that joins the softmax and has no value.
         softcap: replaces each scaled logit x by `softcap * tanh(x / softcap)`.
         cu_seqlens: [sequences + 1] offsets of the sequences packed into a batch of one row.
+        max_seqlen: a length that no packed sequence exceeds. It speeds up Hopper's backward pass for heads
+            wider than 128.
         sequence_first: q, k, v and the result have their first two axes swapped, as Megatron keeps them.
 
     Returns:
@@ -52,10 +55,10 @@ def attention(
         for name, x in (("q", q), ("k", k), ("v", v)):
             check_shape(_OP, name, x, ("tokens", "batch", "heads", "dim"))
         q, k, v = q.transpose(0, 1), k.transpose(0, 1), v.transpose(0, 1)
-    _check(q, k, v, sinks, cu_seqlens, scale, window, softcap)
+    _check(q, k, v, sinks, cu_seqlens, scale, window, softcap, max_seqlen)
     scale = q.shape[3] ** -0.5 if scale is None else scale
     if use_triton(_OP, impl, q):
-        return _forward_op(q, k, v, sinks, cu_seqlens, scale, window, softcap, sequence_first)[0]
+        return _forward_op(q, k, v, sinks, cu_seqlens, scale, window, softcap, max_seqlen, sequence_first)[0]
     out = reference.attention(q, k, v, sinks, cu_seqlens, scale, window, softcap)
     return _swapped(out, sequence_first).contiguous()
 
@@ -84,6 +87,7 @@ def _check(
     scale: float | None,
     window: int | None,
     softcap: float | None,
+    max_seqlen: int | None,
 ) -> None:
     check_tensor(_OP, "q", q, ("batch", "queries", "heads", "key_dim"))
     batch, queries, heads, key_dim = q.shape
@@ -98,7 +102,14 @@ def _check(
         raise ValueError(f"{_OP}: each query needs its own key, but there are {queries} and {keys}")
     if cu_seqlens is not None and keys != queries:
         raise ValueError(f"{_OP}: packed sequences need as many queries as keys, not {queries} and {keys}")
-    for name, value in (("scale", scale), ("window", window), ("softcap", softcap)):
+    if cu_seqlens is None and max_seqlen is not None:
+        raise ValueError(f"{_OP}: max_seqlen is for packed sequences, and needs cu_seqlens")
+    for name, value in {
+        "scale": scale,
+        "window": window,
+        "softcap": softcap,
+        "max_seqlen": max_seqlen,
+    }.items():
         if value is not None and not 0 < value < math.inf:
             raise ValueError(f"{_OP}: {name} must be positive and finite, or None, not {value}")
     check_tensor(_OP, "sinks", sinks, (heads,))
@@ -163,11 +174,12 @@ def _forward(
     scale: float,
     window: int | None,
     softcap: float | None,
+    max_seqlen: int | None,
     sequence_first: bool,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    _check(q, k, v, sinks, cu_seqlens, scale, window, softcap)
+    _check(q, k, v, sinks, cu_seqlens, scale, window, softcap, max_seqlen)
     warn_of_wrong_matmuls(q)
-    guard_boundaries(contiguous(cu_seqlens), q.shape[1])
+    guard_boundaries(contiguous(cu_seqlens), q.shape[1], max_seqlen)
     if hopper.takes(q, v, window, softcap):
         out, lse = _empty_outputs(q, k, v, sequence_first)
         hopper.Call((q, k, v), cu_seqlens, scale, window).forward(sinks, _swapped(out, sequence_first), lse)
@@ -194,10 +206,12 @@ def _backward(
     scale: float,
     window: int | None,
     softcap: float | None,
+    max_seqlen: int | None,
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
     dq, dk, dv, statistics = _empty_gradients(q, k, v, lse)
     if hopper.takes(q, v, window, softcap):
-        hopper.Call((q, k, v), cu_seqlens, scale, window).backward(out, dout, lse, dq, dk, dv, statistics)
+        launcher = hopper.Call((q, k, v), cu_seqlens, scale, window, max_seqlen)
+        launcher.backward(out, dout, lse, dq, dk, dv, statistics)
         return dq, dk, dv, statistics
     call = _Call((q, k, v), cu_seqlens, scale, window, softcap)
     out, dout = out.contiguous(), dout.contiguous()
@@ -208,7 +222,7 @@ def _backward(
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[torch.Tensor, torch.Tensor]) -> None:
     ctx.save_for_backward(*inputs[:5], *output)
-    ctx.options, ctx.sequence_first = inputs[5:8], inputs[8]
+    ctx.options, ctx.sequence_first = inputs[5:9], inputs[9]
     ctx.mark_non_differentiable(output[1])
 
 
@@ -219,7 +233,7 @@ def _differentiate(ctx: Any, dout: torch.Tensor, _: Any) -> tuple[torch.Tensor |
     dsinks = None
     if sinks is not None:
         dsinks = -(torch.exp2(sinks.float()[:, None] / math.log(2) - lse) * statistics[..., 1]).sum((0, 2))
-    return dq, dk, dv, dsinks, *[None] * 5
+    return dq, dk, dv, dsinks, *[None] * 6
 
 
 _backward_op = define_op(f"{_OP}_backward", _backward, _empty_gradients)

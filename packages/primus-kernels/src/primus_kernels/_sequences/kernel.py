@@ -55,10 +55,11 @@ def store_tile(corner, step, rows, columns, tile):
     )
 
 
-@triton.jit(debug=True, do_not_specialize=["sequences", "length"])
-def check_boundaries(cu_seqlens, sequences, length, BLOCK: tl.constexpr):
+@triton.jit(debug=True, do_not_specialize=["sequences", "length", "longest"])
+def check_boundaries(cu_seqlens, sequences, length, longest, BLOCK: tl.constexpr):
     index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     index = tl.minimum(index, sequences - 1)
     first, end = tl.load(cu_seqlens + index), tl.load(cu_seqlens + index + 1)
     valid = (first <= end) & ((index > 0) | (first == 0)) & ((index < sequences - 1) | (end == length))
     tl.device_assert(valid, "cu_seqlens must start at 0, never decrease and end at the number of tokens")
+    tl.device_assert(~valid | (end - first <= longest), "a sequence is longer than max_seqlen")

@@ -22,15 +22,19 @@ def _assert_valid(cu_seqlens: torch.Tensor, length: int) -> None:
     torch._assert_async(valid, "cu_seqlens must start at 0, never decrease and end at the number of tokens")
 
 
-def guard_boundaries(cu_seqlens: torch.Tensor | None, length: int) -> None:
+def guard_boundaries(cu_seqlens: torch.Tensor | None, length: int, max_seqlen: int | None = None) -> None:
     """Stop before a kernel follows bad offsets out of its tensors. A GPU does so by an assertion."""
     if cu_seqlens is None:
         return
+    longest = min(max_seqlen or length, length)
     if chip_of(cu_seqlens).vendor != "interpreter":
         sequences, block = cu_seqlens.shape[0] - 1, 256
-        kernel.check_boundaries[(cdiv(sequences, block),)](cu_seqlens, sequences, length, BLOCK=block)
+        kernel.check_boundaries[(cdiv(sequences, block),)](
+            cu_seqlens, sequences, length, longest, BLOCK=block
+        )
     else:
         _assert_valid(cu_seqlens, length)
+        torch._assert_async((cu_seqlens.diff() <= longest).all(), "a sequence is longer than max_seqlen")
 
 
 def sequence_ids(cu_seqlens: torch.Tensor | None, length: int, device: torch.device) -> torch.Tensor:

@@ -16,6 +16,8 @@ from primus_kernels.layers.host import Host
 class Spans(NamedTuple):
     sizes: list[int]
     offsets: Tensor
+    longest: int
+    """A bound on the sizes that holds for every micro-batch, so that nothing compiles again."""
 
 
 class Owners(NamedTuple):
@@ -99,7 +101,10 @@ class MicroBatch:
             if chunk:
                 starts = np.flatnonzero((np.arange(len(owner)) - starts[owner]) % chunk == 0)
             offsets = np.append(starts, len(owner)).astype(np.int32)
-            self._spans[chunk] = Spans(np.diff(offsets).tolist(), self.on_device(offsets))
+            row = self._batch.tokens.shape[1]
+            self._spans[chunk] = Spans(
+                np.diff(offsets).tolist(), self.on_device(offsets), min(chunk or row, row)
+            )
         return self._spans[chunk]
 
     def carry(self, key: Any, value: Any, source: Tensor) -> None:

@@ -131,7 +131,7 @@ class CoreAttention:
         if not spans or self._packed == "each":
             return torch.cat([early, self._attend_split(*late, sizes)])
         offsets = spans.offsets[later : beyond + 1].clamp(max=stop) - end
-        return torch.cat([early, self._attend_packed(*late, Spans(sizes, offsets))])
+        return torch.cat([early, self._attend_packed(*late, Spans(sizes, offsets, spans.longest))])
 
     def _kernel(self, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
         sinks = self._sinks() if self._sinks else None
@@ -167,7 +167,9 @@ class CoreAttention:
             bounds = spans.offsets, spans.offsets, max(spans.sizes), max(spans.sizes)
             output: Any = varlen_attn(q, k, v, *bounds, scale=self._scale, window_size=(-1, 0), **_VARLEN_GQA)
         else:
-            output = self._kernel(q[None], k[None], v[None], cu_seqlens=spans.offsets)
+            output = self._kernel(
+                q[None], k[None], v[None], cu_seqlens=spans.offsets, max_seqlen=spans.longest
+            )
         return output.reshape(len(query), 1, -1)
 
     def _choose_packed(self, q: Tensor, k: Tensor, v: Tensor) -> str:

@@ -51,7 +51,7 @@ def encode(
         rope, positions=on_device(places[[0, 0, 1]]), inv_freq=frequencies, layout="thd", sections=(0, count, count),
         impl=host.impl,
     )  # fmt: skip
-    images = Spans(sizes.tolist(), on_device(np.append(0, sizes.cumsum()).astype(np.int32)))
+    images = Spans(sizes.tolist(), on_device(np.append(0, sizes.cumsum()).astype(np.int32)), int(sizes.max()))
     taps, deepstack = getattr(tower, "deepstack_visual_indexes", []), []
     for number, block in enumerate(tower.blocks):
         q, k, v = block.attn.qkv(block.norm1(x)).unflatten(1, (3, config.num_heads, -1)).unbind(1)
@@ -85,8 +85,7 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, images: Spans, deterministic: bool)
     # The variable-length backward sums with atomics.
     packs = q.is_cuda and q.size(2) % 8 == 0 and not (deterministic and q.requires_grad)
     if packs and cuda.can_use_flash_attention(cuda.SDPAParams(*batched, None, 0.0, False, False)):
-        longest = max(images.sizes)
-        packed: Any = varlen_attn(q, k, v, images.offsets, images.offsets, longest, longest)
+        packed: Any = varlen_attn(q, k, v, images.offsets, images.offsets, images.longest, images.longest)
         return packed
     with sdpa_kernel(_BACKENDS):
         apart = map(functional.scaled_dot_product_attention, *(x.split(images.sizes, 2) for x in batched))

@@ -63,8 +63,8 @@ class _StaticBatch:
 
     def spans(self, chunk: int | None = None) -> Spans:
         """The sizes are only bounds, so splitting by them fails."""
-        offsets = self._input(chunk)
-        return Spans([self._batch.tokens.numel()] * (len(offsets) - 1), offsets)
+        offsets, longest = self._input(chunk), self._batch.spans(chunk).longest
+        return Spans([self._batch.tokens.numel()] * (len(offsets) - 1), offsets, longest)
 
     def load(self, batch: MicroBatch) -> None:
         for name, tensor in self._inputs.items():
@@ -155,7 +155,7 @@ class GraphedDecoder:
             sequences *= 4
         if self._model.ddp_config.overlap_param_gather:
             ensure_params_ready(self._parameters)
-        key = hidden_states.shape, batch.positions.shape, sequences
+        key = hidden_states.shape, batch.positions.shape, sequences, batch.packed and batch.spans().longest
         if key not in self._graphs:
             earlier = next((each.batch for each in self._graphs.values()), None)
             static = _StaticBatch(batch, sequences, earlier)
