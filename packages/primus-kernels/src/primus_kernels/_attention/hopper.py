@@ -129,6 +129,8 @@ class Call:
     def _key_copies(self) -> int:
         """A block of keys serves a whole group of heads. Where that leaves processors idle, the groups are split."""
         blocks, heads = cdiv(self.keys, _KEYS if self.dim <= 128 else 64), self._heads_at_once()
+        if self.cu_seqlens is not None and self.dim > 128:
+            blocks //= 4  # a long block may start late, since packed sequences are not sorted
         divisors = (each for each in range(1, self.group) if self.group % each == 0)
         busy = (each for each in divisors if self._fills(heads * each // self.group * blocks))
         return next(busy, self.group)
