@@ -185,7 +185,7 @@ def _account(sources: Sources) -> tuple[list[str], list[dict[str, Any]]]:
     for source in [each for each in sources.train + sources.eval if each.texts]:
         counts = source.counts()
         found.append({"source": source.name, **asdict(counts)})
-        summary = f"{counts.total():,} documents"
+        summary = f"{counts.total():,} document{'s' * (counts.total() != 1)}"
         if sources.chat:
             trained = found[-1]["trained_tokens"] = StoredSamples(source.tokens.prefix).count_trained()
             summary = (
