@@ -1,6 +1,6 @@
 """Does the tuned path learn what Megatron's own layers learn, FP8 what bf16 does, and a bf16 optimizer state too?
 
-uv run benchmarks/convergence.py [overrides] [--compare fp8|moments|gradients] [--seeds N...] [--moe]
+uv run benchmarks/convergence.py [overrides] [--compare fp8|moments|gradients] [--seeds N...] [--branch STEP] [--moe]
 
 Trains on the installed torch's source. Passes when the held-out losses differ by under 1%, or for the kernels,
 by no more than two seeds do. For the optimizer's state, each of three seeds must be within 0.5%. So must a control,
@@ -18,7 +18,9 @@ from pathlib import Path
 
 from runs import WORKLOADS, train
 
-# At the workload's own rate, any change of rounding moves the held-out loss by up to 2%.
+from primus_core import load_experiment
+
+# At the workload's own rate, a change of rounding moves the held-out loss twice as far.
 LOW_NOISE = (
     "optimizer.lr=3e-4",
     "optimizer.min_lr=0",
@@ -48,6 +50,17 @@ def write_corpus(path):
     texts = [file.read_text(encoding="utf-8") for file in files]
     path.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
     return sum(len(text.encode()) for text in texts)
+
+
+def branched(workload, runs, step, trunk):
+    """Trains the run to match up to `step`, and has all the runs continue from there."""
+    wanted = list(runs.values())[1]
+    experiment = load_experiment(workload, wanted, backend="megatron")
+    if not 0 < step < (end := experiment.train.steps):
+        sys.exit(f"--branch must be a step before the last one, which is {end}")
+    shortened = f"train.steps={step}", f"optimizer.decay_steps={experiment.optimizer.decay_steps or end}"
+    train(workload, trunk, *wanted, *shortened, "checkpoint.enabled=true", "eval.steps=0")
+    return {name: (*own, f"checkpoint.from={trunk}") for name, own in runs.items()}
 
 
 def held_out_losses(workload, runs, folder):
@@ -89,6 +102,7 @@ def main():
     parser.add_argument("--compare", choices=COMPARISONS, default="kernels")
     parser.add_argument("--output", type=Path, help="keep the runs in this folder")
     parser.add_argument("--seeds", type=int, nargs="+", help="train.seed of each round of runs")
+    parser.add_argument("--branch", type=int, metavar="STEP", help="the runs share their first STEP steps")
     parser.add_argument("--moe", action="store_true", help="train a model with experts")
     arguments = parser.parse_args()
     workload = WORKLOADS / ("convergence_moe.yaml" if arguments.moe else "convergence.yaml")
@@ -104,6 +118,8 @@ def main():
             }
             folder = Path(arguments.output or scratch, f"seed-{seed}")
             print(f"\nSeed {seed}", flush=True)
+            if arguments.branch:
+                settings = branched(workload, settings, arguments.branch, folder / "trunk")
             passed.append(judge(*held_out_losses(workload, settings, folder)))
     sys.exit(not all(passed))
 
