@@ -50,7 +50,8 @@ def dequantizer(packed: Tensor, scales: Tensor, impl: Impl) -> Callable[[], Tens
     """For a weight that every pass needs again. The checks take as long as the launch, and run only here."""
     _check(packed, scales)
     run = _dequantize if use_triton("nf4_dequantize", impl, packed) else reference.dequantize
-    return partial(run, packed, scales.detach())
+    # With gradients on, an op that has no backward goes through PyTorch's dispatcher, and is checked again.
+    return partial(torch.no_grad()(run), packed, scales.detach())
 
 
 def _check(packed: Tensor, scales: Tensor) -> None:
