@@ -47,7 +47,8 @@ def main():
         shape.model.name,
         sep=", ",
     )
-    print("\n| Base | Tokens/s | Peak GiB | Projected GiB | First loss |\n|---|--:|--:|--:|--:|")
+    print("\n| Base | Tokens/s | Steps, ms | Peak GiB | Projected GiB | First loss |")
+    print("|---|--:|--:|--:|--:|--:|")
     with tempfile.TemporaryDirectory() as scratch:
         source = (
             []
@@ -61,7 +62,9 @@ def main():
             steps = train(WORKLOAD, Path(scratch, name), *overrides, *source)["step"]
             speed = statistics.median(each["tokens_per_second"] for each in steps[WARMUP_STEPS:])
             sizes = " | ".join(f"{each / 2**30:.2f}" for each in (steps[-1]["peak_memory"], projected))
-            print(f"| {name} | {speed:,.0f} | {sizes} | {steps[0]['loss']:.4f} |", flush=True)
+            times = [each["seconds"] * 1e3 for each in steps[WARMUP_STEPS:]]
+            spread = f"{min(times):,.0f} to {max(times):,.0f}"
+            print(f"| {name} | {speed:,.0f} | {spread} | {sizes} | {steps[0]['loss']:.4f} |", flush=True)
 
 
 if __name__ == "__main__":
