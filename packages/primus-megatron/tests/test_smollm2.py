@@ -82,7 +82,8 @@ def test_the_base_model_learns_to_end_its_turn_from_the_example(train, primus):
 def test_the_examples_go_from_sft_through_dpo_to_an_answer(train, primus):
     sft = train("launch.device=cpu eval.steps=0", file=EXAMPLE / "lora.yaml")
     dpo = train(f"launch.device=cpu model.from={sft.folder}", file=EXAMPLE / "dpo.yaml")
-    assert dpo.column("accuracy", "eval")[-1] >= 7 / 8
+    first, *_, last = dpo.column("accuracy", "eval")
+    assert first < 7 / 8 <= last
     asked = '--prompt "I would like two sodas." --temperature 0 --max-tokens 16'
     before, after = (primus(f"generate {run.folder} {asked}").out for run in (sft, dpo))
     assert "ORDER 2 x soda (large)" in after
