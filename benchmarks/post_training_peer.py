@@ -9,6 +9,7 @@ recomputed, and the reference's log-probabilities are found beforehand, so there
     tuned      bf16 weights with fp32 master copies and gradients, as Primus has. TRL needs DeepSpeed for that
 
 Each has Liger's layers, or with `-compiled` each layer under `torch.compile`, as in Accelerate's regional compilation.
+With `distill.teacher_precision=fp8`, torchao quantizes the teacher's linear layers, with a scale for each row.
 """
 
 import json
@@ -28,12 +29,24 @@ from primus_core import load_experiment
 from primus_core.data.prepare import prepared_batches
 from primus_core.data.sources import find_sources
 
+TORCHAO_TUNING = {"coordinate_descent_tuning": True, "coordinate_descent_check_all_directions": True}
 
-def open_model(folder, dtype, device, compiled):
+
+def quantize_to_fp8(layers):
+    from torchao.quantization import Float8DynamicActivationFloat8WeightConfig, PerRow, quantize_
+
+    # Its tuning goes to the teacher's compiler alone, since it takes minutes for each model.
+    recipe = Float8DynamicActivationFloat8WeightConfig(granularity=PerRow(), set_inductor_config=False)
+    quantize_(layers, recipe)
+
+
+def open_model(folder, dtype, device, compiled, fp8=False):
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, device_map=device)
+    if fp8:
+        quantize_to_fp8(model.model.layers)
     if compiled:
         for layer in model.model.layers:
-            layer.compile(dynamic=False)
+            layer.compile(dynamic=False, options=TORCHAO_TUNING if fp8 else None)
     elif device == "cuda":
         _apply_liger_kernel_to_instance(model=model, fused_linear_cross_entropy=False)
     return model
@@ -51,7 +64,8 @@ def make_trainer(experiment, model, autocast, compiled, scratch):
     inputs = {"train_dataset": data, "processing_class": tokenizer}
     if not experiment.distill:
         return trl.DPOTrainer(model, args=trl.DPOConfig(**settings, precompute_ref_log_probs=True), **inputs)
-    teacher = open_model(experiment.distill.teacher, torch.bfloat16, model.device.type, compiled)
+    fp8 = experiment.distill.teacher_precision == "fp8"
+    teacher = open_model(experiment.distill.teacher, torch.bfloat16, model.device.type, compiled, fp8)
     return trl.DistillationTrainer(model, teacher, trl.DistillationConfig(**settings, beta=0), **inputs)
 
 

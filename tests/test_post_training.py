@@ -90,9 +90,10 @@ CASES = {
     "sigmoid": pytest.param("sigmoid", ""),
     "kto": slow("kto", ""),
     "distill": slow("distill", TITAN),
-    **{f"{loss}-one": nightly(loss, UNPACKED) for loss in ("sigmoid", "kto", "distill")},
-    **{f"{loss}-one": nightly(loss, "") for loss in ("ipo", "simpo", "orpo")},
-    **{f"{loss}-two": nightly(loss, f"{TITAN} {TWO} {UNPACKED}") for loss in LOSSES},
+    **{loss: nightly(loss, "") for loss in ("ipo", "simpo", "orpo")},
+    **{f"{loss}-unpacked": nightly(loss, UNPACKED) for loss in LOSSES},
+    **{f"{loss}-two": nightly(loss, TWO) for loss in LOSSES},
+    **{f"{loss}-two-unpacked": nightly(loss, f"{TITAN} {TWO} {UNPACKED}") for loss in LOSSES},
     **{
         f"{loss}-{layout}-{engine}": nightly(loss, f"{LAYOUTS[layout]} {ENGINES[engine]}")
         for loss, engine, layouts in (
@@ -130,6 +131,42 @@ def test_it_trains_as_trl_does(train, loss, settings):
 def test_a_teacher_of_another_family_teaches_on_text(train, teacher, settings):
     write_model("teacher", teacher)
     check_against_trl(train(f"{TRAIN} {LOSSES['distill'][0]} distill.data=text {settings}"), "distill")
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [slow(""), nightly("parallel.tensor=2"), nightly(f"{TITAN} parallel.tensor=2"), on_gpu(GPU)],
+)
+def test_an_fp8_teacher_teaches_as_one_with_rounded_operands(train, settings):
+    settings = f"{prepared('distill', f'{TEACHER} model.qkv_bias=true')} {settings}"
+    run, whole = train(f"{settings} distill.teacher_precision=fp8"), train(f"{settings} train.steps=1")
+    assert abs(run.column("loss")[0] - whole.column("loss")[0]) > 1e-3, "the rounding must show"
+    check_against_trl(run, "distill")
+
+
+@pytest.mark.nightly
+@pytest.mark.parametrize("family", [FAMILIES["mamba2"], GEMMA3], ids=["mamba2", "gemma3"])
+def test_other_dense_families_teach_in_fp8(train, family):
+    write_model("teacher", family)
+    settings = f"{TRAIN} {LOSSES['distill'][0]} distill.data=text train.steps=1"
+    (rounded,), (whole,) = (
+        train(f"{settings} distill.teacher_precision={each}").column("kl") for each in ("fp8", "null")
+    )
+    assert 0 < abs(rounded / whole - 1) < 0.05
+
+
+@pytest.mark.nightly
+def test_scores_under_another_teacher_precision_are_ranked_apart(train):
+    settings = f"{prepared('distill')} eval.every=1 checkpoint.keep_best=1"
+    train(f"{settings} train.steps=1", output="run")
+    resumed = train(f"{settings} train.steps=2 distill.teacher_precision=fp8", output="run")
+    assert "compared only with each other" in resumed.out
+
+
+def test_a_teacher_with_experts_is_refused_in_fp8(train):
+    settings = prepared("distill", plain("qwen3_moe") + " model.vocab_size=320")
+    assert "has routed experts" in train(f"{settings} distill.teacher_precision=fp8", code=2).err
+    train(f"{settings} --dry-run")
 
 
 @pytest.mark.nightly

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from harness.fp8 import with_fp8_linears
 from harness.oracle import open_model
 from harness.sources import save_noisy
 from harness.tiers import on_gpu
@@ -31,7 +32,7 @@ def rows(packed):
     return Batch(tokens, tokens, positions % 90 >= 20, positions % 90, segments, positions < 0)
 
 
-def hidden_states(batch, impl):
+def hidden_states(batch, impl, fp8=False):
     model, weights = open_teacher(str(Path("teacher").absolute()))
     student = SimpleNamespace(
         dtype=torch.bfloat16, device=torch.device("cuda"), tensor=Group(), context=Group()
@@ -39,12 +40,30 @@ def hidden_states(batch, impl):
     teacher = Teacher(
         student, specs=layer_specs(model), tied=model.tie_embeddings, source=weights, hidden_size=model.hidden_size,
         norm_eps=model.norm_eps, zero_centered_norms=False, impl=impl, report=print, error=ValueError,
-        packed=batch.segments is not None, deterministic=False, fp8=False,
+        packed=batch.segments is not None, deterministic=False, fp8=False, fp8_weights=fp8,
     )  # fmt: skip
     return teacher(MicroBatch(batch, teacher.host)).flatten(0, 1).cpu().double()
 
 
-@pytest.mark.parametrize(
+def exact_states(model, batch):
+    packed = batch.segments is not None
+    samples = torch.from_numpy(batch.tokens).split(90 if packed else 150, 1)
+    exact = torch.cat([model.model(each).last_hidden_state for each in samples], 1)
+    return exact[torch.from_numpy(batch.loss_mask)] if packed else exact.transpose(0, 1).flatten(0, 1)
+
+
+@pytest.fixture
+def launched(tmp_path, monkeypatch):
+    """The names of the Hopper kernels that have run."""
+    monkeypatch.chdir(tmp_path)
+    names, launch = set(), Kernel.launch
+    monkeypatch.setattr(
+        Kernel, "launch", lambda kernel, *args: (names.add(kernel.name), launch(kernel, *args))
+    )
+    return names
+
+
+FAMILIES = pytest.mark.parametrize(
     ("family", "changes", "packed", "fused"),
     [
         on_gpu("llama", {"head_dim": 128}, True, True),
@@ -53,20 +72,25 @@ def hidden_states(batch, impl):
         on_gpu("qwen2", {"hidden_size": 256}, True, False),  # for its biases
     ],
 )
-def test_it_is_as_near_as_plain_pytorch(tmp_path, monkeypatch, family, changes, packed, fused):
-    monkeypatch.chdir(tmp_path)
-    save_noisy("teacher", family, **SHAPE | changes)
-    batch, model, launched = rows(packed), open_model(Path("teacher")).model, set()
-    samples = torch.from_numpy(batch.tokens).split(90 if packed else 150, 1)
-    exact = torch.cat([model(each).last_hidden_state for each in samples], 1)
-    exact = exact[torch.from_numpy(batch.loss_mask)] if packed else exact.transpose(0, 1).flatten(0, 1)
-    launch = Kernel.launch
-    monkeypatch.setattr(
-        Kernel, "launch", lambda kernel, *args: (launched.add(kernel.name), launch(kernel, *args))
-    )
 
+
+@FAMILIES
+def test_it_is_as_near_as_plain_pytorch(launched, family, changes, packed, fused):
+    save_noisy("teacher", family, **SHAPE | changes)
+    batch = rows(packed)
+    exact = exact_states(open_model(Path("teacher")), batch)
     ours, plain = (
         (hidden_states(batch, impl) - exact).norm() / exact.norm() for impl in ("auto", "reference")
     )
     assert ours < 1.1 * plain < 0.03
+    assert ("frozen_matmul_hopper" in launched) == (fused and "attention_forward_hopper" in launched)
+
+
+@FAMILIES
+def test_in_fp8_it_is_as_near_as_the_rounding_allows(launched, family, changes, packed, fused):
+    save_noisy("teacher", family, **SHAPE | changes | {"intermediate_size": 208})
+    batch, model = rows(packed), open_model(Path("teacher"))
+    exact = exact_states(model, batch)
+    rounding = (exact_states(with_fp8_linears(model), batch) - exact).norm()
+    assert 0.85 < (hidden_states(batch, "auto", fp8=True) - exact).norm() / rounding < 1.15
     assert ("frozen_matmul_hopper" in launched) == (fused and "attention_forward_hopper" in launched)

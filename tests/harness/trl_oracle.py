@@ -13,6 +13,7 @@ import transformers
 from torch.nn.functional import cross_entropy, pad
 from torch.nn.utils.rnn import pad_sequence
 
+from harness.fp8 import with_fp8_linears
 from harness.oracle import (
     Curve,
     cosine_rate,
@@ -158,6 +159,7 @@ def _distill(model, experiment, options):
     from trl.experimental.gkd import GKDTrainer
 
     teacher, vocab = open_model(experiment.distill.teacher), experiment.model.vocab_size
+    teacher = with_fp8_linears(teacher) if experiment.distill.teacher_precision else teacher
     temperature, share = options["temperature"], options["label_weight"]
 
     def loss(batch):

@@ -82,8 +82,11 @@ def test_quantized_weights_whole_parts_offloading_and_a_teacher_are_counted(proj
     assert lora["activations_bytes"] - offloaded["activations_bytes"] == 30 * 2048 * 4096 * 2
     Path("teacher").mkdir()
     Path("teacher/config.json").write_text(json.dumps(to_config(load_preset("llama3.2_1B"))))
-    taught = rank("lora.rank=16 train.task=distill distill.teacher=teacher distill.data=text")
+    distill = "lora.rank=16 train.task=distill distill.teacher=teacher distill.data=text"
+    taught = rank(distill)
     assert state(taught) - state(lora) == pytest.approx(2 * 1_235_814_400, abs=2 * 2048)
+    its_linears = 1_235_814_400 - (128256 + 33) * 2048
+    assert state(taught) - state(rank(f"{distill} distill.teacher_precision=fp8")) == its_linears
 
 
 def test_qlora_of_an_8b_model_fits_a_24_gb_card_and_its_laptop_namesake_is_unknown(project):

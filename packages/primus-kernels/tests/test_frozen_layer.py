@@ -2,8 +2,10 @@
 
 import pytest
 import torch
+from harness.fp8 import rounded_to_e4m3
 from torch.nn.functional import rms_norm, silu
 
+from primus_kernels._frozen_layer.fp8 import Fp8Weight
 from primus_kernels._frozen_layer.hopper import Residual, has_kernel, rotation_table
 
 EPS = 0.05
@@ -26,16 +28,35 @@ def draw(device):
 
 
 @pytest.fixture(params=[(1, 72), (300, 1096), *LARGE], ids=str)
-def shape(request):
+def shape(request, fp8):
+    rows, width = request.param
+    return rows, width + width % 16 * fp8
+
+
+@pytest.fixture(params=[False, True], ids=["16-bit", "fp8"])
+def fp8(request):
     return request.param
+
+
+def held(weight, fp8):
+    return Fp8Weight.of(weight) if fp8 else weight
+
+
+def exact_linear(x, weight, fp8):
+    return rounded_to_e4m3(x, -1) @ rounded_to_e4m3(weight).T if fp8 else x.double() @ weight.double().T
+
+
+def normed_linear(x, weight, fp8):
+    """The input is rounded before its norm."""
+    return exact_linear(x, weight, fp8) * (x.double().square().mean(1, keepdim=True) + EPS).rsqrt()
 
 
 def normed(x):
     return rms_norm(x.double(), x.shape[-1:], eps=EPS)
 
 
-def test_a_residual_add_and_the_next_block(draw, shape, assert_close):
-    (rows, width), depth, ffn = shape, 1160, 200
+def test_a_residual_add_and_the_next_block(draw, shape, fp8, assert_close):
+    (rows, width), depth, ffn = shape, 1160 + 8 * fp8, 200 + 8 * fp8
     before, x, down, gate_up = (
         draw(rows, width),
         draw(rows, depth),
@@ -43,27 +64,25 @@ def test_a_residual_add_and_the_next_block(draw, shape, assert_close):
         draw(2 * ffn, width, width**-0.5),
     )
     stream = Residual(before.clone(), EPS)
-    stream.add_linear(x, down)
-    total = before.double() + x.double() @ down.double().T
+    stream.add_linear(x, held(down, fp8))
+    total = before.double() + exact_linear(x, down, fp8)
     assert_close(stream.values, total)
-    gate, up = (normed(total) @ gate_up.double().T).chunk(2, 1)
-    assert_close(stream.normed_swiglu(gate_up), silu(gate) * up)
+    gate, up = normed_linear(stream.values if fp8 else total, gate_up, fp8).chunk(2, 1)
+    assert_close(stream.normed_swiglu(held(gate_up, fp8)), silu(gate) * up)
 
 
 @pytest.mark.parametrize(("head_dim", "qk_norm"), [(64, False), (64, True), (128, False), (128, True)])
-def test_rotated_heads(draw, shape, head_dim, qk_norm, device, assert_close):
+def test_rotated_heads(draw, shape, fp8, head_dim, qk_norm, device, assert_close):
     (rows, width), heads, kv_heads = shape, 5, 1
     x, weight = draw(rows, width), draw((heads + 2 * kv_heads) * head_dim, width, width**-0.5)
     gains = draw(2, head_dim, 1) if qk_norm else None
     positions = torch.randint(4096, (rows,), device=device)
     frequencies = 1e4 ** -torch.linspace(0, 1, head_dim // 2, device=device)
     found = Residual(x, EPS).normed_qkv(
-        weight, rotation_table(positions, frequencies), heads, kv_heads, gains
+        held(weight, fp8), rotation_table(positions, frequencies), heads, kv_heads, gains
     )
 
-    *rotated, v = (
-        (normed(x) @ weight.double().T).view(rows, -1, head_dim).split([heads, kv_heads, kv_heads], 1)
-    )
+    *rotated, v = normed_linear(x, weight, fp8).view(rows, -1, head_dim).split([heads, kv_heads, kv_heads], 1)
     turn = (1j * positions[:, None, None] * frequencies.double()).exp()
     for number, each in enumerate(rotated):
         turned = torch.complex(*(normed(each) * gains[number] if qk_norm else each).chunk(2, -1)) * turn

@@ -44,16 +44,16 @@ template <bool E5M2> u32 round_to_fp8(float a, float b, float c, float d) {
 }
 
 // `left(half, term)` is a byte of the lane's upper or lower row.
-template <bool ADD, bool E5M2, class Left> void multiply_fp8_later(float (&d)[64], Left left, u64 b) {
+template <bool ADD, bool E5M2, int N, class Left> void multiply_fp8_later(float (&d)[N], Left left, u64 b) {
     self->matmuls.open.push_back([=, &d] {
-        for (int i = 0; i < 64; ++i) {
+        for (int i = 0; i < N; ++i) {
             if (!ADD) d[i] = 0;
             for (int term = 0; term < 32; ++term)
                 d[i] += from_fp8<E5M2>(left(i / 2 % 2, term)) * described_fp8(b, i / 4 * 8 + lane() % 4 * 2 + i % 2, term);
         }
     });
 }
-template <bool ADD, bool E5M2> void wgmma_mixed(float (&d)[64], u64 a, u64 b) {
+template <bool ADD, bool E5M2, int N> void wgmma_mixed(float (&d)[N], u64 a, u64 b) {
     const int row = threadIdx.x % 128 / 32 * 16 + lane() / 4;
     multiply_fp8_later<ADD, E5M2>(d, [=](int half, int term) {
         return reinterpret_cast<unsigned char*>(&described(a, false, row + 8 * half, term / 2))[term % 2];
@@ -66,3 +66,5 @@ template <bool ADD, bool E5M2> void wgmma_mixed(float (&d)[64], const u32* a, u6
     });
     multiply_fp8_later<ADD, E5M2>(d, [=](int half, int term) { return rows[32 * half + term]; }, b);
 }
+struct Fp8Descriptor { u64 bits; };
+template <bool ADD, bool, bool> void wgmma(float (&d)[128], Fp8Descriptor a, u64 b) { wgmma_mixed<ADD, false>(d, a.bits, b); }

@@ -20,7 +20,7 @@ from primus_core.settings.dotted import flatten
 # Keys that give the same weights another score on the same rows.
 _CONDITIONS = (
     *("model.rope_theta", "model.rope_scaling.", "data.document_masking", "data.mask_eos", "data.packing"),
-    *("dpo.", "kto.", "distill.temperature", "distill.label_weight"),
+    *("dpo.", "kto.", "distill.temperature", "distill.label_weight", "distill.teacher_precision"),
 )
 
 

@@ -56,6 +56,8 @@ class Distill(Section):
 
     teacher: str
     """A Hugging Face folder or id of a model with the same vocabulary."""
+    teacher_precision: Literal["fp8"] | None = None
+    """Hold and run the teacher's linear layers in FP8. Default: bf16, or fp32 if the run is."""
     data: Literal["conversations", "text"] = "conversations"
     """Whether the data is read as for `sft` or as for `pretrain`."""
     temperature: Positive = 1.0

@@ -35,6 +35,9 @@ def check_teacher(experiment: Experiment, tokenizer: Tokenizer | None) -> None:
     if teacher.vocab_size < vocab:
         problem = f"this model has {teacher.vocab_size:,} tokens, and the student {vocab:,}"
         raise experiment.error(f"{problem}. A teacher needs the student's vocabulary.", _KEY)
+    if experiment.distill.teacher_precision and teacher.moe:
+        problem = "this teacher has routed experts, which cannot be held in FP8. Leave it out."
+        raise experiment.error(problem, "distill.teacher_precision")
     if tokenizer and fetch(source, "tokenizer.json", required=False):
         _check_tokens(experiment, tokenizer, load_tokenizer(source))
     split = Parallel(tensor=parallel.tensor, context=parallel.context)

@@ -94,7 +94,8 @@ class ProjectedJob:
         """In distillation. It holds all of its experts."""
         if not (distill := self.experiment.distill):
             return None
-        own = {"expert": 1, "splits_experts": False, "recompute": "none", "fp8": False, "lora": None}
+        own = {"expert": 1, "splits_experts": False, "recompute": "none", "lora": None}
+        own["fp8"] = distill.teacher_precision == "fp8"
         return share_of(**vars(self.share) | own | {"model": _teacher_model(distill.teacher)})
 
     @cached_property

@@ -102,7 +102,15 @@ def _teacher(share: Share) -> tuple[int, int]:
     layers = sum(count * sum(layer_parameters(share, layer)) for layer, count in stage.layers)
     tables = (1 if model.tie_embeddings else 2) * model.vocab_size * share.hidden
     forward = max(max(block_activations(share, layer)) for layer, _ in stage.layers)
-    return (layers + tables) * share.element, max(forward, 2 * _logits(share) + 2 * share.stream)
+    rounded = sum(
+        count * each.inputs * each.outputs
+        for layer, count in stage.layers
+        for each in layer_matmuls(share, layer)
+        if each.fp8
+    )
+    return (layers + tables - rounded) * share.element + rounded, max(
+        forward, 2 * _logits(share) + 2 * share.stream
+    )
 
 
 def _deferred_operands(job: ProjectedJob, rank: int) -> int:

@@ -57,10 +57,12 @@ def reference_settings(run: Run) -> dict[str, Any]:
 
 
 def teacher_settings(run: Run) -> dict[str, Any]:
-    """Keywords for the `Teacher` of `primus_kernels.layers`. FP8 would round the targets."""
-    assert run.experiment.distill
-    model, weights = open_teacher(run.experiment.distill.teacher)
-    return _model_settings(run, model) | _decoder_settings(model, weights) | {"fp8": False}
+    """Keywords for the `Teacher` of `primus_kernels.layers`. `train.precision: fp8` is for the student alone."""
+    distill = run.experiment.distill
+    assert distill
+    model, weights = open_teacher(distill.teacher)
+    precision = {"fp8": False, "fp8_weights": distill.teacher_precision == "fp8"}
+    return _model_settings(run, model) | _decoder_settings(model, weights) | precision
 
 
 def _decoder_settings(model: Model, source: Weights) -> dict[str, Any]:

@@ -5,6 +5,9 @@
 //     PARTS      the tiles across the residual stream, each of which leaves its own sum of squares
 //     HEAD       for ROPE, the width of a head
 //     QK_NORM    for ROPE, whether each head of q and k is RMS-normalised first
+//
+// With FP8 operands, sums in 14 bits add far less error than rounding the operands does.
+#define FAST_SUMS 1
 #include "hopper_matmul.cuh"
 
 enum { RESIDUAL, SWIGLU, ROPE };
@@ -15,8 +18,11 @@ struct Arguments {
     float* squares;          // [PARTS, rows]
     const float4* rotation;  // [rows, HEAD / 4]: the cosine and sine of two angles
     const u32* gains;        // [2, HEAD / 2]: in pairs, those of q's norm and of k's
+    const float* scales;     // [rows], of an FP8 input
     int query_columns, key_columns;
-    float width, eps;
+    float width, eps, weight_scale;
+
+    INLINE float scale(int row) const { return FP8 ? scales[min(row, x.sizes.rows - 1)] * weight_scale : 1.0f; }
 };
 
 INLINE float sum_over_row(float value) {
@@ -25,16 +31,21 @@ INLINE float sum_over_row(float value) {
 }
 // One of the lane's two rows.
 INLINE int row_of(int first, int half) { return first + int(lane() / 4) + 8 * half; }
+INLINE void round_rows(u32 (&pairs)[64], const float (&sums)[128], const float (&scale)[2]) {
+    UNROLL for (int i = 0; i < 64; ++i) pairs[i] = round_pair(sums[2 * i] * scale[i % 2], sums[2 * i + 1] * scale[i % 2]);
+}
 
 struct Residual : Results {
     static constexpr int COUNT = 16;
     const Arguments& a;
     u32 loaded;
-    float squares[2];
+    float squares[2], scale[2];
 
-    INLINE void prepare(const Tile&, int) const {}
+    INLINE void prepare(const Tile& tile, int warp) {
+        UNROLL for (int half = 0; half < 2; ++half) scale[half] = a.scale(row_of(tile.row + 16 * warp, half));
+    }
     INLINE void take(const float (&sums)[128], const Tile& tile, int warp, Ring<STAGES>&) {
-        round_pairs(held, sums);
+        round_rows(held, sums, scale);
         at = {tile.row + 16 * warp, 0, 0}, column = tile.column, squares[0] = squares[1] = 0;
     }
     INLINE void fetch(int panel) const {
@@ -85,10 +96,11 @@ struct Normed : Results {
             UNROLL for (int first = 0; first < PARTS; first += 4)
                 if (const int each = first + lane() % 4; each < PARTS) scale[half] += squares[u64(each) * a.x.sizes.rows];
         }
-        UNROLL for (int half = 0; half < 2; ++half) scale[half] = rsqrtf(sum_over_row(scale[half]) / a.width + a.eps);
+        UNROLL for (int half = 0; half < 2; ++half)
+            scale[half] = rsqrtf(sum_over_row(scale[half]) / a.width + a.eps) * a.scale(row_of(tile.row + 16 * warp, half));
     }
     INLINE void take(const float (&sums)[128], const Tile& tile, int warp, Ring<STAGES>&) {
-        UNROLL for (int i = 0; i < 64; ++i) held[i] = round_pair(sums[2 * i] * scale[i % 2], sums[2 * i + 1] * scale[i % 2]);
+        round_rows(held, sums, scale);
         at = {tile.row + 16 * warp, 0, 0}, column = tile.column >> GATED;
     }
 };

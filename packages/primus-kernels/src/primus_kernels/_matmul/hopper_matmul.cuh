@@ -2,12 +2,16 @@
 //
 //     A_TRANSPOSED, B_TRANSPOSED   whether the sum runs down that operand's rows in memory
 //     FP8                          0, or the format of `a`: E4M3 or E5M2. `b` is then in E4M3
+//     FAST_SUMS                    optionally, whether E4M3 products are summed in the tensor cores' 14 bits
 //     GATED                        whether `b` has two heads, gate and up, each of which gives half of every tile
 //
 // The two blocks of a cluster take different rows, and each loads half of b's tile for both.
 #pragma once
 #define GATHER 0
 #define CLUSTER 2
+#ifndef FAST_SUMS
+#define FAST_SUMS 0
+#endif
 #include "hopper_pipeline.cuh"
 #include "ptx_matmul.cuh"
 
@@ -109,13 +113,18 @@ template <class Epilogue> INLINE void multiply_fp8(const Sizes& sizes, Epilogue&
     }
 }
 
+struct Fp8Left : Operand<128, false> {
+    INLINE Fp8Descriptor at(int step) const { return {Operand::at(step)}; }
+};
+
 // `make(base, warp)` gives a warp's epilogue, and `more(tile, ring, base)` loads what that reads from the ring.
 template <class Make, class More> INLINE void run_matmul(const Operands& x, Make make, More more) {
     run_roles<24>([&](u32 base) { load(x, base, more); }, [&](u32 base, int warp) {
         auto epilogue = make(base, warp);
         using Left = Operand<A_TRANSPOSED ? 64 : 128, A_TRANSPOSED>;
         using Right = Operand<B_TRANSPOSED ? 64 : 256, B_TRANSPOSED>;
-        if constexpr (FP8 != 0) multiply_fp8(x.sizes, epilogue, base, warp);
+        if constexpr (FP8 == E4M3 && FAST_SUMS) multiply<Tiles, Fp8Left, Right>(x.sizes, epilogue, base, warp);
+        else if constexpr (FP8 != 0) multiply_fp8(x.sizes, epilogue, base, warp);
         else multiply<Tiles, Left, Right>(x.sizes, epilogue, base, warp);
     });
 }

@@ -36,3 +36,11 @@ template <bool ADD, bool E5M2> INLINE void wgmma_mixed(float (&d)[64], u64 a, u6
 template <bool ADD, bool E5M2> INLINE void wgmma_mixed(float (&d)[64], const u32* a, u64 b) {
     MULTIPLY_FP8("{%64,%65,%66,%67}, %68, %69, 1, 1;", "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int(ADD)));
 }
+
+// With this as its left operand, `wgmma` takes 32 terms in E4M3 where it took 16 of two bytes.
+struct Fp8Descriptor { u64 bits; };
+template <bool ADD, bool, bool> INLINE void wgmma(float (&d)[128], Fp8Descriptor a, u64 b) {
+    MULTIPLY_AS("wgmma.mma_async.sync.aligned.m64n256k32.f32.e4m3.e4m3 {" NAMES_30 TEN(3) TEN(4) TEN(5) TEN(6) TEN(7) TEN(8)
+                TEN(9) TEN(10) TEN(11) ",%120,%121,%122,%123,%124,%125,%126,%127}, %128, %129, %130, 1, 1;",
+                VALUES_128, "l"(a.bits), "l"(b), "n"(int(ADD)));
+}

@@ -9,8 +9,16 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn.functional import embedding
 
+from primus_kernels._frozen_layer.fp8 import has_e4m3
 from primus_kernels.layers.frozen_dense import DenseLayers, are_plain
-from primus_kernels.layers.frozen_weights import FrozenWeights, Source, load_frozen, load_later, on_device
+from primus_kernels.layers.frozen_weights import (
+    Fp8Weights,
+    FrozenWeights,
+    Source,
+    load_frozen,
+    load_later,
+    on_device,
+)
 from primus_kernels.layers.groups import Group
 from primus_kernels.layers.host import Getter, Host, Projection, Scope, Split
 from primus_kernels.layers.layer import Layer, Stream
@@ -39,7 +47,8 @@ class _FrozenHost(Host):
         return lambda: value
 
     def weights(self, owner: nn.Module, projection: Projection) -> FrozenWeights:
-        return FrozenWeights(self, owner, projection)
+        rounded = self.fp8_weights and projection.split in ("column", "row")
+        return (Fp8Weights if rounded else FrozenWeights)(self, owner, projection)
 
     def local(self, parameter: Tensor) -> Tensor:
         return parameter
@@ -109,6 +118,8 @@ class Teacher(_Decoder):
             tensor=student.tensor,
             context=student.context,
         )
+        if self.host.fp8_weights:
+            self._check_fp8()
         self._table = self._matrix(_EMBEDDING)
         self._layers: list[Callable[[Any, MicroBatch], Stream]]
         if are_plain(self.host, self._specs):
@@ -116,6 +127,13 @@ class Teacher(_Decoder):
         else:
             self._layers = [self._layer(number) for number in range(len(self._specs))]
         self._norm, self.head = self._final_norm(), self._head(self._table)
+
+    def _check_fp8(self) -> None:
+        if not has_e4m3(self.host.device):
+            raise self.host.error(
+                "distill.teacher_precision: fp8 needs an Ada, Hopper, MI350 or later GPU. Leave it out."
+            )
+        self.host.report("teacher's linear layers", "fp8", "distill.teacher_precision asks for it")
 
     @torch.no_grad()
     def __call__(self, batch: MicroBatch) -> Tensor:

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from primus_kernels._frozen_layer.hopper import Residual, has_kernel, rotation_table
+from primus_kernels._frozen_layer.fp8 import Fp8Weight
+from primus_kernels._frozen_layer.hopper import Residual, Weight, has_kernel, rotation_table
 from primus_kernels.layers.frozen_weights import Source, on_device
 from primus_kernels.layers.host import Host, Scope
 from primus_kernels.layers.micro_batch import MicroBatch
@@ -26,7 +27,9 @@ def are_plain(host: Host, specs: Sequence[Any]) -> bool:
             and 2 * len(attention.rotary.frequencies) == attention.head_dim
             and attention.qk_norm in (None, "rms")
             and _features(layer, attention, attention.rotary, mlp) <= {"window", "qk_norm"}
-            and has_kernel(host.device, host.dtype, host.hidden_size, mlp.width, attention.head_dim)
+            and has_kernel(
+                host.device, host.dtype, host.hidden_size, mlp.width, attention.head_dim, fp8=host.fp8_weights
+            )
         )
 
     whole = host.tensor.size == host.context.size == 1
@@ -73,9 +76,13 @@ class _Layer:
                 [on_device(source(f"model.layers.{number}.{name}.weight"), host) for name in names]
             )
 
-        self._qkv = read(*(f"self_attn.{each}_proj" for each in "qkv")).mul_(read("input_layernorm"))
-        self._gate_up = read("mlp.gate_proj", "mlp.up_proj").mul_(read("post_attention_layernorm"))
-        self._output, self._down = read("self_attn.o_proj"), read("mlp.down_proj")
+        def matrix(*names: str, norm: str | None = None) -> Weight:
+            weight = read(*names).mul_(read(norm)) if norm else read(*names)
+            return Fp8Weight.of(weight) if host.fp8_weights else weight
+
+        self._qkv = matrix(*(f"self_attn.{each}_proj" for each in "qkv"), norm="input_layernorm")
+        self._gate_up = matrix("mlp.gate_proj", "mlp.up_proj", norm="post_attention_layernorm")
+        self._output, self._down = matrix("self_attn.o_proj"), matrix("mlp.down_proj")
         self._qk_gains = read("self_attn.q_norm", "self_attn.k_norm") if attention.qk_norm else None
         self._heads = attention.heads, attention.kv_heads
         shape, scope = (

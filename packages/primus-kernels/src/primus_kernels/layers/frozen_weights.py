@@ -1,4 +1,4 @@
-"""A projection's weights that never train, whole or in NF4. They are plain tensors, which no engine knows of."""
+"""A projection's weights that never train, whole, in NF4 or in FP8. No engine knows of them."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -10,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from primus_kernels._frozen_layer.fp8 import Fp8Weight, frozen_fp8_linear
 from primus_kernels._nf4.op import BLOCK, dequantizer, nf4_quantize
 from primus_kernels.layers.host import Host, Projection
 
@@ -86,6 +87,20 @@ class FrozenWeights:
             for at in range(0, len(own), together)
         ]
         return [torch.cat(each) for each in zip(*stacks, strict=True)]
+
+
+class Fp8Weights(FrozenWeights):
+    """Of a column-parallel or row-parallel layer. They have no `matrix`, and run as an engine's own linear does."""
+
+    def module(self, x: Tensor) -> tuple[Tensor, None]:
+        host, by_rows = self._host, self._projection.split == "row"
+        y = frozen_fp8_linear(x if by_rows else host.gather(x), self._weight, host.impl)
+        y = y + self._bias if self._projection.bias else y
+        return host.scatter(y) if by_rows else y, None
+
+    def _load(self, source: Source) -> None:
+        super()._load(source)
+        self._weight = Fp8Weight.of(self._stored.pop())
 
 
 def load_later(owner: nn.Module, load: Callable[[Source], Any]) -> None:

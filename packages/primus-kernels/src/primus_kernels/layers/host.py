@@ -106,6 +106,8 @@ class Host(ABC):
     lora_dropout: float = 0.0
     quantized: bool = False
     """Whether the linear layers are frozen in NF4. The engine then has none of their weights."""
+    fp8_weights: bool = False
+    """Whether a teacher's linear layers hold their weights only in FP8."""
     shares_prompts: bool = False
     """Whether the samples come in pairs, whose hidden states are the same as long as their tokens are."""
     loss_options: dict[str, Any] = field(default_factory=dict)

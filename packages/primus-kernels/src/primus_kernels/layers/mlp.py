@@ -26,7 +26,7 @@ class MLP:
         self._down = Linear(scope, {"down_proj": host.hidden_size}, width, "row")
         self._activation = partial(ACTIVATIONS[activation], impl=host.impl)
         # With a gate, one op can take the place of both linears, unless each needs its adapter.
-        self._kind, fusable = activation, activation in _FUSED and not host.lora
+        self._kind, fusable = activation, activation in _FUSED and not (host.lora or host.fp8_weights)
         self._fp8 = fusable and activation == "swiglu" and self._down.fp8
         plain = fusable and not (
             host.fp8 or host.recomputes or host.tensor.size > 1 or host.impl == "reference"
