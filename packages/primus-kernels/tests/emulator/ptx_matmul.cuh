@@ -26,6 +26,11 @@ template <bool ADD> void store_floats(const TensorMap& map, int column, Corner a
     });
 }
 
+template <int BLOCKS> void broadcast(u32 to, uint4 words, u32 barrier) {
+    for (int rank = 0; rank < BLOCKS; ++rank)
+        shared_at<uint4>(to, neighbour<BLOCKS>(rank)) = words, update(barrier, 1, 0, neighbour<BLOCKS>(rank));
+}
+
 INLINE float larger_magnitude(float peak, float value) { return peak != peak || peak > fabsf(value) ? peak : fabsf(value); }
 template <bool E5M2> float from_fp8(u32 bits) {
     return E5M2 ? float(Pair{bits << 8}.values[0]) : 256 * float(Pair{(bits & 0x80) << 8 | (bits & 0x7f) << 7}.values[0]);

@@ -67,7 +67,7 @@ template <class Read> void exchange(const void* words, int count, Read read) {
     __syncwarp();
 }
 template <class T> T __shfl_sync(u32, T value, int from) {
-    exchange(&value, 1, [&](auto& lanes) { memcpy(&value, lanes[from], 4); });
+    exchange(&value, sizeof value / 4, [&](auto& lanes) { memcpy(&value, lanes[from], sizeof value); });
     return value;
 }
 template <class T> T __shfl_xor_sync(u32 all, T value, int bits) { return __shfl_sync(all, value, lane() ^ bits); }

@@ -121,6 +121,7 @@ def fp8_weight_grad(out: Tensor, terms: Sequence[Term]) -> None:
         transposed, rows, scales, starts, offsets, tuple(x.values.view(transposed.dtype) for x in xs),
         x_tokens, tuple(x.factors for x in xs), dy_tokens, tuple(dy.factors for dy in dys),
         MICRO_BATCHES, experts, next_power_of_2(experts), inputs, _TRANSPOSED_COLUMNS, _TRANSPOSED_BLOCK,
+        out.dtype == torch.float32,
     )  # fmt: skip
     sources = [dy.values.data_ptr() for dy in dys] + [0] * (MICRO_BATCHES - len(terms))
     arguments = nvrtc.tensor_map(transposed.view(torch.int16), 128) + struct.pack(
@@ -131,7 +132,8 @@ def fp8_weight_grad(out: Tensor, terms: Sequence[Term]) -> None:
 
 def _launch_weight_grad(name: str, out: Tensor, like: Tensor, gather: int, arguments: bytes) -> None:
     experts, outputs, inputs = out.shape
-    gradient = nvrtc.tensor_map(_split(out, 1), 16) + struct.pack("i60x", experts)
+    claimed = out.new_zeros(1, dtype=torch.int32)
+    gradient = nvrtc.tensor_map(_split(out, 1), 16) + struct.pack("Pi52x", claimed.data_ptr(), experts)
     defines = {
         "OUTPUTS": outputs,
         "INPUTS": inputs,

@@ -5,10 +5,10 @@
 #include "hopper_weight_grad.cuh"
 
 struct Sources {
-    const char* of_batch[MICRO_BATCHES];
+    u64 of_batch[MICRO_BATCHES];
 
-    INLINE const char* row(u32 number, u32 bytes) const {
-        return of_batch[number % MICRO_BATCHES] + u64(number / MICRO_BATCHES) * bytes;
+    INLINE u64 row(int number) const {
+        return number < 0 ? 0 : of_batch[u32(number) % MICRO_BATCHES] + u64(u32(number) / MICRO_BATCHES) * OUTPUTS;
     }
 };
 
@@ -23,12 +23,27 @@ struct Arguments {
     INLINE int steps(int expert) const { return starts[expert + 1] - starts[expert]; }
 };
 
+// A warp copies four of every 16 rows. Each lane looks up one of them, a step ahead, or the lookups would set the pace.
+INLINE void copy_rows(const Arguments& a, u32 to, u64 own_row, int column) {
+    to += threadIdx.x / 8 * ROW_BYTES + (threadIdx.x ^ threadIdx.x / 8) % 8 * 16;
+    column += threadIdx.x % 8 * 16;
+    UNROLL for (int i = 0; i < 8; ++i) {
+        const u64 row = __shfl_sync(ALL_LANES, own_row, 4 * i + threadIdx.x % 32 / 8);
+        const bool copies = row && column < OUTPUTS;
+        copy_or_clear(to + 16 * i * ROW_BYTES, copies ? reinterpret_cast<const void*>(row + column) : a.rows, copies);
+    }
+}
+
 INLINE void load(const Arguments& a, u32 base) {
+    const int* own = a.rows + threadIdx.x % 32 / 4 * 16 + threadIdx.x / 32 * 4 + threadIdx.x % 4;
     Ring<STAGES> ring{base + RING};
     Tiles tiles;
-    for (Tile tile; tiles.next(a, tile);) {
-        ROLLED for (int block = a.starts[tile.expert], end = block + tile.steps(); block < end; ++block) {
-            const Gather<128> gather(a.rows + 128 * block, 0, 128);
+    for (Tile tile; tiles.claim(a, tile);) {
+        const int first = a.starts[tile.expert], end = first + tile.steps();
+        int number = own[128 * first];
+        ROLLED for (int block = first; block < end; ++block) {
+            const u64 row = a.dy.row(number);
+            if (block + 1 < end) number = own[128 * (block + 1)];
             const u32 stage = base + ring.stage * STAGE_BYTES;
             ring.wait_empty();
             if (threadIdx.x == 0) {
@@ -39,7 +54,8 @@ INLINE void load(const Arguments& a, u32 base) {
                     load_tile<128, 64, CLUSTER>(stage + (1 + half) * HALF_BYTES, a.x, at, ring.full());
                 }
             }
-            gather.copy<1, OUTPUTS / 2>(stage, a.dy, tile.output / 2, ring.full());
+            copy_rows(a, stage, row, tile.output);
+            arrive_after_copies(ring.full());
             ring.advance();
         }
     }

@@ -10,6 +10,8 @@
 constexpr int STAGES = 4;
 constexpr int HALF_BYTES = 128 * ROW_BYTES, STAGE_BYTES = 3 * HALF_BYTES, PANEL_BYTES = 16 * ROW_BYTES;
 constexpr u32 STAGING = STAGES * STAGE_BYTES, RING = STAGING + 16 * PANEL_BYTES, LOADED = RING + Ring<STAGES>::BYTES;
+// For tiles that are claimed as the kernel runs: a barrier and 16 bytes each. The loads are never this many tiles ahead.
+constexpr u32 CLAIMS = LOADED + 64, CLAIM_SLOTS = 2 * STAGES, CLAIM_BYTES = 32;
 
 struct Routing {
     const int* offsets;  // or null, for one expert with all the rows
@@ -32,8 +34,7 @@ template <int ROWS> struct Gather {
             token[i] = row < end ? tokens[row] : -1;
         }
     }
-    template <int PANELS, int WIDTH, class Source>
-    INLINE void copy(u32 to, const Source& source, int column, u32 barrier) const {
+    template <int PANELS, int WIDTH> INLINE void copy(u32 to, const Routing& source, int column, u32 barrier) const {
         to += threadIdx.x / 8 * ROW_BYTES + (threadIdx.x ^ threadIdx.x / 8) % 8 * 16;
         column += threadIdx.x % 8 * 8;
         UNROLL for (int i = 0; i < ROWS / 16; ++i) {
@@ -110,7 +111,8 @@ INLINE void add_fp8_step(float (&sums)[128], const Left& left, Ring<STAGES>& rin
 }
 
 // `Left` and `Right` are the operands' layouts. The epilogue can `prepare` for a tile, `take` its sums, and `run` a slice.
-template <class Tiles, class Left, class Right, class Work, class Epilogue>
+// A CLAIMED tile is known only when the one before it has been loaded.
+template <class Tiles, class Left, class Right, bool CLAIMED = false, class Work, class Epilogue>
 INLINE void multiply(const Work& work, Epilogue& epilogue, u32 base, int warp) {
     Ring<STAGES> ring{base + RING};
     Tiles tiles;
@@ -138,13 +140,14 @@ INLINE void multiply(const Work& work, Epilogue& epilogue, u32 base, int warp) {
         };
         start(Flag<false>{});
         epilogue.prepare(tile, warp);
-        more = tiles.next(work, following);
+        if constexpr (!CLAIMED) more = tiles.next(work, following);
         const u32 later = tile.steps() - 1;
         UNROLL for (int slice = 0; slice < Epilogue::COUNT; ++slice) {
             ROLLED for (u32 step = slice * later / Epilogue::COUNT; step < (slice + 1) * later / Epilogue::COUNT; ++step)
                 start(Flag<true>{});
             if (pending) epilogue.run(slice);
         }
+        if constexpr (CLAIMED) more = tiles.next(work, following);
         finish_mma<0>(sums);
         arrive_as_warp<CLUSTER>(used);
         epilogue.take(sums, tile, warp, ring);
@@ -161,6 +164,7 @@ template <int LOADING_REGISTERS, class Load, class Multiply> INLINE void run_rol
         check_shared_base();
         Ring<STAGES>{base + RING}.init(GATHER ? 129 : 1, 8 * CLUSTER);
         for (int warp = 0; warp < 8; ++warp) init_barrier(base + LOADED + 8 * warp, 1);
+        for (int slot = 0; slot < CLAIM_SLOTS; ++slot) init_barrier(base + CLAIMS + CLAIM_BYTES * slot, 1);
         fence_shared();
     }
     sync_cluster<CLUSTER>();

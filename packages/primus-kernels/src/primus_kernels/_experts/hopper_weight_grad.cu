@@ -47,7 +47,7 @@ template <int WIDTH, int BLOCKS> INLINE void load_part(u32 to, const TensorMap& 
 INLINE void load(const Arguments& a, u32 base) {
     Ring<STAGES> ring{base + RING};
     Tiles tiles;
-    for (Tile tile; tiles.next(a, tile);) {
+    for (Tile tile; tiles.claim(a, tile);) {
         Step step;
         Gather<64> following = step.advance(a, tile.expert);
         ROLLED for (int left_over = tile.steps(); left_over; --left_over) {
@@ -72,6 +72,6 @@ INLINE void load(const Arguments& a, u32 base) {
 GEMM_KERNEL weight_grad_hopper(const __grid_constant__ Arguments a) {
     run_roles<56>([&](u32 base) { load(a, base); }, [&](u32 base, int warp) {
         Epilogue<false, 5> epilogue{{base + STAGING + warp * 2 * PANEL_BYTES}, a.gradient};
-        multiply<Tiles, Operand<64, true>, Operand<64, true>>(a, epilogue, base, warp);
+        multiply<Tiles, Operand<64, true>, Operand<64, true>, true>(a, epilogue, base, warp);
     });
 }

@@ -16,29 +16,45 @@ constexpr int BAND = 2048 / TILE_OUTPUTS;
 
 struct Gradient {
     TensorMap out;
+    int* claimed;  // how many tiles, from 0
     int experts;
 };
 
+// A tile's time grows with its expert's rows, so a fixed schedule would be uneven. A cluster claims the next tile when
+// it has loaded its last. Each tile still has one writer, so the bits do not depend on who claims it.
 struct Tiles {
     struct Tile {
         int expert, count, output, input;
         INLINE int steps() const { return count; }
         INLINE bool idle(int) const { return false; }
     };
-    u32 index = blockIdx.x / CLUSTER - gridDim.x / CLUSTER;
+    u32 taken = 0;
 
-    template <class Arguments> INLINE bool next(const Arguments& a, Tile& tile) {
+    INLINE u32 slot() const { return own_shared_base() + CLAIMS + taken % CLAIM_SLOTS * CLAIM_BYTES; }
+    template <class Arguments> static INLINE uint4 find(const Arguments& a) {
+        u32 index, expert, count;
         do {
-            index += gridDim.x / CLUSTER;
-            tile.expert = index / (DOWN * ACROSS);
-            if (tile.expert >= a.gradient.experts) return false;
-            tile.count = a.steps(tile.expert);
-        } while (ACCUMULATE && tile.count == 0);
+            index = atomicAdd(a.gradient.claimed, 1), expert = index / (DOWN * ACROSS);
+            if (expert >= a.gradient.experts) return {};
+            count = a.steps(expert);
+        } while (count == 0);
         const u32 place = index % (DOWN * ACROSS), top = place / (BAND * ACROSS) * BAND, within = place - top * ACROSS;
-        const u32 height = min(BAND, DOWN - top), own = blockIdx.x % CLUSTER;
-        tile.output = (top + within % height) * TILE_OUTPUTS + !SHARES_DY * 128 * own;
-        tile.input = within / height * TILE_INPUTS + SHARES_DY * 256 * own;
-        return true;
+        const u32 height = min(BAND, DOWN - top);
+        return {expert, count, (top + within % height) * TILE_OUTPUTS, within / height * TILE_INPUTS};
+    }
+    // For the loading threads.
+    template <class Arguments> INLINE bool claim(const Arguments& a, Tile& tile) {
+        if (threadIdx.x == 0 && blockIdx.x % CLUSTER == 0) broadcast<CLUSTER>(slot() + 16, find(a), slot());
+        if constexpr (GATHER != 0) __syncwarp();
+        return next(a, tile);
+    }
+    template <class Arguments> INLINE bool next(const Arguments&, Tile& tile) {
+        wait(slot(), taken / CLAIM_SLOTS % 2);
+        const auto [expert, count, output, input] = shared_at<uint4>(slot() + 16);
+        const u32 own = blockIdx.x % CLUSTER;
+        tile = {int(expert), int(count), int(output + !SHARES_DY * 128 * own), int(input + SHARES_DY * 256 * own)};
+        ++taken;
+        return count;
     }
 };
 using Tile = Tiles::Tile;

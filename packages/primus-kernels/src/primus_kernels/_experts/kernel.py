@@ -123,7 +123,7 @@ def _spans(offsets_ptr, experts, EXPERTS: tl.constexpr):
 def transpose_rows(
     transposed_ptr, dy_rows_ptr, scales_ptr, starts_ptr, offsets_ptrs, x_ptrs, x_tokens_ptrs, x_scales_ptrs,
     dy_tokens_ptrs, dy_scales_ptrs, MICRO_BATCHES: tl.constexpr, EXPERTS: tl.constexpr, PADDED: tl.constexpr,
-    WIDTH: tl.constexpr, COLUMNS: tl.constexpr, BLOCK: tl.constexpr,
+    WIDTH: tl.constexpr, COLUMNS: tl.constexpr, BLOCK: tl.constexpr, ACCUMULATE: tl.constexpr,
 ):  # fmt: skip
     """The arguments of hopper_fp8_weight_grad.cu. A program takes `COLUMNS` of 128 of an expert's rows.
 
@@ -135,6 +135,8 @@ def transpose_rows(
     for batch in tl.static_range(len(offsets_ptrs)):
         counts += _spans(offsets_ptrs[batch], experts, EXPERTS)[1]
     blocks = (counts + 127) // 128
+    if not ACCUMULATE:  # an idle expert's gradient is then one block of zeros
+        blocks = tl.maximum(blocks, (experts < EXPERTS).to(tl.int32))
     ends = tl.cumsum(blocks)
     if leads & (block == 0):
         tl.store(starts_ptr, 0)

@@ -8,6 +8,22 @@ template <bool ADD> INLINE void store_floats(const TensorMap& map, int column, C
                  ::"r"(from), "l"(&map), "r"(column), "r"(at.row), "r"(at.head), "r"(at.outer), "r"(FAR) : "memory");
 }
 
+// Writes 16 bytes to the same place in each of a cluster's BLOCKS, and arrives on the same barrier there.
+template <int BLOCKS> INLINE void broadcast(u32 to, uint4 words, u32 barrier) {
+    if constexpr (BLOCKS == 1) {
+        shared_at<uint4>(to) = words;
+        arrive(barrier);
+    } else {
+        for (int rank = 0; rank < BLOCKS; ++rank)
+            asm volatile("{ .reg .u32 to, barrier; mapa.shared::cluster.u32 to, %0, %2;"
+                         " mapa.shared::cluster.u32 barrier, %1, %2;"
+                         " mbarrier.arrive.expect_tx.shared::cluster.b64 _, [barrier], 16;"
+                         " st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [to], {%3, %4, %5, %6}, [barrier]; }"
+                         ::"r"(to), "r"(barrier), "r"(rank), "r"(words.x), "r"(words.y), "r"(words.z), "r"(words.w)
+                         : "memory");
+    }
+}
+
 // The larger of `peak` and |value|, or NaN if either is.
 INLINE float larger_magnitude(float peak, float value) {
     asm("max.NaN.f32 %0, %0, %1;" : "+f"(peak) : "f"(fabsf(value)));
