@@ -235,6 +235,24 @@ def test_a_step_is_never_quicker_than_its_host(project, workdir):
     assert not any("host" in note for note in free["notes"])
 
 
+@pytest.mark.parametrize(
+    ("settings", "graphs"),
+    [
+        ("", True),
+        ("train.precision=fp8", True),
+        ("--gpus 2", False),
+        ("lora.rank=4", False),
+        ("train.global_batch_size=33", False),
+        ("data.document_masking=true", False),
+        ("model.moe.swiglu_limit=7", False),
+    ],
+)
+def test_graphs_spare_the_host_only_the_experts_that_they_capture(project, workdir, settings, graphs):
+    (workdir / "slow.yaml").write_text("version: 1\nbase: h100\nhost_layer_ms: 1000")
+    job = "--model qwen3_30B_A3B model.num_layers=2 data.seq_length=512 train.micro_batch_size=1"
+    assert (project(f"performance --hardware slow.yaml {job} {settings}")["pipeline_time"] < 1) == graphs
+
+
 def test_where_the_host_decides_search_says_so_and_recomputes_nothing(project):
     found = project(
         "search --model smollm2_135M data.seq_length=512 train.cuda_graphs=false --gpus 8 --top 1"

@@ -9,6 +9,8 @@ from harness.chats import write_chats
 from harness.families import FAMILIES, plain
 from harness.oracle import assert_follows, replay
 
+from primus_kernels import has_fp8_experts
+
 pytestmark = [
     pytest.mark.e2e,
     pytest.mark.gpu,
@@ -95,6 +97,35 @@ def test_replicas_overlap_their_collectives_with_replays(nccl):
     assert_follows(run, replay(run))
 
 
+# Sizes that Hopper's kernels take, and so few tokens that the experts' gradients are batched.
+EXPERTS = (
+    "model.hidden_size=64 model.moe.ffn_hidden_size=64 model.moe.experts=8 train.micro_batch_size=1 "
+    "train.global_batch_size=5 train.steps=4 data.seq_length=16"
+)
+on_hopper = pytest.mark.skipif(
+    not (torch.cuda.is_available() and has_fp8_experts(torch.device("cuda"), torch.bfloat16, 64, 64)),
+    reason="needs the kernels for Hopper",
+)
+
+
+@on_hopper
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("qwen3_moe", "train.precision=fp8 model.head_dim=64 model.moe.z_loss=0.01 eval.every=2"),
+        ("deepseek_v3", "train.precision=bf16"),
+        ("qwen3_5", "train.precision=bf16"),
+    ],
+    ids=["fp8", "expert-bias", "delta-net"],
+)
+def test_replaying_experts_changes_no_bit(train, family, settings):
+    settings = f"{GRAPHS} {FAMILIES[family]} {EXPERTS} train.deterministic=true {settings}"
+    graphed, eager = train(settings), train(f"{settings} train.cuda_graphs=false", output="eager")
+    assert [impl for impl, _ in layers(graphed)] == ["cuda-graphs"]
+    for name in ("loss", "balance_loss", "grad_norm"):
+        assert graphed.column(name) == eager.column(name)
+
+
 def test_what_cannot_be_captured_is_named(train):
     run = train(f"{GRAPHS} {FAMILIES['qwen3_moe']} train.steps=2")
-    assert layers(run) == [("eager", "CUDA graphs do not capture experts")]
+    assert layers(run) == [("eager", "CUDA graphs do not capture experts without Hopper's kernels")]

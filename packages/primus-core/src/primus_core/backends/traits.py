@@ -41,7 +41,8 @@ class EngineTraits:
     tuned_layers: bool = False
     """Whether it runs the layers of primus-kernels. Otherwise its context ranks are taken to gather the keys."""
     replays_graphs: Callable[[Experiment, int], bool] = lambda experiment, rows: False
-    """Whether CUDA graphs spare Python the launches, for a micro-batch of so many rows."""
+    """Whether CUDA graphs spare Python the launches, for a micro-batch of so many rows. Experts also need
+    Hopper's kernels and a single rank."""
     batches_expert_grads: Callable[[Experiment], bool] = lambda experiment: False
     """Whether one GEMM sums the experts' weight gradients over several micro-batches."""
     other_keys: tuple[str, ...] = ()

@@ -61,6 +61,10 @@ class ProjectedJob:
     @cached_property
     def share(self) -> Share:
         experiment, parallel = self.experiment, self.experiment.parallel
+        hopper = self.hardware.hopper_kernels and self.engine.tuned_layers
+        hopper = hopper and experiment.train.kernels in ("auto", "triton")
+        own_experts = hopper and experiment.train.precision != "fp32" and self.layout.world_size == 1
+        capturable = own_experts or not experiment.model.moe
         return share_of(
             experiment.model,
             self.layout.micro_batch_size,
@@ -75,12 +79,10 @@ class ProjectedJob:
             experiment.train.precision == "fp8",
             experiment.lora,
             self.engine.tuned_layers,
-            self.engine.replays_graphs(experiment, self.layout.micro_batch_size),
+            capturable and self.engine.replays_graphs(experiment, self.layout.micro_batch_size),
             parallel.overlap_tensor,
             parallel.overlap_expert,
-            self.hardware.hopper_kernels
-            and self.engine.tuned_layers
-            and experiment.train.kernels in ("auto", "triton"),
+            hopper,
             self.layout.micro_batches if self.engine.batches_expert_grads(experiment) else 1,
         )
 

@@ -47,13 +47,17 @@ class ExpertGradBatches:
                 self._run(batch)
             self._open.pop(buffer.data_ptr(), None)
 
+    def flush(self) -> None:
+        """Add all that is held back, and stay open."""
+        while self._batches:
+            self._run(self._batches.popitem()[1])
+
     def hold(self, total: Tensor, term: Term) -> bool:
         """Whether the term was taken. Otherwise the caller adds it."""
         start, size = total.data_ptr(), term.dy.values.nbytes + term.x.values.nbytes
         if not any(0 <= start - first < length for first, length in self._open.items()):
             return False
-        capturing = total.is_cuda and torch.cuda.is_current_stream_capturing()
-        if capturing or not 0 < size <= _LARGEST_TERM * total.nbytes:
+        if not 0 < size <= _LARGEST_TERM * total.nbytes:
             return False
         key = start, total.nbytes
         batch = self._batches.setdefault(key, _Batch(total))

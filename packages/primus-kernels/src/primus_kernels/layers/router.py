@@ -50,7 +50,7 @@ class Router:
             group_top_k=min(2, experts // groups) if expert_bias else 1,
             impl=host.impl,
         )
-        self._loads: dict[MicroBatch, _Load] = {}  # by micro-batch, so that a recomputed one counts once
+        self.loads: dict[MicroBatch, _Load] = {}  # by micro-batch, so that a recomputed one counts once
 
     def __call__(self, x: Tensor, batch: MicroBatch) -> tuple[Tensor, Tensor]:
         """The weights and experts of each token, both [tokens, top_k]. The weights carry the router's losses."""
@@ -70,7 +70,7 @@ class Router:
                 z_loss = (logits.logsumexp(-1).square() * load.token_weights).sum()
                 weights = _WithLoss.apply(weights, z_loss, self._z_loss * factor)
                 load = load._replace(z_loss=z_loss.detach())
-            self._loads[batch] = load._replace(loss=load.loss.detach())
+            self.loads[batch] = load._replace(loss=load.loss.detach())
             weights = _WithLoss.apply(weights, load.loss, self._balance_loss * factor)
         return weights.flatten(0, 1), chosen.flatten(0, 1)
 
@@ -106,7 +106,7 @@ class Router:
 def expert_loads(routers: Sequence[Router]) -> dict[int, list[int]]:
     """Each expert's tokens in the step, by layer. Every rank calls this, before `finish_balancing`."""
     own = {
-        each._layer: torch.stack([load.tokens for load in each._loads.values()]).sum(0).tolist()
+        each._layer: torch.stack([load.tokens for load in each.loads.values()]).sum(0).tolist()
         for each in routers
     }
     ranks: list[Any] = [None] * torch.distributed.get_world_size()
@@ -121,7 +121,7 @@ def expert_loads(routers: Sequence[Router]) -> dict[int, list[int]]:
 @torch.no_grad()
 def finish_balancing(host: Host, routers: Sequence[Router], *, z_loss: bool) -> dict[str, Tensor]:
     """Move the expert biases after a step, and return its losses before their weights. Every rank calls this."""
-    loads = [load for router in routers for load in router._loads.values()]
+    loads = [load for router in routers for load in router.loads.values()]
     totals = torch.zeros(3, device=host.device)
     totals[1].fill_(sum(load.weight for load in loads))  # a copy from the host would wait for the GPU
     if loads:
@@ -131,7 +131,7 @@ def finish_balancing(host: Host, routers: Sequence[Router], *, z_loss: bool) -> 
     torch.distributed.all_reduce(totals)
     if moved := [router for router in routers if router._bias_update_rate]:
         tokens = torch.stack(
-            [torch.stack([load.tokens for load in each._loads.values()]).sum(0) for each in moved]
+            [torch.stack([load.tokens for load in each.loads.values()]).sum(0) for each in moved]
         )
         for group in host.token_groups:
             group.all_reduce_(tokens)
@@ -140,7 +140,7 @@ def finish_balancing(host: Host, routers: Sequence[Router], *, z_loss: bool) -> 
             assert router._expert_bias
             router._expert_bias().add_(direction * router._bias_update_rate)
     for router in routers:
-        router._loads.clear()
+        router.loads.clear()
     means = totals / totals[1]
     return {"balance_loss": means[0]} | ({"router_z_loss": means[2]} if z_loss else {})
 

@@ -2,13 +2,16 @@
 running them. The embedding and the loss stay outside these graphs."""
 
 from collections.abc import Callable, Iterable
-from typing import Any
+from itertools import count
+from typing import Any, NamedTuple
 
 import torch
 from megatron.core.utils import ensure_params_ready, unwrap_model
 from torch import Tensor
 
 from primus_core.training import Run
+from primus_kernels import has_fp8_experts
+from primus_kernels.layers import expert_grad_batches
 from primus_kernels.layers.micro_batch import MicroBatch, Spans
 from primus_megatron.config.graphs import obstacle, wants_graphs
 from primus_megatron.model.graph_capture import Capture
@@ -25,14 +28,30 @@ def use_graphs(run: Run, model: Any) -> Capture | None:
     stage, rows = unwrap_model(model), run.plan.layout.micro_batch_size
     if stage.host.device.type != "cuda" or not wants_graphs(run.experiment, rows):
         return None
-    if found := obstacle(run.experiment):
+    if found := obstacle(run.experiment, rows) or _obstacle_to_experts(run, stage.host):
         run.kernel("layers", "eager", f"CUDA graphs do not capture {found}")
         return None
     run.kernel("layers", "cuda-graphs", "they are so small that Python would be the limit")
     capture = Capture()
-    stage.decoder.forward = GraphedDecoder(model, stage, capture)
+    stage.decoder.forward = (
+        GraphedStep(model, stage, capture, run.plan.layout.micro_batches)
+        if run.experiment.model.moe
+        else GraphedDecoder(model, stage, capture)
+    )
     stage.host.loss_into = GraphedLoss(capture, rows * run.experiment.data.seq_length)
     return capture
+
+
+def _obstacle_to_experts(run: Run, host: MegatronHost) -> str | None:
+    """What the experiment alone does not tell."""
+    model = run.experiment.model
+    if not model.moe:
+        return None
+    if run.plan.layout.world_size > 1:
+        return "experts on several ranks"
+    sizes = model.moe.latent_size or model.hidden_size, model.moe.ffn_hidden_size
+    # PyTorch's grouped GEMM may wait for the GPU.
+    return None if has_fp8_experts(host.device, host.dtype, *sizes) else "experts without Hopper's kernels"
 
 
 class _StaticBatch:
@@ -40,6 +59,7 @@ class _StaticBatch:
 
     trained = None  # the last layer then takes every token
     repeats = None  # and a pair's prompt runs twice
+    owners = None  # experts are captured only on whole rows
     deepstack = None  # a micro-batch that has any is not replayed
 
     def __init__(self, batch: MicroBatch, sequences: int, earlier: "_StaticBatch | None") -> None:
@@ -105,25 +125,25 @@ class _Graphs:
         def run_forward() -> Tensor:
             return layers(self.x, None, packed_seq_params=WithMicroBatch(batch=batch))
 
-        def run_backward(y: Tensor) -> Tensor:
-            trained = {parameter: alias for parameter, alias in aliases.items() if alias.requires_grad}
-            for_x, *grads = torch.autograd.grad(
-                y, [self.x, *trained.values()], self.upstream, allow_unused=True
-            )
-            _accumulate(zip(trained, grads, strict=True))
-            return for_x
-
         capture.stream.wait_stream(torch.cuda.current_stream())
         with host.capturing() as aliases:
             if first:  # later on the pool holds the memory that this would need
                 with torch.cuda.stream(capture.stream):
-                    run_backward(run_forward())
+                    _backward(run_forward(), self.x, self.upstream, aliases)
             with capture.counting(pool):
                 with capture.into(self.forward, pool):
                     y = run_forward()
                 with capture.into(self.backward, pool):
-                    self.for_x = run_backward(y)
+                    self.for_x = _backward(y, self.x, self.upstream, aliases)
         self.y, self.trained = y.detach(), [parameter for parameter in aliases if parameter.requires_grad]
+
+
+def _backward(y: Tensor, x: Tensor, upstream: Tensor, aliases: dict[Tensor, Tensor]) -> Tensor:
+    """Returns the gradient of `x`."""
+    trained = {parameter: alias for parameter, alias in aliases.items() if alias.requires_grad}
+    for_x, *grads = torch.autograd.grad(y, [x, *trained.values()], upstream, allow_unused=True)
+    _accumulate(zip(trained, grads, strict=True))
+    return for_x
 
 
 def _accumulate(gradients: Iterable[tuple[Any, Tensor | None]]) -> None:
@@ -150,20 +170,23 @@ class GraphedDecoder:
     def __call__(self, hidden_states: Tensor, *, packed_seq_params: WithMicroBatch, **options: Any) -> Tensor:
         if not torch.is_grad_enabled() or packed_seq_params.batch.deepstack:
             return self._layers(hidden_states, packed_seq_params=packed_seq_params, **options)
-        batch, sequences = packed_seq_params.batch, _FEWEST_SEQUENCES
-        while batch.packed and sequences < len(batch.spans().sizes):
-            sequences *= 4
         if self._model.ddp_config.overlap_param_gather:
             ensure_params_ready(self._parameters)
-        key = hidden_states.shape, batch.positions.shape, sequences, batch.packed and batch.spans().longest
+        return self._train(hidden_states, packed_seq_params.batch)
+
+    def _train(self, x: Tensor, batch: MicroBatch) -> Tensor:
+        sequences = _FEWEST_SEQUENCES
+        while batch.packed and sequences < len(batch.spans().sizes):
+            sequences *= 4
+        key = x.shape, batch.positions.shape, sequences, batch.packed and batch.spans().longest
         if key not in self._graphs:
             earlier = next((each.batch for each in self._graphs.values()), None)
             static = _StaticBatch(batch, sequences, earlier)
             self._graphs[key] = _Graphs(
-                self._layers, self._host, hidden_states, static, self._capture, self._pool, not self._graphs
+                self._layers, self._host, x, static, self._capture, self._pool, not self._graphs
             )
         self._graphs[key].batch.load(batch)
-        return _Replay.apply(hidden_states, self._graphs[key], self._start_reduction)
+        return _Replay.apply(x, self._graphs[key], self._start_reduction)
 
     def _start_reduction(self, trained: list[Tensor]) -> None:
         """What Megatron's hook on each parameter would do."""
@@ -173,9 +196,77 @@ class GraphedDecoder:
                 model.param_to_bucket_group[parameter].register_grad_ready(parameter, model.force_all_reduce)
 
 
+class _MicroBatchGraphs(NamedTuple):
+    """As `_Graphs`. A step's pairs share the four tensors."""
+
+    x: Tensor
+    y: Tensor
+    upstream: Tensor
+    for_x: Tensor
+    forward: torch.cuda.CUDAGraph
+    backward: torch.cuda.CUDAGraph
+    trained: list[Tensor]
+    loads: list[Any]
+    """What each router saw."""
+
+
+class GraphedStep(GraphedDecoder):
+    """With experts, each micro-batch of a step has its own pair, since it uses what earlier ones left: the FP8
+    weights, and the operands of batched gradients. The pairs share a pool, and are replayed in the order of capture.
+    """
+
+    def __init__(self, model: Any, stage: Any, capture: Capture, micro_batches: int) -> None:
+        super().__init__(model, stage, capture)
+        # The first step is eager, also after a resume, and must give the bits that a replay would.
+        stage.host.calls_modules = False
+        self._routers = [layer.router for layer in stage.decoder.layers if layer.router]
+        self._micro_batches, self._calls = micro_batches, count()
+        self._pairs: list[_MicroBatchGraphs] = []
+
+    def _train(self, x: Tensor, batch: MicroBatch) -> Tensor:
+        step, number = divmod(next(self._calls), self._micro_batches)
+        # A real step compiles the kernels. A dry run would add the gradient of the balance loss.
+        if step == 0:
+            self._batch = _StaticBatch(batch, 0, None)
+            return self._run_layers(x)
+        if not self._pairs:
+            self._capture_step(x)
+        pair = self._pairs[number]
+        self._batch.load(batch)
+        for router, load in zip(self._routers, pair.loads, strict=True):
+            router.loads[batch] = load
+        return _Replay.apply(x, pair, self._start_reduction)
+
+    def _run_layers(self, x: Tensor) -> Tensor:
+        return self._layers(x, None, packed_seq_params=WithMicroBatch(batch=self._batch))
+
+    def _capture_step(self, like: Tensor) -> None:
+        x, y, upstream, for_x = (torch.empty_like(like) for _ in range(4))
+        x.requires_grad_()
+        capture, pool = self._capture, self._pool
+        with capture.counting(pool), self._host.capturing(whole_step=True) as aliases:
+            for number in range(1, self._micro_batches + 1):
+                forward, backward = torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()
+                with capture.into(forward, pool):
+                    output = self._run_layers(x)
+                    y.copy_(output.detach())
+                with capture.into(backward, pool):
+                    for_x.copy_(_backward(output, x, upstream, aliases))
+                    if number == self._micro_batches:
+                        expert_grad_batches.flush()
+                del output
+                trained = [parameter for parameter in aliases if parameter.requires_grad]
+                loads = [router.loads.pop(self._batch) for router in self._routers]
+                self._pairs.append(
+                    _MicroBatchGraphs(x, y, upstream, for_x, forward, backward, trained, loads)
+                )
+
+
 class _Replay(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, graphs: _Graphs, afterwards: Callable[[list[Tensor]], None]) -> Tensor:
+    def forward(
+        ctx: Any, x: Tensor, graphs: _Graphs | _MicroBatchGraphs, afterwards: Callable[[list[Tensor]], None]
+    ) -> Tensor:
         ctx.graphs, ctx.afterwards = graphs, afterwards
         graphs.x.detach().copy_(x)
         graphs.forward.replay()

@@ -32,6 +32,8 @@ class MegatronHost(Host):
     """Those of the stage that is being built."""
     aliases: dict[Tensor, Tensor] | None = None
     """While a CUDA graph is captured: what the layers get in each parameter's place."""
+    calls_modules = True
+    """Whether Megatron's linear layers may run, which a CUDA graph cannot capture."""
 
     def __init__(self, run: Run, config: TransformerConfig, groups: Any) -> None:
         self.config, self.groups = config, groups
@@ -109,9 +111,11 @@ class MegatronHost(Host):
         return _Weights(self, owner, projection)
 
     @contextmanager
-    def capturing(self) -> Iterator[dict[Tensor, Tensor]]:
-        """A replay runs neither Megatron's hooks on the parameters, nor the lookup in the FP8 weight cache."""
-        self.aliases, cache, self.fp8_cache = {}, self.fp8_cache, None
+    def capturing(self, *, whole_step: bool = False) -> Iterator[dict[Tensor, Tensor]]:
+        """A replay runs neither Megatron's hooks on the parameters, nor the lookup in the FP8 weight cache. So only
+        the graphs of a whole step have such a cache, which their first micro-batch fills."""
+        self.aliases, cache = {}, self.fp8_cache
+        self.fp8_cache = {} if whole_step and cache is not None else None
         try:
             yield self.aliases
         finally:
@@ -210,7 +214,7 @@ class _Weights:
 
     @property
     def module(self) -> Any:
-        return self._module if self._host.aliases is None else None
+        return self._module if self._host.calls_modules and self._host.aliases is None else None
 
     def matrix(self, *, accumulate: bool = True) -> AbstractContextManager[tuple[Tensor, Tensor | None]]:
         weight = getattr(self._holder, self._leaf)
