@@ -139,12 +139,14 @@ def test_one_rank_of_a_large_layout_runs(train, rank, layout):
     assert all(0 < norm < float("inf") for norm in run.column("grad_norm"))
 
 
-def test_the_host_waits_for_nothing_in_a_layer_with_experts_or_between_two_steps(train):
-    """Whole micro-batches and an update lie between the trace's first router and its last."""
-    run = train(f"{FAMILIES['qwen3_moe']} {BF16} train.steps=5 profile.start_step=4 profile.steps=2")
+@pytest.mark.parametrize("graphs", ["false", "true"], ids=["eager", "cuda-graphs"])
+def test_the_host_waits_for_nothing_in_a_layer_with_experts_or_between_two_steps(train, graphs):
+    """Whole micro-batches and an update lie between the trace's first router or replay and its last."""
+    traced = "train.steps=5 profile.start_step=4 profile.steps=2"
+    run = train(f"{FAMILIES['qwen3_moe']} {BF16} train.cuda_graphs={graphs} {traced}")
     with gzip.open(run.folder / "profile/trace-rank-0.json.gz") as trace:
         events = json.load(trace)["traceEvents"]
-    ops = [each["ts"] for each in events if each["name"] == "_Logits"]
+    ops = [each["ts"] for each in events if each["name"] in ("_Logits", "_Replay")]
     waits = [each["ts"] for each in events if "Synchronize" in each["name"]]
     assert max(waits) > max(ops)  # for the reports
     assert [each for each in waits if min(ops) < each < max(ops)] == []
