@@ -29,9 +29,9 @@ BASE = (
 DENSE = "model.qk_norm=true model.tie_embeddings=true"
 MOE = f"{FAMILIES['qwen3_moe']} model.head_dim=16 model.moe.ffn_hidden_size=32"
 MAMBA = f"{FAMILIES['mamba2']} model.mamba.groups=1"
-DELTA_NET = (
-    f"{FAMILIES['qwen3_5']} model.moe.top_k=4"  # every expert, so that rounding routes no token elsewhere
-)
+EVERY_EXPERT = "model.moe.top_k=4"  # so that rounding routes no token elsewhere
+# A weight's first gradient happens to be 2e-8, where Adam's usual epsilon turns rounding into 1e-4 of later norms.
+DELTA_NET = f"{FAMILIES['qwen3_5']} {EVERY_EXPERT} optimizer.eps=1e-5"
 THREE_HEADS = "model.num_heads=3 model.num_kv_heads=1"
 PACKED = "train.task=sft"
 DISTILL = "train.task=distill distill.teacher=teacher distill.label_weight=0.25"
@@ -72,7 +72,7 @@ LAYOUTS = {
     "fsdp-expert": ("megatron", MOE, 4, "parallel.shard=weights parallel.expert=2"),
     "fsdp-lora": (
         "megatron",
-        f"{MOE} lora.rank=4 lora.targets=[attention,experts]",
+        f"{MOE} {EVERY_EXPERT} lora.rank=4 lora.targets=[attention,experts]",
         2,
         "parallel.shard=weights",
     ),
