@@ -44,10 +44,9 @@ class ProjectedJob:
         """Raises ConfigError where `train` would refuse."""
         card, gpus = self.hardware, min(self.hardware.gpus_per_node, self.layout.world_size)
         machine = Machine("gpu", card.vendor, card.card, gpus, round(card.memory_gib * GIB))
-        if self.share.fp8 and not card.fp8_tflops:
-            raise self.experiment.error(
-                f"{card.card} has no FP8, or its file no fp8_tflops", "train.precision"
-            )
+        for key, share in {"train.precision": self.share, "distill.teacher_precision": self.teacher}.items():
+            if share and share.fp8 and not card.fp8_tflops:
+                raise self.experiment.error(f"{card.card} has no FP8, or its file no fp8_tflops", key)
         backend.plan(Request(self.experiment, machine, self.layout, Path("runs")))
 
     def problem(self) -> str | None:
