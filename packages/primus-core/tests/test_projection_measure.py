@@ -9,6 +9,7 @@ from primus_core import load_experiment
 from primus_core.backends.registry import require_backend
 from primus_core.errors import PrimusError
 from primus_core.hardware import load_hardware
+from primus_core.loading.writer import to_yaml
 from primus_core.projection import measure
 from primus_core.projection.job import ProjectedJob
 from primus_core.projection.performance import project_step
@@ -47,6 +48,22 @@ def test_the_second_cut_is_as_deep_as_it_can_be(job, monkeypatch, settings, gpus
     monkeypatch.setattr(measure, "_run", lambda cut, backend: [1.0])
     job = ProjectedJob.of(load_experiment(None, settings.split()), gpus, job.hardware)
     assert list(measure.time_cuts(job, require_backend("megatron"))) == depths
+
+
+@pytest.mark.parametrize(
+    ("settings", "gpus", "graphs"),
+    [
+        ("model=qwen3_30B_A3B", 1, True),
+        ("model=qwen3_30B_A3B train.global_batch_size=64", 1, False),
+        ("model=qwen3_30B_A3B data.document_masking=true", 1, False),
+        ("model=smollm2_135M parallel.pipeline=2", 2, False),
+    ],
+)
+def test_a_cut_is_replayed_from_cuda_graphs_only_if_the_job_is(settings, gpus, graphs):
+    experiment = load_experiment(None, f"{settings} data.seq_length=512 train.micro_batch_size=1".split())
+    cut = measure._cut(ProjectedJob.of(experiment, gpus, load_hardware("h100")), 2)
+    assert cut.share.cuda_graphs == graphs
+    assert ("cuda_graphs: false" in to_yaml(cut.experiment)) != graphs
 
 
 def test_times_that_a_release_saved_still_serve(job, monkeypatch):

@@ -24,6 +24,7 @@ from primus_core.projection.job import ProjectedJob
 from primus_core.projection.memory import fits
 from primus_core.projection.performance import project_step
 from primus_core.projection.roofline import Pace
+from primus_core.projection.search import changed
 
 _FORMAT_VERSION = 1
 _WARMUP_STEPS, _TIMED_STEPS = 3, 7
@@ -116,7 +117,11 @@ def _cut(job: ProjectedJob, layers: int) -> ProjectedJob:
             job.experiment.backend: native,
         }
     )
-    return ProjectedJob.of(cut, ranks, job.hardware.model_copy(update=_FREE_LINKS))
+    timed = ProjectedJob.of(cut, ranks, job.hardware.model_copy(update=_FREE_LINKS))
+    # The cut may lack what keeps the job out of CUDA graphs, which would hide the host's time.
+    if timed.share.cuda_graphs and not job.share.cuda_graphs:
+        return replace(timed, experiment=changed(cut, {"train.cuda_graphs": False}))
+    return timed
 
 
 def _file(cut: ProjectedJob, backend: Backend) -> Path:
