@@ -1,6 +1,9 @@
 """Writes families.md by asking each backend to plan each preset: `uv run --all-packages docs/make_families.py`."""
 
+import tempfile
 from pathlib import Path
+
+import transformers
 
 from primus_core import ConfigError, load_experiment
 from primus_core.backends.registry import require_backend
@@ -14,10 +17,8 @@ from primus_core.model.huggingface import to_config
 BACKENDS = {"megatron": "Megatron", "titan": "TorchTitan", "maxtext": "MaxText"}
 
 
-def trains(preset, backend):
-    experiment = load_experiment(
-        None, [f"model={preset}", "launch.device=cpu", "data.mock=true"], backend=backend
-    )
+def trains(model, backend):
+    experiment = load_experiment(None, [model, "launch.device=cpu", "data.mock=true"], backend=backend)
     engine = require_backend(backend)
     try:
         engine.plan(make_request(experiment, engine, find_machine(experiment), Path("runs")))
@@ -35,13 +36,25 @@ def exported_as(preset):
         return "no export"
 
 
+def support(model):
+    return tuple(trains(model, each) for each in BACKENDS)
+
+
+def support_of_type(model_type):
+    """With transformers' default settings."""
+    with tempfile.TemporaryDirectory() as folder:
+        transformers.AutoConfig.for_model(model_type).save_pretrained(folder)
+        return support(f"model.from={folder}")
+
+
 def page():
     rows = {}
     for preset in sorted(preset_files(Path(__file__).parent)):
-        rows.setdefault((exported_as(preset), *(trains(preset, each) for each in BACKENDS)), []).append(
-            f"`{preset}`"
-        )
+        rows.setdefault((exported_as(preset), *support(f"model={preset}")), []).append(f"`{preset}`")
     types = sorted(name for family in FAMILIES.values() for name in (family.model_type, *family.other_types))
+    listed = {kind.strip("`") for kind, *_ in rows}
+    for kind in set(types) & set(transformers.CONFIG_MAPPING) - listed:
+        rows[f"`{kind}`", *support_of_type(kind)] = ["none"]
     lines = [
         "# Families by backend",
         "",
