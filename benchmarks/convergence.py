@@ -5,6 +5,7 @@ uv run benchmarks/convergence.py [overrides] [--compare fp8|moments|gradients] [
 Trains on the installed torch's source. Passes when the held-out losses differ by under 1%, or for the kernels,
 by no more than two seeds do. For the optimizer's state, each of three seeds must be within 0.5%. So must a control,
 the fp32 run with other rounding, or else the runs are too noisy to show a difference of that size.
+Most of that noise arises in the first 150 steps, which `--branch 150` has the runs share.
 """
 
 import argparse
