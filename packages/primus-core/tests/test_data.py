@@ -88,7 +88,10 @@ def test_a_long_text_is_tokenized_as_if_whole(tokens_of):
     assert tokens_of("long.txt", "data.tokenizer=tok") == [*tokenizer.encode(text).ids, 1]
 
 
-def test_memory_does_not_grow_with_the_file(tokens_of, primus):
+def test_memory_does_not_grow_with_the_file(tokens_of, primus, monkeypatch):
+    # With whole blocks, the peak depends on whether two threads happen to encode at once.
+    monkeypatch.setattr("primus_core.data.prepare._BLOCK_CHARACTERS", 2**16)
+
     def peak(megabytes):
         Path("big.txt").write_text("some words\n" * (megabytes * 100_000))
         tracemalloc.start()
