@@ -144,7 +144,8 @@ def test_a_benchmark_takes_its_arguments(line, parse_benchmark, workdir, monkeyp
         write_models()
     overrides = parse_benchmark(script, [word for word in words if word != "--help"])
     assert {word for word in words if "=" in word} <= {*overrides}
-    load_experiment(None, overrides)
+    named = (path for path in ROOT.glob("benchmarks/workloads/*.yaml") if path.stem in words)
+    load_experiment(next(named, None), overrides)
 
 
 @pytest.mark.nightly
