@@ -171,7 +171,9 @@ def _backward(dout: Tensor, inputs: list[Tensor], cu_seqlens: Tensor | None) -> 
         inputs_kernel.kda_inputs_backward, q, k, a, A_log, dt_bias, betas, *dinputs, dq, dk, da, db, sums
     )
     dlog, dbias = torch.unflatten(sums, 0, (-1, len(A_log)))[..., : q.shape[3]].sum(0).unbind(1)
-    return [dq, dk, dv, da, db, dlog.sum(1).to(A_log.dtype), dbias.to(dt_bias.dtype).contiguous()]
+    # Always a copy: with one head it is a dense view at an offset, which torch.compile does not expect.
+    dbias = dbias.to(dt_bias.dtype, copy=True, memory_format=torch.contiguous_format)
+    return [dq, dk, dv, da, db, dlog.sum(1).to(A_log.dtype), dbias]
 
 
 def _differentiate(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
