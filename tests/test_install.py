@@ -79,8 +79,11 @@ def install(origin, newest, repository, workdir, monkeypatch):
 
 
 def newest_python():
+    """Outside the checkout, a version manager may hide even the running one from uv."""
     found = json.loads(run("uv", "python", "list", "cpython", "--only-installed", "--output-format", "json"))
-    return max(found, key=lambda each: each["version_parts"]["minor"])["path"]
+    paths = {(each["version_parts"]["major"], each["version_parts"]["minor"]): each["path"] for each in found}
+    paths[sys.version_info[:2]] = sys.executable
+    return paths[max(paths)]
 
 
 def installed():
