@@ -8,7 +8,7 @@ import pytest
 pytestmark = [pytest.mark.nightly, pytest.mark.parametrize("arch", ["sm_90", "sm_100", "gfx942", "gfx950"])]
 # The loss takes the vendor's matrix product on the other chips, and the other ops their portable kernels.
 HOPPER_ONLY = [
-    "_locate_heads", "_magnitudes", "_spans", "_store_part", "attention_statistics",
+    "_locate_heads", "_magnitudes", "_spans", "_store_part", "_sum_copies", "attention_statistics",
     "attention_sum_copies", "describe_rows", "exponentiate_logits", "finish_rows", "pick_logits",
     "recurrence_gate_gradients", "recurrence_gates", "round_rows", "sum_by_slot", "transpose_rows",
 ]  # fmt: skip
