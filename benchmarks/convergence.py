@@ -2,10 +2,9 @@
 
 uv run benchmarks/convergence.py [overrides] [--compare fp8|moments|gradients] [--seeds N...] [--branch STEP] [--moe]
 
-Trains on the installed torch's source. Passes when the held-out losses differ by under 1%, or for the kernels,
+Trains on the source of installed packages. Passes when the held-out losses differ by under 1%, or for the kernels,
 by no more than two seeds do. For the optimizer's state, each of three seeds must be within 0.5%. So must a control,
 the fp32 run with other rounding, or else the runs are too noisy to show a difference of that size.
-Most of that noise arises in the first 150 steps, which `--branch 150` has the runs share.
 """
 
 import argparse
@@ -21,15 +20,18 @@ from runs import WORKLOADS, train
 
 from primus_core import load_experiment
 
-# At the workload's own rate, a change of rounding moves the held-out loss twice as far.
+# Rounding changes when the loss leaves its first plateau. In 300 steps, that moves the result by more than 0.5%.
 LOW_NOISE = (
+    "train.steps=2000",
     "optimizer.lr=3e-4",
     "optimizer.min_lr=0",
-    "optimizer.warmup_steps=100",
+    "optimizer.warmup_steps=600",
     "optimizer.schedule=linear",
-    "data.held_out=0.1",
-    "eval.steps=50",
+    "data.held_out=0.05",
+    "eval.steps=100",
 )
+# Enough text for one pass of those runs.
+LONG_CORPUS = ("torch", "transformers", "sympy", "megatron.core", "numpy", "networkx")
 MOMENTS = (*LOW_NOISE, "optimizer.moment_dtype=bf16")
 IN_FP32 = {"fp32": LOW_NOISE, "fp32, two micro-batches": (*LOW_NOISE, "train.micro_batch_size=20")}
 # The run on trial, the one to match, and perhaps one that measures the noise.
@@ -45,8 +47,8 @@ COMPARISONS = {
 }
 
 
-def write_corpus(path):
-    files = sorted(Path(find_spec("torch").origin).parent.rglob("*.py"))
+def write_corpus(path, packages):
+    files = [file for name in packages for file in sorted(Path(find_spec(name).origin).parent.rglob("*.py"))]
     random.Random(0).shuffle(files)  # so that the held-out tail is like the rest
     texts = [file.read_text(encoding="utf-8") for file in files]
     path.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
@@ -110,8 +112,8 @@ def main():
     runs, of_state = COMPARISONS[arguments.compare], arguments.compare in ("moments", "gradients")
     judge, passed = judge_state if of_state else judge_kernels, []
     with tempfile.TemporaryDirectory() as scratch:
-        corpus = Path(scratch, "torch.jsonl")
-        print(f"{write_corpus(corpus) / 1e6:.1f} MB of text")
+        corpus = Path(scratch, "source.jsonl")
+        print(f"{write_corpus(corpus, LONG_CORPUS if of_state else ('torch',)) / 1e6:.1f} MB of text")
         for seed in arguments.seeds or ((1, 2, 3) if of_state else (1234,)):
             settings = {
                 name: (f"data.files={corpus}", f"train.seed={seed}", *own, *arguments.overrides)
