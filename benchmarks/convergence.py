@@ -30,9 +30,11 @@ LOW_NOISE = (
     "data.held_out=0.05",
     "eval.steps=100",
 )
-# Enough text for one pass of those runs.
+# Enough text for about one pass of those runs.
 LONG_CORPUS = ("torch", "transformers", "sympy", "megatron.core", "numpy", "networkx")
 MOMENTS = (*LOW_NOISE, "optimizer.moment_dtype=bf16")
+# One rank reduces nothing, so the gradients are summed in bf16 only over micro-batches.
+GRADIENTS = (*MOMENTS, "optimizer.gradient_dtype=bf16", "train.micro_batch_size=10")
 IN_FP32 = {"fp32": LOW_NOISE, "fp32, two micro-batches": (*LOW_NOISE, "train.micro_batch_size=20")}
 # The run on trial, the one to match, and perhaps one that measures the noise.
 COMPARISONS = {
@@ -43,7 +45,7 @@ COMPARISONS = {
     },
     "fp8": {"fp8": ("train.steps=500", "train.precision=fp8"), "bf16": ("train.steps=500",)},
     "moments": {"bf16 moments": MOMENTS, **IN_FP32},
-    "gradients": {"bf16 moments and gradients": (*MOMENTS, "optimizer.gradient_dtype=bf16"), **IN_FP32},
+    "gradients": {"bf16 moments and gradients": GRADIENTS, **IN_FP32},
 }
 
 
