@@ -89,12 +89,21 @@ def test_quantized_weights_whole_parts_offloading_and_a_teacher_are_counted(proj
     assert state(taught) - state(rank(f"{distill} distill.teacher_precision=fp8")) == its_linears
 
 
-def test_an_fp8_teacher_is_refused_on_a_card_without_fp8(primus):
+@pytest.mark.parametrize(
+    ("card", "reason"),
+    [
+        ("a100", "A100 has no FP8"),
+        ("mi300x", "MI300X has only the FNUZ"),
+        ("mi325x", "MI325X has only the FNUZ"),
+    ],
+)
+def test_an_fp8_teacher_is_refused_on_a_card_without_its_format(primus, card, reason):
     Path("config.json").write_text(json.dumps(to_config(load_preset("smollm2_135M"))))
-    job = "project memory --hardware a100 train.task=distill distill.teacher=./ distill.data=text"
-    refused = primus(f"{job} distill.teacher_precision=fp8")
-    assert (refused.code, "distill.teacher_precision: A100 has no FP8" in refused.err) == (2, True)
-    assert primus(job).code == 0
+    job = "project memory train.task=distill distill.teacher=./ distill.data=text"
+    refused = primus(f"{job} distill.teacher_precision=fp8 --hardware {card}")
+    assert (refused.code, f"distill.teacher_precision: {reason}" in refused.err) == (2, True)
+    assert primus(f"{job} --hardware {card}").code == 0
+    assert primus(f"{job} distill.teacher_precision=fp8 --hardware mi355x").code == 0
 
 
 def test_qlora_of_an_8b_model_fits_a_24_gb_card_and_its_laptop_namesake_is_unknown(project):

@@ -23,6 +23,11 @@ class Machine:
     memory: int = 0
     """Bytes on each GPU."""
 
+    @property
+    def is_gfx942(self) -> bool:
+        """AMD's MI300 series, which has only the FNUZ formats of FP8. Other GPUs have only OCP's."""
+        return any(card in self.name for card in ("MI300", "MI308", "MI325"))
+
 
 @dataclass(frozen=True)
 class Request:

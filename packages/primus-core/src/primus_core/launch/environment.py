@@ -72,7 +72,7 @@ def traits(experiment: Experiment, machine: Machine) -> set[str]:
         machine.device: True,
         "cluster" if cluster else "one-machine": True,
         "amd": amd,
-        "MI300": any(name in machine.name for name in ("MI300", "MI308", "MI325")),
+        "MI300": machine.is_gfx942,
         "ainic": amd and cluster and ainic,
         "anp-plugin": given.get("RCCL_AINIC_ROCE") == "0",
         "tuning": amd and tuning and not deterministic,

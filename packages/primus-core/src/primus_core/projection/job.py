@@ -47,6 +47,11 @@ class ProjectedJob:
         for key, share in {"train.precision": self.share, "distill.teacher_precision": self.teacher}.items():
             if share and share.fp8 and not card.fp8_tflops:
                 raise self.experiment.error(f"{card.card} has no FP8, or its file no fp8_tflops", key)
+        if self.teacher and self.teacher.fp8 and machine.is_gfx942:
+            problem = (
+                f"{card.card} has only the FNUZ formats of FP8, and a teacher needs OCP's. Leave it out."
+            )
+            raise self.experiment.error(problem, "distill.teacher_precision")
         backend.plan(Request(self.experiment, machine, self.layout, Path("runs")))
 
     def problem(self) -> str | None:

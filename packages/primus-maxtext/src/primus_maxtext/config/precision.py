@@ -11,8 +11,6 @@ _RECIPES = {
     "bf16": ("", "int8"),
     "fp8": ("fp8_full", "fp8", "nanoo_fp8"),
 }
-# gfx942 has only the FNUZ formats of FP8, and every other GPU only OCP's.
-_FNUZ_CARDS = ("MI300", "MI308", "MI325")
 THROUGH_QWIX = ("fp8_full", "int8")
 
 
@@ -23,7 +21,7 @@ def recipe_of(request: Request) -> str:
 
 
 def _is_fnuz(request: Request) -> bool:
-    return request.precision == "fp8" and any(name in request.machine.name for name in _FNUZ_CARDS)
+    return request.precision == "fp8" and request.machine.is_gfx942
 
 
 def precision(request: Request) -> dict[str, Any]:
