@@ -21,6 +21,8 @@ CASES = {
         [f"{SHORT} train.precision=bf16 optimizer.moment_dtype=bf16 optimizer.gradient_dtype=bf16"],
         [f"{SHORT} parallel.pipeline=2 parallel.schedule=zb-h1"],
         [f"{SHORT} parallel.pipeline=2 parallel.virtual_stages=2 parallel.schedule=zbv"],
+        [f"{ONE_STEP} parallel.pipeline=2 model.mtp_layers=1"],
+        [f"{ONE_STEP} {plain('qwen3_moe')} train.micro_batch_size=1"],
         ["train.steps=1 eval.steps=0 checkpoint.enabled=false launch.only_rank=1 parallel.tensor=2"],
     ],
     "titan": [
