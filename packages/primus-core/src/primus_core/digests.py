@@ -48,15 +48,15 @@ def file_digest(path: Path, cache: Path | None = None) -> str:
 
 
 def sampled_digest(path: Path, blocks: int = BLOCKS) -> str:
-    def read(start: int, count: int) -> bytes:
-        found = os.pread(stream.fileno(), count, start)
-        # The samples of thousands of shards would fill gigabytes of page cache, and are not read again.
-        os.posix_fadvise(stream.fileno(), start, count, os.POSIX_FADV_DONTNEED)
-        return found
-
     with reading(path) as stream:
-        os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
-        return sample_bytes(os.fstat(stream.fileno()).st_size, read, blocks)
+        file = stream.fileno()
+        os.posix_fadvise(file, 0, 0, os.POSIX_FADV_RANDOM)
+        digest = sample_bytes(
+            os.fstat(file).st_size, lambda start, count: os.pread(file, count, start), blocks
+        )
+        # The samples of thousands of shards would fill gigabytes of page cache, and are not read again.
+        os.posix_fadvise(file, 0, 0, os.POSIX_FADV_DONTNEED)
+    return digest
 
 
 def sample_bytes(size: int, read: Callable[[int, int], bytes], blocks: int = BLOCKS) -> str:
@@ -67,6 +67,9 @@ def sample_bytes(size: int, read: Callable[[int, int], bytes], blocks: int = BLO
     return digest.hexdigest()
 
 
-def each_in_parallel[Item, Result](read: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
-    with ThreadPoolExecutor(_THREADS) as pool:
+def each_in_parallel[Item, Result](
+    read: Callable[[Item], Result], items: Iterable[Item], *, local: bool = False
+) -> list[Result]:
+    """`local` files keep the threads busy, so their number then follows the cores."""
+    with ThreadPoolExecutor(None if local else _THREADS) as pool:
         return list(pool.map(read, items))

@@ -10,7 +10,7 @@ from typing import Any
 from primus_core.checkpoint.identity import DataSource, Identity
 from primus_core.checkpoint.store import INITIAL
 from primus_core.config.experiment import Experiment
-from primus_core.data.shards import shard_digest
+from primus_core.data.shards import shard_digests
 from primus_core.data.sources import Source, Sources, find_sources
 from primus_core.digests import digest_of, each_in_parallel
 from primus_core.files import shown
@@ -47,7 +47,10 @@ def identified_sources(experiment: Experiment) -> tuple[Sources, Identity]:
     sources = find_sources(experiment)
     total, seen = sum(each.tokens.weight or 0 for each in sources.train), Counter[str]()
     train, data = [], []
-    for source, (digest, files) in zip(sources.train, each_in_parallel(_content, sources.train), strict=True):
+    contents = each_in_parallel(
+        _content, sources.train, local=not any(each.remote for each in sources.entries)
+    )
+    for source, (digest, files) in zip(sources.train, contents, strict=True):
         content = digest[:32] + "+" * seen[digest]  # an entry that stands twice is two sources
         seen[digest] += 1
         train.append(replace(source, tokens=replace(source.tokens, content=content)))
@@ -63,9 +66,11 @@ def _content(source: Source) -> tuple[str, Sequence[str]]:
     """Its digest, and that of each of its files."""
     if source.content:
         return source.content, source.digests
-    shards = source.tokens.all_shards
-    files = each_in_parallel(lambda shard: shard_digest(shard, source.cache, alone=False), shards)
-    return digest_of(files) if shards[1:] else shard_digest(shards[0], source.cache, alone=True), files
+    if len(shards := source.tokens.all_shards) == 1:
+        file, content = shard_digests(shards[0], source.cache, alone=True)
+        return content, [file]
+    files = each_in_parallel(lambda shard: shard_digests(shard, source.cache, alone=False)[0], shards)
+    return digest_of(files), files
 
 
 def initial_files(experiment: Experiment) -> dict[str, str]:

@@ -21,7 +21,7 @@ from primus_core.data.indexed import Block, write_tokens
 from primus_core.data.pieces import Documents, Piece
 from primus_core.data.records import Advance
 from primus_core.data.samples import write_samples
-from primus_core.data.shards import describe, shard_digest
+from primus_core.data.shards import describe, shard_digests
 from primus_core.data.sources import Source, Sources, Tokenization, find_entries, open_cache
 from primus_core.data.text_shards import TextFiles, copying, groups_of, size_of
 from primus_core.data.token_files import Tokens
@@ -67,7 +67,9 @@ def prepare_part(
         for prefix in entry.token_prefixes
     ]
     pairs = pairs[part::parts] if parts > 1 else []  # so that no later start has to sample them
-    each_in_parallel(lambda pair: shard_digest(describe(pair[0], cache, {}), cache, alone=not pair[1]), pairs)
+    each_in_parallel(
+        lambda pair: shard_digests(describe(pair[0], cache, {}), cache, alone=not pair[1]), pairs
+    )
     found = {prefix: False for prefix, _ in pairs}
     conversations = experiment.objective.conversations
     groups = [(entry, each) for entry in entries for each in groups_of(entry, conversations=conversations)]

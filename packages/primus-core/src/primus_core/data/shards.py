@@ -38,17 +38,19 @@ def _found(url: str, listed: Mapping[str, RemoteFile]) -> RemoteFile:
     return file
 
 
-def shard_digest(shard: Shard, cache: TokenCache, *, alone: bool) -> str:
-    """The same wherever the shard lies. It is sampled once, and more thinly unless it is a source `alone`."""
-    blocks = BLOCKS if alone else 3
+def shard_digests(shard: Shard, cache: TokenCache, *, alone: bool) -> list[str]:
+    """That of a small sample, then of a larger one if it is a source `alone`. The same wherever the shard lies."""
+    blocks = [3, BLOCKS] if alone else [3]
     if shard.remote:
         data = shard.remote[0]
-        stamp, sample = f"{data.url} {data.version}", partial(sample_bytes, data.size, data.read, blocks)
+        stamp, sample = f"{data.url} {data.version}", partial(sample_bytes, data.size, data.read)
     else:
         path = Path(shard.prefix + ".bin")
-        stamp, sample = file_stamp(path, path.stat()), partial(sampled_digest, path, blocks)
-    masks = filter(Path.exists, [Path(shard.prefix + ".mask")])
-    return digest_of([cache.remembered([f"{blocks} blocks", stamp], sample), *map(sampled_digest, masks)])
+        stamp, sample = file_stamp(path, path.stat()), partial(sampled_digest, path)
+    key = [f"{count} blocks" for count in blocks]
+    samples = cache.remembered([*key, stamp], lambda: " ".join(map(sample, blocks)))
+    masks = [sampled_digest(mask)] if (mask := Path(shard.prefix + ".mask")).exists() else []
+    return [digest_of([each, *masks]) for each in samples.split()]
 
 
 class OpenShard:
